@@ -1,0 +1,21 @@
+# Tensors and what they rest on. The client library needs no more of the core than this.
+add_library(tensorops_tensor STATIC
+  base/memory.cc
+  base/status.cc
+  runtime/budget.cc
+  tensor/builder.cc
+  tensor/dtype.cc
+  tensor/shape.cc
+  tensor/tensor.cc)
+target_include_directories(tensorops_tensor PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(tensorops_tensor PUBLIC
+  absl::cord absl::inlined_vector absl::statusor absl::strings absl::time fmt::fmt Threads::Threads)
+
+add_library(tensorops_runtime STATIC
+  runtime/context.cc
+  runtime/machine.cc
+  runtime/thread_pool.cc)
+target_link_libraries(tensorops_runtime PUBLIC tensorops_tensor)
+
+add_subdirectory(ops)
+add_subdirectory(maps)

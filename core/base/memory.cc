@@ -1,0 +1,129 @@
+#include "core/base/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+#include <list>
+#include <new>
+
+#include "core/base/mutex.h"
+
+namespace tensorops {
+namespace {
+
+// Below this, malloc recycles well and a mapping of its own would be wasteful.
+constexpr size_t kSmallestMapping = 128 * kKiB;
+
+size_t MappedBytes(size_t size) { return RoundUp(size, static_cast<size_t>(getpagesize())); }
+
+char* MapAnonymous(size_t size) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  return static_cast<char*>(data);
+}
+
+// Only aligned ranges can become huge pages, so map extra and trim both ends.
+char* MapHugePages(size_t size) {
+  char* const mapping = MapAnonymous(size + kHugePageBytes);
+  const auto address = reinterpret_cast<uintptr_t>(mapping);
+  const size_t lead = RoundUp(address, kHugePageBytes) - address;
+  if (lead != 0) munmap(mapping, lead);
+  munmap(mapping + lead + size, kHugePageBytes - lead);
+  madvise(mapping + lead, size, MADV_HUGEPAGE);
+  return mapping + lead;
+}
+
+// Eight sizes for each doubling, so that similar calls share buffers and at most an eighth is lost.
+size_t SizeClass(size_t size) {
+  const size_t rounded = RoundUp(size, std::bit_floor(size) / 8);
+  return rounded > kHugePageBytes / 2 ? RoundUp(rounded, kHugePageBytes) : rounded;
+}
+
+class BufferCache {
+ public:
+  Pages Take(size_t size) {
+    {
+      Lock lock(mutex_);
+      const auto match = std::find_if(idle_.begin(), idle_.end(),
+                                      [&](const Pages& pages) { return pages.size() == size; });
+      if (match != idle_.end()) {
+        Pages pages = std::move(*match);
+        idle_.erase(match);
+        idle_bytes_ -= size;
+        return pages;
+      }
+    }
+    return Pages(size);
+  }
+
+  void Return(Pages pages) {
+    if (pages.size() > kBufferCacheBytes) return;
+    {
+      Lock lock(mutex_);
+      idle_bytes_ += pages.size();
+      idle_.push_front(std::move(pages));
+    }
+    TrimTo(kBufferCacheBytes);
+  }
+
+  void TrimTo(size_t limit) {
+    std::list<Pages> evicted;  // Unmapped after the lock is released.
+    Lock lock(mutex_);
+    while (idle_bytes_ > limit) {
+      idle_bytes_ -= idle_.back().size();
+      evicted.splice(evicted.end(), idle_, std::prev(idle_.end()));
+    }
+  }
+
+ private:
+  Mutex mutex_;
+  // Most recently used first: those are the likeliest to be in the CPU's cache.
+  std::list<Pages> idle_ ABSL_GUARDED_BY(mutex_);
+  size_t idle_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+// Never destroyed, since a static tensor may outlive any other static.
+BufferCache& Cache() {
+  static auto* const cache = new BufferCache;
+  return *cache;
+}
+
+struct CachedBuffer {
+  explicit CachedBuffer(size_t size) : pages(Cache().Take(size)) {}
+  ~CachedBuffer() { Cache().Return(std::move(pages)); }
+  Pages pages;
+};
+
+}  // namespace
+
+Pages::Pages(size_t size) : data_(nullptr, Release{size}) {
+  if (size >= kHugePageBytes) {
+    data_.reset(MapHugePages(MappedBytes(size)));
+  } else if (size >= kSmallestMapping) {
+    data_.reset(MapAnonymous(MappedBytes(size)));
+  } else {
+    data_.reset(new char[size]());
+  }
+}
+
+void Pages::Release::operator()(char* data) const {  // NOLINT(readability-non-const-parameter)
+  if (size >= kSmallestMapping) {
+    munmap(data, MappedBytes(size));
+  } else {
+    delete[] data;
+  }
+}
+
+std::shared_ptr<char> AllocateBuffer(size_t size) {
+  if (size < kSmallestMapping) return {new char[size], std::default_delete<char[]>()};
+  const auto buffer = std::make_shared<CachedBuffer>(SizeClass(size));
+  return {buffer, buffer->pages.data()};
+}
+
+void ReleaseCachedBuffers() { Cache().TrimTo(0); }
+
+}  // namespace tensorops

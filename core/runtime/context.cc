@@ -1,0 +1,35 @@
+#include "core/runtime/context.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/base/bytes.h"
+#include "core/runtime/thread_pool.h"
+
+namespace tensorops {
+
+size_t OpContext::threads() const { return pool_ == nullptr ? 1 : pool_->threads(); }
+
+absl::Status OpContext::ForRanges(size_t count, size_t grain,
+                                  absl::FunctionRef<void(size_t, size_t)> range) const {
+  const size_t pieces = DivideRoundingUp(count, grain);
+  std::atomic<bool> skipped = false;
+  const auto piece = [&](size_t index) {
+    if (index != 0 && (skipped || !CheckWanted().ok())) {
+      skipped = true;
+    } else {
+      range(index * grain, std::min(count, (index + 1) * grain));
+    }
+  };
+  if (pieces > 1 && threads() > 1) {
+    pool_->ParallelFor(pieces, piece);
+  } else {
+    for (size_t index = 0; index < pieces; ++index) piece(index);
+  }
+  if (!skipped) return absl::OkStatus();
+  // The wall clock can step back, so the second check need not agree with the first.
+  const absl::Status cause = CheckWanted();
+  return cause.ok() ? absl::DeadlineExceededError("the call's deadline passed") : cause;
+}
+
+}  // namespace tensorops

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace tensorops {
+
+// What this process may use, which in a container is less than the host has. Both cgroup versions
+// count, and so do the limits of ancestor groups. `root` is where /proc and /sys are found.
+
+// The smaller of the CPU affinity and the CPU quota, rounded up.
+size_t UsableCpus(const std::string& root = "/");
+
+// The smaller of the machine's memory and the memory limit.
+size_t UsableMemoryBytes(const std::string& root = "/");
+
+}  // namespace tensorops

@@ -1,0 +1,100 @@
+#include "core/runtime/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <utility>
+
+namespace tensorops {
+namespace {
+
+// Both calls act on the calling thread alone. Ten steps of niceness leave it about a tenth of a
+// contended core. If a sandbox forbids either, the thread merely keeps its normal priority.
+void MoveToBackground() {
+  const sched_param parameters{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &parameters);
+  [[maybe_unused]] const int niceness = nice(10);
+}
+
+// Shared with helpers that may start after the loop has ended. Those find no piece left, and so
+// never touch `piece`, which by then dangles.
+class Loop {
+ public:
+  Loop(size_t count, absl::FunctionRef<void(size_t)> piece) : count_(count), piece_(piece) {}
+
+  void RunPieces() {
+    for (size_t i = next_++; i < count_; i = next_++) {
+      piece_(i);
+      if (++finished_ == count_) finished_.notify_one();
+    }
+  }
+
+  void AwaitPieces() const {
+    for (size_t seen = finished_; seen != count_; seen = finished_) finished_.wait(seen);
+  }
+
+ private:
+  const size_t count_;
+  const absl::FunctionRef<void(size_t)> piece_;
+  std::atomic<size_t> next_ = 0;
+  std::atomic<size_t> finished_ = 0;
+};
+
+}  // namespace
+
+ThreadPool::ThreadPool(const std::string& name, size_t threads, Priority priority) {
+  workers_.reserve(threads);
+  for (size_t i = 0; i < threads; ++i) {
+    workers_.emplace_back([this, name, priority] {
+      pthread_setname_np(pthread_self(), name.c_str());
+      if (priority == Priority::kBackground) MoveToBackground();
+      Work();
+    });
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  {
+    Lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.WakeAll();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::Submit(std::function<void()> task) {
+  {
+    Lock lock(mutex_);
+    queue_.push_back(std::move(task));
+  }
+  changed_.WakeOne();
+}
+
+void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> piece) {
+  const auto loop = std::make_shared<Loop>(count, piece);
+  for (size_t helper = 1; helper < std::min(count, threads()); ++helper) {
+    Submit([loop] { loop->RunPieces(); });
+  }
+  loop->RunPieces();
+  loop->AwaitPieces();
+}
+
+void ThreadPool::Work() {
+  while (true) {
+    std::function<void()> task;
+    {
+      Lock lock(mutex_);
+      while (queue_.empty() && !stopping_) changed_.Wait(mutex_);
+      if (queue_.empty()) return;
+      task = std::move(queue_.front());
+      queue_.pop_front();
+    }
+    task();
+  }
+}
+
+}  // namespace tensorops

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/base/mutex.h"
+
+namespace tensorops {
+
+// Threads that run tasks first come, first served. Thread-safe. The queue has no bound of its own:
+// callers are admitted before they get here.
+class ThreadPool {
+ public:
+  enum class Priority {
+    kNormal,
+    // Yields the CPU to normal threads, but keeps a share of it, so it slows and never starves.
+    kBackground,
+  };
+
+  // `name` (at most 15 characters) shows in top and perf.
+  ThreadPool(const std::string& name, size_t threads, Priority priority = Priority::kNormal);
+  // Runs what is queued, then stops.
+  ~ThreadPool();
+
+  size_t threads() const { return workers_.size(); }
+
+  void Submit(std::function<void()> task);
+
+  // Calls `piece(i)` for every i below `count`, on this thread and on workers that are free, at
+  // most threads() in all. It never waits for a queued task, so a task may call it.
+  void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> piece);
+
+ private:
+  void Work();
+
+  Mutex mutex_;
+  Condition changed_;
+  std::deque<std::function<void()>> queue_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace tensorops

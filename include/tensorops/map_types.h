@@ -1,0 +1,67 @@
+#pragma once
+
+#include <absl/time/time.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "tensorops/tensor.h"
+
+// The descriptions of maps that calls take and return. maps.proto documents each field.
+namespace tensorops {
+
+struct TensorSpec {
+  DType dtype = DType::kFloat;
+  Shape shape = {};
+
+  friend bool operator==(const TensorSpec&, const TensorSpec&) = default;
+};
+
+struct MapSpec {
+  TensorSpec key;
+  TensorSpec value;
+
+  friend bool operator==(const MapSpec&, const MapSpec&) = default;
+};
+
+struct MapInfo {
+  std::string name;
+  // Absent for an untyped map.
+  std::optional<MapSpec> spec = {};
+  uint64_t map_id = 0;
+  int64_t size = 0;
+  int64_t bytes = 0;
+  absl::Time create_time = {};
+};
+
+// For a typed map, a batch. For an untyped map, one key and its value.
+struct MapEntries {
+  Tensor keys;
+  Tensor values;
+};
+
+struct LookupResult {
+  Tensor values;
+  // DT_BOOL, of the batch's shape.
+  Tensor found;
+  uint64_t map_id = 0;
+};
+
+struct ImportHeader {
+  std::string map_name;
+  std::optional<MapSpec> spec = {};
+  bool replace = false;
+  // Zero for any.
+  uint64_t expected_map_id = 0;
+  bool allow_spec_change = false;
+};
+
+struct SwapPair {
+  std::string first_name;
+  std::string second_name;
+  // Zero for any.
+  uint64_t expected_first_id = 0;
+};
+
+}  // namespace tensorops

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "tensorops/tensor.h"
+
+// The options and results of the stateless ops. ops.proto documents each field.
+namespace tensorops {
+
+enum class RngAlgorithm { kPhilox = 1, kThreeFry = 2 };
+
+// Give either `seed`, or `key` and `counter`.
+struct ShuffleOptions {
+  std::vector<int64_t> seed = {};
+  std::vector<uint64_t> key = {};
+  std::vector<uint64_t> counter = {};
+  RngAlgorithm alg = RngAlgorithm::kPhilox;
+  bool return_permutation = false;
+};
+
+struct ShuffleResult {
+  Tensor output;
+  std::optional<Tensor> permutation = {};
+};
+
+struct DedupOptions {
+  // Cores per replica, if SPMD sharding is enabled.
+  std::optional<int32_t> spmd_cores = {};
+  // SplitDedupData only. They default to the dtypes of its input.
+  std::optional<DType> integer_type = {};
+  std::optional<DType> float_type = {};
+};
+
+struct DedupVectors {
+  Tensor integer_tensor;
+  Tensor float_tensor;
+};
+
+}  // namespace tensorops

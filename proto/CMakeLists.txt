@@ -1,0 +1,20 @@
+# Messages only. Both ends move raw bytes through gRPC's generic API, so no stubs are generated.
+function(tensorops_proto_library name)
+  add_library(${name} STATIC ${ARGN})
+  protobuf_generate(TARGET ${name} IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
+  target_include_directories(${name} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(${name} PUBLIC protobuf::libprotobuf)
+  target_compile_options(${name} PRIVATE -w)
+endfunction()
+
+tensorops_proto_library(tensorops_proto
+  tensorops/v1/errors.proto
+  tensorops/v1/info.proto
+  tensorops/v1/maps.proto
+  tensorops/v1/ops.proto
+  tensorops/v1/tensor.proto)
+
+# Apart from the above, so that a program with its own copy of these can link the client library.
+tensorops_proto_library(tensorops_standard_proto
+  grpc/health/v1/health.proto
+  grpc/reflection/v1/reflection.proto)

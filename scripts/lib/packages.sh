@@ -1,0 +1,13 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034  # The scripts that source this file use the lists.
+# The Debian 12 packages that each job needs.
+
+build_packages=(
+  ca-certificates ccache cmake g++ ninja-build pkg-config
+  libabsl-dev libcli11-dev libfmt-dev libgrpc++-dev libhwy-dev libprotobuf-dev librocksdb-dev
+  libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
+  protobuf-compiler-grpc libcurl4-openssl-dev zlib1g-dev libcsv-dev
+)
+test_packages=(libgmock-dev libgtest-dev librandom123-dev openssl python3 python3-venv)
+lint_packages=(clang clang-format clang-tidy git python3 python3-venv shellcheck)
+sanitizer_packages=(clang libclang-rt-dev)

@@ -1,0 +1,8 @@
+add_library(tensorops_wire STATIC
+  map_messages.cc
+  message_writer.cc
+  tensor_decoder.cc)
+target_link_libraries(tensorops_wire PUBLIC tensorops_tensor tensorops_proto)
+
+add_library(tensorops_grpc_bridge STATIC grpc_bridge.cc)
+target_link_libraries(tensorops_grpc_bridge PUBLIC tensorops_wire gRPC::grpc++ absl::synchronization)

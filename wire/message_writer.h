@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/runtime/budget.h"
+#include "tensorops/tensor.h"
+
+namespace google::protobuf {
+class MessageLite;
+}
+
+namespace tensorops::wire {
+
+enum class Encoding {
+  // `tensor_content`, or `string_val` for strings.
+  kPacked,
+  // The typed field of the dtype.
+  kTyped,
+};
+
+// Serializes a protobuf message as a list of pieces, so that a large tensor goes to the socket from
+// where it lies. Protobuf allows fields in any order, and so does this.
+class MessageWriter {
+ public:
+  struct Piece {
+    std::string_view bytes;
+    std::shared_ptr<const void> owner;
+  };
+
+  MessageWriter() = default;
+  // Starts with the fields that are set in `fields`.
+  explicit MessageWriter(const google::protobuf::MessageLite& fields) { AddFields(fields); }
+
+  void AddFields(const google::protobuf::MessageLite& fields);
+  // Adds a Tensor field, or one more element of a repeated one.
+  void AddTensor(int field_number, const Tensor& tensor);
+  // The same, but first charges `budget` for the encoded size, and adds nothing if that fails.
+  absl::Status AddTensor(int field_number, const Tensor& tensor, Encoding encoding, Budget& budget);
+  // Adds a tensor's own fields, which makes this message a Tensor.
+  void AddTensorFields(const Tensor& tensor);
+  void AddMessage(int field_number, MessageWriter message);
+
+  size_t size() const { return sealed_bytes_ + open_.size(); }
+
+  std::vector<Piece> Finish() &&;
+  std::string Flatten() &&;
+
+ private:
+  class TensorLayout;
+
+  void AddVarint(uint64_t value);
+  void AddLengthPrefix(int field_number, size_t length);
+  void AddShared(Piece piece);
+  void AddTensorBody(const Tensor& tensor, const TensorLayout& layout);
+  void Seal();
+
+  std::vector<Piece> sealed_;
+  size_t sealed_bytes_ = 0;
+  // The bytes that follow `sealed_`.
+  std::string open_;
+};
+
+}  // namespace tensorops::wire

@@ -1,0 +1,146 @@
+#include "wire/tensor_decoder.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/tensor/builder.h"
+#include "core/tensor/shape.h"
+#include "core/tensor/visit.h"
+#include "wire/typed_field.h"
+
+namespace tensorops::wire {
+namespace {
+
+template <typename T>
+constexpr bool kIsComplex = requires(T element) {
+  element.imag();
+};
+
+std::string FieldName(int number) {
+  return std::string(v1::Tensor::descriptor()->FindFieldByNumber(number)->name());
+}
+
+// The number of a typed field, other than `expected`, that holds values. Zero if there is none.
+int StrayField(const v1::Tensor& message, int expected) {
+  int stray = 0;
+  const auto check = [&]<typename... T>(T...) {
+    const auto check_one = [&](const auto& field) {
+      if (field.number != expected && !field.values.empty()) stray = field.number;
+    };
+    (check_one(TypedFieldOf<T>(message)), ...);
+  };
+  check(float{}, double{}, int32_t{}, int64_t{}, uint32_t{}, uint64_t{}, bool{}, Half{},
+        std::complex<float>{}, std::complex<double>{}, std::string_view{});
+  return stray;
+}
+
+absl::StatusOr<Shape> DecodeShape(const v1::TensorShape& message) {
+  if (message.unknown_rank()) return InvalidArgument("unknown_rank is set, but a shape is needed");
+  if (static_cast<size_t>(message.dim_size()) > kMaxRank) {
+    return InvalidArgument("got {} axes, but at most {} are allowed", message.dim_size(), kMaxRank);
+  }
+  Shape shape;
+  for (const auto& dim : message.dim()) shape.push_back(dim.size());
+  return shape;
+}
+
+// Copies a typed list to the front of `out`. Narrow types travel as int32, so they can overflow.
+template <typename T, typename Values>
+absl::Status ConvertList(const Values& values, std::span<T> out) {
+  if constexpr (kIsComplex<T>) {
+    std::copy(values.begin(), values.end(), reinterpret_cast<typename T::value_type*>(out.data()));
+  } else if constexpr (sizeof(T) < sizeof(int32_t) && !std::is_same_v<T, bool>) {
+    using Narrow = std::conditional_t<kIs16BitFloat<T>, uint16_t, T>;
+    for (int i = 0; i < values.size(); ++i) {
+      if (!std::in_range<Narrow>(values[i])) {
+        return InvalidArgument("element {} is {}, but {} needs {} to {}", i, values[i],
+                               DTypeName(DTypeOf<T>()), std::numeric_limits<Narrow>::min(),
+                               std::numeric_limits<Narrow>::max());
+      }
+      out[static_cast<size_t>(i)] = T{static_cast<Narrow>(values[i])};
+    }
+  } else {
+    std::copy(values.begin(), values.end(), out.begin());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+template <typename T>
+absl::StatusOr<Tensor> TensorDecoder::DecodeList(std::string_view field, const v1::Tensor& message,
+                                                 Shape shape, size_t size) {
+  const auto list = TypedFieldOf<T>(message);
+  const auto list_name = [&] { return fmt::format("{}.{}", field, FieldName(list.number)); };
+  constexpr size_t kValuesEach = kIsComplex<T> ? 2 : 1;
+  const auto value_count = static_cast<size_t>(list.values.size());
+  if (value_count % kValuesEach != 0) {
+    return InvalidArgument("{} has {} values, but needs pairs of real and imaginary parts",
+                           list_name(), value_count);
+  }
+  const size_t given = value_count / kValuesEach;
+  if (given > size || (given < size && short_lists_ == ShortLists::kRefuse)) {
+    return InvalidArgument("{} has {} elements, but shape {} needs {}", list_name(), given,
+                           ShapeText(shape), size);
+  }
+
+  ASSIGN_OR_RETURN(TensorBuilder builder,
+                   TensorBuilder::Create(field, DTypeOf<T>(), std::move(shape), budget_));
+  const std::span<T> elements = builder.values<T>();
+  if (const absl::Status status = ConvertList(list.values, elements); !status.ok()) {
+    return WithContext(list_name(), status);
+  }
+  const T padding = given == 0 ? T{} : elements[given - 1];
+  std::fill_n(elements.data() + given, size - given, padding);
+  if constexpr (std::is_same_v<T, std::string_view>) {
+    Tensor tensor = std::move(builder).Finish(owner_);
+    RETURN_IF_ERROR(budget_.Count(field, TextBytes(tensor)));
+    return tensor;
+  } else {
+    return std::move(builder).Finish();
+  }
+}
+
+absl::StatusOr<Tensor> TensorDecoder::Decode(std::string_view field, const v1::Tensor& message) {
+  const std::optional<DType> dtype = DTypeFromNumber(message.dtype());
+  if (!dtype) return DecodeDType(fmt::format("{}.dtype", field), message.dtype()).status();
+  absl::StatusOr<Shape> shape = DecodeShape(message.tensor_shape());
+  const absl::StatusOr<size_t> size = shape.ok() ? CountElements(*shape) : shape.status();
+  if (!size.ok()) return WithContext(fmt::format("{}.tensor_shape", field), size.status());
+
+  const std::string& content = message.tensor_content();
+  if (!content.empty()) {
+    if (const int stray = StrayField(message, 0)) {
+      return InvalidArgument("{} has both tensor_content and {}, but needs just one", field,
+                             FieldName(stray));
+    }
+    RETURN_IF_ERROR(budget_.Count(field, content.size()));
+    absl::StatusOr<Tensor> tensor = Tensor::FromBytes(*dtype, *std::move(shape), content, owner_);
+    if (!tensor.ok()) return WithContext(fmt::format("{}.tensor_content", field), tensor.status());
+    return tensor;
+  }
+  return VisitDType(*dtype, [&]<typename T>(T) -> absl::StatusOr<Tensor> {
+    const int expected = TypedFieldOf<T>(message).number;
+    if (const int stray = StrayField(message, expected)) {
+      return InvalidArgument("{} has values in {}, but {} needs them in {} or tensor_content",
+                             field, FieldName(stray), DTypeName(*dtype), FieldName(expected));
+    }
+    return DecodeList<T>(field, message, *std::move(shape), *size);
+  });
+}
+
+absl::StatusOr<DType> DecodeDType(std::string_view field, int number) {
+  if (const std::optional<DType> dtype = DTypeFromNumber(number)) return *dtype;
+  return InvalidArgument("{} is {}, but needs to be a supported DataType, such as DT_FLOAT", field,
+                         number == v1::DT_INVALID ? "missing" : std::to_string(number));
+}
+
+absl::StatusOr<std::optional<DType>> DecodeOptionalDType(std::string_view field, int number) {
+  if (number == v1::DT_INVALID) return std::optional<DType>();
+  ASSIGN_OR_RETURN(const DType dtype, DecodeDType(field, number));
+  return std::optional(dtype);
+}
+
+}  // namespace tensorops::wire
