@@ -1,0 +1,10 @@
+add_library(tensorops_client STATIC
+  calls.cc
+  client.cc
+  retry.cc
+  streams.cc
+  transport.cc)
+target_link_libraries(tensorops_client
+  PUBLIC tensorops_tensor
+  PRIVATE tensorops_grpc_bridge)
+target_compile_features(tensorops_client PUBLIC cxx_std_20)

@@ -1,0 +1,419 @@
+#include <google/protobuf/empty.pb.h>
+#include <google/protobuf/wrappers.pb.h>
+
+#include <utility>
+
+#include "client/cpp/transport.h"
+#include "core/base/status.h"
+#include "tensorops/client.h"
+#include "tensorops/v1/info.pb.h"
+#include "tensorops/v1/maps.pb.h"
+#include "tensorops/v1/ops.pb.h"
+#include "wire/map_messages.h"
+#include "wire/tensor_decoder.h"
+
+namespace tensorops {
+namespace {
+
+using client_internal::Effect;
+using client_internal::Method;
+using client_internal::Reply;
+using client_internal::Request;
+using wire::TensorDecoder;
+
+constexpr Method kBucketize{"/tensorops.v1.OpService/Bucketize", Effect::kRead};
+constexpr Method kShuffle{"/tensorops.v1.OpService/StatelessShuffle", Effect::kRead};
+constexpr Method kMerge{"/tensorops.v1.OpService/MergeDedupData", Effect::kRead};
+constexpr Method kSplit{"/tensorops.v1.OpService/SplitDedupData", Effect::kRead};
+constexpr Method kEmptyMap{"/tensorops.v1.MapService/EmptyTensorMap", Effect::kWrite};
+constexpr Method kInsert{"/tensorops.v1.MapService/TensorMapInsert", Effect::kWrite};
+constexpr Method kLookup{"/tensorops.v1.MapService/TensorMapLookup", Effect::kRead};
+constexpr Method kErase{"/tensorops.v1.MapService/TensorMapErase", Effect::kWrite};
+constexpr Method kHasKey{"/tensorops.v1.MapService/TensorMapHasKey", Effect::kRead};
+constexpr Method kSize{"/tensorops.v1.MapService/TensorMapSize", Effect::kRead};
+constexpr Method kStackKeys{"/tensorops.v1.MapService/TensorMapStackKeys", Effect::kRead};
+constexpr Method kBatchInsert{"/tensorops.v1.MapService/BatchInsert", Effect::kWrite};
+constexpr Method kBatchLookup{"/tensorops.v1.MapService/BatchLookup", Effect::kRead};
+constexpr Method kBatchErase{"/tensorops.v1.MapService/BatchErase", Effect::kWrite};
+constexpr Method kCopyMap{"/tensorops.v1.MapService/CopyMap", Effect::kWrite};
+constexpr Method kSwapMaps{"/tensorops.v1.MapService/SwapMaps", Effect::kWrite};
+constexpr Method kGetMap{"/tensorops.v1.MapService/GetMap", Effect::kRead};
+constexpr Method kListMaps{"/tensorops.v1.MapService/ListMaps", Effect::kRead};
+constexpr Method kDeleteMap{"/tensorops.v1.MapService/DeleteMap", Effect::kWrite};
+constexpr Method kServerInfo{"/tensorops.v1.InfoService/GetServerInfo", Effect::kRead};
+constexpr Method kHealthCheck{"/grpc.health.v1.Health/Check", Effect::kRead};
+
+// A program may link its own health.proto, and protobuf allows only one. These have the same bytes.
+using HealthCheckRequest = google::protobuf::Empty;
+using HealthCheckResponse = google::protobuf::Int32Value;
+constexpr int kHealthServing = 1;
+
+struct TensorField {
+  int number;
+  const Tensor& tensor;
+};
+
+// Tensors stay out of `fields`, so that their elements are sent from where they lie.
+Request MakeRequest(Method method, const google::protobuf::MessageLite& fields,
+                    std::initializer_list<TensorField> tensors = {}) {
+  Request request{method, wire::MessageWriter(fields)};
+  for (const TensorField& field : tensors) request.message.AddTensor(field.number, field.tensor);
+  return request;
+}
+
+template <typename Message>
+Message ForMap(std::string_view map_name) {
+  Message fields;
+  fields.set_map_name(std::string(map_name));
+  return fields;
+}
+
+template <typename Message>
+Request KeyRequest(Method method, const Message& fields, const Tensor& key) {
+  return MakeRequest(method, fields, {{Message::kKeyFieldNumber, key}});
+}
+
+v1::DataType EncodeDType(std::optional<DType> dtype) {
+  return dtype ? static_cast<v1::DataType>(*dtype) : v1::DT_INVALID;
+}
+
+template <typename Message>
+Message WithSharding(const DedupOptions& options) {
+  Message fields;
+  if (options.spmd_cores) {
+    auto& sharding = *fields.mutable_config()->mutable_spmd_sharding();
+    sharding.set_enabled(true);
+    sharding.set_num_cores_per_replica(*options.spmd_cores);
+  }
+  return fields;
+}
+
+// One Unpack for each kind of response. They are overloads so that Decode can find them.
+
+absl::Status Unpack(const google::protobuf::Empty&, TensorDecoder&) { return absl::OkStatus(); }
+
+absl::StatusOr<Tensor> Unpack(const v1::BucketizeResponse& response, TensorDecoder& decoder) {
+  return decoder.Decode("output", response.output());
+}
+
+absl::StatusOr<ShuffleResult> Unpack(const v1::StatelessShuffleResponse& response,
+                                     TensorDecoder& decoder) {
+  ShuffleResult result;
+  ASSIGN_OR_RETURN(result.output, decoder.Decode("output", response.output()));
+  if (response.has_permutation()) {
+    ASSIGN_OR_RETURN(result.permutation, decoder.Decode("permutation", response.permutation()));
+  }
+  return result;
+}
+
+absl::StatusOr<std::vector<Tensor>> Unpack(const v1::MergeDedupDataResponse& response,
+                                           TensorDecoder& decoder) {
+  std::vector<Tensor> tuple;
+  for (const v1::Tensor& element : response.output()) {
+    ASSIGN_OR_RETURN(tuple.emplace_back(), decoder.Decode("output", element));
+  }
+  return tuple;
+}
+
+absl::StatusOr<DedupVectors> Unpack(const v1::SplitDedupDataResponse& response,
+                                    TensorDecoder& decoder) {
+  DedupVectors result;
+  ASSIGN_OR_RETURN(result.integer_tensor,
+                   decoder.Decode("integer_tensor", response.integer_tensor()));
+  ASSIGN_OR_RETURN(result.float_tensor, decoder.Decode("float_tensor", response.float_tensor()));
+  return result;
+}
+
+template <typename Response>
+auto Unpack(const Response& response, TensorDecoder&)
+    -> decltype(wire::DecodeMapInfo(response.info())) {
+  return wire::DecodeMapInfo(response.info());
+}
+
+absl::StatusOr<Tensor> Unpack(const v1::TensorMapLookupResponse& response, TensorDecoder& decoder) {
+  return decoder.Decode("value", response.value());
+}
+
+absl::StatusOr<bool> Unpack(const v1::TensorMapHasKeyResponse& response, TensorDecoder&) {
+  return response.has_key();
+}
+
+absl::StatusOr<int64_t> Unpack(const v1::TensorMapSizeResponse& response, TensorDecoder&) {
+  return response.size();
+}
+
+absl::StatusOr<Tensor> Unpack(const v1::TensorMapStackKeysResponse& response,
+                              TensorDecoder& decoder) {
+  return decoder.Decode("keys", response.keys());
+}
+
+absl::StatusOr<LookupResult> Unpack(const v1::BatchLookupResponse& response,
+                                    TensorDecoder& decoder) {
+  LookupResult result;
+  ASSIGN_OR_RETURN(result.values, decoder.Decode("values", response.values()));
+  ASSIGN_OR_RETURN(result.found, decoder.Decode("found", response.found()));
+  result.map_id = response.map_id();
+  return result;
+}
+
+absl::StatusOr<int64_t> Unpack(const v1::BatchEraseResponse& response, TensorDecoder&) {
+  return response.erased();
+}
+
+absl::StatusOr<std::vector<MapInfo>> Unpack(const v1::ListMapsResponse& response, TensorDecoder&) {
+  std::vector<MapInfo> maps;
+  for (const v1::MapInfo& info : response.maps()) {
+    ASSIGN_OR_RETURN(maps.emplace_back(), wire::DecodeMapInfo(info));
+  }
+  return maps;
+}
+
+absl::StatusOr<ServerInfo> Unpack(const v1::GetServerInfoResponse& response, TensorDecoder&) {
+  return ServerInfo{.version = response.version(),
+                    .device = response.device(),
+                    .simd_target = response.simd_target(),
+                    .threads = response.threads(),
+                    .store = response.store(),
+                    .max_message_bytes = response.max_message_bytes(),
+                    .max_map_bytes = response.max_map_bytes(),
+                    .max_maps = response.max_maps()};
+}
+
+absl::StatusOr<bool> Unpack(const HealthCheckResponse& response, TensorDecoder&) {
+  return response.value() == kHealthServing;
+}
+
+// The result's tensors share the parsed response's bytes.
+template <typename Response>
+auto Decode(const Reply& reply)
+    -> decltype(Unpack(std::declval<Response>(), std::declval<TensorDecoder&>())) {
+  const auto response = std::make_shared<Response>();
+  RETURN_IF_ERROR(ParseReply(reply, *response));
+  TensorDecoder decoder(response, wire::ShortLists::kRefuse);
+  auto result = Unpack(*response, decoder);
+  if constexpr (!std::is_same_v<decltype(result), absl::Status>) {
+    if (!result.ok()) return client_internal::MalformedReply(result.status());
+  }
+  return result;
+}
+
+constexpr auto kDecodeNothing = Decode<google::protobuf::Empty>;
+
+}  // namespace
+
+template <bool kAsync>
+template <typename T>
+auto Calls<kAsync>::Send(Request request, ResultOf<T> (*decode)(const Reply&)) const -> Returns<T> {
+  if constexpr (kAsync) {
+    return Future<T>(StartCall(route_, std::move(request)), decode);
+  } else {
+    return decode(RunCall(route_, std::move(request))->Wait());
+  }
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::Bucketize(const Tensor& input, const std::vector<float>& boundaries) const
+    -> Returns<Tensor> {
+  v1::BucketizeRequest fields;
+  fields.mutable_boundaries()->Add(boundaries.begin(), boundaries.end());
+  return Send<Tensor>(
+      MakeRequest(kBucketize, fields, {{v1::BucketizeRequest::kInputFieldNumber, input}}),
+      Decode<v1::BucketizeResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::BucketizeColumns(const Tensor& input,
+                                     const std::vector<std::vector<float>>& boundaries) const
+    -> Returns<Tensor> {
+  v1::BucketizeRequest fields;
+  for (const std::vector<float>& column : boundaries) {
+    fields.add_column_boundaries()->mutable_values()->Add(column.begin(), column.end());
+  }
+  return Send<Tensor>(
+      MakeRequest(kBucketize, fields, {{v1::BucketizeRequest::kInputFieldNumber, input}}),
+      Decode<v1::BucketizeResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::StatelessShuffle(const Tensor& value, const ShuffleOptions& options) const
+    -> Returns<ShuffleResult> {
+  using Message = v1::StatelessShuffleRequest;
+  Message fields;
+  fields.mutable_seed()->Add(options.seed.begin(), options.seed.end());
+  fields.mutable_key()->Add(options.key.begin(), options.key.end());
+  fields.mutable_counter()->Add(options.counter.begin(), options.counter.end());
+  fields.set_alg(static_cast<v1::RngAlgorithm>(options.alg));
+  fields.set_return_permutation(options.return_permutation);
+  return Send<ShuffleResult>(MakeRequest(kShuffle, fields, {{Message::kValueFieldNumber, value}}),
+                             Decode<v1::StatelessShuffleResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::MergeDedupData(const DedupVectors& vectors, const Tensor& tuple_mask,
+                                   const DedupOptions& options) const
+    -> Returns<std::vector<Tensor>> {
+  using Message = v1::MergeDedupDataRequest;
+  return Send<std::vector<Tensor>>(
+      MakeRequest(kMerge, WithSharding<Message>(options),
+                  {{Message::kIntegerTensorFieldNumber, vectors.integer_tensor},
+                   {Message::kFloatTensorFieldNumber, vectors.float_tensor},
+                   {Message::kTupleMaskFieldNumber, tuple_mask}}),
+      Decode<v1::MergeDedupDataResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::SplitDedupData(const std::vector<Tensor>& input, const Tensor& tuple_mask,
+                                   const DedupOptions& options) const -> Returns<DedupVectors> {
+  using Message = v1::SplitDedupDataRequest;
+  auto fields = WithSharding<Message>(options);
+  fields.set_integer_type(EncodeDType(options.integer_type));
+  fields.set_float_type(EncodeDType(options.float_type));
+  Request request = MakeRequest(kSplit, fields, {{Message::kTupleMaskFieldNumber, tuple_mask}});
+  for (const Tensor& element : input)
+    request.message.AddTensor(Message::kInputFieldNumber, element);
+  return Send<DedupVectors>(std::move(request), Decode<v1::SplitDedupDataResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::EmptyTensorMap(std::string_view map_name,
+                                   const std::optional<MapSpec>& spec) const -> Returns<MapInfo> {
+  auto fields = ForMap<v1::EmptyTensorMapRequest>(map_name);
+  if (spec) *fields.mutable_spec() = wire::EncodeMapSpec(*spec);
+  return Send<MapInfo>(MakeRequest(kEmptyMap, fields), Decode<v1::EmptyTensorMapResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::TensorMapInsert(std::string_view map_name, const Tensor& key,
+                                    const Tensor& value) const -> Returns<void> {
+  using Message = v1::TensorMapInsertRequest;
+  return Send<void>(
+      MakeRequest(kInsert, ForMap<Message>(map_name),
+                  {{Message::kKeyFieldNumber, key}, {Message::kValueFieldNumber, value}}),
+      kDecodeNothing);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::TensorMapLookup(std::string_view map_name, const Tensor& key,
+                                    std::optional<DType> value_dtype) const -> Returns<Tensor> {
+  auto fields = ForMap<v1::TensorMapLookupRequest>(map_name);
+  fields.set_value_dtype(EncodeDType(value_dtype));
+  return Send<Tensor>(KeyRequest(kLookup, fields, key), Decode<v1::TensorMapLookupResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::TensorMapErase(std::string_view map_name, const Tensor& key) const
+    -> Returns<void> {
+  return Send<void>(KeyRequest(kErase, ForMap<v1::TensorMapEraseRequest>(map_name), key),
+                    kDecodeNothing);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::TensorMapHasKey(std::string_view map_name, const Tensor& key) const
+    -> Returns<bool> {
+  return Send<bool>(KeyRequest(kHasKey, ForMap<v1::TensorMapHasKeyRequest>(map_name), key),
+                    Decode<v1::TensorMapHasKeyResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::TensorMapSize(std::string_view map_name) const -> Returns<int64_t> {
+  return Send<int64_t>(MakeRequest(kSize, ForMap<v1::TensorMapSizeRequest>(map_name)),
+                       Decode<v1::TensorMapSizeResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::TensorMapStackKeys(std::string_view map_name,
+                                       std::optional<DType> key_dtype) const -> Returns<Tensor> {
+  auto fields = ForMap<v1::TensorMapStackKeysRequest>(map_name);
+  fields.set_key_dtype(EncodeDType(key_dtype));
+  return Send<Tensor>(MakeRequest(kStackKeys, fields), Decode<v1::TensorMapStackKeysResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::BatchInsert(std::string_view map_name, const Tensor& keys,
+                                const Tensor& values) const -> Returns<void> {
+  using Message = v1::BatchInsertRequest;
+  return Send<void>(
+      MakeRequest(kBatchInsert, ForMap<Message>(map_name),
+                  {{Message::kKeysFieldNumber, keys}, {Message::kValuesFieldNumber, values}}),
+      kDecodeNothing);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::BatchLookup(std::string_view map_name, const Tensor& keys,
+                                const BatchLookupOptions& options) const -> Returns<LookupResult> {
+  using Message = v1::BatchLookupRequest;
+  Request request =
+      MakeRequest(kBatchLookup, ForMap<Message>(map_name), {{Message::kKeysFieldNumber, keys}});
+  if (options.default_value) {
+    request.message.AddTensor(Message::kDefaultValueFieldNumber, *options.default_value);
+  }
+  return Send<LookupResult>(std::move(request), Decode<v1::BatchLookupResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::BatchErase(std::string_view map_name, const Tensor& keys) const
+    -> Returns<int64_t> {
+  using Message = v1::BatchEraseRequest;
+  return Send<int64_t>(
+      MakeRequest(kBatchErase, ForMap<Message>(map_name), {{Message::kKeysFieldNumber, keys}}),
+      Decode<v1::BatchEraseResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::CopyMap(std::string_view source_name, std::string_view target_name) const
+    -> Returns<MapInfo> {
+  v1::CopyMapRequest fields;
+  fields.set_source_name(std::string(source_name));
+  fields.set_target_name(std::string(target_name));
+  return Send<MapInfo>(MakeRequest(kCopyMap, fields), Decode<v1::CopyMapResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::SwapMaps(const std::vector<SwapPair>& pairs,
+                             const SwapMapsOptions& options) const -> Returns<void> {
+  v1::SwapMapsRequest fields;
+  for (const SwapPair& pair : pairs) {
+    v1::SwapMapsRequest::Pair& message = *fields.add_pairs();
+    message.set_first_name(pair.first_name);
+    message.set_second_name(pair.second_name);
+    message.set_expected_first_id(pair.expected_first_id);
+  }
+  fields.set_allow_spec_change(options.allow_spec_change);
+  return Send<void>(MakeRequest(kSwapMaps, fields), kDecodeNothing);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::GetMap(std::string_view map_name) const -> Returns<MapInfo> {
+  return Send<MapInfo>(MakeRequest(kGetMap, ForMap<v1::GetMapRequest>(map_name)),
+                       Decode<v1::GetMapResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::ListMaps() const -> Returns<std::vector<MapInfo>> {
+  return Send<std::vector<MapInfo>>(MakeRequest(kListMaps, v1::ListMapsRequest()),
+                                    Decode<v1::ListMapsResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::DeleteMap(std::string_view map_name, uint64_t expected_map_id) const
+    -> Returns<void> {
+  auto fields = ForMap<v1::DeleteMapRequest>(map_name);
+  fields.set_expected_map_id(expected_map_id);
+  return Send<void>(MakeRequest(kDeleteMap, fields), kDecodeNothing);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::GetServerInfo() const -> Returns<ServerInfo> {
+  return Send<ServerInfo>(MakeRequest(kServerInfo, v1::GetServerInfoRequest()),
+                          Decode<v1::GetServerInfoResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::IsServing() const -> Returns<bool> {
+  return Send<bool>(MakeRequest(kHealthCheck, HealthCheckRequest()), Decode<HealthCheckResponse>);
+}
+
+template class Calls<false>;
+template class Calls<true>;
+
+}  // namespace tensorops

@@ -1,0 +1,68 @@
+#include "tensorops/client.h"
+
+#include <algorithm>
+
+#include "client/cpp/transport.h"
+#include "core/base/status.h"
+
+namespace tensorops {
+namespace {
+
+bool IsVisibleAscii(std::string_view text) {
+  return std::all_of(text.begin(), text.end(), [](char c) { return c > ' ' && c <= '~'; });
+}
+
+absl::Status CheckAddress(std::string_view address) {
+  if (address.starts_with("unix:") && address != "unix:") return absl::OkStatus();
+  // Left to gRPC, a URL or a missing port would end in a puzzling failure to resolve or connect.
+  const size_t colon = address.rfind(':');
+  const bool has_host_and_port = colon != address.npos && colon != 0 &&
+                                 address.find_last_not_of("0123456789") == colon &&
+                                 colon + 1 != address.size();
+  if (has_host_and_port && IsVisibleAscii(address) && address.find('/') == address.npos) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("the address is {}, but needs to be HOST:PORT or unix:PATH",
+                         Quoted(address));
+}
+
+absl::Status CheckOptions(const ClientOptions& options) {
+  if (options.addresses.empty()) return InvalidArgument("addresses is empty, but needs a server");
+  for (const std::string& address : options.addresses) RETURN_IF_ERROR(CheckAddress(address));
+  // gRPC aborts the process on metadata that it cannot send.
+  if (!IsVisibleAscii(options.token)) {
+    return InvalidArgument("the token needs to be ASCII, without spaces or line breaks");
+  }
+  if (options.tls && options.tls->certificate_chain.empty() != options.tls->private_key.empty()) {
+    return InvalidArgument("a client certificate and its private key need to be given together");
+  }
+  if (options.timeout <= absl::ZeroDuration()) {
+    return InvalidArgument("the timeout is {}, but needs to be positive",
+                           absl::FormatDuration(options.timeout));
+  }
+  if (options.max_attempts < 1) {
+    return InvalidArgument("max_attempts is {}, but needs to be 1 or more", options.max_attempts);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
+  RETURN_IF_ERROR(CheckOptions(options));
+  return Client({.transport = client_internal::Connect(options), .timeout = options.timeout});
+}
+
+Client Client::WithTimeout(absl::Duration timeout) const {
+  Client copy = *this;
+  copy.route_.timeout = timeout;
+  return copy;
+}
+
+Client Client::WithDeadline(absl::Time deadline) const {
+  Client copy = *this;
+  copy.route_.deadline = std::min(route_.deadline, deadline);
+  return copy;
+}
+
+}  // namespace tensorops

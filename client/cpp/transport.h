@@ -1,0 +1,58 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include <memory>
+
+#include "client/cpp/retry.h"
+#include "tensorops/client.h"
+#include "wire/message_writer.h"
+
+// Moves messages to a server and back. This is the only part of the client that knows gRPC.
+namespace tensorops::client_internal {
+
+struct Method {
+  // Such as "/tensorops.v1.OpService/Bucketize".
+  const char* path;
+  Effect effect;
+};
+
+struct Request {
+  Method method;
+  wire::MessageWriter message;
+};
+
+// The call's failure, or else whether its reply was a well-formed `message`.
+absl::Status ParseReply(const Reply& reply, google::protobuf::MessageLite& message);
+
+// INTERNAL, so that a fault in the server's reply is not taken for one in the caller's request.
+absl::Status MalformedReply(const absl::Status& cause);
+
+// A streaming call. Each step blocks for at most the route's timeout. Once the call has ended,
+// every step gives its status again. Destroying the stream cancels the call.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual absl::Status Write(wire::MessageWriter message) = 0;
+  // Also tells the server that nothing follows.
+  virtual absl::Status WriteLast(wire::MessageWriter message) = 0;
+  // False if the call has ended well, with no more messages.
+  virtual absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) = 0;
+  // Waits for the call's status, and drops any messages that come before it.
+  virtual absl::Status End() = 0;
+};
+
+// `options` must have been checked.
+std::shared_ptr<Transport> Connect(const ClientOptions& options);
+
+// For a call on `route` that starts now.
+RetrySchedule ScheduleRetries(const Route& route, Effect effect);
+
+// Does all the work on the calling thread, which saves two hand-offs a call. The result has ended.
+std::shared_ptr<PendingCall> RunCall(const Route& route, Request request);
+std::shared_ptr<PendingCall> StartCall(const Route& route, Request request);
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path);
+
+}  // namespace tensorops::client_internal

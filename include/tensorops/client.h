@@ -1,0 +1,157 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "tensorops/client_future.h"
+#include "tensorops/client_options.h"
+#include "tensorops/client_streams.h"
+#include "tensorops/map_types.h"
+#include "tensorops/op_types.h"
+#include "tensorops/reason.h"
+#include "tensorops/tensor.h"
+
+// The client of a tensorops server:
+//
+//   absl::StatusOr<Client> client = Client::Create({.addresses = {"127.0.0.1:50051"}});
+//   absl::StatusOr<Tensor> buckets = client->Bucketize(Tensor::Vector({-5.f, 150.f}), {0, 10,
+//   100}); Future<LookupResult> rows = client->async().BatchLookup("items", ids);
+namespace tensorops {
+
+// info.proto documents each field.
+struct ServerInfo {
+  std::string version;
+  std::string device;
+  std::string simd_target;
+  int32_t threads = 0;
+  std::string store;
+  int64_t max_message_bytes = 0;
+  int64_t max_map_bytes = 0;
+  int64_t max_maps = 0;
+};
+
+struct BatchLookupOptions {
+  // Stands in for each absent key: a whole value, or a scalar that fills one. Without it, an
+  // absent key fails the call.
+  std::optional<Tensor> default_value = {};
+};
+
+struct SwapMapsOptions {
+  bool allow_spec_change = false;
+};
+
+namespace client_internal {
+
+class Transport;
+struct Request;
+
+struct Route {
+  std::shared_ptr<Transport> transport;
+  absl::Duration timeout;
+  absl::Time deadline = absl::InfiniteFuture();
+};
+
+}  // namespace client_internal
+
+// The calls that have one reply, named after their RPCs, which the .proto files document. Use them
+// through Client, where they block, or AsyncClient, where they return a Future.
+//
+// A failure is the server's status, for which ReasonOf works, or the transport's. After
+// UNAVAILABLE (other than Reason::kOverloaded) or DEADLINE_EXCEEDED, a write may have happened.
+template <bool kAsync>
+class Calls {
+ public:
+  template <typename T>
+  using Returns = std::conditional_t<kAsync, Future<T>, ResultOf<T>>;
+
+  Returns<Tensor> Bucketize(const Tensor& input, const std::vector<float>& boundaries) const;
+  // With one list of boundaries for each index of the input's last axis.
+  Returns<Tensor> BucketizeColumns(const Tensor& input,
+                                   const std::vector<std::vector<float>>& boundaries) const;
+  Returns<ShuffleResult> StatelessShuffle(const Tensor& value, const ShuffleOptions& options) const;
+  Returns<std::vector<Tensor>> MergeDedupData(const DedupVectors& vectors, const Tensor& tuple_mask,
+                                              const DedupOptions& options = {}) const;
+  Returns<DedupVectors> SplitDedupData(const std::vector<Tensor>& input, const Tensor& tuple_mask,
+                                       const DedupOptions& options = {}) const;
+
+  Returns<MapInfo> EmptyTensorMap(std::string_view map_name,
+                                  const std::optional<MapSpec>& spec = {}) const;
+  Returns<void> TensorMapInsert(std::string_view map_name, const Tensor& key,
+                                const Tensor& value) const;
+  Returns<Tensor> TensorMapLookup(std::string_view map_name, const Tensor& key,
+                                  std::optional<DType> value_dtype = {}) const;
+  Returns<void> TensorMapErase(std::string_view map_name, const Tensor& key) const;
+  Returns<bool> TensorMapHasKey(std::string_view map_name, const Tensor& key) const;
+  Returns<int64_t> TensorMapSize(std::string_view map_name) const;
+  Returns<Tensor> TensorMapStackKeys(std::string_view map_name,
+                                     std::optional<DType> key_dtype = {}) const;
+
+  Returns<void> BatchInsert(std::string_view map_name, const Tensor& keys,
+                            const Tensor& values) const;
+  Returns<LookupResult> BatchLookup(std::string_view map_name, const Tensor& keys,
+                                    const BatchLookupOptions& options = {}) const;
+  // Gives the number of keys that were there.
+  Returns<int64_t> BatchErase(std::string_view map_name, const Tensor& keys) const;
+
+  Returns<MapInfo> CopyMap(std::string_view source_name, std::string_view target_name) const;
+  Returns<void> SwapMaps(const std::vector<SwapPair>& pairs,
+                         const SwapMapsOptions& options = {}) const;
+  Returns<MapInfo> GetMap(std::string_view map_name) const;
+  Returns<std::vector<MapInfo>> ListMaps() const;
+  // An `expected_map_id` of zero matches any.
+  Returns<void> DeleteMap(std::string_view map_name, uint64_t expected_map_id = 0) const;
+
+  Returns<ServerInfo> GetServerInfo() const;
+  // gRPC's health check. False while the server that answers is starting or shutting down.
+  Returns<bool> IsServing() const;
+
+ protected:
+  friend class Client;
+  explicit Calls(client_internal::Route route) : route_(std::move(route)) {}
+
+  client_internal::Route route_;
+
+ private:
+  template <typename T>
+  Returns<T> Send(client_internal::Request request,
+                  ResultOf<T> (*decode)(const client_internal::Reply&)) const;
+};
+
+extern template class Calls<false>;
+extern template class Calls<true>;
+
+using AsyncClient = Calls<true>;
+
+// Thread-safe. Copies are cheap and share their connections, which close with the last copy, call
+// or stream. Make one and keep it.
+class Client : public Calls<false> {
+ public:
+  // INVALID_ARGUMENT for options that cannot work. It does not wait for a server: one that is
+  // unreachable shows as UNAVAILABLE from a call, and is used as soon as it is back.
+  static absl::StatusOr<Client> Create(const ClientOptions& options = {});
+
+  // A copy with this in place of ClientOptions::timeout.
+  Client WithTimeout(absl::Duration timeout) const;
+  // A copy whose calls and streams also end at `deadline`, such as that of a request being served.
+  Client WithDeadline(absl::Time deadline) const;
+
+  // The same connections and time limits, with calls that do not block.
+  AsyncClient async() const { return AsyncClient(route_); }
+
+  absl::StatusOr<ImportStream> ImportMap(const ImportHeader& header) const;
+  absl::StatusOr<ExportStream> ExportMap(std::string_view map_name) const;
+
+ private:
+  explicit Client(client_internal::Route route) : Calls(std::move(route)) {}
+};
+
+}  // namespace tensorops

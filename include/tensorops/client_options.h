@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/time/time.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tensorops {
+
+struct ClientOptions {
+  // Each is PEM text, not the name of a file.
+  struct Tls {
+    // The authorities to trust. Empty for the system's.
+    std::string root_certificates = {};
+    // For mutual TLS. Give both or neither.
+    std::string certificate_chain = {};
+    std::string private_key = {};
+    // The name to expect in the server's certificate, if it is not the address's host.
+    std::string server_name = {};
+  };
+
+  // Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached, and among
+  // the IP addresses of each HOST. Servers do not share maps: that is up to whoever loads them.
+  std::vector<std::string> addresses = {"127.0.0.1:50051"};
+  // Without it, nothing is encrypted, the token included.
+  std::optional<Tls> tls = {};
+  // Sent as a bearer token, unless it is empty.
+  std::string token = {};
+  // Bounds each call, retries included, and each step of an import or export.
+  absl::Duration timeout = absl::Seconds(30);
+  // How often a call may be sent. A read is repeated after any UNAVAILABLE; a write only after
+  // Reason::kOverloaded, which proves that it had no effect.
+  int max_attempts = 4;
+};
+
+}  // namespace tensorops
