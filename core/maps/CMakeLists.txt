@@ -1,0 +1,13 @@
+add_library(tensorops_maps STATIC
+  cell_codec.cc
+  journal.cc
+  local_map.cc
+  local_store.cc
+  map_ops.cc
+  map_rules.cc
+  row_index.cc
+  row_page.cc
+  rows.cc
+  table.cc
+  table_snapshot.cc)
+target_link_libraries(tensorops_maps PUBLIC tensorops_runtime PRIVATE absl::hash spdlog::spdlog)

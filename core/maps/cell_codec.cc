@@ -1,0 +1,191 @@
+#include "core/maps/cell_codec.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "core/base/bytes.h"
+#include "core/base/status.h"
+#include "core/tensor/builder.h"
+#include "core/tensor/shape.h"
+#include "core/tensor/visit.h"
+
+namespace tensorops {
+namespace {
+
+using Strings = std::span<const std::string_view>;
+
+absl::Status MalformedCell() { return absl::DataLossError("a stored entry is malformed"); }
+
+template <typename From, typename To>
+absl::Status ConvertIntegers(std::string_view field, std::span<const From> from, std::span<To> to) {
+  for (size_t i = 0; i < from.size(); ++i) {
+    if (!std::in_range<To>(from[i])) {
+      return InvalidArgument("{}: element {} is {}, which the map's key dtype {} cannot hold",
+                             field, i, from[i], DTypeName(DTypeOf<To>()));
+    }
+    to[i] = static_cast<To>(from[i]);  // NOLINT(bugprone-signed-char-misuse)
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> ConvertIntegers(std::string_view field, const Tensor& tensor, DType dtype,
+                                       Budget& budget) {
+  ASSIGN_OR_RETURN(TensorBuilder converted,
+                   TensorBuilder::Create(field, dtype, tensor.shape(), budget));
+  RETURN_IF_ERROR(VisitDType(tensor.dtype(), [&]<typename From>(From) {
+    return VisitDType(dtype, [&]<typename To>(To) {
+      if constexpr (kIsInteger<From> && kIsInteger<To>) {
+        return ConvertIntegers(field, tensor.values<From>(), converted.values<To>());
+      } else {
+        return absl::InternalError("not an integer dtype");
+      }
+    });
+  }));
+  return std::move(converted).Finish();
+}
+
+size_t PackedBytes(const Tensor& tensor) {
+  if (tensor.dtype() != DType::kString) return tensor.bytes().size();
+  return tensor.size() * sizeof(uint32_t) + TextBytes(tensor);
+}
+
+void AppendStrings(std::string& cell, Strings strings) {
+  for (const std::string_view text : strings) {
+    AppendRaw(cell, static_cast<uint32_t>(text.size()));
+    cell.append(text);
+  }
+}
+
+bool ReadStrings(std::string_view cell, std::span<std::string_view> strings) {
+  ByteReader reader(cell);
+  for (std::string_view& text : strings) text = reader.Take(reader.Read<uint32_t>());
+  return reader.ok() && reader.rest().empty();
+}
+
+// Makes `count` cells, of `bytes` in all, with `append(i, text)`.
+template <typename Append>
+absl::StatusOr<Column> BuildColumn(std::string_view field, size_t count, size_t bytes,
+                                   Budget& budget, Append append) {
+  RETURN_IF_ERROR(budget.Charge(field, bytes));
+  ASSIGN_OR_RETURN(
+      TensorBuilder cells,
+      TensorBuilder::Create(field, DType::kString, {static_cast<int64_t>(count)}, budget));
+  const auto text = std::make_shared<std::string>();
+  text->reserve(bytes);  // So that appending never moves what earlier cells point to.
+  for (size_t i = 0; i < count; ++i) {
+    const size_t start = text->size();
+    append(i, *text);
+    cells.values<std::string_view>()[i] = std::string_view(*text).substr(start);
+  }
+  return Column(std::move(cells).Finish(text), kVariableWidth);
+}
+
+absl::StatusOr<Column> EncodeUntyped(std::string_view field, const Tensor& tensor, Budget& budget) {
+  const size_t bytes = 2 + tensor.rank() * sizeof(int64_t) + PackedBytes(tensor);
+  return BuildColumn(field, 1, bytes, budget, [&](size_t, std::string& cell) {
+    AppendRaw(cell, static_cast<uint8_t>(tensor.dtype()));
+    AppendRaw(cell, static_cast<uint8_t>(tensor.rank()));
+    for (const int64_t size : tensor.shape()) AppendRaw(cell, size);
+    if (tensor.dtype() == DType::kString) {
+      AppendStrings(cell, tensor.values<std::string_view>());
+    } else {
+      cell.append(tensor.bytes());
+    }
+  });
+}
+
+absl::StatusOr<Tensor> DecodeUntyped(std::string_view field, const Column& column, size_t index,
+                                     Budget& budget) {
+  ByteReader reader(column[index]);
+  const std::optional<DType> dtype = DTypeFromNumber(reader.Read<uint8_t>());
+  Shape shape(reader.Read<uint8_t>());
+  for (int64_t& size : shape) size = reader.Read<int64_t>();
+  if (!dtype || !reader.ok()) return MalformedCell();
+  if (dtype != DType::kString) {
+    RETURN_IF_ERROR(budget.Charge(field, reader.rest().size()));
+    return Tensor::FromBytes(*dtype, std::move(shape), reader.rest());
+  }
+  ASSIGN_OR_RETURN(TensorBuilder strings,
+                   TensorBuilder::Create(field, *dtype, std::move(shape), budget));
+  if (!ReadStrings(reader.rest(), strings.values<std::string_view>())) return MalformedCell();
+  return std::move(strings).Finish(std::make_shared<Column>(column));
+}
+
+}  // namespace
+
+CellCodec CellCodec::ForKeys(const std::optional<MapSpec>& spec) {
+  return {spec ? &spec->key : nullptr, RowLayout::Of(spec).key_width, true};
+}
+
+CellCodec CellCodec::ForValues(const std::optional<MapSpec>& spec) {
+  return {spec ? &spec->value : nullptr, RowLayout::Of(spec).value_width, false};
+}
+
+absl::StatusOr<Column> CellCodec::EncodeOne(std::string_view field, const Tensor& tensor,
+                                            Budget& budget) const {
+  if (spec_ == nullptr) return EncodeUntyped(field, tensor, budget);
+  if (tensor.shape() != spec_->shape) {
+    return InvalidArgument("{} has the shape {}, but the map needs {}", field,
+                           ShapeText(tensor.shape()), ShapeText(spec_->shape));
+  }
+  return EncodeBatch(field, tensor, budget);
+}
+
+absl::StatusOr<Tensor> CellCodec::DecodeOne(std::string_view field, const Column& column,
+                                            size_t index, Budget& budget) const {
+  if (spec_ == nullptr) return DecodeUntyped(field, column, index, budget);
+  const size_t elements_each = column.cells().size() / column.size();
+  ASSIGN_OR_RETURN(const Tensor flat,
+                   column.cells().Reshape({static_cast<int64_t>(column.cells().size())}));
+  return DecodeBatch(field, {flat.Rows(index * elements_each, elements_each), width_}, {}, budget);
+}
+
+absl::StatusOr<Shape> CellCodec::BatchShape(std::string_view field, const Tensor& tensor) const {
+  const Shape& shape = tensor.shape();
+  const Shape& cell = spec_->shape;
+  if (shape.size() < cell.size() || !std::equal(cell.rbegin(), cell.rend(), shape.rbegin())) {
+    return InvalidArgument("{} has the shape {}, but the map needs one that ends with {}", field,
+                           ShapeText(shape), ShapeText(cell));
+  }
+  return Shape(shape.begin(), shape.end() - cell.size());
+}
+
+absl::StatusOr<Column> CellCodec::EncodeBatch(std::string_view field, const Tensor& tensor,
+                                              Budget& budget) const {
+  if (tensor.dtype() != spec_->dtype) {
+    if (!converts_integers_ || !IsInteger(tensor.dtype()) || !IsInteger(spec_->dtype)) {
+      return InvalidArgument("{} is {}, but the map needs {}", field, DTypeName(tensor.dtype()),
+                             DTypeName(spec_->dtype));
+    }
+    ASSIGN_OR_RETURN(Tensor converted, ConvertIntegers(field, tensor, spec_->dtype, budget));
+    return Column(std::move(converted), width_);
+  }
+  const size_t each = *CountElements(spec_->shape);
+  if (width_ != kVariableWidth || each == 1) return Column(tensor, width_);
+  return BuildColumn(
+      field, tensor.size() / each, PackedBytes(tensor), budget, [&](size_t i, std::string& cell) {
+        AppendStrings(cell, tensor.values<std::string_view>().subspan(i * each, each));
+      });
+}
+
+absl::StatusOr<Tensor> CellCodec::DecodeBatch(std::string_view field, const Column& column,
+                                              const Shape& batch, Budget& budget) const {
+  Shape shape = Concatenate(batch, spec_->shape);
+  if (width_ != kVariableWidth) {
+    return Tensor::FromBytes(spec_->dtype, std::move(shape), column.cells().bytes(),
+                             std::make_shared<Column>(column));
+  }
+  const size_t each = *CountElements(spec_->shape);
+  if (each == 1) return column.cells().Reshape(std::move(shape));
+  ASSIGN_OR_RETURN(TensorBuilder strings,
+                   TensorBuilder::Create(field, DType::kString, std::move(shape), budget));
+  for (size_t i = 0; i < column.size(); ++i) {
+    if (!ReadStrings(column[i], strings.values<std::string_view>().subspan(i * each, each))) {
+      return MalformedCell();
+    }
+  }
+  return std::move(strings).Finish(std::make_shared<Column>(column));
+}
+
+}  // namespace tensorops

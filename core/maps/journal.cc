@@ -1,0 +1,34 @@
+#include "core/maps/journal.h"
+
+namespace tensorops {
+namespace {
+
+class ForgetfulBaseWriter final : public BaseWriter {
+ public:
+  absl::Status Add(const Rows&) override { return absl::OkStatus(); }
+  absl::StatusOr<uint64_t> Finish() override { return 0; }
+};
+
+class ForgetfulJournal final : public Journal {
+ public:
+  absl::StatusOr<std::vector<StoredMap>> LoadCatalog() override { return std::vector<StoredMap>(); }
+  absl::StatusOr<uint64_t> Replay(const StoredMap&,
+                                  absl::FunctionRef<absl::Status(const Mutation&)>) override {
+    return 0;
+  }
+  absl::Status StartWriting() override { return absl::OkStatus(); }
+  std::unique_ptr<BaseWriter> NewBase(uint64_t, uint64_t) override {
+    return std::make_unique<ForgetfulBaseWriter>();
+  }
+  absl::Status Append(uint64_t, uint64_t, std::span<const Mutation* const>) override {
+    return absl::OkStatus();
+  }
+  absl::Status SaveCatalog(std::span<const StoredMap>) override { return absl::OkStatus(); }
+  void Discard(uint64_t, std::optional<Checkpoint>) override {}
+};
+
+}  // namespace
+
+std::unique_ptr<Journal> NoJournal() { return std::make_unique<ForgetfulJournal>(); }
+
+}  // namespace tensorops

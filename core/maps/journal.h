@@ -1,0 +1,73 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/maps/rows.h"
+#include "tensorops/map_types.h"
+
+namespace tensorops {
+
+// A stored map is a base of chunks, written once, and then a log of numbered writes.
+struct Checkpoint {
+  uint64_t generation = 0;
+  uint64_t chunks = 0;
+  // The first write that the base does not contain.
+  uint64_t log_start = 0;
+};
+
+// What never changes about a map.
+struct MapIdentity {
+  uint64_t id = 0;
+  std::optional<MapSpec> spec = {};
+  absl::Time create_time = {};
+};
+
+struct StoredMap {
+  std::string name;
+  MapIdentity identity;
+  Checkpoint checkpoint;
+};
+
+// Writes one base. Dropping it unfinished leaves nothing. Not thread-safe.
+class BaseWriter {
+ public:
+  virtual ~BaseWriter() = default;
+  virtual absl::Status Add(const Rows& rows) = 0;
+  // Makes the base durable, and gives its number of chunks. It counts once a catalogue names it.
+  virtual absl::StatusOr<uint64_t> Finish() = 0;
+};
+
+// Makes a LocalStore's changes outlast the process. Thread-safe. A write that fails is undone
+// before any later one is accepted, so what is stored never departs from what is served.
+class Journal {
+ public:
+  virtual ~Journal() = default;
+
+  // Start-up takes these three steps in order, and only the last one changes anything. Damage is
+  // DATA_LOSS. Replay gives the number of the map's next write.
+  virtual absl::StatusOr<std::vector<StoredMap>> LoadCatalog() = 0;
+  virtual absl::StatusOr<uint64_t> Replay(
+      const StoredMap& map, absl::FunctionRef<absl::Status(const Mutation&)> apply) = 0;
+  virtual absl::Status StartWriting() = 0;
+
+  virtual std::unique_ptr<BaseWriter> NewBase(uint64_t map_id, uint64_t generation) = 0;
+  // Logs the writes, numbered from `first_number`, all or none.
+  virtual absl::Status Append(uint64_t map_id, uint64_t first_number,
+                              std::span<const Mutation* const> mutations) = 0;
+  // Replaces the whole list of maps in one step. One call at a time.
+  virtual absl::Status SaveCatalog(std::span<const StoredMap> maps) = 0;
+  // Frees what is stored for the map, but for what `keep` needs; if that fails, does it later.
+  virtual void Discard(uint64_t map_id, std::optional<Checkpoint> keep) = 0;
+};
+
+// Stores nothing: the maps end with the process.
+std::unique_ptr<Journal> NoJournal();
+
+}  // namespace tensorops

@@ -1,0 +1,164 @@
+#include "core/maps/local_map.h"
+
+#include <utility>
+
+#include "core/base/status.h"
+
+namespace tensorops {
+namespace {
+
+class LocalCursor final : public MapCursor {
+ public:
+  LocalCursor(std::shared_ptr<const Map> map, MapInfo info, TableSnapshot snapshot)
+      : map_(std::move(map)), info_(std::move(info)), snapshot_(std::move(snapshot)) {}
+
+  const MapInfo& info() const override { return info_; }
+  absl::StatusOr<Rows> Next(size_t bytes, Parts parts) override {
+    return snapshot_.Next(bytes, parts);
+  }
+
+ private:
+  // Keeps the shared pages counted against the store's limit, even if the map is deleted.
+  const std::shared_ptr<const Map> map_;
+  const MapInfo info_;
+  TableSnapshot snapshot_;
+};
+
+}  // namespace
+
+size_t StoredBytes(const Rows& rows) {
+  constexpr size_t kRecordOverhead = 40;
+  return kRecordOverhead + rows.keys.bytes() + rows.values.bytes();
+}
+
+LocalMap::LocalMap(MapIdentity identity, const Host& host)
+    : identity_(std::move(identity)),
+      host_(host),
+      memory_(host.memory),
+      table_(RowLayout::Of(identity_.spec), host.memory) {
+  memory_.Resize(table_.bytes());
+}
+
+MapInfo LocalMap::Info() const {
+  return {.name = "",
+          .spec = identity_.spec,
+          .map_id = identity_.id,
+          .size = static_cast<int64_t>(table_.size()),
+          .bytes = static_cast<int64_t>(table_.bytes()),
+          .create_time = identity_.create_time};
+}
+
+absl::Status LocalMap::Lookup(OpContext& context, const Column& keys,
+                              const LookupOutput& output) const {
+  return context.ForRanges(keys.size(), table_.lookup_grain(), [&](size_t begin, size_t end) {
+    table_.Lookup(keys, begin, end, output);
+  });
+}
+
+LocalMap::Cut LocalMap::TakeCut() {
+  Lock lock(apply_mutex_);
+  return {std::make_unique<LocalCursor>(shared_from_this(), Info(), table_.Snapshot()), next_write_,
+          stored_bytes_};
+}
+
+absl::Status LocalMap::Load(const Rows& rows) {
+  Table::Growth growth;
+  RETURN_IF_ERROR(Reserve(rows, growth));
+  Restore({Mutation::Kind::kInsert, rows});
+  return absl::OkStatus();
+}
+
+void LocalMap::Restore(const Mutation& mutation) {
+  Apply(mutation);
+  memory_.Resize(table_.bytes());
+}
+
+void LocalMap::set_next_write(uint64_t number) {
+  Lock lock(apply_mutex_);
+  next_write_ = number;
+}
+
+absl::StatusOr<size_t> LocalMap::Write(const Mutation& mutation) {
+  if (mutation.rows.keys.size() == 0) return 0;
+  PendingWrite write{mutation};
+  std::vector<PendingWrite*> group;
+  {
+    Lock lock(queue_mutex_);
+    queue_.push_back(&write);
+    while (has_leader_ && !write.done) group_done_.Wait(queue_mutex_);
+    if (write.done) return write.result;
+    has_leader_ = true;
+    group.swap(queue_);
+  }
+  Commit(group);
+  {
+    Lock lock(queue_mutex_);
+    for (PendingWrite* member : group) member->done = true;
+    has_leader_ = false;
+  }
+  group_done_.WakeAll();
+  host_.after_write(*this);
+  return write.result;
+}
+
+// Adds `rows` to `growth`, and makes the map's reservation cover it all.
+absl::Status LocalMap::Reserve(const Rows& rows, Table::Growth& growth) {
+  Table::Growth total = growth;
+  table_.AddGrowth(rows, total);
+  if (table_.size() + total.rows > RowIndex::kMaxRows) {
+    return Error(Reason::kStoreFull, "a map holds at most {} rows", RowIndex::kMaxRows);
+  }
+  const size_t needed = table_.bytes() + table_.BytesFor(total) - memory_.size();
+  if (!memory_.TryGrow(needed)) {
+    return Error(Reason::kStoreFull,
+                 "the write needs {} more bytes, but maps and imports already take {} of {} "
+                 "(--max-map-bytes)",
+                 needed, host_.memory.used(), host_.memory.limit());
+  }
+  growth = total;
+  return absl::OkStatus();
+}
+
+size_t LocalMap::Apply(const Mutation& mutation) {
+  stored_bytes_ += StoredBytes(mutation.rows);
+  if (mutation.kind == Mutation::Kind::kErase) return table_.Erase(mutation.rows.keys);
+  table_.Insert(mutation.rows);
+  return 0;
+}
+
+// Whatever can refuse a write comes before the journal, so that a logged write always applies.
+void LocalMap::Commit(std::span<PendingWrite* const> group) {
+  std::vector<const Mutation*> accepted;
+  Table::Growth growth;
+  for (PendingWrite* write : group) {
+    const Mutation& mutation = write->mutation;
+    const absl::Status room =
+        mutation.kind == Mutation::Kind::kErase ? absl::OkStatus() : Reserve(mutation.rows, growth);
+    if (room.ok()) {
+      accepted.push_back(&mutation);
+    } else {
+      write->result = room;
+    }
+  }
+  if (accepted.empty()) return;
+
+  const uint64_t first_number = [&] {
+    Lock lock(apply_mutex_);
+    return next_write_;
+  }();
+  const absl::Status logged = host_.journal.Append(id(), first_number, accepted);
+
+  Lock lock(apply_mutex_);
+  for (PendingWrite* write : group) {
+    if (!write->result.ok()) continue;
+    if (logged.ok()) {
+      write->result = Apply(write->mutation);
+      ++next_write_;
+    } else {
+      write->result = logged;
+    }
+  }
+  memory_.Resize(table_.bytes());
+}
+
+}  // namespace tensorops

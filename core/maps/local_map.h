@@ -1,0 +1,93 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/base/mutex.h"
+#include "core/maps/journal.h"
+#include "core/maps/store.h"
+#include "core/maps/table.h"
+
+namespace tensorops {
+
+// A map in this process's memory, whose writes go to a journal before anyone can see them.
+class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap> {
+ public:
+  // What the maps of one store share.
+  struct Host {
+    Journal& journal;
+    Quota& memory;
+    // Called after each write, on the writer's thread.
+    std::function<void(LocalMap&)> after_write;
+  };
+
+  // A cursor, with what it takes to make a new base from it.
+  struct Cut {
+    std::unique_ptr<MapCursor> cursor;
+    uint64_t next_write;
+    size_t stored_bytes;
+  };
+
+  LocalMap(MapIdentity identity, const Host& host);
+
+  uint64_t id() const override { return identity_.id; }
+  const std::optional<MapSpec>& spec() const override { return identity_.spec; }
+  absl::StatusOr<MapInfo> Describe() const override { return Info(); }
+  absl::Status Lookup(OpContext& context, const Column& keys,
+                      const LookupOutput& output) const override;
+  absl::StatusOr<size_t> Write(const Mutation& mutation) override;
+  absl::StatusOr<std::unique_ptr<MapCursor>> Scan() override { return TakeCut().cursor; }
+
+  const MapIdentity& identity() const { return identity_; }
+  MapInfo Info() const;
+  Cut TakeCut();
+
+  // For filling a map that nobody else has yet. Neither is logged, and Restore knows no limit.
+  absl::Status Load(const Rows& rows);
+  void Restore(const Mutation& mutation);
+  void set_next_write(uint64_t number);
+
+  // About what the journal holds for this map, overwritten and erased rows included.
+  size_t stored_bytes() const { return stored_bytes_; }
+  void AdjustStoredBytes(size_t removed, size_t added) { stored_bytes_ += added - removed; }
+
+  // Whether the catalogue names this map. One that it does not is discarded with its last user.
+  std::atomic<bool> published = false;
+  // Whether a new base for it is queued or being written.
+  std::atomic<bool> folding = false;
+
+ private:
+  struct PendingWrite {
+    const Mutation& mutation;
+    absl::StatusOr<size_t> result = size_t{0};
+    bool done = false;
+  };
+
+  absl::Status Reserve(const Rows& rows, Table::Growth& growth);
+  size_t Apply(const Mutation& mutation);
+  void Commit(std::span<PendingWrite* const> group);
+
+  const MapIdentity identity_;
+  const Host& host_;
+
+  // Writers queue here. One at a time leads: it commits all that wait, with a single sync.
+  Mutex queue_mutex_;
+  Condition group_done_;
+  std::vector<PendingWrite*> queue_ ABSL_GUARDED_BY(queue_mutex_);
+  bool has_leader_ ABSL_GUARDED_BY(queue_mutex_) = false;
+
+  // The leader is the table's writer. It holds this while it applies writes, but not while it waits
+  // for the disk, so that a snapshot falls between writes and does not wait for a sync.
+  Mutex apply_mutex_;
+  uint64_t next_write_ ABSL_GUARDED_BY(apply_mutex_) = 0;
+  Reservation memory_;
+  Table table_;
+  std::atomic<size_t> stored_bytes_ = 0;
+};
+
+// About the size of `rows` as one record of a journal.
+size_t StoredBytes(const Rows& rows);
+
+}  // namespace tensorops

@@ -1,0 +1,323 @@
+#include "core/maps/local_store.h"
+
+#include <absl/time/clock.h>
+#include <malloc.h>
+#include <spdlog/spdlog.h>
+
+#include <future>
+#include <map>
+#include <random>
+#include <set>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/maps/local_map.h"
+#include "core/maps/map_rules.h"
+#include "core/runtime/thread_pool.h"
+
+namespace tensorops {
+namespace {
+
+struct Entry {
+  std::shared_ptr<LocalMap> map;
+  Checkpoint checkpoint;
+};
+
+using Catalog = std::map<std::string, Entry, std::less<>>;
+
+const MapIdentity* IdentityOf(const Catalog& catalog, std::string_view name) {
+  const auto entry = catalog.find(name);
+  return entry == catalog.end() ? nullptr : &entry->second.map->identity();
+}
+
+Entry* EntryOf(Catalog& catalog, const LocalMap& map) {
+  for (auto& [name, entry] : catalog) {
+    if (entry.map.get() == &map) return &entry;
+  }
+  return nullptr;
+}
+
+uint64_t NewMapId() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>(1)(entropy);
+}
+
+class LocalStore final : public MapStore {
+ public:
+  LocalStore(const LocalStoreOptions& options, std::unique_ptr<Journal> journal)
+      : options_(options),
+        journal_(std::move(journal)),
+        memory_(options.max_bytes),
+        host_{*journal_, memory_, [this](LocalMap& map) { FoldIfWasteful(map); }} {}
+  ~LocalStore() override { closing_.Cancel(); }
+
+  absl::Status Recover(const Cancellation& cancellation);
+
+  absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const override;
+  absl::StatusOr<std::vector<MapInfo>> List() const override;
+  absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) override;
+  absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) override;
+  absl::Status Delete(std::string_view name, uint64_t expected_id) override;
+
+ private:
+  class Import;
+
+  std::shared_ptr<LocalMap> NewMap(MapIdentity identity);
+  void AwaitReaper();
+  absl::Status CheckRoomFor(const ImportHeader& header, const Catalog& catalog) const;
+  absl::Status Change(absl::FunctionRef<absl::Status(Catalog&)> edit);
+  Catalog CopyCatalog() const;
+  void FoldIfWasteful(LocalMap& map);
+  absl::Status Fold(LocalMap& map);
+
+  const LocalStoreOptions options_;
+  const std::unique_ptr<Journal> journal_;
+  Quota memory_;
+  const LocalMap::Host host_;
+  Cancellation closing_;
+  // Frees maps, so that a reader who happens to be the last user of one does not have to.
+  ThreadPool reaper_{"map-reaper", 1, ThreadPool::Priority::kBackground};
+
+  // Held from reading the catalogue until the changed one is stored. Readers never need it.
+  Mutex change_mutex_ ABSL_ACQUIRED_BEFORE(catalog_mutex_);
+  mutable SharedMutex catalog_mutex_;
+  Catalog catalog_ ABSL_GUARDED_BY(catalog_mutex_);
+
+  // Last, because its tasks use everything above.
+  ThreadPool folder_{"map-folder", 1, ThreadPool::Priority::kBackground};
+};
+
+class LocalStore::Import final : public MapImport {
+ public:
+  Import(LocalStore& store, const ImportHeader& header)
+      : store_(store),
+        header_(header),
+        map_(store.NewMap(
+            {NewMapId(), header.spec, absl::FromUnixMicros(absl::ToUnixMicros(absl::Now()))})),
+        base_(store.journal_->NewBase(map_->id(), 0)) {}
+
+  ~Import() override {
+    if (map_->published) return;
+    base_.reset();
+    map_.reset();
+    store_.AwaitReaper();
+  }
+
+  absl::Status Add(const Rows& rows) override {
+    if (rows.keys.size() == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(map_->Load(rows));
+    return base_->Add(rows);
+  }
+
+  absl::StatusOr<MapInfo> Commit() override {
+    ASSIGN_OR_RETURN(const uint64_t chunks, base_->Finish());
+    MapInfo info = map_->Info();
+    info.name = header_.map_name;
+    RETURN_IF_ERROR(store_.Change([&](Catalog& catalog) {
+      RETURN_IF_ERROR(store_.CheckRoomFor(header_, catalog));
+      catalog[header_.map_name] = {map_, {.chunks = chunks}};
+      return absl::OkStatus();
+    }));
+    return info;
+  }
+
+ private:
+  LocalStore& store_;
+  const ImportHeader header_;
+  std::shared_ptr<LocalMap> map_;
+  std::unique_ptr<BaseWriter> base_;
+};
+
+std::shared_ptr<LocalMap> LocalStore::NewMap(MapIdentity identity) {
+  const auto reap = [this](LocalMap* map) {
+    if (!map->published) journal_->Discard(map->id(), std::nullopt);
+    const bool was_large = static_cast<size_t>(map->Info().bytes) >= 16 * kMiB;
+    delete map;
+    // Strings, and the messages that brought the rows, leave free space inside malloc's heap.
+    if (was_large) malloc_trim(0);
+  };
+  return {new LocalMap(std::move(identity), host_),
+          [this, reap](LocalMap* map) { reaper_.Submit([reap, map] { reap(map); }); }};
+}
+
+// Lets a call that dropped a map's last reference return with the room already free.
+void LocalStore::AwaitReaper() {
+  const auto reached = std::make_shared<std::promise<void>>();
+  const std::future<void> future = reached->get_future();
+  reaper_.Submit([reached] { reached->set_value(); });
+  future.wait();
+}
+
+absl::Status LocalStore::Recover(const Cancellation& cancellation) {
+  ASSIGN_OR_RETURN(const std::vector<StoredMap> stored_maps, journal_->LoadCatalog());
+  for (const StoredMap& stored : stored_maps) {
+    const std::shared_ptr<LocalMap> map = NewMap(stored.identity);
+    map->published = true;
+    ASSIGN_OR_RETURN(const uint64_t next_write,
+                     journal_->Replay(stored, [&](const Mutation& mutation) {
+                       map->Restore(mutation);
+                       return cancellation.Check();
+                     }));
+    map->set_next_write(next_write);
+    Lock lock(catalog_mutex_);
+    catalog_[stored.name] = {map, stored.checkpoint};
+  }
+  return journal_->StartWriting();
+}
+
+absl::StatusOr<std::shared_ptr<Map>> LocalStore::Open(std::string_view name) const {
+  {
+    ReaderLock lock(catalog_mutex_);
+    if (const auto entry = catalog_.find(name); entry != catalog_.end()) return entry->second.map;
+  }
+  RETURN_IF_ERROR(CheckMapName("map_name", name));
+  return MapAbsent(name);
+}
+
+absl::StatusOr<std::vector<MapInfo>> LocalStore::List() const {
+  std::vector<MapInfo> maps;
+  ReaderLock lock(catalog_mutex_);
+  for (const auto& [name, entry] : catalog_) maps.emplace_back(entry.map->Info()).name = name;
+  return maps;
+}
+
+absl::Status LocalStore::CheckRoomFor(const ImportHeader& header, const Catalog& catalog) const {
+  const MapIdentity* const current = IdentityOf(catalog, header.map_name);
+  RETURN_IF_ERROR(CheckPublish(header, current));
+  if (current != nullptr || catalog.size() < options_.max_maps) return absl::OkStatus();
+  return Error(Reason::kStoreFull, "there are {} maps, and the limit is {} (--max-maps)",
+               catalog.size(), options_.max_maps);
+}
+
+absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const ImportHeader& header) {
+  RETURN_IF_ERROR(CheckMapName("map_name", header.map_name));
+  RETURN_IF_ERROR(CheckMapSpec(header.spec));
+  {
+    // The commit decides; this spares the caller an upload that is bound to fail.
+    ReaderLock lock(catalog_mutex_);
+    RETURN_IF_ERROR(CheckRoomFor(header, catalog_));
+  }
+  return std::make_unique<Import>(*this, header);
+}
+
+absl::Status LocalStore::Swap(std::span<const SwapPair> pairs, bool allow_spec_change) {
+  return Change([&](Catalog& catalog) {
+    RETURN_IF_ERROR(CheckSwap(pairs, allow_spec_change,
+                              [&](std::string_view name) { return IdentityOf(catalog, name); }));
+    for (const SwapPair& pair : pairs) {
+      std::swap(catalog[pair.first_name], catalog[pair.second_name]);
+      if (catalog[pair.first_name].map == nullptr) catalog.erase(pair.first_name);
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status LocalStore::Delete(std::string_view name, uint64_t expected_id) {
+  RETURN_IF_ERROR(CheckMapName("map_name", name));
+  return Change([&](Catalog& catalog) {
+    const auto entry = catalog.find(name);
+    if (entry == catalog.end()) return MapAbsent(name);
+    RETURN_IF_ERROR(CheckExpectedId(name, &entry->second.map->identity(), expected_id));
+    catalog.erase(entry);
+    return absl::OkStatus();
+  });
+}
+
+Catalog LocalStore::CopyCatalog() const {
+  ReaderLock lock(catalog_mutex_);
+  return catalog_;
+}
+
+// Edits a copy, stores it, and only then shows it, so a failure at any step changes nothing.
+absl::Status LocalStore::Change(absl::FunctionRef<absl::Status(Catalog&)> edit) {
+  bool dropped_a_map = false;
+  {
+    Lock change_lock(change_mutex_);
+    Catalog next = CopyCatalog();
+    RETURN_IF_ERROR(edit(next));
+    std::vector<StoredMap> stored;
+    stored.reserve(next.size());
+    for (const auto& [name, entry] : next) {
+      stored.push_back({name, entry.map->identity(), entry.checkpoint});
+    }
+    RETURN_IF_ERROR(journal_->SaveCatalog(stored));
+
+    std::set<LocalMap*> kept;
+    for (const auto& [name, entry] : next) kept.insert(entry.map.get());
+    for (LocalMap* map : kept) map->published = true;
+    {
+      Lock lock(catalog_mutex_);
+      catalog_.swap(next);
+    }
+    for (const auto& [name, previous] : next) {
+      if (kept.contains(previous.map.get())) continue;
+      previous.map->published = false;
+      dropped_a_map = true;
+    }
+  }
+  if (dropped_a_map) AwaitReaper();
+  return absl::OkStatus();
+}
+
+void LocalStore::FoldIfWasteful(LocalMap& map) {
+  if (!options_.fold_slack_bytes) return;
+  const size_t allowed = 2 * static_cast<size_t>(map.Info().bytes) + *options_.fold_slack_bytes;
+  if (map.stored_bytes() <= allowed || map.folding.exchange(true)) return;
+  folder_.Submit([this, weak = map.weak_from_this()] {
+    const std::shared_ptr<LocalMap> map = weak.lock();
+    if (map == nullptr) return;
+    if (const absl::Status status = Fold(*map); !status.ok() && !absl::IsCancelled(status)) {
+      spdlog::warn("could not fold the log of the map with id {}: {}", map->id(),
+                   status.ToString());
+      // Trying again at the very next write would only keep a full disk busy.
+      map->AdjustStoredBytes(map->stored_bytes() / 4, 0);
+    }
+    map->folding = false;
+  });
+}
+
+// Writes the map's rows as a new base, which makes the old base and the log so far needless.
+absl::Status LocalStore::Fold(LocalMap& map) {
+  std::optional<Checkpoint> current;
+  if (Catalog catalog = CopyCatalog(); const Entry* entry = EntryOf(catalog, map)) {
+    current = entry->checkpoint;
+  }
+  if (!current) return absl::CancelledError();
+  const LocalMap::Cut cut = map.TakeCut();
+  Checkpoint next{.generation = current->generation + 1, .log_start = cut.next_write};
+  size_t base_bytes = 0;
+
+  const auto write_base = [&] {
+    const std::unique_ptr<BaseWriter> base = journal_->NewBase(map.id(), next.generation);
+    while (true) {
+      RETURN_IF_ERROR(map.published ? closing_.Check() : absl::CancelledError());
+      ASSIGN_OR_RETURN(const Rows rows, cut.cursor->Next(kMiB, MapCursor::Parts::kKeysAndValues));
+      if (rows.keys.size() == 0) break;
+      RETURN_IF_ERROR(base->Add(rows));
+      base_bytes += StoredBytes(rows);
+    }
+    ASSIGN_OR_RETURN(next.chunks, base->Finish());
+    return Change([&](Catalog& catalog) {
+      Entry* const entry = EntryOf(catalog, map);
+      if (entry == nullptr) return absl::CancelledError();
+      entry->checkpoint = next;
+      return absl::OkStatus();
+    });
+  };
+  absl::Status status = write_base();
+  journal_->Discard(map.id(), status.ok() ? next : *current);
+  if (status.ok()) map.AdjustStoredBytes(cut.stored_bytes, base_bytes);
+  return status;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<MapStore>> OpenLocalStore(const LocalStoreOptions& options,
+                                                         std::unique_ptr<Journal> journal,
+                                                         const Cancellation& cancellation) {
+  auto store = std::make_unique<LocalStore>(options, std::move(journal));
+  RETURN_IF_ERROR(store->Recover(cancellation));
+  return store;
+}
+
+}  // namespace tensorops

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <limits>
+#include <memory>
+
+#include "core/base/bytes.h"
+#include "core/maps/journal.h"
+#include "core/maps/store.h"
+#include "core/runtime/cancellation.h"
+
+namespace tensorops {
+
+struct LocalStoreOptions {
+  // All maps and imports together. What is already stored loads even if it is more.
+  size_t max_bytes = std::numeric_limits<size_t>::max();
+  size_t max_maps = 1024;
+  // A map's log is folded into a new base once the journal holds this much more than twice the
+  // map's size. Unset for a journal that stores nothing.
+  std::optional<size_t> fold_slack_bytes = {};
+};
+
+// A store that serves from this process's memory, with what `journal` holds already loaded.
+// `cancellation` can cut the loading short.
+absl::StatusOr<std::unique_ptr<MapStore>> OpenLocalStore(
+    const LocalStoreOptions& options, std::unique_ptr<Journal> journal = NoJournal(),
+    const Cancellation& cancellation = Cancellation());
+
+}  // namespace tensorops

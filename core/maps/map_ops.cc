@@ -1,0 +1,280 @@
+#include "core/maps/map_ops.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/base/bytes.h"
+#include "core/base/status.h"
+#include "core/maps/cell_codec.h"
+#include "core/tensor/builder.h"
+#include "core/tensor/shape.h"
+
+namespace tensorops {
+namespace {
+
+absl::Status RequireTyped(const Map& map) {
+  if (map.spec()) return absl::OkStatus();
+  return Error(Reason::kMapUntyped,
+               "batch calls need a typed map, but this one was created without a spec");
+}
+
+absl::Status KeyAbsent(std::string_view field, const Tensor& key, std::string_view advice = "") {
+  return Error(Reason::kKeyAbsent, "{} is {}, which is not in the map{}", field, Summary(key),
+               advice);
+}
+
+absl::Status CheckDType(std::string_view field, std::optional<DType> expected, DType actual) {
+  if (!expected || expected == actual) return absl::OkStatus();
+  return InvalidArgument("{} is {}, but the map holds {}", field, DTypeName(*expected),
+                         DTypeName(actual));
+}
+
+// The value of each key as a column. An absent key gets `fallback`; without one, the column is good
+// only if no key was absent.
+absl::StatusOr<Column> FetchValues(OpContext& context, const Map& map, const Column& keys,
+                                   const std::optional<Column>& fallback, std::span<bool> found) {
+  const size_t width = RowLayout::Of(map.spec()).value_width;
+  const auto count = static_cast<int64_t>(keys.size());
+  if (width == kVariableWidth) {
+    RETURN_IF_ERROR(context.budget().Charge("values", keys.size(), sizeof(Blob)));
+    ASSIGN_OR_RETURN(TensorBuilder views,
+                     TensorBuilder::Create("values", DType::kString, {count}, context.budget()));
+    const auto owner = std::make_shared<std::pair<std::vector<Blob>, std::optional<Column>>>(
+        keys.size(), fallback);
+    std::vector<Blob>& blobs = owner->first;
+    RETURN_IF_ERROR(
+        map.Lookup(context, keys, {.found = found.data(), .variable_values = blobs.data()}));
+    for (size_t i = 0; i < keys.size(); ++i) {
+      views.values<std::string_view>()[i] =
+          found[i] || !fallback ? blobs[i].view() : (*fallback)[0];
+    }
+    return Column(std::move(views).Finish(owner), width);
+  }
+
+  ASSIGN_OR_RETURN(TensorBuilder bytes,
+                   TensorBuilder::Create("values", DType::kUint8,
+                                         {count, static_cast<int64_t>(width)}, context.budget()));
+  RETURN_IF_ERROR(map.Lookup(context, keys, {.found = found.data(), .fixed_values = bytes.data()}));
+  for (size_t i = 0; fallback && i < keys.size(); ++i) {
+    if (!found[i]) std::memcpy(bytes.data() + i * width, (*fallback)[0].data(), width);
+  }
+  return Column(std::move(bytes).Finish(), width);
+}
+
+absl::StatusOr<Tensor> Broadcast(const Tensor& scalar, const Shape& shape, Budget& budget) {
+  ASSIGN_OR_RETURN(TensorBuilder filled,
+                   TensorBuilder::Create("default_value", scalar.dtype(), shape, budget));
+  const std::string_view element = scalar.bytes();
+  for (size_t i = 0; i < filled.size(); ++i) {
+    std::memcpy(filled.data() + i * element.size(), element.data(), element.size());
+  }
+  return std::move(filled).Finish(std::make_shared<Tensor>(scalar));
+}
+
+absl::StatusOr<Column> EncodeDefault(const Map& map, const Tensor& value, Budget& budget) {
+  const CellCodec codec = CellCodec::ForValues(map.spec());
+  if (value.rank() != 0) return codec.EncodeOne("default_value", value, budget);
+  ASSIGN_OR_RETURN(const Tensor whole, Broadcast(value, map.spec()->value.shape, budget));
+  return codec.EncodeOne("default_value", whole, budget);
+}
+
+absl::StatusOr<Rows> EncodeEntry(const std::optional<MapSpec>& spec, const MapEntries& entry,
+                                 Budget& budget) {
+  ASSIGN_OR_RETURN(Column key, CellCodec::ForKeys(spec).EncodeOne("key", entry.keys, budget));
+  ASSIGN_OR_RETURN(Column value,
+                   CellCodec::ForValues(spec).EncodeOne("value", entry.values, budget));
+  return Rows{std::move(key), std::move(value)};
+}
+
+// Collects keys, a piece at a time, into one tensor of `count` rows.
+class KeyStack {
+ public:
+  KeyStack(int64_t count, Budget& budget) : count_(count), budget_(budget) {}
+
+  absl::Status Start(const TensorSpec& key) {
+    key_ = key;
+    ASSIGN_OR_RETURN(stack_, TensorBuilder::Create("keys", key.dtype,
+                                                   Concatenate({count_}, key.shape), budget_));
+    return absl::OkStatus();
+  }
+
+  absl::Status AddUntyped(const Tensor& key) {
+    if (!stack_) RETURN_IF_ERROR(Start({key.dtype(), key.shape()}));
+    if (key.dtype() != key_.dtype || key.shape() != key_.shape) {
+      return InvalidArgument("keys of one dtype and shape are needed, but the map has {} and {}",
+                             TypeText(key_.dtype, key_.shape), TypeText(key));
+    }
+    Add(key);
+    return absl::OkStatus();
+  }
+
+  void Add(const Tensor& keys) {
+    std::copy(keys.bytes().begin(), keys.bytes().end(), stack_->data() + filled_);
+    filled_ += keys.bytes().size();
+    if (keys.dtype() == DType::kString) text_->push_back(keys);
+  }
+
+  Tensor Finish() && { return std::move(*stack_).Finish(text_); }
+
+ private:
+  const int64_t count_;
+  Budget& budget_;
+  TensorSpec key_;
+  std::optional<TensorBuilder> stack_;
+  size_t filled_ = 0;
+  const std::shared_ptr<std::vector<Tensor>> text_ = std::make_shared<std::vector<Tensor>>();
+};
+
+}  // namespace
+
+absl::Status InsertOne(OpContext& context, Map& map, const MapEntries& entry) {
+  ASSIGN_OR_RETURN(Rows rows, EncodeEntry(map.spec(), entry, context.budget()));
+  return map.Write({Mutation::Kind::kInsert, std::move(rows)}).status();
+}
+
+absl::Status EraseOne(OpContext& context, Map& map, const Tensor& key) {
+  ASSIGN_OR_RETURN(Column cell,
+                   CellCodec::ForKeys(map.spec()).EncodeOne("key", key, context.budget()));
+  ASSIGN_OR_RETURN(const size_t erased, map.Write({Mutation::Kind::kErase, {std::move(cell)}}));
+  return erased == 0 ? KeyAbsent("key", key) : absl::OkStatus();
+}
+
+absl::StatusOr<bool> HasKey(OpContext& context, const Map& map, const Tensor& key) {
+  ASSIGN_OR_RETURN(const Column cell,
+                   CellCodec::ForKeys(map.spec()).EncodeOne("key", key, context.budget()));
+  bool found = false;
+  RETURN_IF_ERROR(map.Lookup(context, cell, {.found = &found}));
+  return found;
+}
+
+absl::StatusOr<Tensor> LookupOne(OpContext& context, const Map& map, const Tensor& key,
+                                 std::optional<DType> value_dtype, LookupCounts& counts) {
+  if (map.spec()) RETURN_IF_ERROR(CheckDType("value_dtype", value_dtype, map.spec()->value.dtype));
+  ASSIGN_OR_RETURN(const Column cell,
+                   CellCodec::ForKeys(map.spec()).EncodeOne("key", key, context.budget()));
+  bool found = false;
+  ASSIGN_OR_RETURN(const Column values, FetchValues(context, map, cell, std::nullopt, {&found, 1}));
+  counts = {.hits = found, .misses = !found};
+  if (!found) return KeyAbsent("key", key);
+  ASSIGN_OR_RETURN(
+      Tensor value,
+      CellCodec::ForValues(map.spec()).DecodeOne("value", values, 0, context.budget()));
+  RETURN_IF_ERROR(CheckDType("value_dtype", value_dtype, value.dtype()));
+  return value;
+}
+
+absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DType> key_dtype) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<MapCursor> cursor, map.Scan());
+  const std::optional<MapSpec>& spec = map.spec();
+  if (!spec && cursor->info().size == 0) {
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "the map is empty and untyped, so its keys have no dtype or shape to stack");
+  }
+  Budget& budget = context.budget();
+  const CellCodec codec = CellCodec::ForKeys(spec);
+  KeyStack stack(cursor->info().size, budget);
+  if (spec) RETURN_IF_ERROR(stack.Start(spec->key));
+  while (true) {
+    RETURN_IF_ERROR(context.CheckWanted());
+    ASSIGN_OR_RETURN(const Rows rows, cursor->Next(kMiB, MapCursor::Parts::kKeys));
+    const size_t count = rows.keys.size();
+    if (count == 0) break;
+    if (codec.width() == kVariableWidth) {
+      RETURN_IF_ERROR(budget.Charge("keys", count, sizeof(Blob) + (spec ? 0 : sizeof(Tensor))));
+    }
+    if (spec) {
+      ASSIGN_OR_RETURN(const Tensor keys,
+                       codec.DecodeBatch("keys", rows.keys, {static_cast<int64_t>(count)}, budget));
+      stack.Add(keys);
+      continue;
+    }
+    for (size_t i = 0; i < count; ++i) {
+      ASSIGN_OR_RETURN(const Tensor key, codec.DecodeOne("keys", rows.keys, i, budget));
+      RETURN_IF_ERROR(stack.AddUntyped(key));
+    }
+  }
+  Tensor keys = std::move(stack).Finish();
+  RETURN_IF_ERROR(CheckDType("key_dtype", key_dtype, keys.dtype()));
+  return keys;
+}
+
+absl::Status BatchInsert(OpContext& context, Map& map, const MapEntries& entries) {
+  RETURN_IF_ERROR(RequireTyped(map));
+  ASSIGN_OR_RETURN(Rows rows, EncodeEntries(map.spec(), entries, context.budget()));
+  return map.Write({Mutation::Kind::kInsert, std::move(rows)}).status();
+}
+
+absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& keys) {
+  RETURN_IF_ERROR(RequireTyped(map));
+  const CellCodec codec = CellCodec::ForKeys(map.spec());
+  RETURN_IF_ERROR(codec.BatchShape("keys", keys).status());
+  ASSIGN_OR_RETURN(Column cells, codec.EncodeBatch("keys", keys, context.budget()));
+  return map.Write({Mutation::Kind::kErase, {std::move(cells)}});
+}
+
+absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, const Tensor& keys,
+                                         const std::optional<Tensor>& default_value,
+                                         LookupCounts& counts) {
+  RETURN_IF_ERROR(RequireTyped(map));
+  Budget& budget = context.budget();
+  const CellCodec key_codec = CellCodec::ForKeys(map.spec());
+  ASSIGN_OR_RETURN(const Shape batch, key_codec.BatchShape("keys", keys));
+  ASSIGN_OR_RETURN(const Column cells, key_codec.EncodeBatch("keys", keys, budget));
+  std::optional<Column> fallback;
+  if (default_value) {
+    ASSIGN_OR_RETURN(fallback, EncodeDefault(map, *default_value, budget));
+  }
+  ASSIGN_OR_RETURN(TensorBuilder found,
+                   TensorBuilder::Create("found", DType::kBool, batch, budget));
+  const std::span<bool> flags = found.values<bool>();
+  ASSIGN_OR_RETURN(const Column column, FetchValues(context, map, cells, fallback, flags));
+
+  counts.hits = static_cast<size_t>(std::count(flags.begin(), flags.end(), true));
+  counts.misses = flags.size() - counts.hits;
+  if (counts.misses != 0 && !fallback) {
+    const auto first =
+        static_cast<size_t>(std::find(flags.begin(), flags.end(), false) - flags.begin());
+    ASSIGN_OR_RETURN(const Tensor key, key_codec.DecodeOne("keys", cells, first, budget));
+    return KeyAbsent(fmt::format("keys[{}]", first), key,
+                     "; give a default_value to stand in for absent keys");
+  }
+  ASSIGN_OR_RETURN(Tensor values,
+                   CellCodec::ForValues(map.spec()).DecodeBatch("values", column, batch, budget));
+  return LookupResult{std::move(values), std::move(found).Finish(), map.id()};
+}
+
+absl::StatusOr<Rows> EncodeEntries(const std::optional<MapSpec>& spec, const MapEntries& entries,
+                                   Budget& budget) {
+  if (!spec) return EncodeEntry(spec, entries, budget);
+  const CellCodec key_codec = CellCodec::ForKeys(spec);
+  ASSIGN_OR_RETURN(const Shape batch, key_codec.BatchShape("keys", entries.keys));
+  if (const Shape needed = Concatenate(batch, spec->value.shape);
+      entries.values.shape() != needed) {
+    return InvalidArgument("values has the shape {}, but keys of the shape {} need {}",
+                           ShapeText(entries.values.shape()), ShapeText(entries.keys.shape()),
+                           ShapeText(needed));
+  }
+  ASSIGN_OR_RETURN(Column keys, key_codec.EncodeBatch("keys", entries.keys, budget));
+  ASSIGN_OR_RETURN(Column values,
+                   CellCodec::ForValues(spec).EncodeBatch("values", entries.values, budget));
+  return Rows{std::move(keys), std::move(values)};
+}
+
+absl::StatusOr<std::optional<MapEntries>> NextEntries(MapCursor& cursor, size_t bytes,
+                                                      Budget& budget) {
+  const std::optional<MapSpec>& spec = cursor.info().spec;
+  ASSIGN_OR_RETURN(const Rows rows,
+                   cursor.Next(spec ? bytes : 0, MapCursor::Parts::kKeysAndValues));
+  if (rows.keys.size() == 0) return std::optional<MapEntries>();
+  const auto decode = [&](const CellCodec& codec, const Column& column) {
+    return spec
+               ? codec.DecodeBatch("entries", column, {static_cast<int64_t>(column.size())}, budget)
+               : codec.DecodeOne("entries", column, 0, budget);
+  };
+  ASSIGN_OR_RETURN(Tensor keys, decode(CellCodec::ForKeys(spec), rows.keys));
+  ASSIGN_OR_RETURN(Tensor values, decode(CellCodec::ForValues(spec), rows.values));
+  return std::optional(MapEntries{std::move(keys), std::move(values)});
+}
+
+}  // namespace tensorops

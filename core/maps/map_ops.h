@@ -1,0 +1,42 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+
+#include "core/maps/store.h"
+#include "core/runtime/context.h"
+#include "tensorops/map_types.h"
+
+// The calls of maps.proto on an open map, in terms of tensors, for every store. docs/maps.md gives
+// their rules. A call that is refused changes nothing.
+namespace tensorops {
+
+// Filled in by a lookup even when an absent key then fails it.
+struct LookupCounts {
+  size_t hits = 0;
+  size_t misses = 0;
+};
+
+absl::Status InsertOne(OpContext& context, Map& map, const MapEntries& entry);
+absl::Status EraseOne(OpContext& context, Map& map, const Tensor& key);
+absl::StatusOr<bool> HasKey(OpContext& context, const Map& map, const Tensor& key);
+absl::StatusOr<Tensor> LookupOne(OpContext& context, const Map& map, const Tensor& key,
+                                 std::optional<DType> value_dtype, LookupCounts& counts);
+absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DType> key_dtype);
+
+absl::Status BatchInsert(OpContext& context, Map& map, const MapEntries& entries);
+// Gives the number of keys that were there.
+absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& keys);
+absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, const Tensor& keys,
+                                         const std::optional<Tensor>& default_value,
+                                         LookupCounts& counts);
+
+// One message of an import as rows: a batch for a typed map, one entry for an untyped one.
+absl::StatusOr<Rows> EncodeEntries(const std::optional<MapSpec>& spec, const MapEntries& entries,
+                                   Budget& budget);
+// The next message of an export, of about `bytes`. None at the end.
+absl::StatusOr<std::optional<MapEntries>> NextEntries(MapCursor& cursor, size_t bytes,
+                                                      Budget& budget);
+
+}  // namespace tensorops

@@ -1,0 +1,111 @@
+#include "core/maps/map_rules.h"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/base/bytes.h"
+#include "core/base/status.h"
+#include "core/tensor/shape.h"
+
+namespace tensorops {
+namespace {
+
+constexpr size_t kMaxNameLength = 128;
+constexpr size_t kMaxCellBytes = 1024 * kMiB;
+
+absl::Status CheckTensorSpec(std::string_view field, const TensorSpec& spec) {
+  const absl::StatusOr<size_t> size = CountElements(spec.shape);
+  if (!size.ok()) return WithContext(field, size.status());
+  if (*size == 0 || *size > kMaxCellBytes / ElementBytes(spec.dtype)) {
+    return InvalidArgument("{} is {}, but needs at least one element and at most {} bytes", field,
+                           TypeText(spec.dtype, spec.shape), kMaxCellBytes);
+  }
+  return absl::OkStatus();
+}
+
+std::string SpecText(const std::optional<MapSpec>& spec) {
+  if (!spec) return "untyped";
+  return fmt::format("{} -> {}", TypeText(spec->key.dtype, spec->key.shape),
+                     TypeText(spec->value.dtype, spec->value.shape));
+}
+
+absl::Status CheckSameSpec(std::string_view name, const std::optional<MapSpec>& now,
+                           const std::optional<MapSpec>& next) {
+  if (now == next) return absl::OkStatus();
+  return Error(Reason::kSpecChange,
+               "map {} would change from {} to {}; set allow_spec_change if that is meant",
+               Quoted(name), SpecText(now), SpecText(next));
+}
+
+}  // namespace
+
+absl::Status CheckMapName(std::string_view field, std::string_view name) {
+  const auto allowed = [](char c) {
+    return absl::ascii_isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '_' || c == '-';
+  };
+  if (!name.empty() && name.size() <= kMaxNameLength &&
+      std::all_of(name.begin(), name.end(), allowed)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("{} is {}, but needs 1 to {} of the characters A-Z a-z 0-9 . _ -", field,
+                         Quoted(name), kMaxNameLength);
+}
+
+absl::Status CheckMapSpec(const std::optional<MapSpec>& spec) {
+  if (!spec) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckTensorSpec("spec.key", spec->key));
+  return CheckTensorSpec("spec.value", spec->value);
+}
+
+absl::Status MapAbsent(std::string_view name) {
+  return Error(Reason::kMapAbsent, "there is no map named {}", Quoted(name));
+}
+
+absl::Status CheckExpectedId(std::string_view name, const MapIdentity* current,
+                             uint64_t expected_id) {
+  if (expected_id == 0 || (current != nullptr && current->id == expected_id)) {
+    return absl::OkStatus();
+  }
+  return Error(Reason::kMapIdMismatch, "map {} {}, but the id {} was expected", Quoted(name),
+               current == nullptr ? "does not exist" : fmt::format("has the id {}", current->id),
+               expected_id);
+}
+
+absl::Status CheckPublish(const ImportHeader& header, const MapIdentity* current) {
+  if (current != nullptr && !header.replace) {
+    return Error(absl::StatusCode::kAlreadyExists, "there is already a map named {}",
+                 Quoted(header.map_name));
+  }
+  RETURN_IF_ERROR(CheckExpectedId(header.map_name, current, header.expected_map_id));
+  if (current == nullptr || header.allow_spec_change) return absl::OkStatus();
+  return CheckSameSpec(header.map_name, current->spec, header.spec);
+}
+
+absl::Status CheckSwap(std::span<const SwapPair> pairs, bool allow_spec_change,
+                       absl::FunctionRef<const MapIdentity*(std::string_view)> find) {
+  std::set<std::string_view> names;
+  const auto check_name = [&](size_t index, std::string_view member, std::string_view name) {
+    const std::string field = fmt::format("pairs[{}].{}", index, member);
+    RETURN_IF_ERROR(CheckMapName(field, name));
+    if (names.insert(name).second) return absl::OkStatus();
+    return InvalidArgument("{} is {} again, but no name may appear twice", field, Quoted(name));
+  };
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    RETURN_IF_ERROR(check_name(i, "first_name", pairs[i].first_name));
+    RETURN_IF_ERROR(check_name(i, "second_name", pairs[i].second_name));
+  }
+  for (const SwapPair& pair : pairs) {
+    const MapIdentity* const first = find(pair.first_name);
+    const MapIdentity* const second = find(pair.second_name);
+    RETURN_IF_ERROR(CheckExpectedId(pair.first_name, first, pair.expected_first_id));
+    if (first == nullptr) return MapAbsent(pair.first_name);
+    if (second != nullptr && !allow_spec_change) {
+      RETURN_IF_ERROR(CheckSameSpec(pair.second_name, second->spec, first->spec));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tensorops

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
+
+#include <span>
+#include <string_view>
+
+#include "core/maps/journal.h"
+#include "tensorops/map_types.h"
+
+// The rules for names, specs, replacement and swaps, which are the same in every store.
+namespace tensorops {
+
+absl::Status CheckMapName(std::string_view field, std::string_view name);
+absl::Status CheckMapSpec(const std::optional<MapSpec>& spec);
+
+absl::Status MapAbsent(std::string_view name);
+
+// `current` is what `name` holds, or null. An `expected_id` of zero accepts anything.
+absl::Status CheckExpectedId(std::string_view name, const MapIdentity* current,
+                             uint64_t expected_id);
+
+// Whether an import may be published over `current`, which is null if the name is free.
+absl::Status CheckPublish(const ImportHeader& header, const MapIdentity* current);
+
+// `find` gives what a name holds, or null.
+absl::Status CheckSwap(std::span<const SwapPair> pairs, bool allow_spec_change,
+                       absl::FunctionRef<const MapIdentity*(std::string_view)> find);
+
+}  // namespace tensorops

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/maps/blob.h"
+#include "core/maps/rows.h"
+#include "core/runtime/context.h"
+#include "tensorops/map_types.h"
+
+// What every place that keeps maps provides. Stores see only bytes; map_ops.h gives them meaning.
+// A write that fails with STORE_UNAVAILABLE may have happened. Any other failure changes nothing.
+namespace tensorops {
+
+// Where a lookup puts its answers: one for each key. Absent keys' values are left untouched.
+struct LookupOutput {
+  bool* found = nullptr;
+  // The one that suits the map's value width; or neither, to test for presence alone.
+  char* fixed_values = nullptr;
+  Blob* variable_values = nullptr;
+};
+
+// Reads a map as it was at one moment. Not thread-safe.
+class MapCursor {
+ public:
+  enum class Parts { kKeys, kKeysAndValues };
+
+  virtual ~MapCursor() = default;
+  // Without the name.
+  virtual const MapInfo& info() const = 0;
+  // About `bytes` of further rows, and at least one. None at the end.
+  virtual absl::StatusOr<Rows> Next(size_t bytes, Parts parts) = 0;
+};
+
+// The contents that a name stood for when it was opened. They stay readable through a later swap,
+// replacement or deletion. Thread-safe. Columns must have the widths of RowLayout::Of(spec()).
+class Map {
+ public:
+  virtual ~Map() = default;
+
+  virtual uint64_t id() const = 0;
+  virtual const std::optional<MapSpec>& spec() const = 0;
+  // Without the name.
+  virtual absl::StatusOr<MapInfo> Describe() const = 0;
+
+  // May see part of a concurrent write, but never part of a value.
+  virtual absl::Status Lookup(OpContext& context, const Column& keys,
+                              const LookupOutput& output) const = 0;
+  // Of repeated keys, the last wins. Gives the number of keys erased. May wait for the disk.
+  virtual absl::StatusOr<size_t> Write(const Mutation& mutation) = 0;
+  // The cursor sees each write whole or not at all, and so may wait for one to end.
+  virtual absl::StatusOr<std::unique_ptr<MapCursor>> Scan() = 0;
+};
+
+// A map that is being built out of sight. Dropping it uncommitted leaves nothing behind, and after
+// a failure that is all it is good for. Not thread-safe.
+class MapImport {
+ public:
+  virtual ~MapImport() = default;
+  virtual absl::Status Add(const Rows& rows) = 0;
+  // Publishes the map in one step, if the header's conditions still hold.
+  virtual absl::StatusOr<MapInfo> Commit() = 0;
+};
+
+// Thread-safe. It must outlive the maps, cursors and imports that it hands out. maps.proto and
+// errors.proto give the rules and the failures of each call.
+class MapStore {
+ public:
+  virtual ~MapStore() = default;
+
+  virtual absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const = 0;
+  // Sorted by name.
+  virtual absl::StatusOr<std::vector<MapInfo>> List() const = 0;
+  // An import without rows creates an empty map.
+  virtual absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) = 0;
+  virtual absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) = 0;
+  // `expected_id` may be zero for any.
+  virtual absl::Status Delete(std::string_view name, uint64_t expected_id) = 0;
+};
+
+}  // namespace tensorops

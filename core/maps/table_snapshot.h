@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "core/maps/row_page.h"
+#include "core/maps/store.h"
+
+namespace tensorops {
+
+// The rows of a table at one moment, read once from first to last. It shares the table's pages and
+// lets go of each as it passes, so only a page that is written ahead of it is ever copied.
+class TableSnapshot {
+ public:
+  TableSnapshot(const RowFormat& format, std::vector<std::shared_ptr<const RowPage>> pages,
+                size_t size)
+      : format_(format), pages_(std::move(pages)), size_(size) {}
+
+  // As MapCursor::Next.
+  Rows Next(size_t bytes, MapCursor::Parts parts);
+
+ private:
+  const char* Row(size_t row) const {
+    return pages_[row / format_.rows_per_page]->row(row % format_.rows_per_page);
+  }
+  Column Gather(const CellFormat& cell, size_t count) const;
+
+  RowFormat format_;
+  std::vector<std::shared_ptr<const RowPage>> pages_;
+  size_t size_;
+  size_t position_ = 0;
+};
+
+}  // namespace tensorops
