@@ -1,0 +1,10 @@
+# The kernels. Highway compiles each for several instruction sets and picks one at run time.
+add_library(tensorops_cpu STATIC
+  boundary_index.cc
+  bucketize.cc
+  random.cc
+  rows.cc
+  target.cc)
+target_include_directories(tensorops_cpu PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(tensorops_cpu PRIVATE hwy::hwy)
+target_compile_options(tensorops_cpu PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O3>)

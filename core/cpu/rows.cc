@@ -1,0 +1,75 @@
+#include "core/cpu/rows.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/base/bytes.h"
+
+namespace tensorops::cpu {
+namespace {
+
+// Rows at random places miss the cache, so they are fetched ahead, with about this many lines on
+// their way at once.
+constexpr size_t kLinesAhead = 48;
+
+// Past this much of a row, the hardware's own prefetcher takes over.
+constexpr size_t kMostPrefetchedBytes = 8 * kCacheLineBytes;
+
+template <size_t kRowBytes>
+void SwapRowsOf(char* table, size_t first, std::span<const uint32_t> partners) {
+  const auto prefetch = [&](size_t i) { __builtin_prefetch(table + partners[i] * kRowBytes, 1); };
+  const auto swap = [&](size_t i) {
+    char* const row = table + (first + i) * kRowBytes;
+    char* const partner = table + partners[i] * kRowBytes;
+    char held[kRowBytes];
+    std::memcpy(held, row, kRowBytes);
+    std::memmove(row, partner, kRowBytes);
+    std::memcpy(partner, held, kRowBytes);
+  };
+  const size_t lead = std::min(kLinesAhead, partners.size());
+  for (size_t i = 0; i < lead; ++i) prefetch(i);
+  for (size_t i = lead; i < partners.size(); ++i) {
+    prefetch(i);
+    swap(i - lead);
+  }
+  for (size_t i = partners.size() - lead; i < partners.size(); ++i) swap(i);
+}
+
+}  // namespace
+
+bool CanSwapRows(size_t row_bytes) { return row_bytes <= 16 && std::has_single_bit(row_bytes); }
+
+void SwapRows(std::span<char> table, size_t row_bytes, size_t first,
+              std::span<const uint32_t> partners) {
+  // clang-format off
+  switch (row_bytes) {
+    case 1: return SwapRowsOf<1>(table.data(), first, partners);
+    case 2: return SwapRowsOf<2>(table.data(), first, partners);
+    case 4: return SwapRowsOf<4>(table.data(), first, partners);
+    case 8: return SwapRowsOf<8>(table.data(), first, partners);
+    case 16: return SwapRowsOf<16>(table.data(), first, partners);
+    default: std::abort();
+  }
+  // clang-format on
+}
+
+void GatherRows(std::span<const char> table, size_t row_bytes, std::span<const uint32_t> order,
+                std::span<char> output) {
+  const size_t prefetched_bytes = std::min(row_bytes, kMostPrefetchedBytes);
+  const size_t lead = kLinesAhead / DivideRoundingUp(prefetched_bytes, kCacheLineBytes);
+  for (size_t i = 0; i < order.size(); ++i) {
+    if (i + lead < order.size()) {
+      const char* const coming = &table[order[i + lead] * row_bytes];
+      for (size_t offset = 0; offset < prefetched_bytes; offset += kCacheLineBytes) {
+        __builtin_prefetch(coming + offset);
+      }
+      // A row that does not start a line reaches into one more.
+      __builtin_prefetch(coming + prefetched_bytes - 1);
+    }
+    std::memcpy(&output[i * row_bytes], &table[order[i] * row_bytes], row_bytes);
+  }
+}
+
+}  // namespace tensorops::cpu
