@@ -255,17 +255,14 @@ class UnaryCall final : public PendingCall, public Waiter {
     if (attempt_) {
       reply_.status = FromGrpcStatus(attempt_->status, attempt_->context, *attempt_->server);
       attempt_.reset();
-      if (reply_.status.ok() || cancelled_) return false;
       const std::optional<absl::Time> next = retries_.NextAttempt(reply_.status, absl::Now());
-      if (next) PauseUntil(*next);
-      return next.has_value();
+      if (!next) return false;
+      if (!cancelled_) PauseUntil(*next);
+    } else if (!cancelled_) {
+      SendOrPause();
     }
-    if (cancelled_) {
-      reply_.status = absl::CancelledError("the call was cancelled");
-      return false;
-    }
-    SendOrPause();
-    return true;
+    if (cancelled_) reply_.status = absl::CancelledError("the call was cancelled");
+    return !cancelled_;
   }
 
   void SendOrPause() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
