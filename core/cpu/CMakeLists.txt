@@ -2,8 +2,10 @@
 add_library(tensorops_cpu STATIC
   boundary_index.cc
   bucketize.cc
+  float_keys.cc
+  gather.cc
   random.cc
-  rows.cc
+  swap.cc
   target.cc)
 target_include_directories(tensorops_cpu PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(tensorops_cpu PRIVATE hwy::hwy)

@@ -2,8 +2,6 @@
 
 #include <limits>
 
-#include "core/cpu/float_keys.h"
-
 namespace tensorops::cpu {
 namespace {
 
@@ -58,38 +56,15 @@ void AddTable(BoundaryIndex& index, std::span<int32_t> storage) {
 
 }  // namespace
 
-std::optional<size_t> FindMisplacedBoundary(std::span<const float> boundaries) {
-  if (boundaries.empty()) return std::nullopt;
-  const auto is_nan = [&](size_t i) {
-    const int32_t key = BoundaryKey(boundaries[i]);
-    return key > kInfinityBits || key < ~kInfinityBits;
-  };
-  const auto descends = [&](size_t i) {
-    return BoundaryKey(boundaries[i]) < BoundaryKey(boundaries[i - 1]);
-  };
-  // Without an early exit this pass vectorises. If the keys ascend, a NaN can only be at an end.
-  int descents = 0;
-  for (size_t i = 1; i < boundaries.size(); ++i) descents |= static_cast<int>(descends(i));
-  if (descents == 0 && !is_nan(0) && !is_nan(boundaries.size() - 1)) return std::nullopt;
-
-  size_t position = 0;
-  while (!is_nan(position) && (position == 0 || !descends(position))) ++position;
-  return position;
-}
-
 size_t BoundaryIndex::StorageWords(size_t boundaries, size_t values) {
   return boundaries + kPadding + SlotCount(boundaries, values);
 }
 
-BoundaryIndex BoundaryIndex::Build(std::span<const float> boundaries, size_t values,
-                                   std::span<int32_t> storage) {
-  const size_t count = boundaries.size();
-  for (size_t i = 0; i < count; ++i) storage[i] = BoundaryKey(boundaries[i]);
-  std::fill_n(&storage[count], kPadding, std::numeric_limits<int32_t>::max());
-
-  BoundaryIndex index = {.keys = storage.first(count), .window = count};
-  if (const size_t slot_count = SlotCount(count, values); slot_count != 0) {
-    AddTable(index, storage.subspan(count + kPadding, slot_count));
+BoundaryIndex BoundaryIndex::Build(size_t boundaries, size_t values, std::span<int32_t> storage) {
+  std::fill_n(&storage[boundaries], kPadding, std::numeric_limits<int32_t>::max());
+  BoundaryIndex index = {.keys = storage.first(boundaries), .window = boundaries};
+  if (const size_t slot_count = SlotCount(boundaries, values); slot_count != 0) {
+    AddTable(index, storage.subspan(boundaries + kPadding, slot_count));
   }
   return index;
 }

@@ -3,14 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 
 namespace tensorops::cpu {
-
-// The position of the first boundary that is NaN, or below the one before it once subnormals count
-// as zero.
-std::optional<size_t> FindMisplacedBoundary(std::span<const float> boundaries);
 
 // Cuts the keys into slots, in order. Keys below `low` share the first slot and keys above `high`
 // the last. The keys from `gap_low` to `gap_high` share one too: they are the many binades around
@@ -34,7 +29,7 @@ struct SlotMap {
 // any number of times, from any thread.
 struct BoundaryIndex {
   // With no more boundaries than this, comparing with all of them beats any search.
-  static constexpr size_t kMostToScan = 24;
+  static constexpr size_t kMostToScan = 40;
   // The keys are followed by this many that exceed every value's, so a vector can load past them.
   static constexpr size_t kPadding = 16;
 
@@ -42,9 +37,9 @@ struct BoundaryIndex {
   // that building never outweighs searching, and has no effect on results.
   static size_t StorageWords(size_t boundaries, size_t values);
 
-  // There must be fewer than 2^31 boundaries, none of them misplaced.
-  static BoundaryIndex Build(std::span<const float> boundaries, size_t values,
-                             std::span<int32_t> storage);
+  // `storage` starts with the keys of the `boundaries`, fewer than 2^31, which EncodeBoundaries has
+  // written and accepted.
+  static BoundaryIndex Build(size_t boundaries, size_t values, std::span<int32_t> storage);
 
   std::span<const int32_t> keys;
   // The bucket of a key lies from `start` to `start + window`, both included, where `start` is

@@ -62,11 +62,9 @@ HWY_INLINE Ints LoadKeys(const double* values) {
   constexpr int32_t kDoubleInfinity = 2047 * kExponentUnit;
   const auto set = [](int32_t value) HWY_ATTR { return hn::Set(kInts, value); };
 
-  HWY_ALIGN int32_t halves[2 * hn::MaxLanes(kInts)];
-  std::memcpy(halves, values, hn::Lanes(kInts) * sizeof(double));
   Ints low;
   Ints high;
-  hn::LoadInterleaved2(kInts, halves, low, high);
+  hn::LoadInterleaved2(kInts, reinterpret_cast<const int32_t*>(values), low, high);
 
   const Ints top = hn::And(high, set(kMagnitudeBits));
   const Ints rebiased =
@@ -143,7 +141,8 @@ HWY_INLINE void SearchWindows(const BoundaryIndex& index, const int32_t* starts,
       const size_t half = window / 2;
       const int32_t* const middles = boundaries + half - 1;
       for (size_t j = 0; j < kTogether; ++j) {
-        positions[j] += middles[positions[j]] <= keys[i + j] ? half : 0;
+        // A mask, because GCC turns a conditional expression into a branch here.
+        positions[j] += half & -static_cast<size_t>(middles[positions[j]] <= keys[i + j]);
       }
     }
     for (size_t j = 0; j < kTogether; ++j) {

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <bit>
+#include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 
 // Bucketize compares integer keys in place of floats. Keys order as the floats do, and comparing
 // them gives TensorFlow's answers, which treat subnormals as zero, whatever the state of the
@@ -23,5 +26,9 @@ constexpr int32_t BoundaryKey(float boundary) {
   const int32_t magnitude = bits & kMagnitudeBits;
   return magnitude < kSmallestNormalBits ? kZeroBoundaryKey : magnitude ^ (bits >> 31);
 }
+
+// Writes each boundary's key to `keys`. Gives the position of the first boundary that is NaN, or
+// below the one before it once subnormals count as zero, if there is one.
+std::optional<size_t> EncodeBoundaries(std::span<const float> boundaries, std::span<int32_t> keys);
 
 }  // namespace tensorops::cpu

@@ -8,6 +8,7 @@
 
 #include "core/base/status.h"
 #include "core/cpu/bucketize.h"
+#include "core/cpu/float_keys.h"
 #include "core/ops/buffers.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
@@ -58,13 +59,13 @@ absl::StatusOr<SearchFunction> SearchFor(DType dtype) {
 }
 
 // `name()` gives the field's name, which only an error needs.
-absl::Status CheckBoundaries(absl::FunctionRef<std::string()> name,
-                             std::span<const float> boundaries) {
+absl::Status EncodeKeys(absl::FunctionRef<std::string()> name, std::span<const float> boundaries,
+                        std::span<int32_t> keys) {
   if (boundaries.size() > kMostBoundaries) {
     return InvalidArgument("{} has {} values, but at most {} are allowed", name(),
                            boundaries.size(), kMostBoundaries);
   }
-  const std::optional<size_t> position = cpu::FindMisplacedBoundary(boundaries);
+  const std::optional<size_t> position = cpu::EncodeBoundaries(boundaries, keys);
   if (!position) return absl::OkStatus();
   if (std::isnan(boundaries[*position])) {
     return InvalidArgument("{}[{}] is NaN, but must be a number", name(), *position);
@@ -95,8 +96,8 @@ absl::StatusOr<Tensor> BucketizeBy(OpContext& context, const Tensor& input, Boun
     const auto name = [&] {
       return form == Form::kFlat ? std::string(field) : fmt::format("{}[{}]", field, column);
     };
-    RETURN_IF_ERROR(CheckBoundaries(name, lists[column]));
-    std::construct_at(&indexes[column], BoundaryIndex::Build(lists[column], rows, unused));
+    RETURN_IF_ERROR(EncodeKeys(name, lists[column], unused));
+    std::construct_at(&indexes[column], BoundaryIndex::Build(lists[column].size(), rows, unused));
     unused = unused.subspan(BoundaryIndex::StorageWords(lists[column].size(), rows));
   }
   if (rows != 0) RETURN_IF_ERROR(search(context, input, indexes, output.values<int32_t>()));

@@ -6,7 +6,8 @@
 #include <numeric>
 
 #include "core/base/status.h"
-#include "core/cpu/rows.h"
+#include "core/cpu/gather.h"
+#include "core/cpu/swap.h"
 #include "core/ops/buffers.h"
 #include "core/ops/random_stream.h"
 #include "core/tensor/builder.h"

@@ -1,21 +1,15 @@
-#include "core/cpu/rows.h"
+#include "core/cpu/swap.h"
 
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
 
-#include "core/base/bytes.h"
-
 namespace tensorops::cpu {
 namespace {
 
-// Rows at random places miss the cache, so they are fetched ahead, with about this many lines on
-// their way at once.
-constexpr size_t kLinesAhead = 48;
-
-// Past this much of a row, the hardware's own prefetcher takes over.
-constexpr size_t kMostPrefetchedBytes = 8 * kCacheLineBytes;
+// Rows at random places miss the cache, so each is fetched this many swaps before it is needed.
+constexpr size_t kSwapsAhead = 48;
 
 template <size_t kRowBytes>
 void SwapRowsOf(char* table, size_t first, std::span<const uint32_t> partners) {
@@ -28,7 +22,7 @@ void SwapRowsOf(char* table, size_t first, std::span<const uint32_t> partners) {
     std::memmove(row, partner, kRowBytes);
     std::memcpy(partner, held, kRowBytes);
   };
-  const size_t lead = std::min(kLinesAhead, partners.size());
+  const size_t lead = std::min(kSwapsAhead, partners.size());
   for (size_t i = 0; i < lead; ++i) prefetch(i);
   for (size_t i = lead; i < partners.size(); ++i) {
     prefetch(i);
@@ -53,23 +47,6 @@ void SwapRows(std::span<char> table, size_t row_bytes, size_t first,
     default: std::abort();
   }
   // clang-format on
-}
-
-void GatherRows(std::span<const char> table, size_t row_bytes, std::span<const uint32_t> order,
-                std::span<char> output) {
-  const size_t prefetched_bytes = std::min(row_bytes, kMostPrefetchedBytes);
-  const size_t lead = kLinesAhead / DivideRoundingUp(prefetched_bytes, kCacheLineBytes);
-  for (size_t i = 0; i < order.size(); ++i) {
-    if (i + lead < order.size()) {
-      const char* const coming = &table[order[i + lead] * row_bytes];
-      for (size_t offset = 0; offset < prefetched_bytes; offset += kCacheLineBytes) {
-        __builtin_prefetch(coming + offset);
-      }
-      // A row that does not start a line reaches into one more.
-      __builtin_prefetch(coming + prefetched_bytes - 1);
-    }
-    std::memcpy(&output[i * row_bytes], &table[order[i] * row_bytes], row_bytes);
-  }
 }
 
 }  // namespace tensorops::cpu
