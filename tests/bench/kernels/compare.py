@@ -1,0 +1,131 @@
+"""Times our kernels beside TensorFlow's, checks that they agree, and prints Markdown tables."""
+
+import argparse
+import re
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import peer
+import tensorflow as tf
+from cases import CASES, Case, embedding_rows, integer_keys
+from ours import Array, Bridge, joined_bytes
+
+SEED = 2
+THREAD_COUNTS = (1, 2)
+FEWEST_ROUNDS = 3
+SECONDS_PER_FIGURE = 0.5
+MAP_SIZES = ((1_000_000, 64), (10_000_000, 1))
+
+
+def median_seconds(time_round: Callable[[], float]) -> float:
+    time_round()
+    rounds: list[float] = []
+    end = time.monotonic() + SECONDS_PER_FIGURE
+    while len(rounds) < FEWEST_ROUNDS or time.monotonic() < end:
+        rounds.append(time_round())
+    return statistics.median(rounds)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(
+        (s, u) for s, u in ((1e3, "ms"), (1e6, "µs"), (1e9, "ns")) if seconds * s >= 1
+    )
+    value = seconds * scale
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:#.3g} {unit}"
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print_row("---", *["---:"] * (len(titles) - 1))
+
+
+def time_copy(bridge: Bridge, results: Array, calls: int) -> float:
+    """A memcpy of each call's result, between buffers that are reused."""
+    with bridge.workload() as copy, bridge.pool(1) as pool:
+        for result in np.split(results, calls):
+            copy.add("Copy", result)
+        return median_seconds(partial(copy.time_round, pool))
+
+
+def compare(bridge: Bridge, case: Case) -> None:
+    with bridge.workload() as ours, peer.graph() as graph:
+        rng = np.random.default_rng(SEED)
+        for _ in range(case.inputs):
+            expect = case.prepare(rng, ours, graph)
+        expected = joined_bytes(expect(graph.results()))
+        theirs = median_seconds(graph.timer()) if graph.calls else None
+        times = []
+        for threads in THREAD_COUNTS:
+            with bridge.pool(threads) as pool:
+                if not ours.produces(pool, expected):
+                    sys.exit(f"{case.name}: the results differ with {threads} threads")
+                times.append(median_seconds(partial(ours.time_round, pool)))
+    print_row(
+        case.name,
+        duration(theirs) if theirs else "",
+        *map(duration, times),
+        duration(time_copy(bridge, expected, max(1, len(graph.calls)))),
+        *(f"{theirs / seconds:.1f}" if theirs else "" for seconds in times),
+    )
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def weigh_map(bridge: Bridge, name: str, rows: int, width: int) -> None:
+    with bridge.workload() as ours:
+        before = resident_bytes()
+        raw = 0
+        for numbers, values in embedding_rows(np.random.default_rng(SEED), rows, width):
+            keys = integer_keys(numbers)
+            ours.insert_rows(keys, values)
+            raw += keys.nbytes + values.nbytes
+        grown = resident_bytes() - before
+        per_row = (f"{size / rows:.1f}" for size in (raw, ours.map_bytes(), grown))
+        print_row(name, *per_row, f"{grown / raw:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--bridge", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--only", type=re.compile, default="", metavar="REGEX", help="the rows whose names match"
+    )
+    arguments = parser.parse_args()
+    bridge = Bridge(arguments.bridge)
+    print(
+        f"TensorFlow {tf.__version__} with {peer.THREADS} threads; ours on {bridge.simd_target()}."
+    )
+
+    # Weighed first, while the allocator has no freed memory for a map to hide in.
+    print_header("Map", "Raw bytes a row", "Reported", "Resident", "Resident / raw")
+    for rows, width in MAP_SIZES:
+        if arguments.only.search(name := f"{rows:,} int64 keys, float[{width}] values"):
+            weigh_map(bridge, name, rows, width)
+
+    print_header(
+        "Work",
+        "TensorFlow",
+        *(f"Ours ({threads})" for threads in THREAD_COUNTS),
+        "memcpy",
+        *(f"Ratio ({threads})" for threads in THREAD_COUNTS),
+    )
+    for case in CASES:
+        if arguments.only.search(case.name):
+            compare(bridge, case)
+
+
+if __name__ == "__main__":
+    main()
