@@ -1,0 +1,135 @@
+#include "client/cli/inputs.h"
+
+#include <sys/stat.h>
+
+#include "client/cli/io/json.h"
+#include "client/cli/io/literal.h"
+#include "client/cli/io/tensor_files.h"
+#include "client/cli/io/type_names.h"
+#include "core/base/status.h"
+
+namespace tensorops::cli {
+namespace {
+
+// The spelling decides, so that a mistyped file name is an error, not a string.
+absl::StatusOr<bool> NamesFile(const Parameter& source) {
+  const std::string& text = source.text;
+  if (text.find_first_of("[\"'") == 0) return false;
+  if (text == "-" || text.find('/') != text.npos || text.ends_with(".txt") ||
+      FormatOfExtension(text)) {
+    return true;
+  }
+  struct stat status = {};
+  if (stat(text.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || IsNumber(text)) return false;
+  return InvalidArgument("{0} is {1}, which is also a file; write ./{1} for the file, or '\"{1}\"'",
+                         source.name, text);
+}
+
+template <typename T>
+absl::StatusOr<T> Named(std::string_view name, absl::StatusOr<T> result) {
+  if (!result.ok()) return WithContext(name, result.status());
+  return result;
+}
+
+absl::StatusOr<std::vector<Tensor>> RowsOf(const Literal& list,
+                                           absl::FunctionRef<TypeChoice(size_t)> choose_type) {
+  if (list.kind != Literal::Kind::kList) return InvalidArgument("it needs to be a list of lists");
+  std::vector<Tensor> rows;
+  for (const Literal& item : list.items) {
+    ASSIGN_OR_RETURN(Tensor row, Named(fmt::format("list {}", rows.size() + 1),
+                                       ToTensor(item, choose_type(rows.size()))));
+    rows.push_back(std::move(row));
+  }
+  return rows;
+}
+
+}  // namespace
+
+absl::StatusOr<ReadOptions> InputOptions::Parse() const {
+  ReadOptions options = {.decimal_comma = decimal_comma.given};
+  if (format.given) {
+    options.format = FormatOfExtension("." + format.text);
+    if (!options.format) {
+      return InvalidArgument("--input-format is {}, but needs to be csv, tsv, json, npy or pb",
+                             Quoted(format.text));
+    }
+  }
+  if (delimiter.text == "\\t") {
+    options.delimiter = '\t';
+  } else if (delimiter.text.size() == 1) {
+    options.delimiter = delimiter.text[0];
+  } else if (delimiter.given) {
+    return InvalidArgument("--delimiter is {}, but needs to be one ASCII character, or \\t",
+                           Quoted(delimiter.text));
+  }
+  if (header.given && no_header.given)
+    return InvalidArgument("give --header or --no-header, not both");
+  if (header.given || no_header.given) options.has_header = header.given;
+  return options;
+}
+
+absl::StatusOr<Tensor> InputOptions::ReadTensor(const Parameter& source,
+                                                const Selection& selection) const {
+  ASSIGN_OR_RETURN(const ReadOptions options, Parse());
+  ASSIGN_OR_RETURN(const bool is_file, NamesFile(source));
+  if (is_file) {
+    ASSIGN_OR_RETURN(Input input, Input::Open(source.text));
+    return cli::ReadTensor(input, options, selection);
+  }
+  if (!selection.columns.empty()) {
+    return InvalidArgument("{} is an inline value, but only a table has columns", source.name);
+  }
+  return InlineTensor(source, selection.type);
+}
+
+absl::StatusOr<std::vector<Tensor>> InputOptions::ReadRows(
+    const Parameter& source, absl::FunctionRef<TypeChoice(size_t)> choose_type) const {
+  ASSIGN_OR_RETURN(const bool is_file, NamesFile(source));
+  if (!is_file) {
+    ASSIGN_OR_RETURN(const Literal list, Named(source.name, ParseInline(source.text)));
+    return Named(source.name, RowsOf(list, choose_type));
+  }
+  ASSIGN_OR_RETURN(const ReadOptions options, Parse());
+  ASSIGN_OR_RETURN(Input input, Input::Open(source.text));
+  ASSIGN_OR_RETURN(const Format file_format,
+                   Named(input.name(), ChooseInputFormat(input, options)));
+  if (file_format == Format::kJson) {
+    ASSIGN_OR_RETURN(const Literal list, Named(input.name(), ParseJson(input)));
+    return Named(input.name(), RowsOf(list, choose_type));
+  }
+  ASSIGN_OR_RETURN(const Tensor matrix, cli::ReadTensor(input, options, {choose_type(0)}));
+  if (matrix.rank() == 0 || matrix.size() == 0) {
+    return InvalidArgument("{}: it needs rows of elements", input.name());
+  }
+  std::vector<Tensor> rows;
+  for (size_t i = 0; i < CountRows(matrix); ++i) {
+    const Tensor row = matrix.Rows(i, 1);
+    ASSIGN_OR_RETURN(rows.emplace_back(), row.Reshape({static_cast<int64_t>(row.size())}));
+  }
+  return rows;
+}
+
+absl::StatusOr<TypeChoice> ChooseDType(const Parameter& dtype) {
+  TypeChoice choice = {.option = dtype.name};
+  if (dtype.given) {
+    ASSIGN_OR_RETURN(choice.dtype, Named(dtype.name, ParseDType(dtype.text)));
+  }
+  return choice;
+}
+
+absl::StatusOr<TypeChoice> ChooseType(const Parameter& type) {
+  if (!type.given) return TypeChoice{.option = type.name};
+  ASSIGN_OR_RETURN(const WrittenType written, Named(type.name, ParseType(type.text)));
+  return TypeChoice{.dtype = written.dtype, .shape = written.shape, .option = type.name};
+}
+
+std::vector<std::string> ListOf(const Parameter& parameter) {
+  return parameter.given ? SplitList(parameter.text) : std::vector<std::string>();
+}
+
+absl::StatusOr<Tensor> InlineTensor(const Parameter& source, const TypeChoice& choice) {
+  ASSIGN_OR_RETURN(const Literal literal, Named(source.name, ParseInline(source.text)));
+  return Named(source.name, ToTensor(literal, choice));
+}
+
+}  // namespace tensorops::cli

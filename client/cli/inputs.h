@@ -1,0 +1,71 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <optional>
+#include <vector>
+
+#include "client/cli/command_line.h"
+#include "client/cli/io/format.h"
+#include "client/cli/io/streams.h"
+#include "core/base/status.h"
+
+// From parameters to the values that they stand for. Failures name the parameter or the file.
+namespace tensorops::cli {
+
+// The options that say how files are read.
+struct InputOptions {
+  Command parent;
+  Command command = parent.Section("Reading files");
+  const Parameter& format = command.Option(
+      "--input-format FORMAT", "csv, tsv, json, npy or pb [by extension, else by content]");
+  const Parameter& delimiter =
+      command.Option("--delimiter CHARACTER", "Of a table [comma, semicolon, tab or |]");
+  const Parameter& header = command.Flag("--header", "A table's first row names its columns");
+  const Parameter& no_header = command.Flag("--no-header", "A table's first row is data");
+  const Parameter& decimal_comma = command.Flag("--decimal-comma", "In a table, 1,5 means 1.5");
+
+  absl::StatusOr<ReadOptions> Parse() const;
+
+  // From an inline value, a file, or "-".
+  absl::StatusOr<Tensor> ReadTensor(const Parameter& source, const Selection& selection) const;
+  // Each row as a tensor of its own. Inline or in JSON, rows may differ in length and dtype.
+  absl::StatusOr<std::vector<Tensor>> ReadRows(
+      const Parameter& source, absl::FunctionRef<TypeChoice(size_t row)> choose_type) const;
+};
+
+// What an option such as --dtype asks for. No shape is allowed.
+absl::StatusOr<TypeChoice> ChooseDType(const Parameter& dtype);
+// What an option such as --value-type asks for.
+absl::StatusOr<TypeChoice> ChooseType(const Parameter& type);
+
+// Empty if the option was not given.
+std::vector<std::string> ListOf(const Parameter& parameter);
+
+template <typename T>
+std::vector<T> ToVector(const Tensor& tensor) {
+  return {tensor.values<T>().begin(), tensor.values<T>().end()};
+}
+
+// From an inline value, never a file.
+absl::StatusOr<Tensor> InlineTensor(const Parameter& source, const TypeChoice& choice);
+
+// Empty if the option was not given.
+template <typename T>
+absl::StatusOr<std::vector<T>> ParseNumbers(const Parameter& parameter) {
+  if (!parameter.given) return std::vector<T>();
+  ASSIGN_OR_RETURN(const Tensor numbers, InlineTensor(parameter, {.dtype = DTypeOf<T>()}));
+  return ToVector<T>(numbers);
+}
+
+// One number above zero. Zero if the option was not given.
+template <typename T>
+absl::StatusOr<T> ParsePositive(const Parameter& parameter) {
+  if (!parameter.given) return T{0};
+  ASSIGN_OR_RETURN(const std::vector<T> numbers, ParseNumbers<T>(parameter));
+  if (numbers.size() == 1 && numbers[0] > 0) return numbers[0];
+  return InvalidArgument("{} is {}, but needs to be one number above zero", parameter.name,
+                         Quoted(parameter.text));
+}
+
+}  // namespace tensorops::cli

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cli/io/cells.h"
+#include "core/base/bytes.h"
+#include "tensorops/map_types.h"
+
+// What the file formats implement. Everything moves in batches, so a file may exceed memory.
+namespace tensorops::cli {
+
+// About how much a reader holds at once.
+constexpr size_t kBatchBytes = kMiB;
+
+class TensorReader {
+ public:
+  virtual ~TensorReader() = default;
+  // The next rows of the first axis, or nothing after the last. The first call always gives a
+  // tensor, which may have no rows or be a scalar.
+  virtual absl::StatusOr<std::optional<Tensor>> Next() = 0;
+};
+
+// Made for a dtype and a whole shape, it takes that tensor's rows in order.
+class TensorWriter {
+ public:
+  virtual ~TensorWriter() = default;
+  virtual absl::Status Write(const Tensor& rows) = 0;
+  virtual absl::Status Finish() { return absl::OkStatus(); }
+};
+
+// Takes a map as a file is read.
+class MapSink {
+ public:
+  virtual ~MapSink() = default;
+  // Comes once, before any entries; or never, from a file that has neither entries nor types.
+  virtual absl::Status Begin(const std::optional<MapSpec>& spec) = 0;
+  virtual absl::Status Write(const MapEntries& entries) = 0;
+};
+
+// Made for a MapInfo, it takes that map's entries.
+class MapWriter {
+ public:
+  virtual ~MapWriter() = default;
+  virtual absl::Status Write(const MapEntries& entries) = 0;
+  virtual absl::Status Finish() { return absl::OkStatus(); }
+};
+
+// Which part of a file is wanted, and as what.
+struct Selection {
+  TypeChoice type = {};
+  // Names, numbers from 1, or ranges of numbers. Empty for the default.
+  std::vector<std::string> columns = {};
+};
+
+struct MapSelection {
+  Selection keys;
+  Selection values;
+};
+
+// Gives a sink the batches of a typed map, in the shapes that were chosen. The first sets the spec.
+class BatchFeeder {
+ public:
+  BatchFeeder(const MapSelection& selection, MapSink& sink) : selection_(selection), sink_(sink) {}
+
+  // Both have one row an entry.
+  absl::Status Feed(const Tensor& keys, const Tensor& values);
+
+ private:
+  const MapSelection& selection_;
+  MapSink& sink_;
+  bool begun_ = false;
+};
+
+// The size of the first axis. A scalar counts as one row.
+size_t CountRows(const Tensor& tensor);
+// The dtype and shape of one row.
+TensorSpec RowSpec(DType dtype, const Shape& shape);
+inline TensorSpec RowSpec(const Tensor& tensor) { return RowSpec(tensor.dtype(), tensor.shape()); }
+// Gives each row the chosen shape, or else the expected one if it has as many elements.
+absl::StatusOr<Tensor> ShapeRows(const Tensor& batch, const TypeChoice& choice);
+// The shape of `rows` rows of this spec.
+Shape BatchShape(size_t rows, const TensorSpec& spec);
+
+}  // namespace tensorops::cli

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorops/map_types.h"
+
+// Types as the command spells them: NumPy's dtype names, then any shape, as in "float32[64]".
+namespace tensorops::cli {
+
+struct WrittenType {
+  DType dtype = DType::kFloat;
+  // Absent if there were no brackets.
+  std::optional<Shape> shape = {};
+
+  TensorSpec spec() const { return {dtype, shape.value_or(Shape())}; }
+};
+
+std::string_view NameOf(DType dtype);
+// A scalar has no brackets.
+std::string NameOf(const TensorSpec& spec);
+
+// Also takes the names that the server's messages use, such as "DT_FLOAT".
+absl::StatusOr<DType> ParseDType(std::string_view name);
+absl::StatusOr<WrittenType> ParseType(std::string_view text);
+// Sizes between commas, without their brackets. One more comma may follow the last.
+absl::StatusOr<Shape> ParseSizes(std::string_view text);
+
+// The parts of `text` between separators, without the spaces around them.
+std::vector<std::string> SplitList(std::string_view text, char separator = ',');
+
+}  // namespace tensorops::cli

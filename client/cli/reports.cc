@@ -1,0 +1,102 @@
+#include "client/cli/reports.h"
+
+#include <absl/strings/ascii.h>
+#include <fmt/format.h>
+
+#include "client/cli/io/display.h"
+#include "client/cli/io/json.h"
+#include "client/cli/io/text.h"
+#include "client/cli/io/type_names.h"
+#include "client/cli/outputs.h"
+#include "core/base/status.h"
+
+namespace tensorops::cli {
+namespace {
+
+struct Field {
+  std::string name;
+  std::string text;
+  std::string json;
+};
+using Record = std::vector<Field>;
+
+Field Text(std::string name, std::string_view text) {
+  return {std::move(name), Printable(text), QuoteJson(text).value_or("null")};
+}
+
+Field Number(std::string name, int64_t number) {
+  return {std::move(name), std::to_string(number), std::to_string(number)};
+}
+
+Field Type(std::string name, const std::optional<MapSpec>& spec, TensorSpec MapSpec::*side) {
+  return spec ? Text(std::move(name), NameOf(*spec.*side)) : Field{std::move(name), "any", "null"};
+}
+
+Record Describe(const MapInfo& map) {
+  return {Text("name", map.name), Type("key_type", map.spec, &MapSpec::key),
+          Type("value_type", map.spec, &MapSpec::value), Number("size", map.size),
+          Number("bytes", map.bytes),
+          // A string, because most readers of JSON would round it to a double.
+          Text("id", std::to_string(map.map_id)),
+          Text("created",
+               absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", map.create_time, absl::UTCTimeZone()))};
+}
+
+std::string ObjectJson(const Record& record) {
+  std::vector<std::string> members;
+  for (const Field& field : record) {
+    members.push_back(fmt::format("\"{}\": {}", field.name, field.json));
+  }
+  return fmt::format("{{{}}}", fmt::join(members, ", "));
+}
+
+absl::Status PrintAs(const Parameter& format, Grid table, const std::string& json) {
+  if (format.text == "json") return Print(json + "\n");
+  if (format.text == "table" || !format.given) return Print(table.Take());
+  return InvalidArgument("--format is {}, but needs to be table or json", Quoted(format.text));
+}
+
+absl::Status PrintRecord(const Parameter& format, const Record& record) {
+  Grid table(Grid::Align::kLeft);
+  for (const Field& field : record) table.Add({field.name, field.text});
+  return PrintAs(format, std::move(table), ObjectJson(record));
+}
+
+}  // namespace
+
+absl::Status ReportOptions::Print(const MapInfo& map) const {
+  return PrintRecord(format, Describe(map));
+}
+
+absl::Status ReportOptions::Print(const std::vector<MapInfo>& maps) const {
+  Grid table(Grid::Align::kLeft);
+  std::vector<std::string> headings;
+  for (const Field& field : Describe({})) headings.push_back(absl::AsciiStrToUpper(field.name));
+  table.Add(std::move(headings));
+  std::vector<std::string> objects;
+  for (const MapInfo& map : maps) {
+    const Record record = Describe(map);
+    std::vector<std::string> cells;
+    for (const Field& field : record) cells.push_back(field.text);
+    table.Add(std::move(cells));
+    objects.push_back(ObjectJson(record));
+  }
+  return PrintAs(format, std::move(table), fmt::format("[{}]", fmt::join(objects, ",\n ")));
+}
+
+absl::Status ReportOptions::Print(const ServerInfo& server) const {
+  return PrintRecord(
+      format, {Text("version", server.version), Text("device", server.device),
+               Text("simd_target", server.simd_target), Number("threads", server.threads),
+               Text("store", server.store), Number("max_message_bytes", server.max_message_bytes),
+               Number("max_map_bytes", server.max_map_bytes), Number("max_maps", server.max_maps)});
+}
+
+std::string Synopsis(const MapInfo& map) {
+  return fmt::format(
+      "{}: {}, {}\n", Printable(map.name),
+      Counted(static_cast<size_t>(map.size), "entry", "entries"),
+      map.spec ? NameOf(map.spec->key) + " -> " + NameOf(map.spec->value) : "untyped");
+}
+
+}  // namespace tensorops::cli

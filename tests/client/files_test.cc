@@ -1,0 +1,347 @@
+// The command's readers and writers, without a server.
+
+#include <cmath>
+#include <filesystem>
+#include <numeric>
+#include <random>
+
+#include "client/cli/io/floats.h"
+#include "client/cli/io/literal.h"
+#include "client/cli/io/map_files.h"
+#include "client/cli/io/tensor_files.h"
+#include "client/cli/io/text.h"
+#include "client/cli/io/type_names.h"
+#include "tests/client/scratch_directory.h"
+#include "tests/support/matchers.h"
+
+namespace tensorops::cli {
+namespace {
+
+using namespace std::string_view_literals;  // NOLINT(google-build-using-namespace)
+using Strings = std::vector<std::string_view>;
+
+absl::StatusOr<Tensor> Inline(std::string_view text, std::optional<DType> dtype = {}) {
+  ASSIGN_OR_RETURN(const Literal literal, ParseInline(text));
+  return ToTensor(literal, {.dtype = dtype});
+}
+
+absl::StatusOr<Tensor> Read(std::string_view bytes, const ReadOptions& options = {},
+                            const Selection& selection = {}) {
+  Input input = Input::FromBytes("file", bytes);
+  return ReadTensor(input, options, selection);
+}
+
+// NumPy and TensorFlow themselves wrote these.
+std::string Sample(const std::string& name) {
+  return std::string(Must(Must(Input::Open(TENSOROPS_SEEDS "/" + name)).ReadRest()));
+}
+
+// Runs `write` on an output, and gives the bytes.
+template <typename Write>
+absl::StatusOr<std::string> Capture(Write write) {
+  const ScratchDirectory directory;
+  const auto output = Must(Output::Open(directory.Path("file")));
+  RETURN_IF_ERROR(write(*output));
+  RETURN_IF_ERROR(output->Commit());
+  return directory.Read("file");
+}
+
+absl::StatusOr<std::string> Written(Format format, const Tensor& tensor) {
+  return Capture([&](Output& output) { return WriteTensor(output, format, tensor); });
+}
+
+struct Loaded final : MapSink {
+  absl::Status Begin(const std::optional<MapSpec>& map_spec) override {
+    spec = map_spec;
+    return absl::OkStatus();
+  }
+  absl::Status Write(const MapEntries& entries) override {
+    batches.push_back(entries);
+    return absl::OkStatus();
+  }
+
+  std::optional<MapSpec> spec;
+  std::vector<MapEntries> batches;
+};
+
+absl::StatusOr<Loaded> Load(std::string_view bytes, const ReadOptions& options = {},
+                            MapSelection selection = {}) {
+  Input input = Input::FromBytes("file", bytes);
+  selection.keys.type.is_key = true;
+  Loaded loaded;
+  RETURN_IF_ERROR(ReadMap(input, options, selection, loaded));
+  return loaded;
+}
+
+Tensor KeysOf(std::string_view bytes) { return Must(Load(bytes)).batches.at(0).keys; }
+
+std::vector<DType> AllDTypes() {
+  std::vector<DType> dtypes;
+  for (int number = 0; number < 32; ++number) {
+    if (const auto dtype = DTypeFromNumber(number)) dtypes.push_back(*dtype);
+  }
+  return dtypes;
+}
+
+// Of shape [3, 2, 2]. The floats are finite, because text keeps no NaN's payload.
+Tensor Awkward(DType dtype) {
+  if (dtype == DType::kString) {
+    return Shaped({3, 2, 2}, Strings{"", " a ", "=1+1", "'", "\"", "a,b;c\t", "x\r\ny", "007",
+                                     "caf\xc3\xa9", "NaN", "# ", "a\0b"sv});
+  }
+  std::mt19937 random(static_cast<uint32_t>(dtype));
+  const bool is_float = NameOf(dtype).find("int") == std::string_view::npos;
+  std::string bytes(12 * ElementBytes(dtype), '\0');
+  for (char& byte : bytes) {
+    byte = static_cast<char>(random() & (dtype == DType::kBool ? 1 : is_float ? 0xbf : 0xff));
+  }
+  return Must(Tensor::FromBytes(dtype, {3, 2, 2}, bytes));
+}
+
+TEST(Inline, InfersShapeAndDType) {
+  EXPECT_EQ(Must(Inline("[[-5,10000],[150, +10]]")), Shaped<int64_t>({2, 2}, {-5, 10000, 150, 10}));
+  EXPECT_EQ(Must(Inline("0, 1.5,-inf")), Vec<float>({0, 1.5, -INFINITY}));
+  EXPECT_EQ(Must(Inline("18446744073709551615")), Tensor::Scalar(UINT64_MAX));
+  EXPECT_EQ(Must(Inline("[true,False]")), Tensor::Vector({true, false}));
+  EXPECT_EQ(Must(Inline(R"(New York, '7', "a,\n")")), Vec(Strings{"New York", "7", "a,\n"}));
+  EXPECT_EQ(Must(Inline("[]", DType::kInt8)), Vec<int8_t>({}));
+}
+
+TEST(Inline, PointsAtEachFault) {
+  EXPECT_THAT(Inline("[[1,2],[3]]"), IsInvalid("element [1] is a list of 1"));
+  EXPECT_THAT(Inline("[[1,2],[3,x]]"), IsInvalid("element [1][1] is \"x\""));
+  EXPECT_THAT(Inline("[1,2"), IsInvalid("needs a comma or ] at character 5"));
+  EXPECT_THAT(Inline(""), IsInvalid("needs a value"));
+  EXPECT_THAT(Inline(std::string(100'000, '[')), IsInvalid("less nesting"));
+}
+
+TEST(Numbers, NeverChangeSilently) {
+  EXPECT_THAT(Inline("300", DType::kUint8), IsInvalid("uint8 cannot hold"));
+  EXPECT_THAT(Inline("1.5", DType::kInt32), IsInvalid("int32 cannot hold"));
+  EXPECT_THAT(Inline("1e39"), IsInvalid("float32 cannot hold"));
+  EXPECT_THAT(Inline("65520", DType::kHalf), IsInvalid("float16 cannot hold"));
+  EXPECT_THAT(Inline("16777217, 0.5"), IsInvalid("float32 cannot hold"));
+  EXPECT_THAT(Inline("9007199254740992.0", DType::kInt64), IsInvalid("int64 cannot hold"));
+  EXPECT_EQ(Must(Inline("7.00", DType::kInt64)), Tensor::Scalar<int64_t>(7));
+  EXPECT_THAT(Convert(Vec<double>({1, 1e300}), DType::kFloat), IsInvalid("element 1 is 1e+300"));
+  EXPECT_THAT(Convert(Vec<int64_t>({-1}), DType::kUint64), IsInvalid("uint64 cannot hold"));
+  EXPECT_EQ(Must(Convert(Vec<double>({0.1}), DType::kFloat)), Vec<float>({0.1f}));
+}
+
+// Each finite value survives text, and each midpoint goes to its even neighbour.
+template <typename T>
+void CheckEvery16BitFloat() {
+  for (uint16_t bits = 0; bits + 1 < Float16Layout<T>::kInfinity; ++bits) {
+    const Tensor negative = Tensor::Scalar(T{static_cast<uint16_t>(bits | 0x8000)});
+    ASSERT_EQ(Must(Inline(ElementText(negative, 0), DTypeOf<T>())), negative);
+    const double midpoint = (Widen(T{bits}) + Widen(T{static_cast<uint16_t>(bits + 1)})) / 2;
+    ASSERT_EQ(Narrow<T>(midpoint).bits, bits + bits % 2);
+    ASSERT_EQ(Narrow<T>(std::nextafter(midpoint, 0)).bits, bits);
+  }
+}
+
+TEST(Numbers, RoundTo16BitsCorrectly) {
+  EXPECT_EQ(Widen(Half{0x7bff}), 65504);
+  EXPECT_EQ(Widen(Half{1}), 0x1p-24);
+  EXPECT_EQ(Widen(Bfloat16{0xbfc0}), -1.5);
+  CheckEvery16BitFloat<Half>();
+  CheckEvery16BitFloat<Bfloat16>();
+}
+
+TEST(Npy, ReadsWhatNumPyWrote) {
+  std::vector<int16_t> counting(24);
+  std::iota(counting.begin(), counting.end(), 0);
+  EXPECT_EQ(Must(Read(Sample("npy/fortran_big_endian.npy"))), Shaped({2, 3, 4}, counting));
+  EXPECT_EQ(Must(Read(Sample("npy/float16.npy"))),
+            Must(Inline("[[0.5,-2],[65504,0.1]]", DType::kHalf)));
+  EXPECT_EQ(Must(Read(Sample("npy/complex_big_endian.npy"))),
+            Must(Inline("1+2j, -0-3.5j", DType::kComplex64)));
+  EXPECT_EQ(Must(Read(Sample("npy/unicode.npy"))), Vec(Strings{"a", "\u0100\u00e9\U0001F600", ""}));
+  EXPECT_EQ(Must(Read(Sample("npy/bytes.npy"))), Vec(Strings{"a\0b"sv, "\xff"}));
+  EXPECT_EQ(Must(Read(Sample("npy/scalar.npy"))), Tensor::Scalar(UINT64_MAX));
+}
+
+TEST(Npy, WritesTheBytesThatNumPyDoes) {
+  for (const std::string& bytes : {Sample("npy/float16.npy"), Sample("npy/scalar.npy")}) {
+    EXPECT_EQ(Must(Written(Format::kNpy, Must(Read(bytes)))), bytes);
+  }
+}
+
+TEST(Npy, RefusesDamage) {
+  const std::string whole = Sample("npy/float16.npy");
+  for (size_t size = 0; size < whole.size(); ++size) {
+    EXPECT_THAT(Read(whole.substr(0, size), {Format::kNpy}), IsInvalid("file: ")) << size;
+  }
+  EXPECT_THAT(Read(whole + "x"), IsInvalid("more bytes than its shape needs"));
+  const auto edited = [&](std::string_view old_text, std::string_view new_text) {
+    return std::string(whole).replace(whole.find(old_text), new_text.size(), new_text);
+  };
+  EXPECT_THAT(Read(edited("(2, 2)", "(99999999999999, 2)}")), IsInvalid("cut short"));
+  EXPECT_THAT(Read(edited("'<f2'", "'|O' ")), IsInvalid("astype(str)"));
+}
+
+TEST(Proto, ReadsWhatTensorFlowWrote) {
+  EXPECT_EQ(Must(Read(Sample("proto/matrix.pb"))), Shaped<int32_t>({2, 2}, {1, 2, 3, 4}));
+  EXPECT_EQ(Must(Read(Sample("proto/strings.pb"))), Vec(Strings{"a", "bc"}));
+  EXPECT_EQ(Must(Read(Sample("proto/constant.pb"))), Vec<float>({1.5, 1.5, 1.5}));
+  EXPECT_THAT(Read(Sample("proto/constant.pb"), {}, {{.is_key = true}}), IsInvalid("needs 3"));
+}
+
+TEST(Tensors, ReadBackAsTheyWereWritten) {
+  for (const DType dtype : AllDTypes()) {
+    const Tensor tensor = Awkward(dtype);
+    for (const Format format : {Format::kCsv, Format::kTsv, Format::kProto}) {
+      EXPECT_EQ(Must(Read(Must(Written(format, tensor)))), tensor);
+    }
+    EXPECT_EQ(Must(Read(Must(Written(Format::kJson, tensor)), {}, {{.dtype = dtype}})), tensor);
+    if (dtype == DType::kString || dtype == DType::kBfloat16) {
+      EXPECT_THAT(Written(Format::kNpy, tensor), IsInvalid("cannot be written as .npy"));
+    } else {
+      EXPECT_EQ(Must(Read(Must(Written(Format::kNpy, tensor)))), tensor);
+    }
+  }
+}
+
+TEST(Tensors, SpanManyBatches) {
+  std::vector<int64_t> values(300'000);
+  std::iota(values.begin(), values.end(), int64_t{1} << 60);
+  const Tensor tensor = Shaped({100'000, 3}, values);
+  EXPECT_EQ(Must(Read(Must(Written(Format::kNpy, tensor)))), tensor);
+  const std::string table = Must(Written(Format::kCsv, tensor));
+  EXPECT_EQ(Must(Read(table)), tensor);
+  EXPECT_THAT(Read(table + "1,2,x\n"), IsInvalid("line 100002, column 3"));
+}
+
+TEST(Tables, GiveOneResultHoweverTheyWereSaved) {
+  for (const std::string_view table : {
+           "9007199254740993,0.5,2\n7,-1,3\n",
+           "id,x,y\n9007199254740993,0.5,2\n7,-1,3",
+           "\xef\xbb\xbf\"id\";x;y\r\n\r\n9007199254740993;0.5;2\r\n7;-1;3\r\n;;\r\n\r\n",
+           "\xef\xbb\xbf"
+           "9007199254740993\t0.5\t2\r7\t-1\t3\r",
+           "sep=|\nid|x, in cm|y\n9007199254740993|0.5|2\n7|-1|3\n",
+           "# made today\n# id,x,y\n 9007199254740993 , \"0.5\" , 2 ,\n7,-1,3,\n",
+           "Stock,,\n,,\nid,x,y\n9007199254740993,5E-01,2.0\n7,-1,+3\n",
+           ",x,y\n9007199254740993,0.5,2\n7,-1,3\n",
+           R"({"9007199254740993": [0.5, 2], "7": [-1, 3]})",
+           R"([{"key": 9007199254740993, "value": [0.5, 2]}, {"value": [-1, 3], "key": 7}])",
+       }) {
+    SCOPED_TRACE(table);
+    const MapEntries entries = Must(Load(table)).batches.at(0);
+    EXPECT_EQ(entries.keys, Vec<int64_t>({9007199254740993, 7}));
+    EXPECT_EQ(entries.values, Shaped<float>({2, 2}, {0.5, 2, -1, 3}));
+  }
+}
+
+TEST(Tables, NameTheLineAndTheCause) {
+  const std::vector<std::pair<std::string_view, std::string>> cases = {
+      {"id,x\r\n\r\n1,2\r\n2,n/a\r\n3,4\r\n", R"(line 4, column 2 ("x") is "n/a")"},
+      {"id,x\n\"a\nb\",2\nc\n", "line 4, column 2 (\"x\") has no value"},
+      {"id,x\n1,2\n2,3,4\n", "line 3 has 3 fields, but line 1 has 2"},
+      {"id,x\n1,2\n2,\"3\n", "line 3, column 2 has a stray or unclosed quote"},
+      {"id;x\n1;1,5\n2;2,5\n", "give --decimal-comma"},
+      {"id,x\n1.23457E+18,1\n", "a spreadsheet may have rounded it"},
+      {"id,x\n1,2\n2,3\nTotal,5\n", "line 4, column 1"},
+      {"1,oops,3\n2,4,5\n3,4,5\n", "line 1, which starts with \"1\", could be a header"},
+      {"word,0,1\na,0.5,1.5\n", "could be a header"},
+      {"cat,chat\ndog,chien\n", "give --header or --no-header"},
+      {"id,x\ncaf\xe9,1\n", "line 2, column 1 (\"id\") is \"caf\\xe9\", which is not UTF-8"},
+      {"\xff\xfei\0d\0\n\0"sv, "line 1 is not UTF-8"},
+      {"{\"a\": 1,\n \"b\": }", "line 2"},
+      {R"({"a": [1], "b": [1, 2]})", "entry 2's value: the value is a list of 2"},
+      {R"({"keys": [1], "values": [2]})", "--keys and --values"},
+      {R"([{"id": 1, "value": 2}])", "entry 1: it has no member \"key\"; --key-columns"},
+  };
+  for (const auto& [file, message] : cases) EXPECT_THAT(Load(file), IsInvalid(message)) << file;
+}
+
+TEST(Tables, FollowTheOptions) {
+  EXPECT_EQ(Must(Read("x;y\n1,5;2\n", {.decimal_comma = true})), Shaped<float>({1, 2}, {1.5, 2}));
+  EXPECT_EQ(Must(Read("1,5\n2,5\n", {.decimal_comma = true})), Vec<float>({1.5, 2.5}));
+  EXPECT_THAT(Read("1.234;2\n", {.decimal_comma = true}), IsInvalid("has a point"));
+  EXPECT_EQ(Must(Read("1 2\n", {.delimiter = ' '})), Shaped<int64_t>({1, 2}, {1, 2}));
+  EXPECT_EQ(Must(Read("a\nb\n", {.has_header = false})), Vec(Strings{"a", "b"}));
+  const std::string_view table = "name,a,b,c\nx,1,2,3\n";
+  EXPECT_EQ(Must(Read(table, {}, {.columns = {"c", "2-3"}})), Shaped<int64_t>({1, 3}, {3, 1, 2}));
+  EXPECT_THAT(Read(table, {}, {.columns = {"d"}}), IsInvalid(R"(named "name", "a")"));
+  EXPECT_THAT(Read(",a\n0,1\n"), IsInvalid("--columns 2-2"));
+}
+
+TEST(Keys, AreNamesRatherThanAmounts) {
+  EXPECT_EQ(KeysOf("01234,1\n90210,2\n"), Vec(Strings{"01234", "90210"}));
+  EXPECT_EQ(KeysOf("the,1\n1990,2\nnan,3\nof,4\n#tag,5\n"),
+            Vec(Strings{"the", "1990", "nan", "of", "#tag"}));
+  EXPECT_EQ(KeysOf("18446744073709551615,1\n0,2\n"), Vec<uint64_t>({UINT64_MAX, 0}));
+  EXPECT_EQ(KeysOf("18446744073709551616,1\n"), Vec(Strings{"18446744073709551616"}));
+}
+
+absl::StatusOr<std::string> Exported(Format format, const MapInfo& info,
+                                     const std::vector<MapEntries>& batches) {
+  return Capture([&](Output& output) -> absl::Status {
+    ASSIGN_OR_RETURN(const auto writer, MakeMapWriter(output, format, info));
+    for (const MapEntries& entries : batches) RETURN_IF_ERROR(writer->Write(entries));
+    return writer->Finish();
+  });
+}
+
+TEST(Maps, LoadBackAsTheyWereExported) {
+  for (const DType dtype : AllDTypes()) {
+    const MapEntries entries = {Must(Awkward(dtype).Rows(0, 1).Reshape({4})),
+                                Must(Awkward(dtype).Reshape({4, 1, 3}))};
+    const MapSpec spec = {{dtype}, {dtype, {1, 3}}};
+    for (const Format format : {Format::kCsv, Format::kTsv, Format::kJson, Format::kProto}) {
+      SCOPED_TRACE(fmt::format("{} in format {}", NameOf(dtype), static_cast<int>(format)));
+      const Loaded full =
+          Must(Load(Must(Exported(format, {"m", spec, 1, 4}, {entries})), {format}));
+      EXPECT_EQ(full.spec, spec);
+      EXPECT_EQ(full.batches.at(0).keys, entries.keys);
+      EXPECT_EQ(full.batches.at(0).values, entries.values);
+      EXPECT_EQ(Must(Load(Must(Exported(format, {"m", spec}, {})), {format})).spec, spec);
+    }
+  }
+}
+
+TEST(Maps, AreNotTakenFromACutProtoFile) {
+  const MapEntries entry = {Tensor::Scalar(7), Awkward(DType::kHalf)};
+  const std::string whole = Must(Exported(Format::kProto, {"m", {}, 1, 2}, {entry, entry}));
+  EXPECT_EQ(Must(Load(whole, {Format::kProto})).batches.at(1).values, entry.values);
+  for (size_t size = 1; size < whole.size(); ++size) {
+    EXPECT_THAT(Load(whole.substr(0, size), {Format::kProto}), IsInvalid("file: it ")) << size;
+  }
+}
+
+TEST(Maps, NeedAsManyValuesAsKeys) {
+  Input keys = Input::FromBytes("keys", "1\n2\n3\n");
+  Input values = Input::FromBytes("values", "[1, 2]");
+  Loaded loaded;
+  EXPECT_THAT(ReadMapPair(keys, values, {}, {}, loaded),
+              IsInvalid("values ends after 2 rows, but keys has more"));
+}
+
+TEST(Text, StaysTextInASpreadsheetOrATerminal) {
+  EXPECT_EQ(Must(Written(Format::kCsv, Vec(Strings{"=cmd()", " @a", "-1", "ok"}))),
+            "value:string\n\"'=cmd()\"\n\"' @a\"\n\"'-1\"\n\"ok\"\n");
+  EXPECT_EQ(Must(Written(Format::kTable, Vec(Strings{"\x1b[2J\n", "caf\xc3\xa9\xc2\x9b", "\x9b"}))),
+            "string[3]\n\"\\x1b[2J\\x0a\"\n\"caf\xc3\xa9\\xc2\\x9b\"\n\"\\x9b\"\n");
+  EXPECT_THAT(Written(Format::kJson, Vec(Strings{"\xff"})), IsInvalid("not UTF-8"));
+}
+
+TEST(Output, LeavesTheOldFileUntilCommit) {
+  namespace fs = std::filesystem;
+  const ScratchDirectory directory;
+  const std::string path = directory.Write("file", "old");
+  fs::permissions(path, fs::perms::owner_read | fs::perms::owner_write);
+  fs::create_symlink(path, directory.Path("link"));
+  ASSERT_OK(Must(Output::Open(path))->Write("abandoned"));
+  EXPECT_EQ(directory.Read("file"), "old");
+
+  const auto output = Must(Output::Open(directory.Path("link")));
+  ASSERT_OK(output->Write("new"));
+  ASSERT_OK(output->Commit());
+  EXPECT_EQ(directory.Read("file"), "new");
+  EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+  EXPECT_EQ(std::distance(fs::directory_iterator(directory.root()), {}), 2);
+}
+
+}  // namespace
+}  // namespace tensorops::cli
