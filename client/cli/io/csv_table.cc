@@ -105,14 +105,16 @@ absl::StatusOr<bool> StartsWithHeader(Rows rows) {
   size_t counting = 0;
   bool has_fractions = false;
   for (size_t column = 0; column < first.size(); ++column) {
+    size_t filled_below = 0;
     size_t numeric_below = 0;
     for (const CsvRecord& row : below) {
+      filled_below += row.has(column) ? 1 : 0;
       numeric_below += LooksNumeric(row[column]) ? 1 : 0;
       has_fractions |= IsNumber(row[column]) && !IsWholeNumber(row[column]);
     }
     if (LooksNumeric(first[column])) {
       counting += first[column] == std::to_string(numbers++) ? 1 : 0;
-    } else if (first.has(column) && numeric_below > 0 && 2 * numeric_below >= below.size()) {
+    } else if (first.has(column) && 2 * numeric_below > filled_below) {
       ++names;
     }
   }
