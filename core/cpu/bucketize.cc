@@ -125,44 +125,44 @@ HWY_INLINE Ints SlotsOf(const SlotMap& slots, Ints keys) {
   return hn::BitCast(kInts, hn::ShiftRightSame(offset, slots.shift));
 }
 
-// Halves each key's window until it fits a vector, then counts within it. Several searches advance
-// together and none branches on data, so their loads overlap. Gathers measured slower.
-template <size_t kTogether>
-HWY_INLINE void SearchWindows(const BoundaryIndex& index, const int32_t* starts,
-                              const int32_t* keys, const int32_t* slots, size_t count,
-                              int32_t* buckets) {
-  const size_t lanes = hn::Lanes(kInts);
-  const int32_t* const boundaries = index.keys.data();
-  const size_t widest = index.window;
-  for (size_t i = 0; i < count; i += kTogether) {
-    size_t positions[kTogether];
-    for (size_t j = 0; j < kTogether; ++j) positions[j] = starts[slots[i + j]];
-    for (size_t window = widest; window > lanes; window -= window / 2) {
-      const size_t half = window / 2;
-      const int32_t* const middles = boundaries + half - 1;
-      for (size_t j = 0; j < kTogether; ++j) {
-        // A mask, because GCC turns a conditional expression into a branch here.
-        positions[j] += half & -static_cast<size_t>(middles[positions[j]] <= keys[i + j]);
-      }
-    }
-    for (size_t j = 0; j < kTogether; ++j) {
-      const auto above =
-          hn::Gt(hn::LoadU(kInts, boundaries + positions[j]), hn::Set(kInts, keys[i + j]));
-      buckets[i + j] = static_cast<int32_t>(positions[j] + lanes - hn::CountTrue(kInts, above));
+// Halves each key's window, which starts at its position, until it fits a vector. A step is taken
+// for all the keys before the next, and nothing branches on data, so the loads overlap.
+HWY_INLINE void NarrowWindows(const BoundaryIndex& index, const int32_t* keys, size_t count,
+                              int32_t* positions) {
+  for (size_t window = index.window; window > hn::Lanes(kInts); window -= window / 2) {
+    const int32_t* const middles = index.keys.data() + window / 2 - 1;
+    const Ints half = hn::Set(kInts, static_cast<int32_t>(window / 2));
+    for (size_t i = 0; i < count; i += hn::Lanes(kInts)) {
+      const Ints start = hn::Load(kInts, positions + i);
+      const auto above = hn::Gt(hn::GatherIndex(kInts, middles, start), hn::Load(kInts, keys + i));
+      hn::Store(hn::Add(start, hn::IfThenZeroElse(above, half)), kInts, positions + i);
     }
   }
 }
 
-HWY_NOINLINE void SearchKeys(const BoundaryIndex& index, const int32_t* keys, const int32_t* slots,
+// One comparison of a key with its whole window finishes the search.
+HWY_INLINE int32_t CountFrom(const int32_t* boundaries, size_t position, int32_t key) {
+  const auto above = hn::Gt(hn::LoadU(kInts, boundaries + position), hn::Set(kInts, key));
+  return static_cast<int32_t>(position + hn::Lanes(kInts) - hn::CountTrue(kInts, above));
+}
+
+// Overwrites `slots`.
+HWY_NOINLINE void SearchKeys(const BoundaryIndex& index, const int32_t* keys, int32_t* slots,
                              size_t count, int32_t* buckets) {
-  // Without a table, the slot map sends every key to slot zero.
-  static constexpr int32_t kOnlyStart = 0;
-  const int32_t* const starts = index.starts.empty() ? &kOnlyStart : index.starts.data();
-  if (index.window <= hn::Lanes(kInts)) {
-    SearchWindows<4>(index, starts, keys, slots, count, buckets);
-  } else {
-    SearchWindows<HWY_TARGET == HWY_SCALAR ? 4 : 8>(index, starts, keys, slots, count, buckets);
+  const int32_t* const boundaries = index.keys.data();
+  const int32_t* const starts = index.starts.data();
+  // The usual case: the table alone finds a window that fits a vector.
+  if (starts != nullptr && index.window <= hn::Lanes(kInts)) {
+    HWY_UNROLL(4)
+    for (size_t i = 0; i < count; ++i)
+      buckets[i] = CountFrom(boundaries, starts[slots[i]], keys[i]);
+    return;
   }
+  int32_t* const positions = slots;
+  for (size_t i = 0; i < count; ++i) positions[i] = starts == nullptr ? 0 : starts[slots[i]];
+  NarrowWindows(index, keys, count, positions);
+  HWY_UNROLL(4)
+  for (size_t i = 0; i < count; ++i) buckets[i] = CountFrom(boundaries, positions[i], keys[i]);
 }
 
 // `count` is a multiple of the group size, and at most a block.

@@ -2,6 +2,7 @@ add_subdirectory(../cpu ../cpu)
 
 add_library(tensorops_ops STATIC
   bucketize.cc
+  copy.cc
   dedup.cc
   random_stream.cc
   shuffle.cc

@@ -9,7 +9,7 @@
 #include "core/base/status.h"
 #include "core/cpu/bucketize.h"
 #include "core/cpu/float_keys.h"
-#include "core/ops/buffers.h"
+#include "core/ops/scratch.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
 
@@ -20,6 +20,7 @@ using cpu::BoundaryIndex;
 using BoundaryLists = std::span<const std::span<const float>>;
 
 constexpr size_t kValuesPerPiece = 64 * 1024;
+constexpr size_t kColumnsPerCheck = 256;
 constexpr size_t kMostBoundaries = std::numeric_limits<int32_t>::max();
 
 // Columns are searched in tiles of this many rows, so that the cache lines which one column brings
@@ -93,6 +94,7 @@ absl::StatusOr<Tensor> BucketizeBy(OpContext& context, const Tensor& input, Boun
 
   std::span<int32_t> unused = storage.values();
   for (size_t column = 0; column < lists.size(); ++column) {
+    if (column != 0 && column % kColumnsPerCheck == 0) RETURN_IF_ERROR(context.CheckWanted());
     const auto name = [&] {
       return form == Form::kFlat ? std::string(field) : fmt::format("{}[{}]", field, column);
     };

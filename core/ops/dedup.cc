@@ -3,7 +3,8 @@
 #include <array>
 
 #include "core/base/status.h"
-#include "core/ops/buffers.h"
+#include "core/ops/copy.h"
+#include "core/ops/scratch.h"
 #include "core/ops/tuple_mask.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
@@ -80,8 +81,19 @@ absl::Status CheckElements(std::span<const Tensor> input, const TupleMask& mask,
   return absl::OkStatus();
 }
 
-absl::Status CheckWantedAt(const OpContext& context, size_t position) {
-  return (position + 1) % kElementsPerCheck == 0 ? context.CheckWanted() : absl::OkStatus();
+// `next` starts at the beginning of each kind's vector.
+absl::Status JoinElements(OpContext& context, std::span<const Tensor> input, const TupleMask& mask,
+                          std::array<char*, 2> next) {
+  ASSIGN_OR_RETURN(auto copies, Scratch<Copy>::Create("input", input.size(), context.budget()));
+  size_t end = 0;
+  for (size_t i = 0; i < input.size(); ++i) {
+    const std::string_view bytes = input[i].bytes();
+    char*& destination = next[mask[i].kind];
+    end += bytes.size();
+    copies.values()[i] = {bytes.data(), destination, end};
+    destination += bytes.size();
+  }
+  return RunCopies(context, copies.values());
 }
 
 }  // namespace
@@ -98,7 +110,7 @@ absl::StatusOr<std::vector<Tensor>> MergeDedupData(OpContext& context, const Ded
   tuple.reserve(mask.tuple_size());
   std::array<size_t, 2> taken = {};
   for (size_t i = 0; i < mask.tuple_size(); ++i) {
-    RETURN_IF_ERROR(CheckWantedAt(context, i));
+    if (i != 0 && i % kElementsPerCheck == 0) RETURN_IF_ERROR(context.CheckWanted());
     const auto [kind, length] = mask[i];
     const Tensor& vector = kind == Kind::kInteger ? vectors.integer_tensor : vectors.float_tensor;
     tuple.push_back(vector.Rows(taken[kind], length));
@@ -128,14 +140,7 @@ absl::StatusOr<DedupVectors> SplitDedupData(OpContext& context, std::span<const 
   };
   ASSIGN_OR_RETURN(TensorBuilder integers, create(Kind::kInteger));
   ASSIGN_OR_RETURN(TensorBuilder floats, create(Kind::kFloat));
-  std::array<char*, 2> next = {integers.data(), floats.data()};
-  for (size_t i = 0; i < input.size(); ++i) {
-    RETURN_IF_ERROR(CheckWantedAt(context, i));
-    const std::string_view bytes = input[i].bytes();
-    char*& destination = next[mask[i].kind];
-    RETURN_IF_ERROR(CopyBytes(context, bytes, destination));
-    destination += bytes.size();
-  }
+  RETURN_IF_ERROR(JoinElements(context, input, mask, {integers.data(), floats.data()}));
   return DedupVectors{std::move(integers).Finish(), std::move(floats).Finish()};
 }
 

@@ -8,8 +8,9 @@
 #include "core/base/status.h"
 #include "core/cpu/gather.h"
 #include "core/cpu/swap.h"
-#include "core/ops/buffers.h"
+#include "core/ops/copy.h"
 #include "core/ops/random_stream.h"
+#include "core/ops/scratch.h"
 #include "core/tensor/builder.h"
 
 namespace tensorops {
@@ -71,7 +72,8 @@ absl::StatusOr<Tensor> Shuffled(OpContext& context, const cpu::RandomStream& str
   const std::span table(output.data(), value.bytes().size());
   const size_t row_bytes = table.size() / rows;
   if (permutation.empty() && cpu::CanSwapRows(row_bytes)) {
-    RETURN_IF_ERROR(CopyBytes(context, value.bytes(), table.data()));
+    const Copy whole = {value.bytes().data(), table.data(), table.size()};
+    RETURN_IF_ERROR(RunCopies(context, {&whole, 1}));
     RETURN_IF_ERROR(ShuffleInPlace(context, stream, table, row_bytes));
   } else {
     RETURN_IF_ERROR(

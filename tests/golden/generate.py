@@ -5,14 +5,14 @@ import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 from tensorflow.python.ops import map_ops, random_ops_util
 
-Array = npt.NDArray[Any]
+Array: TypeAlias = npt.NDArray[Any]
 Case = dict[str, Any]
 
 SEED = 1
@@ -46,6 +46,7 @@ def bucketize(name: str, values: npt.ArrayLike, dtype: type, boundaries: npt.Arr
 
 def around(boundaries: Array, dtype: type) -> Array:
     """The boundaries, their nearest neighbours in `dtype`, and the extremes of `dtype`."""
+    boundaries = np.unique(boundaries)
     if np.issubdtype(dtype, np.integer):
         limits: np.iinfo[Any] = np.iinfo(dtype)
         # Half of a float's spacing is where an integer starts to round to the next float.
@@ -87,9 +88,9 @@ def bucketize_cases(rng: np.random.Generator) -> Iterator[Case]:
     extremes = np.array([0, 1e-40, FLOAT32.tiny, 1, 2**24, 2**31, 2**63, FLOAT32.max, np.inf])
     lists = {
         "extreme": np.concatenate([extremes, -extremes]),
-        "extreme, each twice": np.concatenate([extremes, -extremes]).repeat(2),
+        "extreme, each thrice": np.concatenate([extremes, -extremes]).repeat(3),
         "normal": rng.standard_normal(100) * 1e3,
-        "skewed": rng.lognormal(mean=20, sigma=8, size=40),
+        "skewed": rng.lognormal(mean=20, sigma=8, size=50),
         "clustered": np.append(1e9 + 64 * rng.integers(50, size=60), [-1e30, 1e30]),
     }
     for name, unsorted in lists.items():

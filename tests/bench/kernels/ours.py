@@ -4,13 +4,13 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NewType
+from typing import Any, NewType, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-Array = npt.NDArray[Any]
+Array: TypeAlias = npt.NDArray[Any]
 Pool = NewType("Pool", ctypes.c_void_p)
 
 

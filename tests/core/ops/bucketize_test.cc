@@ -213,6 +213,7 @@ TEST_F(BucketizeTest, ChargesItsOutputAndItsIndexes) {
 
 TEST_F(BucketizeTest, StopsWhenCancelled) {
   EXPECT_THAT(Bucketize(cancelled_, Vec(Floats(200'000)), two_), IsCancelled());
+  EXPECT_THAT(BucketizeColumns(cancelled_, Vec(Floats(1000)), Lists(1000)), IsCancelled());
 }
 
 }  // namespace

@@ -107,8 +107,9 @@ TEST_F(DedupTest, LongElementsRoundTrip) {
   std::vector<int32_t> values(400'003);
   std::iota(values.begin(), values.end(), 0);
   const Tensor integers = Vec(values);
-  ExpectRoundTrip({integers, Floats({})}, Mask({0, 3, 0, 400'000}),
-                  {integers.Rows(0, 3), integers.Rows(3, 400'000)});
+  ExpectRoundTrip({integers, Floats({0.5})}, Mask({0, 3, 0, 200'000, 0, 0, 1, 1, 0, 200'000}),
+                  {integers.Rows(0, 3), integers.Rows(3, 200'000), Ints({}), Floats({0.5}),
+                   integers.Rows(200'003, 200'000)});
 }
 
 TEST_F(DedupTest, MergeCopiesNothing) {
@@ -172,7 +173,8 @@ TEST_F(DedupTest, SplitChargesItsVectors) {
 TEST_F(DedupTest, StopsWhenCancelled) {
   const DedupOptions options = {.spmd_cores = 5000};
   EXPECT_THAT(MergeDedupData(cancelled_, empty_, Mask({0, 0}), options), IsCancelled());
-  EXPECT_THAT(SplitDedupData(cancelled_, Tuple(5000, Ints({})), Mask({0, 0}), options),
+  EXPECT_THAT(SplitDedupData(cancelled_, Tuple(5000, Ints(std::vector<int32_t>(100))),
+                             Mask({0, 500'000}), options),
               IsCancelled());
 }
 
