@@ -11,3 +11,13 @@ add_library(tensorops_maps STATIC
   table.cc
   table_snapshot.cc)
 target_link_libraries(tensorops_maps PUBLIC tensorops_runtime PRIVATE absl::hash spdlog::spdlog)
+
+add_library(tensorops_disk STATIC
+  disk/database.cc
+  disk/directory.cc
+  disk/disk_journal.cc
+  disk/ranges.cc
+  disk/records.cc)
+target_link_libraries(tensorops_disk
+  PUBLIC tensorops_maps RocksDB::rocksdb-shared
+  PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)

@@ -55,6 +55,7 @@ class LocalStore final : public MapStore {
 
   absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const override;
   absl::StatusOr<std::vector<MapInfo>> List() const override;
+  size_t bytes_in_use() const override { return memory_.used(); }
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) override;
   absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) override;
   absl::Status Delete(std::string_view name, uint64_t expected_id) override;

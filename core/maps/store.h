@@ -75,6 +75,8 @@ class MapStore {
   virtual absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const = 0;
   // Sorted by name.
   virtual absl::StatusOr<std::vector<MapInfo>> List() const = 0;
+  // What counts against the store's limit: maps, imports, and what exports keep alive.
+  virtual size_t bytes_in_use() const = 0;
   // An import without rows creates an empty map.
   virtual absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) = 0;
   virtual absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) = 0;

@@ -1,0 +1,113 @@
+#include "core/maps/disk/database.h"
+
+#include <rocksdb/listener.h>
+#include <rocksdb/table.h>
+#include <spdlog/spdlog.h>
+
+#include <array>
+#include <cstdarg>
+#include <cstdio>
+
+#include "core/base/bytes.h"
+#include "core/base/status.h"
+
+namespace tensorops::disk {
+namespace {
+
+// In place of RocksDB's LOG file, which even a failed open would rotate.
+class WarningForwarder final : public rocksdb::Logger {
+ public:
+  WarningForwarder() : Logger(rocksdb::WARN_LEVEL) {}
+
+  void LogHeader(const char*, va_list) override {}
+  void Logv(const char*, va_list) override {}
+  void Logv(rocksdb::InfoLogLevel level, const char* format, va_list arguments) override {
+    if (level < rocksdb::WARN_LEVEL || level == rocksdb::HEADER_LEVEL) return;
+    std::array<char, 512> line{};
+    std::vsnprintf(line.data(), line.size(), format, arguments);
+    spdlog::warn("rocksdb: {}", line.data());
+  }
+};
+
+// After a failed write the journal reopens the database itself, and undoes that write first.
+class NoAutomaticRecovery final : public rocksdb::EventListener {
+ public:
+  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason, rocksdb::Status,
+                            bool* recover) override {
+    *recover = false;
+  }
+};
+
+}  // namespace
+
+rocksdb::Options DatabaseOptions(rocksdb::Env* env) {
+  rocksdb::Options options;
+  if (env != nullptr) options.env = env;
+  options.info_log = std::make_shared<WarningForwarder>();
+  options.listeners = {std::make_shared<NoAutomaticRecovery>()};
+  options.max_bgerror_resume_count = 0;
+  // The default opens a damaged log without complaint, and drops all that follows the damage.
+  options.wal_recovery_mode = rocksdb::WALRecoveryMode::kTolerateCorruptedTailRecords;
+  options.write_buffer_size = 16 * kMiB;
+  options.max_manifest_file_size = 16 * kMiB;
+  options.max_open_files = 256;
+  options.allow_fallocate = false;
+  // Writing back as we go keeps a large import from stalling other writers' syncs at its end.
+  options.bytes_per_sync = 4 * kMiB;
+  options.stats_dump_period_sec = 0;
+  options.stats_persist_period_sec = 0;
+  // Embeddings do not compress, and each block is read once, at start-up.
+  options.compression = rocksdb::kNoCompression;
+  rocksdb::BlockBasedTableOptions table;
+  table.no_block_cache = true;
+  table.block_size = 64 * kKiB;
+  table.checksum = rocksdb::kXXH3;
+  table.format_version = 5;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  return options;
+}
+
+absl::Status ToStatus(const rocksdb::Status& status) {
+  if (status.ok()) return absl::OkStatus();
+  if (status.IsNoSpace()) {
+    return Error(Reason::kStoreFull, "the store's disk is full: {}", status.ToString());
+  }
+  if (status.IsCorruption() || status.IsPathNotFound() || status.IsNotFound() ||
+      status.IsInvalidArgument()) {
+    return absl::DataLossError(status.ToString());
+  }
+  return Error(Reason::kStoreUnavailable, "the store's disk failed: {}", status.ToString());
+}
+
+absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::string& path, Mode mode,
+                                                         rocksdb::Env* env) {
+  rocksdb::Options options = DatabaseOptions(env);
+  options.create_if_missing = options.create_missing_column_families = mode == Mode::kCreate;
+  rocksdb::ColumnFamilyOptions base_options = options;
+  base_options.disable_auto_compactions = true;
+  base_options.level_compaction_dynamic_level_bytes = false;
+  const std::vector<rocksdb::ColumnFamilyDescriptor> families = {
+      {rocksdb::kDefaultColumnFamilyName, options}, {"bases", base_options}};
+
+  std::unique_ptr<Database> database(new Database);
+  rocksdb::DB* db = nullptr;
+  RETURN_IF_ERROR(ToStatus(
+      mode == Mode::kReadOnly
+          ? rocksdb::DB::OpenForReadOnly(options, path, families, &database->families_, &db)
+          : rocksdb::DB::Open(options, path, families, &database->families_, &db)));
+  database->db_.reset(db);
+  return database;
+}
+
+Database::~Database() {
+  for (rocksdb::ColumnFamilyHandle* family : families_) db_->DestroyColumnFamilyHandle(family);
+}
+
+std::unique_ptr<rocksdb::Iterator> Database::NewIterator(
+    rocksdb::ColumnFamilyHandle* family) const {
+  rocksdb::ReadOptions options;
+  options.fill_cache = false;
+  return std::unique_ptr<rocksdb::Iterator>(db_->NewIterator(options, family));
+}
+
+}  // namespace tensorops::disk

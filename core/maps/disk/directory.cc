@@ -1,0 +1,135 @@
+#include "core/maps/disk/directory.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <string>
+
+#include "core/base/status.h"
+
+namespace tensorops::disk {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormatVersion = 1;
+constexpr char kFormatName[] = "tensorops-maps";
+constexpr char kFormatFile[] = "FORMAT";
+// Exists from before the database is created until it is renamed to kFormatFile.
+constexpr char kPendingFormatFile[] = "FORMAT.new";
+constexpr char kSyncedFile[] = "SYNCED";
+
+template <typename... Args>
+absl::Status Refusal(fmt::format_string<Args...> format, Args&&... args) {
+  return Error(absl::StatusCode::kFailedPrecondition, format, std::forward<Args>(args)...);
+}
+
+absl::Status SystemError(std::string_view action, const fs::path& path) {
+  return Refusal("cannot {} {}: {}", action, path.string(), std::strerror(errno));
+}
+
+absl::Status SyncDirectory(const fs::path& path) {
+  const int directory = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  absl::Status status = fsync(directory) == 0 ? absl::OkStatus() : SystemError("sync", path);
+  close(directory);
+  return status;
+}
+
+absl::Status WriteSynced(const fs::path& path, std::string_view text) {
+  const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (file < 0) return SystemError("create", path);
+  const bool written =
+      write(file, text.data(), text.size()) == std::ssize(text) && fsync(file) == 0;
+  const absl::Status status = written ? absl::OkStatus() : SystemError("write", path);
+  close(file);
+  return status.ok() ? SyncDirectory(path.parent_path()) : status;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Directory>> Directory::Open(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) return Refusal("cannot create {}: {}", path.string(), error.message());
+  // The lock is on the directory itself, so that taking it leaves no file behind.
+  const int lock = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (lock < 0) return SystemError("open", path);
+  std::unique_ptr<Directory> directory(new Directory(path, lock));
+  if (flock(lock, LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return SystemError("lock", path);
+    return Refusal("another server is using {}; stop it, or give this one its own --store",
+                   path.string());
+  }
+  RETURN_IF_ERROR(directory->CheckFormat());
+  return directory;
+}
+
+Directory::~Directory() {
+  if (synced_file_ >= 0) close(synced_file_);
+  close(lock_);
+}
+
+absl::Status Directory::CheckFormat() {
+  std::error_code error;
+  if (fs::exists(path_ / kFormatFile, error)) {
+    std::ifstream file(path_ / kFormatFile);
+    if (!file) return SystemError("read", path_ / kFormatFile);
+    std::string name;
+    int version = 0;
+    if (!(file >> name >> version) || name != kFormatName || version < 1) {
+      return Error(absl::StatusCode::kDataLoss, "{} is damaged: it should read \"{} VERSION\"",
+                   (path_ / kFormatFile).string(), kFormatName);
+    }
+    if (version > kFormatVersion) {
+      return Refusal("{} has format version {}, but this server reads up to {}; run a newer server",
+                     path_.string(), version, kFormatVersion);
+    }
+    initialised_ = true;
+    return absl::OkStatus();
+  }
+  if (!fs::exists(path_ / kPendingFormatFile, error)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(path_, error)) {
+      if (entry.path().filename() == "lost+found") continue;  // The top of a fresh volume.
+      return Refusal("{} is not empty and has no {} file, so it is not a tensorops data directory",
+                     path_.string(), kFormatFile);
+    }
+  }
+  return WriteSynced(path_ / kPendingFormatFile,
+                     fmt::format("{} {}\n", kFormatName, kFormatVersion));
+}
+
+absl::Status Directory::MarkInitialised() {
+  if (initialised_) return absl::OkStatus();
+  if (rename((path_ / kPendingFormatFile).c_str(), (path_ / kFormatFile).c_str()) != 0) {
+    return SystemError("create", path_ / kFormatFile);
+  }
+  initialised_ = true;
+  RETURN_IF_ERROR(SyncDirectory(path_));
+  return SyncDirectory(path_ / "..");
+}
+
+uint64_t Directory::synced_sequence() const {
+  // The number is written twice, so that damage to this file is not taken for lost writes.
+  uint64_t first = 0;
+  uint64_t second = 0;
+  std::ifstream(path_ / kSyncedFile) >> first >> second;
+  return first == second ? first : 0;
+}
+
+void Directory::RecordSyncedSequence(uint64_t sequence) {
+  Lock lock(mutex_);
+  if (sequence <= synced_) return;
+  synced_ = sequence;
+  if (synced_file_ < 0) {
+    synced_file_ = open((path_ / kSyncedFile).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  }
+  // A failure only lets the copy fall behind.
+  const std::string text = fmt::format("{0:020} {0:020}\n", sequence);
+  [[maybe_unused]] const ssize_t written = pwrite(synced_file_, text.data(), text.size(), 0);
+}
+
+}  // namespace tensorops::disk

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+
+#include "core/base/mutex.h"
+
+namespace tensorops::disk {
+
+// A data directory that this process has to itself, in a format that it can read.
+class Directory {
+ public:
+  // Creates it if it is missing or empty. FAILED_PRECONDITION, with nothing changed, if another
+  // process has it, if its format is newer, or if it holds something else.
+  static absl::StatusOr<std::unique_ptr<Directory>> Open(const std::filesystem::path& path);
+  ~Directory();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path database() const { return path_ / "db"; }
+  std::filesystem::path staging() const { return path_ / "staging"; }
+
+  // Whether a database was ever completed here. Until one is, a failed start can begin afresh.
+  bool initialised() const { return initialised_; }
+  absl::Status MarkInitialised();
+
+  // RocksDB takes a log that has lost its end for one that was cut off by a crash. So the sequence
+  // number of the last synced write is also kept outside it. That copy is never synced: it can fall
+  // behind but never run ahead, and a database that ends before it has lost acknowledged writes.
+  uint64_t synced_sequence() const;
+  // Thread-safe.
+  void RecordSyncedSequence(uint64_t sequence);
+
+ private:
+  Directory(std::filesystem::path path, int lock) : path_(std::move(path)), lock_(lock) {}
+
+  absl::Status CheckFormat();
+
+  const std::filesystem::path path_;
+  const int lock_;
+  bool initialised_ = false;
+
+  Mutex mutex_;
+  int synced_file_ ABSL_GUARDED_BY(mutex_) = -1;
+  uint64_t synced_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace tensorops::disk

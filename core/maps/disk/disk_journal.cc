@@ -1,0 +1,342 @@
+#include "core/maps/disk/disk_journal.h"
+
+#include <absl/algorithm/container.h>
+#include <rocksdb/sst_file_writer.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "core/base/bytes.h"
+#include "core/base/mutex.h"
+#include "core/base/status.h"
+#include "core/maps/disk/database.h"
+#include "core/maps/disk/directory.h"
+#include "core/maps/disk/ranges.h"
+#include "core/maps/disk/records.h"
+
+namespace tensorops::disk {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+// Map id -> what to keep of it.
+using Discards = std::map<uint64_t, std::optional<Checkpoint>>;
+
+class DiskJournal final : public Journal {
+ public:
+  DiskJournal(DiskOptions options, std::unique_ptr<Directory> directory)
+      : options_(std::move(options)), directory_(std::move(directory)) {}
+  ~DiskJournal() override;
+
+  absl::StatusOr<std::vector<StoredMap>> LoadCatalog() override;
+  absl::StatusOr<uint64_t> Replay(const StoredMap& map,
+                                  absl::FunctionRef<absl::Status(const Mutation&)> apply) override;
+  absl::Status StartWriting() override;
+
+  std::unique_ptr<BaseWriter> NewBase(uint64_t map_id, uint64_t generation) override;
+  absl::Status Append(uint64_t map_id, uint64_t first_number,
+                      std::span<const Mutation* const> mutations) override;
+  absl::Status SaveCatalog(std::span<const StoredMap> maps) override;
+  void Discard(uint64_t map_id, std::optional<Checkpoint> keep) override;
+
+ private:
+  class SstBaseWriter;
+
+  // Why the database must be reopened before the next write, and what is to be put right then.
+  struct Fault {
+    absl::Status cause = absl::OkStatus();
+    Clock::time_point next_repair = {};
+    std::vector<std::string> failed_records = {};
+    Discards discards = {};
+  };
+
+  absl::Status CheckRoom(size_t bytes) const;
+  absl::Status Write(const Database& database, rocksdb::WriteBatch& batch, bool sync);
+  // Runs `change` on a sound database. If it fails, `note` tells the fault what to put right.
+  absl::Status Change(
+      absl::FunctionRef<absl::Status(const Database&)> change,
+      absl::FunctionRef<void(Fault&)> note = [](Fault&) {});
+  absl::Status RepairIfDue();
+  absl::Status Reopen(const Fault& fault, const std::string& catalog)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(database_mutex_);
+  absl::Status Damaged(const absl::Status& cause) const;
+
+  const DiskOptions options_;
+  const std::unique_ptr<Directory> directory_;
+
+  // Shared by all that use the database; exclusive to reopen it.
+  SharedMutex database_mutex_ ABSL_ACQUIRED_BEFORE(state_mutex_);
+  std::unique_ptr<Database> database_ ABSL_GUARDED_BY(database_mutex_);
+
+  Mutex state_mutex_;
+  // The catalogue that is being served.
+  std::string catalog_ ABSL_GUARDED_BY(state_mutex_) = EncodeCatalog({});
+  // Set until writing starts, too: opening for writing is the first repair.
+  std::optional<Fault> fault_ ABSL_GUARDED_BY(state_mutex_) = Fault{};
+};
+
+// Writes a table file out of the database's sight, then moves it in. So a base is written just
+// once, passes through neither the log nor a memtable, and its failure harms nothing else.
+class DiskJournal::SstBaseWriter final : public BaseWriter {
+ public:
+  SstBaseWriter(DiskJournal& journal, uint64_t map_id, uint64_t generation)
+      : journal_(journal),
+        map_id_(map_id),
+        generation_(generation),
+        path_(journal.directory_->staging() / fmt::format("{}-{}.sst", map_id, generation)) {}
+
+  ~SstBaseWriter() override {
+    file_.reset();
+    std::error_code ignored;  // The next start empties the staging directory.
+    fs::remove(path_, ignored);
+  }
+
+  absl::Status Add(const Rows& rows) override {
+    const std::string record = EncodeMutation({Mutation::Kind::kInsert, rows});
+    RETURN_IF_ERROR(journal_.CheckRoom(record.size()));
+    if (!file_) {
+      const rocksdb::Options options = DatabaseOptions(journal_.options_.env);
+      file_.emplace(rocksdb::EnvOptions(options), options);
+      RETURN_IF_ERROR(ToStatus(file_->Open(path_)));
+    }
+    return ToStatus(file_->Put(MakeKey(kBasePrefix, {map_id_, generation_, chunks_++}), record));
+  }
+
+  absl::StatusOr<uint64_t> Finish() override {
+    if (!file_) return 0;
+    RETURN_IF_ERROR(ToStatus(file_->Finish()));
+    rocksdb::IngestExternalFileOptions options;
+    options.move_files = true;
+    options.write_global_seqno = false;
+    options.snapshot_consistency = false;
+    RETURN_IF_ERROR(journal_.Change([&](const Database& database) {
+      return ToStatus(database.db().IngestExternalFile(database.bases(), {path_}, options));
+    }));
+    return chunks_;
+  }
+
+ private:
+  DiskJournal& journal_;
+  const uint64_t map_id_;
+  const uint64_t generation_;
+  const fs::path path_;
+  std::optional<rocksdb::SstFileWriter> file_;
+  uint64_t chunks_ = 0;
+};
+
+DiskJournal::~DiskJournal() {
+  Lock lock(database_mutex_);
+  Lock state_lock(state_mutex_);
+  // Leaves the log empty, and unsynced writes safe.
+  if (!fault_) database_->db().Flush({}, database_->logs());
+}
+
+absl::Status DiskJournal::Damaged(const absl::Status& cause) const {
+  if (!absl::IsDataLoss(cause)) return cause;
+  return WithContext(fmt::format("{} is damaged, and was left as it is; restore it from a backup",
+                                 directory_->path().string()),
+                     cause);
+}
+
+absl::StatusOr<std::vector<StoredMap>> DiskJournal::LoadCatalog() {
+  if (!directory_->initialised()) return std::vector<StoredMap>();
+  Lock lock(database_mutex_);
+  auto opened = Database::Open(directory_->database(), Database::Mode::kReadOnly, options_.env);
+  if (!opened.ok()) return Damaged(opened.status());
+  database_ = *std::move(opened);
+
+  const uint64_t last = database_->db().GetLatestSequenceNumber();
+  if (const uint64_t synced = directory_->synced_sequence(); last < synced) {
+    return Damaged(Error(absl::StatusCode::kDataLoss,
+                         "the database ends at write {}, but {} was acknowledged", last, synced));
+  }
+  std::string catalog;
+  RETURN_IF_ERROR(Damaged(ToStatus(database_->db().Get({}, kCatalogKey, &catalog))));
+  absl::StatusOr<std::vector<StoredMap>> maps = DecodeCatalog(catalog);
+  const absl::StatusOr<std::set<uint64_t>> ids = StoredIds(*database_);
+  RETURN_IF_ERROR(Damaged(maps.ok() ? ids.status() : maps.status()));
+
+  // A crash can leave bases and logs that the catalogue does not name.
+  Lock state_lock(state_mutex_);
+  catalog_ = std::move(catalog);
+  for (const uint64_t id : *ids) fault_->discards[id] = std::nullopt;
+  for (const StoredMap& map : *maps) fault_->discards[map.identity.id] = map.checkpoint;
+  return maps;
+}
+
+absl::StatusOr<uint64_t> DiskJournal::Replay(
+    const StoredMap& map, absl::FunctionRef<absl::Status(const Mutation&)> apply) {
+  const uint64_t id = map.identity.id;
+  const RowLayout layout = RowLayout::Of(map.identity.spec);
+  const auto damaged = [&](std::string_view part, const absl::Status& cause) {
+    return Damaged(WithContext(fmt::format("the {} of map {}", part, Quoted(map.name)), cause));
+  };
+  ReaderLock lock(database_mutex_);
+  const absl::StatusOr<uint64_t> chunks =
+      ReplayRecords(*database_->NewIterator(database_->bases()),
+                    MakeKey(kBasePrefix, {id, map.checkpoint.generation}), 0, layout, apply);
+  if (!chunks.ok()) return damaged("base", chunks.status());
+  if (*chunks != map.checkpoint.chunks) {
+    return damaged("base", Error(absl::StatusCode::kDataLoss, "it has {} of {} chunks", *chunks,
+                                 map.checkpoint.chunks));
+  }
+  absl::StatusOr<uint64_t> next =
+      ReplayRecords(*database_->NewIterator(database_->logs()), MakeKey(kLogPrefix, {id}),
+                    map.checkpoint.log_start, layout, apply);
+  return next.ok() ? next : damaged("log", next.status());
+}
+
+absl::Status DiskJournal::StartWriting() {
+  std::error_code error;
+  fs::remove_all(directory_->staging(), error);
+  const absl::Status status = RepairIfDue();
+  // Everything is loaded, so a full disk need not keep the server from answering reads.
+  if (ReasonOf(status) == Reason::kStoreFull && directory_->initialised()) return absl::OkStatus();
+  return status;
+}
+
+absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog) {
+  database_.reset();
+  std::error_code error;  // Whatever needs one of these will fail, with the cause.
+  fs::create_directory(directory_->staging(), error);
+  fs::create_directory(directory_->database(), error);
+  const auto mode =
+      directory_->initialised() ? Database::Mode::kReadWrite : Database::Mode::kCreate;
+  ASSIGN_OR_RETURN(database_, Database::Open(directory_->database(), mode, options_.env));
+  // A write that failed may still have reached the log, and so have been recovered just now.
+  rocksdb::WriteBatch undo;
+  undo.Put(kCatalogKey, catalog);
+  for (const std::string& key : fault.failed_records) undo.Delete(key);
+  RETURN_IF_ERROR(Write(*database_, undo, true));
+  RETURN_IF_ERROR(directory_->MarkInitialised());
+  for (const auto& [id, keep] : fault.discards) {
+    RETURN_IF_ERROR(ToStatus(DeleteAllBut(*database_, id, keep)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DiskJournal::RepairIfDue() {
+  {
+    Lock state_lock(state_mutex_);
+    if (!fault_) return absl::OkStatus();
+    if (Clock::now() < fault_->next_repair) return fault_->cause;
+  }
+  Lock lock(database_mutex_);
+  Lock state_lock(state_mutex_);
+  if (!fault_) return absl::OkStatus();
+  if (Clock::now() < fault_->next_repair) return fault_->cause;
+  const absl::Status status = Reopen(*fault_, catalog_);
+  if (status.ok()) {
+    if (!fault_->cause.ok()) spdlog::info("the store takes writes again");
+    fault_.reset();
+  } else {
+    spdlog::error("the store takes no writes: {}", MessageOf(status));
+    fault_->cause = status;
+    fault_->next_repair = Clock::now() + options_.repair_interval;
+  }
+  return status;
+}
+
+absl::Status DiskJournal::Change(absl::FunctionRef<absl::Status(const Database&)> change,
+                                 absl::FunctionRef<void(Fault&)> note) {
+  RepairIfDue().IgnoreError();  // If it failed, there is still a fault.
+  ReaderLock lock(database_mutex_);
+  absl::Status status = [&] {
+    Lock state_lock(state_mutex_);
+    return fault_ ? fault_->cause : absl::OkStatus();
+  }();
+  if (status.ok()) status = change(*database_);
+  if (status.ok()) return status;
+
+  Lock state_lock(state_mutex_);
+  if (!fault_) {
+    spdlog::error("a write to the store failed: {}", MessageOf(status));
+    fault_ = Fault{.cause = status, .next_repair = Clock::now() + options_.repair_interval};
+  }
+  note(*fault_);
+  return status;
+}
+
+absl::Status DiskJournal::Write(const Database& database, rocksdb::WriteBatch& batch, bool sync) {
+  rocksdb::WriteOptions options;
+  options.sync = sync;
+  RETURN_IF_ERROR(ToStatus(database.db().Write(options, &batch)));
+  // RocksDB publishes a sequence number only after its write, so if all are synced, this one is.
+  if (options_.sync_writes) {
+    directory_->RecordSyncedSequence(database.db().GetLatestSequenceNumber());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DiskJournal::CheckRoom(size_t bytes) const {
+  std::error_code error;
+  const fs::space_info space = fs::space(directory_->path(), error);
+  if (error) return absl::OkStatus();  // The write itself will tell.
+  const size_t reserve = options_.reserve_bytes.value_or(std::min(64 * kMiB, space.capacity / 8));
+  if (space.available >= reserve && space.available - reserve >= bytes) return absl::OkStatus();
+  return Error(Reason::kStoreFull,
+               "the store's disk is full: the write needs {} bytes, {} are free, and {} of those "
+               "are kept for deleting",
+               bytes, space.available, reserve);
+}
+
+std::unique_ptr<BaseWriter> DiskJournal::NewBase(uint64_t map_id, uint64_t generation) {
+  return std::make_unique<SstBaseWriter>(*this, map_id, generation);
+}
+
+absl::Status DiskJournal::Append(uint64_t map_id, uint64_t first_number,
+                                 std::span<const Mutation* const> mutations) {
+  std::vector<std::string> keys;
+  rocksdb::WriteBatch batch;
+  bool inserts = false;
+  for (const Mutation* mutation : mutations) {
+    keys.push_back(MakeKey(kLogPrefix, {map_id, first_number + keys.size()}));
+    RETURN_IF_ERROR(ToStatus(batch.Put(keys.back(), EncodeMutation(*mutation))));
+    inserts |= mutation->kind == Mutation::Kind::kInsert;
+  }
+  if (inserts) RETURN_IF_ERROR(CheckRoom(batch.GetDataSize()));
+  bool attempted = false;
+  return Change(
+      [&](const Database& database) {
+        attempted = true;
+        return Write(database, batch, options_.sync_writes);
+      },
+      [&](Fault& fault) {
+        if (attempted) absl::c_move(keys, std::back_inserter(fault.failed_records));
+      });
+}
+
+absl::Status DiskJournal::SaveCatalog(std::span<const StoredMap> maps) {
+  std::string catalog = EncodeCatalog(maps);
+  rocksdb::WriteBatch batch;
+  batch.Put(kCatalogKey, catalog);
+  return Change([&](const Database& database) {
+    RETURN_IF_ERROR(Write(database, batch, true));
+    Lock state_lock(state_mutex_);
+    catalog_ = std::move(catalog);
+    return absl::OkStatus();
+  });
+}
+
+// During a fault the stored catalogue may name what the served one does not, so this must wait.
+void DiskJournal::Discard(uint64_t map_id, std::optional<Checkpoint> keep) {
+  Change([&](const Database& database) { return ToStatus(DeleteAllBut(database, map_id, keep)); },
+         [&](Fault& fault) { fault.discards[map_id] = keep; })
+      .IgnoreError();
+}
+
+}  // namespace
+}  // namespace tensorops::disk
+
+namespace tensorops {
+
+absl::StatusOr<std::unique_ptr<Journal>> OpenDiskJournal(const DiskOptions& options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<disk::Directory> directory, disk::Directory::Open(options.path));
+  return std::make_unique<disk::DiskJournal>(options, std::move(directory));
+}
+
+}  // namespace tensorops

@@ -1,0 +1,163 @@
+#include "core/maps/disk/records.h"
+
+#include <nlohmann/json.hpp>
+
+#include <set>
+#include <utility>
+
+#include "core/base/bytes.h"
+#include "core/base/status.h"
+#include "core/maps/map_rules.h"
+
+namespace tensorops::disk {
+namespace {
+
+using nlohmann::json;
+
+absl::Status MalformedRecord() { return absl::DataLossError("a record of rows is malformed"); }
+
+void AppendColumn(std::string& record, const Column& column) {
+  if (column.width() != kVariableWidth) {
+    record.append(column.cells().bytes());
+    return;
+  }
+  for (size_t i = 0; i < column.size(); ++i) {
+    AppendRaw(record, static_cast<uint32_t>(column[i].size()));
+    record.append(column[i]);
+  }
+}
+
+absl::StatusOr<Column> ReadColumn(ByteReader& reader, size_t count, size_t width) {
+  const size_t least_bytes = width == kVariableWidth ? sizeof(uint32_t) : width;
+  if (count > reader.rest().size() / least_bytes) return MalformedRecord();
+  if (width != kVariableWidth) {
+    const std::string_view bytes = reader.Take(count * width);
+    ASSIGN_OR_RETURN(Tensor cells, Tensor::FromBytes(DType::kUint8, {std::ssize(bytes)}, bytes));
+    return Column(std::move(cells), width);
+  }
+  std::vector<std::string_view> cells(count);
+  for (std::string_view& cell : cells) cell = reader.Take(reader.Read<uint32_t>());
+  return Column(Tensor::Vector<std::string_view>(cells), width);
+}
+
+json EncodeTensorSpec(const TensorSpec& spec) {
+  return {{"dtype", static_cast<int>(spec.dtype)},
+          {"shape", std::vector<int64_t>(spec.shape.begin(), spec.shape.end())}};
+}
+
+// nlohmann-json would convert a float to an integer, even one that does not fit.
+template <typename Integer>
+Integer GetInteger(const json& value) {
+  if (!value.is_number_integer()) throw std::invalid_argument("a number is not an integer");
+  return value.get<Integer>();
+}
+
+TensorSpec DecodeTensorSpec(const json& spec) {
+  TensorSpec decoded{DTypeFromNumber(GetInteger<int>(spec.at("dtype"))).value()};
+  for (const json& size : spec.at("shape")) decoded.shape.push_back(GetInteger<int64_t>(size));
+  return decoded;
+}
+
+StoredMap DecodeStoredMap(const json& map) {
+  StoredMap stored{
+      .name = map.at("name").get<std::string>(),
+      .identity = {.id = GetInteger<uint64_t>(map.at("id")),
+                   .create_time = absl::FromUnixMicros(GetInteger<int64_t>(map.at("created_us")))},
+      .checkpoint = {.generation = GetInteger<uint64_t>(map.at("generation")),
+                     .chunks = GetInteger<uint64_t>(map.at("chunks")),
+                     .log_start = GetInteger<uint64_t>(map.at("log_start"))}};
+  if (map.contains("key")) {
+    stored.identity.spec = {DecodeTensorSpec(map.at("key")), DecodeTensorSpec(map.at("value"))};
+  }
+  return stored;
+}
+
+}  // namespace
+
+std::string MakeKey(char prefix, std::initializer_list<uint64_t> numbers) {
+  std::string key(1, prefix);
+  for (const uint64_t number : numbers) AppendRaw(key, __builtin_bswap64(number));
+  return key;
+}
+
+uint64_t KeyNumber(std::string_view key, size_t index) {
+  ByteReader reader(key);
+  reader.Take(1 + index * sizeof(uint64_t));
+  return reader.ok() ? __builtin_bswap64(reader.Read<uint64_t>()) : 0;
+}
+
+std::string PastPrefix(std::string prefix) {
+  prefix.append(2 * sizeof(uint64_t) + 1, '\xff');
+  return prefix;
+}
+
+std::string EncodeMutation(const Mutation& mutation) {
+  const Rows& rows = mutation.rows;
+  std::string record;
+  record.reserve(1 + sizeof(uint32_t) * (1 + 2 * rows.keys.size()) + rows.keys.bytes() +
+                 rows.values.bytes());
+  AppendRaw(record, mutation.kind);
+  AppendRaw(record, static_cast<uint32_t>(rows.keys.size()));
+  AppendColumn(record, rows.keys);
+  AppendColumn(record, rows.values);
+  return record;
+}
+
+absl::StatusOr<Mutation> DecodeMutation(std::string_view record, RowLayout layout) {
+  ByteReader reader(record);
+  Mutation mutation{reader.Read<Mutation::Kind>(), {}};
+  const auto count = reader.Read<uint32_t>();
+  ASSIGN_OR_RETURN(mutation.rows.keys, ReadColumn(reader, count, layout.key_width));
+  if (mutation.kind == Mutation::Kind::kInsert) {
+    ASSIGN_OR_RETURN(mutation.rows.values, ReadColumn(reader, count, layout.value_width));
+  } else if (mutation.kind != Mutation::Kind::kErase) {
+    return MalformedRecord();
+  }
+  if (!reader.ok() || !reader.rest().empty()) return MalformedRecord();
+  return mutation;
+}
+
+std::string EncodeCatalog(std::span<const StoredMap> maps) {
+  json catalog = json::array();
+  for (const StoredMap& stored : maps) {
+    json& map = catalog.emplace_back();
+    map["name"] = stored.name;
+    map["id"] = stored.identity.id;
+    map["created_us"] = absl::ToUnixMicros(stored.identity.create_time);
+    map["generation"] = stored.checkpoint.generation;
+    map["chunks"] = stored.checkpoint.chunks;
+    map["log_start"] = stored.checkpoint.log_start;
+    if (const std::optional<MapSpec>& spec = stored.identity.spec) {
+      map["key"] = EncodeTensorSpec(spec->key);
+      map["value"] = EncodeTensorSpec(spec->value);
+    }
+  }
+  return catalog.dump();
+}
+
+absl::StatusOr<std::vector<StoredMap>> DecodeCatalog(std::string_view record) {
+  const auto malformed = [](std::string_view cause) {
+    return Error(absl::StatusCode::kDataLoss, "the catalogue is malformed: {}", Quoted(cause));
+  };
+  std::vector<StoredMap> maps;
+  try {
+    const json catalog = json::parse(record);
+    if (!catalog.is_array()) return malformed("it is not a list");
+    for (const json& map : catalog) maps.push_back(DecodeStoredMap(map));
+  } catch (const std::exception& error) {
+    return malformed(error.what());
+  }
+  std::set<std::string_view> names;
+  std::set<uint64_t> ids;
+  for (const StoredMap& map : maps) {
+    absl::Status status = CheckMapName("a name", map.name);
+    status.Update(CheckMapSpec(map.identity.spec));
+    if (!status.ok()) return malformed(MessageOf(status));
+    if (!names.insert(map.name).second || !ids.insert(map.identity.id).second) {
+      return malformed("a name or an id appears twice");
+    }
+  }
+  return maps;
+}
+
+}  // namespace tensorops::disk

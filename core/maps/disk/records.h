@@ -1,0 +1,36 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/maps/journal.h"
+
+// The keys and values in the database, as docs/storage-format.md describes them. Every later
+// version must go on reading these. Decoders fail with DATA_LOSS.
+namespace tensorops::disk {
+
+constexpr char kCatalogKey[] = "catalog";
+constexpr char kLogPrefix = 'l';
+constexpr char kBasePrefix = 'b';
+
+// The prefix, then each number in big-endian order, so that keys sort as their numbers do.
+std::string MakeKey(char prefix, std::initializer_list<uint64_t> numbers);
+// The number at `index` in such a key; zero if it has none.
+uint64_t KeyNumber(std::string_view key, size_t index);
+// The least string that sorts after every key that starts with `prefix`, of those that we make.
+std::string PastPrefix(std::string prefix);
+
+std::string EncodeMutation(const Mutation& mutation);
+// The result has its own copy of the rows.
+absl::StatusOr<Mutation> DecodeMutation(std::string_view record, RowLayout layout);
+
+std::string EncodeCatalog(std::span<const StoredMap> maps);
+absl::StatusOr<std::vector<StoredMap>> DecodeCatalog(std::string_view record);
+
+}  // namespace tensorops::disk
