@@ -1,0 +1,33 @@
+add_compile_definitions(TENSOROPS_VERSION="${PROJECT_VERSION}")
+
+# What requests mean. It needs no gRPC, so tests and fuzzers can drive it directly.
+add_library(tensorops_services STATIC
+  calls/call.cc
+  calls/map_counters.cc
+  calls/request_bytes.cc
+  services/map_service.cc
+  services/map_transfers.cc
+  services/op_service.cc
+  services/services.cc
+  services/status_services.cc)
+target_link_libraries(tensorops_services
+  PUBLIC tensorops_maps tensorops_ops tensorops_wire tensorops_standard_proto spdlog::spdlog)
+
+add_library(tensorops_transport STATIC
+  access.cc
+  dispatcher.cc
+  metrics.cc
+  transport/address.cc
+  transport/metrics_endpoint.cc
+  transport/rpc.cc
+  transport/rpc_server.cc
+  transport/tls.cc)
+target_link_libraries(tensorops_transport
+  PUBLIC tensorops_services tensorops_grpc_bridge
+  PRIVATE civetweb::civetweb OpenSSL::SSL prometheus-cpp::core)
+
+add_executable(tensorops-server flags.cc logging.cc main.cc)
+target_link_libraries(tensorops-server
+  PRIVATE tensorops_disk tensorops_transport CLI11::CLI11 nlohmann_json::nlohmann_json)
+# These run once, and optimising them would take longer than any other file of the server.
+set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)

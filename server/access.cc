@@ -1,0 +1,122 @@
+#include "server/access.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+#include "core/base/status.h"
+#include "server/text_file.h"
+
+namespace tensorops::server {
+namespace {
+
+std::array<unsigned char, SHA256_DIGEST_LENGTH> Digest(absl::string_view token) {
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(token.data()), token.size(), digest.data());
+  return digest;
+}
+
+// With a client CA, the handshake has already refused everyone without a certificate.
+Role RoleWithoutToken(const Config& config) {
+  if (!config.tls.client_ca.empty()) return config.client_cert_role;
+  return config.tokens.empty() ? Role::kReadWrite : Role::kNone;
+}
+
+}  // namespace
+
+AccessControl::AccessControl(const Config& config)
+    : path_(config.tokens), role_without_token_(RoleWithoutToken(config)) {}
+
+absl::StatusOr<std::unique_ptr<AccessControl>> AccessControl::Create(const Config& config) {
+  std::unique_ptr<AccessControl> access(new AccessControl(config));
+  if (!config.tokens.empty()) {
+    Lock lock(access->mutex_);
+    ASSIGN_OR_RETURN(access->tokens_, access->ReadTokens());
+  }
+  return access;
+}
+
+absl::StatusOr<std::vector<AccessControl::Token>> AccessControl::ReadTokens() const {
+  std::ifstream file(path_);
+  if (std::error_code error; !file || std::filesystem::is_directory(path_, error)) {
+    return InvalidArgument("cannot read the token file {}", path_);
+  }
+  const std::string text = ReadText(file);
+  std::vector<Token> tokens;
+  int number = 0;
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    const std::vector<absl::string_view> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
+    if (words.empty() || words[0][0] == '#') continue;
+    const bool writes = words[0] == "read-write";
+    if ((!writes && words[0] != "read-only") || words.size() < 2 ||
+        (words.size() > 2 && words[2][0] != '#') ||
+        !std::all_of(words[1].begin(), words[1].end(), absl::ascii_isgraph)) {
+      return InvalidArgument(
+          "{} line {} needs to be \"read-only TOKEN\" or \"read-write TOKEN\", in plain ASCII",
+          path_, number);
+    }
+    const Token token{Digest(words[1]), writes ? Role::kReadWrite : Role::kReadOnly};
+    for (const Token& earlier : tokens) {
+      if (earlier.digest == token.digest && earlier.role != token.role) {
+        return InvalidArgument("{} line {} gives an earlier token a second role", path_, number);
+      }
+    }
+    tokens.push_back(token);
+  }
+  if (tokens.empty()) return InvalidArgument("the token file {} has no tokens", path_);
+  return tokens;
+}
+
+void AccessControl::Reload() {
+  if (path_.empty()) return;
+  absl::StatusOr<std::vector<Token>> tokens = ReadTokens();
+  if (!tokens.ok() && tokens.status() != last_reload_) {
+    spdlog::error("keeping the present tokens: {}", MessageOf(tokens.status()));
+  }
+  last_reload_ = tokens.status();
+  if (!tokens.ok()) return;
+  Lock lock(mutex_);
+  if (*tokens == tokens_) return;
+  tokens_ = *std::move(tokens);
+  spdlog::info("loaded {} tokens from {}", tokens_.size(), path_);
+}
+
+Role AccessControl::RoleOf(std::string_view authorization) const {
+  constexpr absl::string_view kScheme = "Bearer ";
+  const absl::string_view header(authorization.data(), authorization.size());
+  if (!absl::StartsWithIgnoreCase(header, kScheme)) return Role::kNone;
+  const auto digest = Digest(absl::StripAsciiWhitespace(header.substr(kScheme.size())));
+  int role = 0;
+  ReaderLock lock(mutex_);
+  for (const Token& token : tokens_) {
+    const bool same = CRYPTO_memcmp(digest.data(), token.digest.data(), digest.size()) == 0;
+    role |= static_cast<int>(same) * static_cast<int>(token.role);
+  }
+  return static_cast<Role>(role);
+}
+
+absl::Status AccessControl::Check(Role needed,
+                                  std::optional<std::string_view> authorization) const {
+  if (needed == Role::kNone) return absl::OkStatus();
+  const bool by_token = authorization && !path_.empty();
+  const Role role = by_token ? RoleOf(*authorization) : role_without_token_;
+  if (role >= needed) return absl::OkStatus();
+  if (role != Role::kNone) {
+    return absl::PermissionDeniedError(
+        "this call needs the role read-write, but yours is read-only");
+  }
+  return absl::UnauthenticatedError(
+      by_token ? "the bearer token is not valid"
+               : "this server needs the metadata \"authorization: Bearer TOKEN\"");
+}
+
+}  // namespace tensorops::server

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <atomic>
+#include <memory>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/maps/store.h"
+#include "core/runtime/quota.h"
+#include "core/runtime/thread_pool.h"
+#include "server/calls/map_counters.h"
+#include "server/config.h"
+
+namespace tensorops::server {
+
+// What all calls act on. Thread-safe.
+class Backend {
+ public:
+  enum class Phase {
+    kRecovering,
+    kServing,
+    // Unready, so that balancers move away, but still serving.
+    kDraining,
+    // Taking no new calls.
+    kClosing,
+  };
+
+  explicit Backend(Config settings)
+      : config(std::move(settings)),
+        inflight_bytes(config.max_inflight_bytes),
+        compute("compute", config.threads) {}
+
+  // Once only.
+  void SetStore(std::unique_ptr<MapStore> store) {
+    store_ = std::move(store);
+    has_store_ = true;
+  }
+
+  absl::StatusOr<MapStore*> store() const {
+    if (has_store_) return store_.get();
+    return Error(Reason::kOverloaded, "the server is still loading its maps");
+  }
+
+  const Config config;
+  std::atomic<Phase> phase = Phase::kRecovering;
+  Quota inflight_bytes;
+  MapCounters map_counters;
+  ThreadPool compute;
+
+ private:
+  std::unique_ptr<MapStore> store_;
+  std::atomic<bool> has_store_ = false;
+};
+
+}  // namespace tensorops::server

@@ -1,0 +1,123 @@
+#include "server/calls/call.h"
+
+#include <google/protobuf/message.h>
+
+#include <limits>
+#include <utility>
+
+namespace tensorops::server {
+namespace {
+
+// Work is roughly proportional to the bytes charged; this many take about a tenth of a millisecond.
+constexpr size_t kQuickTurnBytes = 512 * kKiB;
+// Anyone may call an open method, so it gets no more than a service's name needs.
+constexpr size_t kOpenRequestBytes = 4 * kKiB;
+// A bulk turn of this size is never refused, so that a stream, once admitted, outlasts any load.
+constexpr size_t kBulkAllowanceBytes = 8 * kMiB;
+// Lets a request at the limit, which is nearly all content, have objects to hold that content.
+constexpr size_t kParseSlackBytes = 64 * kKiB;
+
+}  // namespace
+
+Call::Call(Backend& backend, const Method& method, wire::Encoding encoding)
+    : backend_(backend),
+      method_(method),
+      encoding_(encoding),
+      handler_(method.new_handler()),
+      memory_(backend.inflight_bytes) {}
+
+absl::Status Call::Admit(size_t bytes) {
+  if (method_.role == Role::kNone) return absl::OkStatus();
+  const size_t total = memory_.size() + bytes;
+  if (on_rpc_thread_ && total > kQuickTurnBytes) {
+    outgrew_rpc_thread_ = true;
+    return absl::AbortedError("too large for the RPC thread");
+  }
+  if (limits_waived_ || (method_.lane == Lane::kBulk && total <= kBulkAllowanceBytes)) {
+    memory_.Resize(total);
+    return absl::OkStatus();
+  }
+  if (memory_.TryGrow(bytes)) return absl::OkStatus();
+  const size_t limit = memory_.quota().limit();
+  if (total > limit) {
+    return Error(
+        Reason::kTooLarge,
+        "the call needs {} bytes, but all calls together may hold {} (--max-inflight-bytes)", total,
+        limit);
+  }
+  return Error(Reason::kOverloaded,
+               "the server is busy: calls in flight hold {} of {} bytes (--max-inflight-bytes)",
+               memory_.quota().used(), limit);
+}
+
+absl::Status Call::Receive(RequestBytes request) {
+  const bool open = method_.role == Role::kNone;
+  const size_t limit = open ? kOpenRequestBytes : backend_.config.max_message_bytes;
+  if (request.size > limit) {
+    return Error(Reason::kTooLarge, "the request has {} bytes, but the limit is {}{}", request.size,
+                 limit, open ? "" : " (--max-message-bytes); send smaller batches");
+  }
+  RETURN_IF_ERROR(Admit(request.size));
+  request_ = std::move(request);
+  return absl::OkStatus();
+}
+
+std::optional<absl::StatusOr<Turn>> Call::TryQuickTurn() {
+  const size_t request_bytes = memory_.size();
+  // Parsing alone would take as much again.
+  if (method_.lane != Lane::kQuick || 2 * request_bytes > kQuickTurnBytes) return std::nullopt;
+  absl::StatusOr<Turn> turn = RunTurn(true);
+  if (!std::exchange(outgrew_rpc_thread_, false)) return turn;
+  memory_.Resize(request_bytes);
+  return std::nullopt;
+}
+
+absl::StatusOr<Turn> Call::TakeTurn() { return RunTurn(false); }
+
+absl::StatusOr<Turn> Call::RunTurn(bool on_rpc_thread) {
+  RETURN_IF_ERROR(cancellation_.Check());
+  on_rpc_thread_ = on_rpc_thread;
+  const size_t limit = backend_.config.max_message_bytes;
+  // Bulk work keeps to its own threads, and so to its share of the processors.
+  const bool parallel = !on_rpc_thread && method_.lane != Lane::kBulk;
+  context_ = OpContext(parallel ? &backend_.compute : nullptr, Budget(limit, this), &cancellation_);
+  reply_budget_ = Budget(limit, this);
+
+  absl::StatusOr<Turn> turn = request_ ? handler_->OnRequest(*this) : handler_->OnContinue(*this);
+  decoder_.reset();
+  on_rpc_thread_ = limits_waived_ = false;
+  return turn;
+}
+
+void Call::EndTurn() {
+  request_.reset();
+  memory_.Resize(0);
+}
+
+void Call::WaiveLimits() {
+  limits_waived_ = true;
+  context_.budget() = reply_budget_ = Budget(std::numeric_limits<int64_t>::max(), this);
+}
+
+absl::Status Call::ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
+                                wire::ShortLists short_lists) {
+  const size_t limit = backend_.config.max_message_bytes;
+  ASSIGN_OR_RETURN(const size_t parsed_bytes,
+                   MeasureParsed(*request_, *message->GetDescriptor(), limit + kParseSlackBytes));
+  if (parsed_bytes > limit + kParseSlackBytes) {
+    return Error(Reason::kTooLarge,
+                 "the request has so many tensors, strings or values that parsing its {} bytes "
+                 "would take more than the limit of {} (--max-message-bytes); send smaller batches",
+                 request_->size, limit);
+  }
+  RETURN_IF_ERROR(Admit(parsed_bytes));
+  RETURN_IF_ERROR(ParseInto(*request_, *message));
+  if (!on_rpc_thread_ && method_.role != Role::kNone) {
+    memory_.Resize(memory_.size() - request_->size);
+    *request_ = {};
+  }
+  decoder_.emplace(message, short_lists, Budget(limit, this));
+  return absl::OkStatus();
+}
+
+}  // namespace tensorops::server

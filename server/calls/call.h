@@ -1,0 +1,81 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <optional>
+
+#include "core/base/status.h"
+#include "core/runtime/context.h"
+#include "server/calls/backend.h"
+#include "server/calls/method.h"
+#include "server/calls/request_bytes.h"
+#include "wire/tensor_decoder.h"
+
+namespace tensorops::server {
+
+// One call's handler, with the memory that it holds. Each turn has its own budgets, for the parsed
+// request, its tensors, the results and the encoded reply, and all four draw on the server's bytes
+// in flight. Not thread-safe, but for cancellation().
+class Call final : private MemoryGate {
+ public:
+  Call(Backend& backend, const Method& method, wire::Encoding encoding);
+
+  // For the transport.
+
+  Cancellation& cancellation() { return cancellation_; }
+  // Gives the next turn a message. Fails if that is too large, or the server has no room for it.
+  absl::Status Receive(RequestBytes request);
+  // Runs the next turn, unless it is too large for the RPC thread; then TakeTurn is still due.
+  std::optional<absl::StatusOr<Turn>> TryQuickTurn();
+  absl::StatusOr<Turn> TakeTurn();
+  // Releases the last turn's memory. Call it once its reply has been sent.
+  void EndTurn();
+  absl::Status EndRequests() { return handler_->OnRequestsEnded(); }
+  // Destroys the handler. For a bulk call that can take a while.
+  void Close() { handler_.reset(); }
+
+  // For the handler, during a turn.
+
+  Backend& backend() { return backend_; }
+  OpContext& context() { return context_; }
+  // The turn's message. Valid until the turn ends.
+  template <typename Request>
+  absl::StatusOr<const Request*> Parse(wire::ShortLists short_lists = wire::ShortLists::kRefuse) {
+    const auto request = std::make_shared<Request>();
+    RETURN_IF_ERROR(ParseMessage(request, short_lists));
+    return request.get();
+  }
+  // For the fields of the parsed message.
+  wire::TensorDecoder& decoder() { return *decoder_; }
+  absl::Status Encode(wire::MessageWriter& reply, int field_number, const Tensor& tensor) {
+    return reply.AddTensor(field_number, tensor, encoding_, reply_budget_);
+  }
+  // For a turn that cannot be refused, because stored rows must always be able to leave.
+  void WaiveLimits();
+  // Whether this run of the turn has been stopped, and will be repeated on the compute pool.
+  bool will_run_again() const { return outgrew_rpc_thread_; }
+
+ private:
+  absl::Status Admit(size_t bytes) override;
+  absl::Status ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
+                            wire::ShortLists short_lists);
+  absl::StatusOr<Turn> RunTurn(bool on_rpc_thread);
+
+  Backend& backend_;
+  const Method& method_;
+  const wire::Encoding encoding_;
+  Cancellation cancellation_;
+  std::unique_ptr<Handler> handler_;
+
+  Reservation memory_;
+  std::optional<RequestBytes> request_;
+  bool on_rpc_thread_ = false;
+  bool outgrew_rpc_thread_ = false;
+  bool limits_waived_ = false;
+  std::optional<wire::TensorDecoder> decoder_;
+  OpContext context_;
+  Budget reply_budget_;
+};
+
+}  // namespace tensorops::server

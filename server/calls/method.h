@@ -1,0 +1,77 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/config.h"
+#include "wire/message_writer.h"
+
+namespace tensorops::server {
+
+class Call;
+
+// Where a method's handler runs.
+enum class Lane {
+  // On the RPC thread, since for a small call a hand-off costs more than the work. One that turns
+  // out large is stopped at a charge and run again on the compute pool. So a handler here must
+  // never block, and must have no effect before its last charge.
+  kQuick,
+  kCompute,
+  // Threads that may wait for the disk.
+  kStorage,
+  // Few threads, at background priority. A handler does one small piece in each turn.
+  kBulk,
+};
+
+// What a handler wants done next.
+struct Turn {
+  enum class Then {
+    kFinish,
+    // OnRequest with the next message, or else OnRequestsEnded.
+    kRead,
+    // OnContinue, as soon as the client has room and other calls have had their turn.
+    kContinue,
+    // OnContinue, after a tenth of a second.
+    kPause,
+  };
+
+  // Sent first.
+  std::optional<wire::MessageWriter> reply;
+  Then then;
+};
+
+// One call of a method, as a series of turns that starts with a read. A failure ends the call.
+// It knows nothing of gRPC, threads, access or metrics, and its turns never overlap.
+class Handler {
+ public:
+  virtual ~Handler() = default;
+  virtual absl::StatusOr<Turn> OnRequest(Call& call) = 0;
+  virtual absl::StatusOr<Turn> OnContinue(Call&) {
+    return absl::InternalError("the handler has nothing to continue");
+  }
+  // The call's status, if the client stops sending while the handler wants a message.
+  virtual absl::Status OnRequestsEnded() {
+    return absl::InvalidArgumentError("the call ended without a request");
+  }
+};
+
+struct Method {
+  // With its package.
+  std::string service;
+  std::string name;
+  // The least that a caller needs. A method open to kNone is also exempt from admission.
+  Role role;
+  Lane lane;
+  std::function<std::unique_ptr<Handler>()> new_handler;
+
+  std::string path() const { return "/" + service + "/" + name; }
+};
+
+using Methods = std::vector<Method>;
+
+}  // namespace tensorops::server

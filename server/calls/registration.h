@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "server/calls/call.h"
+#include "server/calls/method.h"
+
+namespace tensorops::server {
+
+// Adds the methods of one service. There is no default role, so none is open by oversight.
+class ServiceBuilder {
+ public:
+  ServiceBuilder(Methods& methods, std::string service,
+                 wire::ShortLists short_lists = wire::ShortLists::kRefuse)
+      : methods_(methods), service_(std::move(service)), short_lists_(short_lists) {}
+
+  // A method with one request and one reply, which `handle` writes.
+  template <typename Request>
+  void Unary(std::string name, Role role, Lane lane,
+             absl::Status (*handle)(Call&, const Request&, wire::MessageWriter&)) {
+    methods_.push_back({service_, std::move(name), role, lane, [handle, lists = short_lists_] {
+                          return std::make_unique<UnaryHandler<Request>>(handle, lists);
+                        }});
+  }
+
+  // A method that takes several turns.
+  template <typename HandlerType>
+  void Stepped(std::string name, Role role, Lane lane) {
+    methods_.push_back(
+        {service_, std::move(name), role, lane, [] { return std::make_unique<HandlerType>(); }});
+  }
+
+ private:
+  template <typename Request>
+  class UnaryHandler final : public Handler {
+   public:
+    using Function = absl::Status (*)(Call&, const Request&, wire::MessageWriter&);
+
+    UnaryHandler(Function handle, wire::ShortLists short_lists)
+        : handle_(handle), short_lists_(short_lists) {}
+
+    absl::StatusOr<Turn> OnRequest(Call& call) override {
+      ASSIGN_OR_RETURN(const Request* request, call.Parse<Request>(short_lists_));
+      wire::MessageWriter reply;
+      RETURN_IF_ERROR(handle_(call, *request, reply));
+      return Turn{std::move(reply), Turn::Then::kFinish};
+    }
+
+   private:
+    const Function handle_;
+    const wire::ShortLists short_lists_;
+  };
+
+  Methods& methods_;
+  const std::string service_;
+  const wire::ShortLists short_lists_;
+};
+
+}  // namespace tensorops::server

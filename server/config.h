@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <string>
+
+#include "core/base/bytes.h"
+
+namespace tensorops::server {
+
+// Each role may do all that the ones before it may.
+enum class Role { kNone, kReadOnly, kReadWrite };
+
+using Seconds = std::chrono::duration<double>;
+
+struct TlsFiles {
+  std::string certificate;
+  std::string key;
+  std::string client_ca;
+};
+
+// One member for each flag. docs/configuration.md describes them.
+struct Config {
+  std::string listen = "127.0.0.1:50051";
+  std::string metrics_listen = "127.0.0.1:9464";
+  std::string address_file;
+  std::string store = "dir:tensorops-data";
+  bool sync_writes = true;
+  size_t threads = 1;
+  std::string device = "cpu";
+
+  size_t max_message_bytes = 256 * kMiB;
+  size_t max_inflight_bytes = 1025 * kMiB;
+  size_t max_inflight_calls = 1024;
+  size_t max_bulk_calls = 16;
+  size_t max_map_bytes = 1024 * kMiB;
+  size_t max_maps = 1024;
+
+  Seconds stall_timeout{60};
+  Seconds max_connection_age{300};
+  Seconds drain_delay{5};
+  Seconds drain_timeout{20};
+
+  TlsFiles tls;
+  std::string tokens;
+  Role client_cert_role = Role::kReadOnly;
+  bool allow_anonymous = false;
+
+  std::string log_format = "text";
+  std::string log_level = "info";
+};
+
+}  // namespace tensorops::server

@@ -1,0 +1,162 @@
+#include "server/flags.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_replace.h>
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <cstdlib>
+#include <sstream>
+#include <vector>
+
+#include "core/runtime/machine.h"
+#include "server/text_file.h"
+
+namespace tensorops::server {
+namespace {
+
+class ConfigFormat final : public CLI::ConfigTOML {
+ public:
+  std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
+    std::istringstream text(ReadText(file));
+    std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(text);
+    for (CLI::ConfigItem& item : items) std::replace(item.name.begin(), item.name.end(), '_', '-');
+    return items;
+  }
+};
+
+CLI::Option* AddBytes(CLI::App& app, const std::string& name, size_t& bytes, size_t most,
+                      const std::string& help) {
+  return app.add_option(name, bytes, help)
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(kKiB, most).description(""))
+      ->type_name("BYTES");
+}
+
+void AddCount(CLI::App& app, const std::string& name, size_t& count, size_t most,
+              const std::string& help) {
+  app.add_option(name, count, help)
+      ->check(CLI::Range(size_t{1}, most).description(""))
+      ->type_name("N");
+}
+
+void AddSeconds(CLI::App& app, const std::string& name, Seconds& seconds, double least,
+                const std::string& help) {
+  const auto store = [&seconds](double count) { seconds = Seconds(count); };
+  app.add_option_function<double>(name, store, help)
+      ->check(CLI::Range(least, 1e6).description(""))
+      ->type_name("SECONDS")
+      ->default_str(CLI::detail::to_string(seconds.count()));
+}
+
+void AddServingFlags(CLI::App& app, Config& config) {
+  app.option_defaults()->group("Serving");
+  app.add_option("--listen", config.listen, "gRPC address: HOST:PORT or unix:PATH");
+  app.add_option("--metrics-listen", config.metrics_listen, "Prometheus address: IP:PORT, or off");
+  app.add_option("--address-file", config.address_file,
+                 "Write the bound addresses here when ready");
+  app.add_option("--store", config.store, "Where maps are kept: dir:PATH or memory");
+  app.add_option("--sync-writes", config.sync_writes, "Make each write survive power loss")
+      ->default_str("true");
+  AddCount(app, "--threads", config.threads, 1024, "Compute threads");
+  app.add_option("--device", config.device, "Where kernels run")
+      ->check(CLI::IsMember({"cpu", "cuda", "auto"}));
+  AddSeconds(app, "--max-connection-age", config.max_connection_age, 1,
+             "Ask clients to reconnect after this long");
+  AddSeconds(app, "--drain-delay", config.drain_delay, 0, "Keep serving this long after SIGTERM");
+  AddSeconds(app, "--drain-timeout", config.drain_timeout, 0,
+             "Then wait this long for calls in flight");
+  app.add_option("--log-format", config.log_format)->check(CLI::IsMember({"text", "json"}));
+  app.add_option("--log-level", config.log_level)
+      ->check(CLI::IsMember({"debug", "info", "warn", "error"}));
+}
+
+void AddLimitFlags(CLI::App& app, Config& config) {
+  constexpr size_t kVast = size_t{1} << 60;
+  app.option_defaults()->group("Limits (sizes take units, such as 64MiB or 2GB)");
+  AddBytes(app, "--max-message-bytes", config.max_message_bytes, 1024 * kMiB,
+           "Of a request, its decoded tensors and its reply, each");
+  AddBytes(app, "--max-inflight-bytes", config.max_inflight_bytes, kVast,
+           "Of all calls in flight; by default, room for one call of the largest size")
+      ->default_str("");
+  AddCount(app, "--max-inflight-calls", config.max_inflight_calls, 1'000'000, "Calls in flight");
+  AddCount(app, "--max-bulk-calls", config.max_bulk_calls, 1024,
+           "Imports, exports and copies in flight");
+  AddBytes(app, "--max-map-bytes", config.max_map_bytes, kVast, "Of all maps and imports");
+  AddCount(app, "--max-maps", config.max_maps, 100'000, "Maps");
+  AddSeconds(app, "--stall-timeout", config.stall_timeout, 0.1,
+             "Cancel a call whose client takes this long to send or take a message");
+}
+
+void AddAccessFlags(CLI::App& app, Config& config) {
+  app.option_defaults()->group("Access");
+  CLI::Option* const certificate =
+      app.add_option("--tls-cert", config.tls.certificate, "PEM certificate chain; turns on TLS");
+  CLI::Option* const key = app.add_option("--tls-key", config.tls.key, "Its PEM private key");
+  certificate->needs(key);
+  key->needs(certificate);
+  app.add_option("--tls-client-ca", config.tls.client_ca,
+                 "Require client certificates from this CA")
+      ->needs(certificate);
+  const auto store_role = [&config](const std::string& role) {
+    config.client_cert_role = role == "read-write" ? Role::kReadWrite : Role::kReadOnly;
+  };
+  app.add_option_function<std::string>("--client-cert-role", store_role,
+                                       "The role of a client certificate without a token")
+      ->check(CLI::IsMember({"read-only", "read-write"}))
+      ->default_str("read-only");
+  app.add_option("--tokens", config.tokens, "File of bearer tokens: ROLE TOKEN on each line");
+  app.add_flag("--allow-anonymous", config.allow_anonymous,
+               "Listen beyond loopback with neither tokens nor client certificates");
+}
+
+// CLI11's own support ranks the environment below the config file, and drops a bad value silently.
+// So variables go in as flags, ahead of the real ones. It takes its arguments last first.
+std::vector<std::string> ReversedArguments(const CLI::App& app, int argc, const char* const* argv) {
+  std::vector<std::string> arguments(std::make_reverse_iterator(argv + argc),
+                                     std::make_reverse_iterator(argv + 1));
+  for (const CLI::Option* option : app.get_options()) {
+    const std::string& flag = option->get_lnames().front();
+    const std::string variable =
+        "TENSOROPS_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag, {{"-", "_"}}));
+    const char* const value = std::getenv(variable.c_str());
+    if (value == nullptr || *value == '\0' || flag == "help" || flag == "version") continue;
+    arguments.push_back(absl::StrCat("--", flag, "=", value));
+  }
+  return arguments;
+}
+
+}  // namespace
+
+std::variant<Config, int> ParseFlags(int argc, const char* const* argv) {
+  Config config;
+  config.threads = UsableCpus();
+  config.max_map_bytes = UsableMemoryBytes() / 2;
+
+  CLI::App app("Serves Bucketize, StatelessShuffle, the dedup ops and tensor maps over gRPC.",
+               "tensorops-server");
+  app.footer(
+      "Each flag is also an environment variable (TENSOROPS_LISTEN) and a key in the config file\n"
+      "(listen = \"127.0.0.1:50051\"). A flag beats a variable, which beats the file.");
+  app.set_version_flag("--version", TENSOROPS_VERSION);
+  app.option_defaults()->always_capture_default()->take_last();
+  app.set_config("--config", "", "TOML file of settings");
+  app.config_formatter(std::make_shared<ConfigFormat>());
+  app.allow_config_extras(CLI::config_extras_mode::error);
+  AddServingFlags(app, config);
+  AddLimitFlags(app, config);
+  AddAccessFlags(app, config);
+  try {
+    app.parse(ReversedArguments(app, argc, argv));
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (app.count("--max-inflight-bytes") == 0) {
+    // A call is charged for its parsed request, its tensors, its results and its encoded reply.
+    config.max_inflight_bytes = std::max(4 * config.max_message_bytes + kMiB, 64 * kMiB);
+  }
+  return config;
+}
+
+}  // namespace tensorops::server

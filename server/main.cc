@@ -1,0 +1,165 @@
+#include <absl/cleanup/cleanup.h>
+#include <malloc.h>
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+#include <cstdio>
+#include <fstream>
+#include <future>
+
+#include "core/base/memory.h"
+#include "core/cpu/target.h"
+#include "core/maps/disk/disk_journal.h"
+#include "core/maps/local_store.h"
+#include "server/flags.h"
+#include "server/logging.h"
+#include "server/transport/metrics_endpoint.h"
+#include "server/transport/rpc_server.h"
+#include "wire/grpc_bridge.h"
+
+namespace tensorops::server {
+namespace {
+
+// Blocks the signals in all threads, so that the main one can take them at its own pace.
+class StopSignals {
+ public:
+  StopSignals() {
+    sigemptyset(&signals_);
+    sigaddset(&signals_, SIGTERM);
+    sigaddset(&signals_, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+    // A closed socket, a closed terminal or a file-size limit must not end the process.
+    for (const int ignored : {SIGPIPE, SIGHUP, SIGXFSZ}) std::signal(ignored, SIG_IGN);
+  }
+
+  // The signal that arrived within `timeout`, or zero.
+  int Await(Seconds timeout) const {
+    const timespec limit = absl::ToTimespec(absl::Seconds(timeout.count()));
+    return std::max(0, sigtimedwait(&signals_, nullptr, &limit));
+  }
+
+ private:
+  sigset_t signals_{};
+};
+
+// A store whose directory has been claimed, but whose maps are not yet loaded.
+struct ClaimedStore {
+  LocalStoreOptions options;
+  std::unique_ptr<Journal> journal;
+};
+
+absl::StatusOr<ClaimedStore> ClaimStore(const Config& config) {
+  ClaimedStore store{{.max_bytes = config.max_map_bytes, .max_maps = config.max_maps}, NoJournal()};
+  if (config.store == "memory") return store;
+  constexpr std::string_view kDirectory = "dir:";
+  if (!config.store.starts_with(kDirectory) || config.store == kDirectory) {
+    // The rest of an address could hold a password.
+    return InvalidArgument("--store starts with {}, but needs to be dir:PATH or memory",
+                           Quoted(config.store.substr(0, config.store.find(':'))));
+  }
+  ASSIGN_OR_RETURN(store.journal, OpenDiskJournal({.path = config.store.substr(kDirectory.size()),
+                                                   .sync_writes = config.sync_writes}));
+  store.options.fold_slack_bytes = 16 * kMiB;
+  return store;
+}
+
+// Loads on another thread, so that a signal can end a long start-up. That gives CANCELLED.
+absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store,
+                                                    const StopSignals& signals) {
+  Cancellation cancellation;
+  auto loading = std::async(std::launch::async, [&] {
+    return OpenLocalStore(store.options, std::move(store.journal), cancellation);
+  });
+  while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+    if (signals.Await(Seconds(0)) != 0) cancellation.Cancel();
+  }
+  absl::StatusOr<std::unique_ptr<MapStore>> loaded = loading.get();
+  RETURN_IF_ERROR(cancellation.Check());
+  return loaded;
+}
+
+// Whoever waits for the file never sees half of it.
+absl::Status WriteAddressFile(const std::string& path, const std::string& text) {
+  if (path.empty()) return absl::OkStatus();
+  const std::string partial = path + ".partial";
+  if ((std::ofstream(partial) << text << std::flush) &&
+      std::rename(partial.c_str(), path.c_str()) == 0) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("cannot write --address-file {}", path);
+}
+
+// Gives the signal that ended it.
+int KeepHouse(const StopSignals& signals, AccessControl& access, Dispatcher& dispatcher) {
+  constexpr int kIdleSecondsBeforeTrim = 2;
+  for (int idle_seconds = 0;;) {
+    if (const int signal = signals.Await(Seconds(1))) return signal;
+    access.Reload();
+    idle_seconds = dispatcher.TakeIdle() ? std::min(idle_seconds, kIdleSecondsBeforeTrim) + 1 : 0;
+    if (idle_seconds == kIdleSecondsBeforeTrim) {
+      ReleaseCachedBuffers();
+      malloc_trim(0);
+    }
+  }
+}
+
+absl::Status Run(const Config& config, const StopSignals& signals) {
+  if (config.device == "cuda") {
+    return InvalidArgument(
+        "--device cuda needs CUDA kernels, and this build has none; use cpu or auto");
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<AccessControl> access, AccessControl::Create(config));
+  Backend backend(config);
+  Metrics metrics(backend);
+  Dispatcher dispatcher(backend, *access, metrics);
+  ASSIGN_OR_RETURN(ClaimedStore claimed, ClaimStore(config));
+  std::unique_ptr<MetricsEndpoint> endpoint;
+  if (config.metrics_listen != "off") {
+    ASSIGN_OR_RETURN(endpoint, MetricsEndpoint::Start(config.metrics_listen, metrics));
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> server, RpcServer::Start(dispatcher));
+  // However this function ends, health watches must end before the server waits for its calls.
+  const absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
+
+  ASSIGN_OR_RETURN(std::unique_ptr<MapStore> store, LoadStore(std::move(claimed), signals));
+  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store->List());
+  backend.SetStore(std::move(store));
+  backend.phase = Backend::Phase::kServing;
+  const std::string metrics_address = endpoint ? endpoint->address() : "off";
+  spdlog::info("tensorops {} serves on {}, metrics on {}; {} threads, {}; {} maps in {}",
+               TENSOROPS_VERSION, server->address(), metrics_address, config.threads,
+               cpu::SimdTargetName(), maps.size(), config.store);
+  RETURN_IF_ERROR(
+      WriteAddressFile(config.address_file,
+                       fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address)));
+
+  const int signal = KeepHouse(signals, *access, dispatcher);
+  backend.phase = Backend::Phase::kDraining;
+  // Ctrl-C comes from a person, for whom no balancer has to be given time.
+  if (signal == SIGTERM) {
+    spdlog::info("unready; serving for {} s more", config.drain_delay.count());
+    signals.Await(config.drain_delay);
+  }
+  spdlog::info("finishing the calls in flight");
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace tensorops::server
+
+int main(int argc, char** argv) {
+  namespace server = tensorops::server;
+  tensorops::wire::TuneProcessForGrpc();
+  const std::variant<server::Config, int> flags = server::ParseFlags(argc, argv);
+  if (const int* exit_status = std::get_if<int>(&flags)) return *exit_status;
+  const auto& config = std::get<server::Config>(flags);
+  server::ConfigureLogging(config);
+
+  const absl::Status status = server::Run(config, server::StopSignals());
+  if (status.ok() || absl::IsCancelled(status)) {
+    spdlog::info("stopped");
+    return 0;
+  }
+  spdlog::error("cannot start: {}", tensorops::MessageOf(status));
+  return 1;
+}

@@ -1,0 +1,182 @@
+#include "server/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <map>
+#include <vector>
+
+namespace tensorops::server {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Family;
+using prometheus::Gauge;
+using prometheus::Histogram;
+using prometheus::MetricFamily;
+using prometheus::MetricType;
+
+// The same on every server, so that a fleet's histograms add up.
+Histogram::BucketBoundaries LatencyBuckets() {
+  return {10e-6, 25e-6, 50e-6, 100e-6, 150e-6, 250e-6, 500e-6, 750e-6, 1e-3, 2.5e-3, 5e-3,
+          10e-3, 25e-3, 50e-3, 0.1,    0.25,   0.5,    1,      2.5,    10,   60};
+}
+
+struct CallFamilies {
+  prometheus::Registry registry;
+
+  template <typename Builder>
+  auto Add(Builder builder, const std::string& name, const std::string& help)
+      -> decltype(builder.Register(registry)) {
+    return builder.Name("tensorops_" + name).Help(help).Register(registry);
+  }
+
+  Family<Counter>& calls =
+      Add(prometheus::BuildCounter(), "calls_total", "Finished calls, by gRPC status.");
+  Family<Counter>& failures =
+      Add(prometheus::BuildCounter(), "failures_total", "Failed calls that have a reason.");
+  Family<Gauge>& in_flight =
+      Add(prometheus::BuildGauge(), "calls_in_flight", "Calls that have begun and not ended.");
+  Family<Counter>& received =
+      Add(prometheus::BuildCounter(), "received_bytes_total", "Bytes of request messages.");
+  Family<Counter>& sent =
+      Add(prometheus::BuildCounter(), "sent_bytes_total", "Bytes of reply messages.");
+  Family<Histogram>& total = Add(prometheus::BuildHistogram(), "call_seconds",
+                                 "Time from a call's arrival to its end, failures included.");
+  Family<Histogram>& queue =
+      Add(prometheus::BuildHistogram(), "queue_seconds", "Time that a call waited for a thread.");
+  Family<Histogram>& compute = Add(prometheus::BuildHistogram(), "compute_seconds",
+                                   "Time that a call spent in decoding, its op and encoding.");
+};
+
+// Looks up its series once, so that a successful call hashes no labels.
+class MethodSeries final : public MethodMetrics {
+ public:
+  MethodSeries(CallFamilies& families, const std::string& method)
+      : families_(families),
+        method_(method),
+        ok_(families.calls.Add({{"method", method}, {"status", "OK"}})),
+        in_flight_(families.in_flight.Add({{"method", method}})),
+        received_(families.received.Add({{"method", method}})),
+        sent_(families.sent.Add({{"method", method}})),
+        total_(families.total.Add({{"method", method}}, LatencyBuckets())),
+        queue_(families.queue.Add({{"method", method}}, LatencyBuckets())),
+        compute_(families.compute.Add({{"method", method}}, LatencyBuckets())) {}
+
+  void Begin() override { in_flight_.Increment(); }
+
+  void End(const CallRecord& record) override {
+    received_.Increment(static_cast<double>(record.received_bytes));
+    sent_.Increment(static_cast<double>(record.sent_bytes));
+    total_.Observe(Seconds(record.total).count());
+    queue_.Observe(Seconds(record.queue).count());
+    compute_.Observe(Seconds(record.compute).count());
+    if (record.status.ok()) {
+      ok_.Increment();
+    } else {
+      CountFailure(record.status);
+    }
+    in_flight_.Decrement();
+  }
+
+ private:
+  void CountFailure(const absl::Status& status) {
+    families_.calls.Add({{"method", method_}, {"status", absl::StatusCodeToString(status.code())}})
+        .Increment();
+    const std::string reason(ReasonName(ReasonOf(status)));
+    if (!reason.empty())
+      families_.failures.Add({{"method", method_}, {"reason", reason}}).Increment();
+  }
+
+  CallFamilies& families_;
+  const std::string method_;
+  Counter& ok_;
+  Gauge& in_flight_;
+  Counter& received_;
+  Counter& sent_;
+  Histogram& total_;
+  Histogram& queue_;
+  Histogram& compute_;
+};
+
+MetricFamily NewFamily(const std::string& name, MetricType type, const std::string& help) {
+  return {.name = "tensorops_" + name, .help = help, .type = type, .metric = {}};
+}
+
+template <typename Number>
+void AddSample(MetricFamily& family, Number value,
+               std::vector<prometheus::ClientMetric::Label> labels = {}) {
+  prometheus::ClientMetric& sample = family.metric.emplace_back();
+  sample.label = std::move(labels);
+  sample.counter.value = sample.gauge.value = static_cast<double>(value);
+}
+
+size_t ResidentBytes() {
+  size_t total_pages = 0;
+  size_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> total_pages >> resident_pages;
+  return resident_pages * static_cast<size_t>(getpagesize());
+}
+
+void CollectServer(const Backend& backend, std::vector<MetricFamily>& families) {
+  const auto gauge = [&](const std::string& name, const std::string& help, size_t value) {
+    AddSample(families.emplace_back(NewFamily(name, MetricType::Gauge, help)), value);
+  };
+  const absl::StatusOr<MapStore*> store = backend.store();
+  gauge("ready", "1 while health says SERVING.", backend.phase == Backend::Phase::kServing);
+  gauge("resident_bytes", "The process's resident memory.", ResidentBytes());
+  gauge("inflight_bytes", "Memory that calls in flight hold.", backend.inflight_bytes.used());
+  gauge("inflight_limit_bytes", "--max-inflight-bytes.", backend.inflight_bytes.limit());
+  gauge("store_bytes", "Memory of maps and imports.", store.ok() ? (*store)->bytes_in_use() : 0);
+  gauge("store_limit_bytes", "--max-map-bytes.", backend.config.max_map_bytes);
+}
+
+// Reads the store at each scrape, so that a map's series come and go with it.
+void CollectMaps(Backend& backend, std::vector<MetricFamily>& families) {
+  const absl::StatusOr<MapStore*> store = backend.store();
+  if (!store.ok()) return;
+  const absl::StatusOr<std::vector<MapInfo>> maps = (*store)->List();
+  if (!maps.ok()) return;
+  MetricFamily rows = NewFamily("map_rows", MetricType::Gauge, "Entries in the map.");
+  MetricFamily bytes = NewFamily("map_bytes", MetricType::Gauge, "Its memory, index included.");
+  MetricFamily hits = NewFamily("map_hits_total", MetricType::Counter, "Keys that lookups found.");
+  MetricFamily misses =
+      NewFamily("map_misses_total", MetricType::Counter, "Keys that they did not.");
+  for (const MapInfo& map : *maps) {
+    const LookupCounts counts = backend.map_counters.Get(map.name);
+    AddSample(rows, map.size, {{"map", map.name}});
+    AddSample(bytes, map.bytes, {{"map", map.name}});
+    AddSample(hits, counts.hits, {{"map", map.name}});
+    AddSample(misses, counts.misses, {{"map", map.name}});
+  }
+  families.insert(families.end(), {rows, bytes, hits, misses});
+}
+
+}  // namespace
+
+struct Metrics::State {
+  CallFamilies families;
+  std::map<std::string, MethodSeries> methods;
+};
+
+Metrics::Metrics(Backend& backend) : backend_(backend), state_(std::make_unique<State>()) {}
+
+Metrics::~Metrics() = default;
+
+MethodMetrics& Metrics::ForMethod(const std::string& name) {
+  return state_->methods.try_emplace(name, state_->families, name).first->second;
+}
+
+std::string Metrics::Render() const {
+  std::vector<MetricFamily> families = state_->families.registry.Collect();
+  CollectServer(backend_, families);
+  CollectMaps(backend_, families);
+  return prometheus::TextSerializer().Serialize(families);
+}
+
+}  // namespace tensorops::server

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "server/calls/call.h"
+#include "wire/map_messages.h"
+
+// What the handlers of MapService share.
+namespace tensorops::server {
+
+constexpr char kMapService[] = "tensorops.v1.MapService";
+
+inline absl::StatusOr<std::shared_ptr<Map>> OpenMap(Call& call, std::string_view name) {
+  ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
+  return store->Open(name);
+}
+
+inline absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(Call& call,
+                                                              const ImportHeader& header) {
+  ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
+  return store->BeginImport(header);
+}
+
+// From a message with the fields `keys` and `values`.
+template <typename Message>
+absl::StatusOr<MapEntries> DecodeEntries(Call& call, const Message& message) {
+  MapEntries entries;
+  ASSIGN_OR_RETURN(entries.keys, call.decoder().Decode("keys", message.keys()));
+  ASSIGN_OR_RETURN(entries.values, call.decoder().Decode("values", message.values()));
+  return entries;
+}
+
+// A response whose one field is `info`.
+template <typename Response>
+wire::MessageWriter InfoReply(const MapInfo& info) {
+  Response response;
+  *response.mutable_info() = wire::EncodeMapInfo(info);
+  return wire::MessageWriter(response);
+}
+
+}  // namespace tensorops::server

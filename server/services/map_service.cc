@@ -1,0 +1,222 @@
+#include <spdlog/spdlog.h>
+
+#include <vector>
+
+#include "core/maps/map_ops.h"
+#include "server/calls/registration.h"
+#include "server/services/map_requests.h"
+#include "server/services/services.h"
+
+namespace tensorops::server {
+namespace {
+
+using wire::MessageWriter;
+
+// The map and the key that a single-key request names.
+struct KeyInMap {
+  std::shared_ptr<Map> map;
+  Tensor key;
+};
+
+template <typename Request>
+absl::StatusOr<KeyInMap> OpenKey(Call& call, const Request& request) {
+  KeyInMap target;
+  ASSIGN_OR_RETURN(target.map, OpenMap(call, request.map_name()));
+  ASSIGN_OR_RETURN(target.key, call.decoder().Decode("key", request.key()));
+  return target;
+}
+
+// Runs a lookup to its end, and then counts its keys, unless it is going to be run again.
+absl::Status Counted(Call& call, std::string_view map_name,
+                     absl::FunctionRef<absl::Status(LookupCounts&)> lookup) {
+  LookupCounts counts;
+  absl::Status status = lookup(counts);
+  if (counts.hits + counts.misses != 0 && !call.will_run_again()) {
+    call.backend().map_counters.Add(map_name, counts);
+  }
+  return status;
+}
+
+absl::Status ForgetVanishedNames(Call& call, const MapStore& store) {
+  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store.List());
+  call.backend().map_counters.Retain(maps);
+  return absl::OkStatus();
+}
+
+// For the calls whose subject is the map itself, and not a key in it.
+absl::Status AbsentMapIsNotFound(const absl::Status& status) {
+  if (ReasonOf(status) != Reason::kMapAbsent) return status;
+  return MakeStatus(absl::StatusCode::kNotFound, Reason::kMapAbsent, MessageOf(status));
+}
+
+absl::Status HandleCreate(Call& call, const v1::EmptyTensorMapRequest& request,
+                          MessageWriter& reply) {
+  ImportHeader header{request.map_name()};
+  ASSIGN_OR_RETURN(header.spec, wire::DecodeSpecField(request));
+  ASSIGN_OR_RETURN(const std::unique_ptr<MapImport> import, BeginImport(call, header));
+  ASSIGN_OR_RETURN(const MapInfo info, import->Commit());
+  spdlog::info("created map {}", info.name);
+  reply = InfoReply<v1::EmptyTensorMapResponse>(info);
+  return absl::OkStatus();
+}
+
+absl::Status HandleInsert(Call& call, const v1::TensorMapInsertRequest& request, MessageWriter&) {
+  ASSIGN_OR_RETURN(const KeyInMap target, OpenKey(call, request));
+  ASSIGN_OR_RETURN(const Tensor value, call.decoder().Decode("value", request.value()));
+  return InsertOne(call.context(), *target.map, {target.key, value});
+}
+
+absl::Status HandleLookup(Call& call, const v1::TensorMapLookupRequest& request,
+                          MessageWriter& reply) {
+  ASSIGN_OR_RETURN(const KeyInMap target, OpenKey(call, request));
+  ASSIGN_OR_RETURN(const auto dtype,
+                   wire::DecodeOptionalDType("value_dtype", request.value_dtype()));
+  return Counted(call, request.map_name(), [&](LookupCounts& counts) {
+    ASSIGN_OR_RETURN(const Tensor value,
+                     LookupOne(call.context(), *target.map, target.key, dtype, counts));
+    return call.Encode(reply, v1::TensorMapLookupResponse::kValueFieldNumber, value);
+  });
+}
+
+absl::Status HandleErase(Call& call, const v1::TensorMapEraseRequest& request, MessageWriter&) {
+  ASSIGN_OR_RETURN(const KeyInMap target, OpenKey(call, request));
+  return EraseOne(call.context(), *target.map, target.key);
+}
+
+absl::Status HandleHasKey(Call& call, const v1::TensorMapHasKeyRequest& request,
+                          MessageWriter& reply) {
+  ASSIGN_OR_RETURN(const KeyInMap target, OpenKey(call, request));
+  ASSIGN_OR_RETURN(const bool found, HasKey(call.context(), *target.map, target.key));
+  v1::TensorMapHasKeyResponse response;
+  response.set_has_key(found);
+  reply.AddFields(response);
+  return absl::OkStatus();
+}
+
+absl::Status HandleSize(Call& call, const v1::TensorMapSizeRequest& request, MessageWriter& reply) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
+  ASSIGN_OR_RETURN(const MapInfo info, map->Describe());
+  v1::TensorMapSizeResponse response;
+  response.set_size(info.size);
+  reply.AddFields(response);
+  return absl::OkStatus();
+}
+
+absl::Status HandleStackKeys(Call& call, const v1::TensorMapStackKeysRequest& request,
+                             MessageWriter& reply) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
+  ASSIGN_OR_RETURN(const auto dtype, wire::DecodeOptionalDType("key_dtype", request.key_dtype()));
+  ASSIGN_OR_RETURN(const Tensor keys, StackKeys(call.context(), *map, dtype));
+  return call.Encode(reply, v1::TensorMapStackKeysResponse::kKeysFieldNumber, keys);
+}
+
+absl::Status HandleBatchInsert(Call& call, const v1::BatchInsertRequest& request, MessageWriter&) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
+  ASSIGN_OR_RETURN(const MapEntries entries, DecodeEntries(call, request));
+  return BatchInsert(call.context(), *map, entries);
+}
+
+absl::Status HandleBatchLookup(Call& call, const v1::BatchLookupRequest& request,
+                               MessageWriter& reply) {
+  if (request.combiner() != v1::COMBINER_UNSPECIFIED || request.has_row_splits() ||
+      request.has_skip_key()) {
+    return absl::UnimplementedError(
+        "this server does not pool: leave out combiner, row_splits and skip_key");
+  }
+  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
+  ASSIGN_OR_RETURN(const Tensor keys, call.decoder().Decode("keys", request.keys()));
+  std::optional<Tensor> fallback;
+  if (request.has_default_value()) {
+    ASSIGN_OR_RETURN(fallback, call.decoder().Decode("default_value", request.default_value()));
+  }
+  return Counted(call, request.map_name(), [&](LookupCounts& counts) {
+    using Response = v1::BatchLookupResponse;
+    ASSIGN_OR_RETURN(const LookupResult result,
+                     BatchLookup(call.context(), *map, keys, fallback, counts));
+    Response response;
+    response.set_map_id(result.map_id);
+    reply.AddFields(response);
+    RETURN_IF_ERROR(call.Encode(reply, Response::kFoundFieldNumber, result.found));
+    return call.Encode(reply, Response::kValuesFieldNumber, result.values);
+  });
+}
+
+absl::Status HandleBatchErase(Call& call, const v1::BatchEraseRequest& request,
+                              MessageWriter& reply) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
+  ASSIGN_OR_RETURN(const Tensor keys, call.decoder().Decode("keys", request.keys()));
+  ASSIGN_OR_RETURN(const size_t erased, BatchErase(call.context(), *map, keys));
+  v1::BatchEraseResponse response;
+  response.set_erased(static_cast<int64_t>(erased));
+  reply.AddFields(response);
+  return absl::OkStatus();
+}
+
+absl::Status HandleSwap(Call& call, const v1::SwapMapsRequest& request, MessageWriter&) {
+  ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
+  // Each pair needs a map of its own, so a longer list cannot succeed.
+  const size_t most = call.backend().config.max_maps;
+  if (static_cast<size_t>(request.pairs_size()) > most) {
+    return InvalidArgument("pairs has {} elements, but there are at most {} maps (--max-maps)",
+                           request.pairs_size(), most);
+  }
+  std::vector<SwapPair> pairs;
+  for (const auto& pair : request.pairs()) {
+    pairs.push_back({pair.first_name(), pair.second_name(), pair.expected_first_id()});
+  }
+  RETURN_IF_ERROR(store->Swap(pairs, request.allow_spec_change()));
+  for (const SwapPair& pair : pairs) {
+    spdlog::info("swapped maps {} and {}", pair.first_name, pair.second_name);
+  }
+  return ForgetVanishedNames(call, *store);
+}
+
+absl::Status HandleGet(Call& call, const v1::GetMapRequest& request, MessageWriter& reply) {
+  const absl::StatusOr<std::shared_ptr<Map>> map = OpenMap(call, request.map_name());
+  RETURN_IF_ERROR(AbsentMapIsNotFound(map.status()));
+  ASSIGN_OR_RETURN(MapInfo info, (*map)->Describe());
+  info.name = request.map_name();
+  reply = InfoReply<v1::GetMapResponse>(info);
+  return absl::OkStatus();
+}
+
+absl::Status HandleList(Call& call, const v1::ListMapsRequest&, MessageWriter& reply) {
+  ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
+  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store->List());
+  v1::ListMapsResponse response;
+  for (const MapInfo& info : maps) *response.add_maps() = wire::EncodeMapInfo(info);
+  reply.AddFields(response);
+  return absl::OkStatus();
+}
+
+absl::Status HandleDelete(Call& call, const v1::DeleteMapRequest& request, MessageWriter&) {
+  ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
+  RETURN_IF_ERROR(
+      AbsentMapIsNotFound(store->Delete(request.map_name(), request.expected_map_id())));
+  spdlog::info("deleted map {}", request.map_name());
+  return ForgetVanishedNames(call, *store);
+}
+
+}  // namespace
+
+void AddMapService(Methods& methods) {
+  ServiceBuilder service(methods, kMapService);
+  service.Unary("TensorMapLookup", Role::kReadOnly, Lane::kQuick, HandleLookup);
+  service.Unary("TensorMapHasKey", Role::kReadOnly, Lane::kQuick, HandleHasKey);
+  service.Unary("TensorMapSize", Role::kReadOnly, Lane::kQuick, HandleSize);
+  service.Unary("BatchLookup", Role::kReadOnly, Lane::kQuick, HandleBatchLookup);
+  service.Unary("GetMap", Role::kReadOnly, Lane::kQuick, HandleGet);
+  service.Unary("ListMaps", Role::kReadOnly, Lane::kCompute, HandleList);
+  // It waits for a write that is being applied.
+  service.Unary("TensorMapStackKeys", Role::kReadOnly, Lane::kStorage, HandleStackKeys);
+
+  service.Unary("EmptyTensorMap", Role::kReadWrite, Lane::kStorage, HandleCreate);
+  service.Unary("TensorMapInsert", Role::kReadWrite, Lane::kStorage, HandleInsert);
+  service.Unary("TensorMapErase", Role::kReadWrite, Lane::kStorage, HandleErase);
+  service.Unary("BatchInsert", Role::kReadWrite, Lane::kStorage, HandleBatchInsert);
+  service.Unary("BatchErase", Role::kReadWrite, Lane::kStorage, HandleBatchErase);
+  service.Unary("SwapMaps", Role::kReadWrite, Lane::kStorage, HandleSwap);
+  service.Unary("DeleteMap", Role::kReadWrite, Lane::kStorage, HandleDelete);
+}
+
+}  // namespace tensorops::server

@@ -1,0 +1,136 @@
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "core/maps/map_ops.h"
+#include "core/maps/map_rules.h"
+#include "server/calls/registration.h"
+#include "server/services/map_requests.h"
+#include "server/services/services.h"
+
+namespace tensorops::server {
+namespace {
+
+using Then = Turn::Then;
+
+absl::StatusOr<std::unique_ptr<MapCursor>> ScanMap(Call& call, std::string_view name) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, name));
+  return map->Scan();
+}
+
+template <typename Response>
+absl::StatusOr<Turn> Publish(MapImport& import) {
+  ASSIGN_OR_RETURN(const MapInfo info, import.Commit());
+  spdlog::info("published map {} with id {}: {} rows in {} bytes", info.name, info.map_id,
+               info.size, info.bytes);
+  return Turn{InfoReply<Response>(info), Then::kFinish};
+}
+
+class ImportHandler final : public Handler {
+ public:
+  absl::StatusOr<Turn> OnRequest(Call& call) override {
+    ASSIGN_OR_RETURN(const auto* request, call.Parse<v1::ImportMapRequest>());
+    if (request->part_case() == v1::ImportMapRequest::PART_NOT_SET ||
+        request->has_header() != (import_ == nullptr)) {
+      return InvalidArgument("an import needs one header, then entries, then one commit");
+    }
+    if (request->has_commit()) return Commit(request->commit().entry_count());
+    RETURN_IF_ERROR(request->has_header() ? Begin(call, request->header())
+                                          : Add(call, request->entries()));
+    return Turn{std::nullopt, Then::kRead};
+  }
+
+  absl::Status OnRequestsEnded() override {
+    return absl::AbortedError("the import ended without a commit message, so nothing was changed");
+  }
+
+ private:
+  absl::Status Begin(Call& call, const v1::ImportMapRequest::Header& header) {
+    ASSIGN_OR_RETURN(spec_, wire::DecodeSpecField(header));
+    ASSIGN_OR_RETURN(import_,
+                     BeginImport(call, {header.map_name(), spec_, header.replace(),
+                                        header.expected_map_id(), header.allow_spec_change()}));
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(Call& call, const v1::MapEntries& message) {
+    ASSIGN_OR_RETURN(const MapEntries entries, DecodeEntries(call, message));
+    ASSIGN_OR_RETURN(const Rows rows, EncodeEntries(spec_, entries, call.context().budget()));
+    received_ += static_cast<int64_t>(rows.keys.size());
+    return import_->Add(rows);
+  }
+
+  absl::StatusOr<Turn> Commit(int64_t entry_count) {
+    if (entry_count == received_) return Publish<v1::ImportMapResponse>(*import_);
+    return Error(absl::StatusCode::kAborted,
+                 "commit.entry_count is {}, but {} entries arrived, so nothing was changed",
+                 entry_count, received_);
+  }
+
+  std::optional<MapSpec> spec_;
+  std::unique_ptr<MapImport> import_;
+  int64_t received_ = 0;
+};
+
+class ExportHandler final : public Handler {
+ public:
+  absl::StatusOr<Turn> OnRequest(Call& call) override {
+    ASSIGN_OR_RETURN(const auto* request, call.Parse<v1::ExportMapRequest>());
+    ASSIGN_OR_RETURN(cursor_, ScanMap(call, request->map_name()));
+    MapInfo info = cursor_->info();
+    info.name = request->map_name();
+    return Turn{InfoReply<v1::ExportMapResponse>(info), Then::kContinue};
+  }
+
+  absl::StatusOr<Turn> OnContinue(Call& call) override {
+    call.WaiveLimits();
+    // Small enough to be imported again, even in typed fields, by a server with the same limit.
+    const size_t bytes = std::min(kMiB, call.backend().config.max_message_bytes / 16);
+    ASSIGN_OR_RETURN(const std::optional<MapEntries> entries,
+                     NextEntries(*cursor_, bytes, call.context().budget()));
+    if (!entries) return Turn{std::nullopt, Then::kFinish};
+    wire::MessageWriter part;
+    RETURN_IF_ERROR(call.Encode(part, v1::MapEntries::kKeysFieldNumber, entries->keys));
+    RETURN_IF_ERROR(call.Encode(part, v1::MapEntries::kValuesFieldNumber, entries->values));
+    wire::MessageWriter reply;
+    reply.AddMessage(v1::ExportMapResponse::kEntriesFieldNumber, std::move(part));
+    return Turn{std::move(reply), Then::kContinue};
+  }
+
+ private:
+  std::unique_ptr<MapCursor> cursor_;
+};
+
+class CopyHandler final : public Handler {
+ public:
+  absl::StatusOr<Turn> OnRequest(Call& call) override {
+    ASSIGN_OR_RETURN(const auto* request, call.Parse<v1::CopyMapRequest>());
+    RETURN_IF_ERROR(CheckMapName("source_name", request->source_name()));
+    RETURN_IF_ERROR(CheckMapName("target_name", request->target_name()));
+    ASSIGN_OR_RETURN(source_, ScanMap(call, request->source_name()));
+    ASSIGN_OR_RETURN(target_, BeginImport(call, {request->target_name(), source_->info().spec}));
+    return Turn{std::nullopt, Then::kContinue};
+  }
+
+  absl::StatusOr<Turn> OnContinue(Call&) override {
+    ASSIGN_OR_RETURN(const Rows rows, source_->Next(kMiB, MapCursor::Parts::kKeysAndValues));
+    if (rows.keys.size() == 0) return Publish<v1::CopyMapResponse>(*target_);
+    RETURN_IF_ERROR(target_->Add(rows));
+    return Turn{std::nullopt, Then::kContinue};
+  }
+
+ private:
+  std::unique_ptr<MapCursor> source_;
+  std::unique_ptr<MapImport> target_;
+};
+
+}  // namespace
+
+void AddMapTransfers(Methods& methods) {
+  ServiceBuilder service(methods, kMapService);
+  service.Stepped<ImportHandler>("ImportMap", Role::kReadWrite, Lane::kBulk);
+  service.Stepped<ExportHandler>("ExportMap", Role::kReadOnly, Lane::kBulk);
+  service.Stepped<CopyHandler>("CopyMap", Role::kReadWrite, Lane::kBulk);
+}
+
+}  // namespace tensorops::server

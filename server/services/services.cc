@@ -1,0 +1,17 @@
+#include "server/services/services.h"
+
+namespace tensorops::server {
+
+const Methods& AllMethods() {
+  static const Methods all = [] {
+    Methods methods;
+    AddOpService(methods);
+    AddMapService(methods);
+    AddMapTransfers(methods);
+    AddStatusServices(methods);
+    return methods;
+  }();
+  return all;
+}
+
+}  // namespace tensorops::server

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <string_view>
+
+#include "server/config.h"
+
+namespace tensorops::server {
+
+bool IsUnixAddress(std::string_view address);
+
+// The HOST of HOST:PORT, with its brackets if it has them. INVALID_ARGUMENT names `flag`.
+absl::StatusOr<std::string> HostOf(std::string_view flag, std::string_view address);
+
+// Refuses a gRPC address that would let other machines in unchecked, and a socket file on which
+// another server listens, which gRPC would silently take over.
+absl::Status CheckListenAddress(const Config& config);
+
+}  // namespace tensorops::server

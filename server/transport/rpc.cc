@@ -1,0 +1,229 @@
+#include "server/transport/rpc.h"
+
+#include <spdlog/spdlog.h>
+
+#include <utility>
+#include <vector>
+
+#include "wire/grpc_bridge.h"
+
+namespace tensorops::server {
+namespace {
+
+constexpr std::chrono::milliseconds kPauseLength(100);
+// gRPC clients refuse trailers past 8 KiB, and escaping can triple a message.
+constexpr size_t kMaxStatusMessageBytes = 1024;
+
+std::optional<std::string_view> Metadata(const grpc::ServerContext& context, const char* key) {
+  const auto entry = context.client_metadata().find(key);
+  if (entry == context.client_metadata().end()) return std::nullopt;
+  return std::string_view(entry->second.data(), entry->second.size());
+}
+
+absl::StatusOr<wire::Encoding> RequestedEncoding(const grpc::ServerContext& context) {
+  const std::optional<std::string_view> value = Metadata(context, wire::kEncodingMetadata);
+  if (!value) return wire::Encoding::kPacked;
+  if (value == "typed") return wire::Encoding::kTyped;
+  return InvalidArgument("the metadata {} is {}, but needs to be \"typed\" or absent",
+                         wire::kEncodingMetadata, Quoted(*value));
+}
+
+// Adds the time until its end to a total.
+class Stopwatch {
+ public:
+  explicit Stopwatch(std::chrono::nanoseconds& total) : total_(total) {}
+  ~Stopwatch() { total_ += Rpc::Clock::now() - start_; }
+
+ private:
+  std::chrono::nanoseconds& total_;
+  const Rpc::Clock::time_point start_ = Rpc::Clock::now();
+};
+
+}  // namespace
+
+// Awaits `begin(tag)`, and gives the operation's `ok`. Once `begin` has been called, another thread
+// may already be running the coroutine, so it works on a copy and nothing follows it.
+template <typename Begin>
+auto Rpc::Operation(Begin begin) {
+  struct Awaiter {
+    bool await_ready() const { return false; }
+    void await_suspend(std::coroutine_handle<> coroutine) const {
+      rpc.resumption_.coroutine = coroutine;
+      const Begin copy = begin;
+      copy(static_cast<Completion*>(&rpc.resumption_));
+    }
+    bool await_resume() const {
+      rpc.waiting_since_.store(Clock::time_point::max(), std::memory_order_relaxed);
+      return rpc.resumption_.ok;
+    }
+    Rpc& rpc;
+    Begin begin;
+  };
+  return Awaiter{*this, begin};
+}
+
+// An operation that a silent client could hold up for ever.
+template <typename Begin>
+auto Rpc::ClientOperation(Begin begin) {
+  waiting_since_.store(Clock::now(), std::memory_order_relaxed);
+  return Operation(begin);
+}
+
+auto Rpc::MoveTo(Lane lane) {
+  return Operation([this, lane](Completion* completion) {
+    dispatcher_.Schedule(lane, [completion] { completion->OnComplete(true); });
+  });
+}
+
+void Rpc::Start(grpc::AsyncGenericService& service, Events events) {
+  events_ = std::move(events);
+  context_.AsyncNotifyWhenDone(static_cast<Completion*>(&done_));
+  Serve(service);
+}
+
+Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
+  const bool arrived = co_await Operation(
+      [&](void* tag) { service.RequestCall(&context_, &stream_, &queue_, &queue_, tag); });
+  if (!arrived) {
+    std::exchange(events_.on_end, nullptr)();  // No done notice comes for a call that never began.
+    co_return;
+  }
+  events_.on_arrival();
+
+  absl::Status status = Admit();
+  grpc::ByteBuffer message;
+  for (Turn::Then next = Turn::Then::kRead; status.ok() && next != Turn::Then::kFinish;) {
+    const Lane lane = route_->method->lane;
+    call_->EndTurn();
+    if (next == Turn::Then::kRead) {
+      const bool read = co_await ClientOperation([&](void* tag) { stream_.Read(&message, tag); });
+      status = read ? Receive(message) : call_->EndRequests();
+      if (!read || !status.ok()) break;
+    } else if (next == Turn::Then::kPause) {
+      grpc::Alarm alarm;
+      const auto until = std::chrono::system_clock::now() + kPauseLength;
+      co_await Operation([&](void* tag) { alarm.Set(&queue_, until, tag); });
+    }
+
+    std::optional<absl::StatusOr<Turn>> turn;
+    if (lane == Lane::kQuick) {
+      const Stopwatch stopwatch(record_.compute);
+      turn = call_->TryQuickTurn();
+    }
+    if (!turn) {
+      status = dispatcher_.CheckQueue(lane, context_.deadline());
+      if (!status.ok()) break;
+      {
+        const Stopwatch stopwatch(record_.queue);
+        co_await MoveTo(lane);
+      }
+      const Stopwatch stopwatch(record_.compute);
+      turn = call_->TakeTurn();
+    }
+    status = turn->status();
+    if (!status.ok()) break;
+
+    next = (*turn)->then;
+    if (!(*turn)->reply) continue;
+    message = Outgoing(*std::move((*turn)->reply));
+    if (next == Turn::Then::kFinish) break;  // The last reply travels with the status.
+    const bool sent = co_await ClientOperation([&](void* tag) { stream_.Write(message, tag); });
+    message.Clear();
+    if (!sent) status = absl::CancelledError("the client has gone");
+  }
+
+  // Before the status, so that a client who hears of a failed import finds its room free.
+  if (call_ && route_->method->lane == Lane::kBulk) {
+    co_await MoveTo(Lane::kBulk);
+    call_->Close();
+  }
+  const grpc::Status outcome = Conclude(status);
+  co_await ClientOperation([&](void* tag) {
+    if (outcome.ok() && message.Valid()) {
+      stream_.WriteAndFinish(message, {}, outcome, tag);
+    } else {
+      stream_.Finish(outcome, tag);
+    }
+  });
+  Release();
+}
+
+absl::Status Rpc::Admit() {
+  arrival_ = Clock::now();
+  route_ = &dispatcher_.Find(context_.method());
+  route_->metrics->Begin();
+  if (route_->method == nullptr) {
+    return Error(absl::StatusCode::kUnimplemented, "there is no method {}",
+                 Quoted(context_.method()));
+  }
+  ASSIGN_OR_RETURN(Reservation place,
+                   dispatcher_.Admit(*route_->method, Metadata(context_, "authorization")));
+  ASSIGN_OR_RETURN(const wire::Encoding encoding, RequestedEncoding(context_));
+  place_.emplace(std::move(place));
+  call_.emplace(dispatcher_.backend(), *route_->method, encoding);
+  call_->cancellation().set_deadline(context_.deadline());
+  return absl::OkStatus();
+}
+
+absl::Status Rpc::Receive(grpc::ByteBuffer& message) {
+  const auto slices = std::make_shared<std::vector<grpc::Slice>>();
+  const grpc::Status dumped = message.Dump(slices.get());
+  message.Clear();
+  if (!dumped.ok()) return absl::InternalError(dumped.error_message());
+  RequestBytes request{.pieces = {}, .owner = slices};
+  for (const grpc::Slice& slice : *slices) {
+    request.pieces.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
+    request.size += slice.size();
+  }
+  record_.received_bytes += request.size;
+  return call_->Receive(std::move(request));
+}
+
+grpc::ByteBuffer Rpc::Outgoing(wire::MessageWriter reply) {
+  record_.sent_bytes += reply.size();
+  return wire::ToByteBuffer(std::move(reply));
+}
+
+grpc::Status Rpc::Conclude(const absl::Status& status) {
+  record_.status = status;
+  if (status.ok()) return {};
+  if (call_) call_->EndTurn();
+  place_.reset();
+  if (const std::string_view reason = ReasonName(ReasonOf(status)); !reason.empty()) {
+    context_.AddTrailingMetadata(wire::kReasonMetadata, std::string(reason));
+  }
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(MessageOf(status).substr(0, kMaxStatusMessageBytes))};
+}
+
+void Rpc::CancelIfStalled(Clock::time_point limit) {
+  if (waiting_since_.load(std::memory_order_relaxed) >= limit) return;
+  waiting_since_.store(Clock::time_point::max(), std::memory_order_relaxed);
+  spdlog::warn("cancelling {} from {}: its client has stalled (--stall-timeout)",
+               Quoted(context_.method()), context_.peer());
+  context_.TryCancel();
+}
+
+void Rpc::OnDone() {
+  if (call_ && context_.IsCancelled()) call_->cancellation().Cancel();
+  Release();
+}
+
+void Rpc::Release() {
+  if (--users_ != 0) return;
+  record_.total = Clock::now() - arrival_;
+  // What the client saw, which for a cancelled call is not what we tried to send.
+  if (call_ && context_.IsCancelled()) record_.status = call_->cancellation().Check();
+  route_->metrics->End(record_);
+
+  const bool our_fault = absl::IsInternal(record_.status) || absl::IsDataLoss(record_.status);
+  const auto level = our_fault ? spdlog::level::err : spdlog::level::debug;
+  if (spdlog::should_log(level)) {
+    spdlog::log(level, "{} from {} took {:.3f} ms: {} {}", Quoted(context_.method()),
+                context_.peer(), Seconds(record_.total).count() * 1e3,
+                absl::StatusCodeToString(record_.status.code()), MessageOf(record_.status));
+  }
+  std::exchange(events_.on_end, nullptr)();
+}
+
+}  // namespace tensorops::server

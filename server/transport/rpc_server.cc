@@ -1,0 +1,176 @@
+#include "server/transport/rpc_server.h"
+
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <climits>
+#include <list>
+#include <thread>
+
+#include "server/transport/address.h"
+#include "server/transport/rpc.h"
+#include "server/transport/tls.h"
+
+// Completion queues, not gRPC's callback API: that one hops between threads for each call, and its
+// pollers sleep for 100 ms after each idle second, which a quiet server's callers then wait out.
+namespace tensorops::server {
+namespace {
+
+using std::chrono::duration_cast;
+using std::chrono::milliseconds;
+
+// A thread that drives the calls of one completion queue.
+class Poller {
+ public:
+  Poller(Dispatcher& dispatcher, grpc::AsyncGenericService& service,
+         std::unique_ptr<grpc::ServerCompletionQueue> queue)
+      : dispatcher_(dispatcher), service_(service), queue_(std::move(queue)) {}
+
+  void Start() {
+    thread_ = std::thread([this] {
+      pthread_setname_np(pthread_self(), "rpc");
+      Run();
+    });
+  }
+
+  // The server must have been shut down, or never started.
+  ~Poller() {
+    if (thread_.joinable()) thread_.join();
+    queue_->Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_->Next(&tag, &ok);) {
+    }
+  }
+
+  // Lets the thread end once its calls have. Until the server's shutdown has returned it must go on
+  // polling, since that is what moves connections along.
+  void Stop() {
+    stopping_ = true;
+    wake_.Set(queue_.get(), std::chrono::system_clock::now(), nullptr);
+  }
+
+ private:
+  static constexpr int kWaitingRpcs = 16;
+  static constexpr milliseconds kStallCheckInterval{250};
+
+  void AwaitCall() {
+    const auto rpc = rpcs_.emplace(rpcs_.end(), dispatcher_, *queue_);
+    rpc->Start(service_, {.on_arrival = [this] { AwaitCall(); },
+                          .on_end = [this, rpc] { rpcs_.erase(rpc); }});
+  }
+
+  void Run() {
+    const auto stall_timeout =
+        duration_cast<Rpc::Clock::duration>(dispatcher_.backend().config.stall_timeout);
+    for (int i = 0; i < kWaitingRpcs; ++i) AwaitCall();
+    Rpc::Clock::time_point next_check = Rpc::Clock::now();
+    while (!stopping_ || !rpcs_.empty()) {
+      void* tag = nullptr;
+      bool ok = false;
+      const auto event =
+          queue_->AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kStallCheckInterval);
+      if (event == grpc::CompletionQueue::GOT_EVENT && tag != nullptr) {
+        static_cast<Completion*>(tag)->OnComplete(ok);
+      }
+      if (const Rpc::Clock::time_point now = Rpc::Clock::now(); now >= next_check) {
+        for (Rpc& rpc : rpcs_) rpc.CancelIfStalled(now - stall_timeout);
+        next_check = now + kStallCheckInterval;
+      }
+    }
+  }
+
+  Dispatcher& dispatcher_;
+  grpc::AsyncGenericService& service_;
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  // Those in flight, and those that wait for a call. For the thread alone.
+  std::list<Rpc> rpcs_;
+  std::atomic<bool> stopping_ = false;
+  grpc::Alarm wake_;
+  std::thread thread_;
+};
+
+void LimitMemory(const Config& config, grpc::ServerBuilder& builder) {
+  // A request somewhat over our limit still reaches us, and is told which limit that is.
+  builder.SetMaxReceiveMessageSize(
+      static_cast<int>(std::min<size_t>(INT_MAX, 2 * config.max_message_bytes)));
+  // gRPC buffers a whole message before it checks the size. Only a quota bounds that, and a
+  // compressed message would get past the quota.
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(
+      std::max(config.max_inflight_bytes, 2 * config.max_message_bytes + 32 * kMiB)));
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+}
+
+void ConfigureConnections(const Config& config, grpc::ServerBuilder& builder) {
+  // Otherwise a second server would silently share the port.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // Clients find new replicas when they reconnect. Calls in flight are left to finish.
+  builder.AddChannelArgument(
+      GRPC_ARG_MAX_CONNECTION_AGE_MS,
+      static_cast<int>(duration_cast<milliseconds>(config.max_connection_age).count()));
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+}
+
+class GrpcServer final : public RpcServer {
+ public:
+  explicit GrpcServer(const Config& config) : config_(config) {}
+
+  ~GrpcServer() override {
+    if (server_ == nullptr) return;
+    server_->Shutdown(std::chrono::system_clock::now() +
+                      duration_cast<milliseconds>(config_.drain_timeout));
+    for (Poller& poller : pollers_) poller.Stop();
+  }
+
+  absl::Status Listen(Dispatcher& dispatcher) {
+    RETURN_IF_ERROR(CheckListenAddress(config_));
+    ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(config_.tls));
+    grpc::ServerBuilder builder;
+    int port = 0;
+    builder.AddListeningPort(config_.listen, credentials, &port);
+    builder.RegisterAsyncGenericService(&service_);
+    LimitMemory(config_, builder);
+    ConfigureConnections(config_, builder);
+    for (size_t i = 0; i < config_.threads; ++i) {
+      pollers_.emplace_back(dispatcher, service_, builder.AddCompletionQueue());
+    }
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) {
+      return Error(absl::StatusCode::kUnavailable,
+                   "cannot listen on {}: the port is in use, or the address is not this machine's; "
+                   "choose another with --listen",
+                   config_.listen);
+    }
+    for (Poller& poller : pollers_) poller.Start();
+    address_ = IsUnixAddress(config_.listen)
+                   ? config_.listen
+                   : fmt::format("{}:{}", *HostOf("--listen", config_.listen), port);
+    return absl::OkStatus();
+  }
+
+  const std::string& address() const override { return address_; }
+
+ private:
+  const Config& config_;
+  std::string address_;
+  grpc::AsyncGenericService service_;
+  std::unique_ptr<grpc::Server> server_;
+  std::list<Poller> pollers_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Dispatcher& dispatcher) {
+  auto server = std::make_unique<GrpcServer>(dispatcher.backend().config);
+  RETURN_IF_ERROR(server->Listen(dispatcher));
+  return server;
+}
+
+}  // namespace tensorops::server
