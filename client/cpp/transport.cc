@@ -322,10 +322,15 @@ class BlockingStream final : public Stream {
     return Await() ? absl::OkStatus() : EndEarly();
   }
 
-  absl::Status Write(wire::MessageWriter message) override { return Send(std::move(message), {}); }
+  absl::Status Write(wire::MessageWriter message) override {
+    return !outcome_ && Send(std::move(message), {}) ? absl::OkStatus() : EndEarly();
+  }
 
   absl::Status WriteLast(wire::MessageWriter message) override {
-    return Send(std::move(message), grpc::WriteOptions().set_last_message());
+    if (outcome_) return EndEarly();
+    // This also fails if the server has already answered in full, so only reading can tell.
+    Send(std::move(message), grpc::WriteOptions().set_last_message());
+    return absl::OkStatus();
   }
 
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) override {
@@ -353,10 +358,9 @@ class BlockingStream final : public Stream {
   }
 
  private:
-  absl::Status Send(wire::MessageWriter message, grpc::WriteOptions options) {
-    if (outcome_) return EndEarly();
+  bool Send(wire::MessageWriter message, grpc::WriteOptions options) {
     call_->Write(wire::ToByteBuffer(std::move(message)), options, this);
-    return Await() ? absl::OkStatus() : EndEarly();
+    return Await();
   }
 
   bool Receive(grpc::ByteBuffer& bytes) {

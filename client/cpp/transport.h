@@ -36,7 +36,7 @@ class Stream {
   virtual ~Stream() = default;
 
   virtual absl::Status Write(wire::MessageWriter message) = 0;
-  // Also tells the server that nothing follows.
+  // Also tells the server that nothing follows. Whether it arrived shows in Read and End.
   virtual absl::Status WriteLast(wire::MessageWriter message) = 0;
   // False if the call has ended well, with no more messages.
   virtual absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) = 0;
