@@ -5,3 +5,16 @@ tensorops_test(client_test
 tensorops_test(cli_files_test SOURCES files_test.cc LIBRARIES tensorops_cli_io)
 target_compile_definitions(cli_files_test PRIVATE
   TENSOROPS_SEEDS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/seeds")
+
+add_executable(tensorops-quickstart ${PROJECT_SOURCE_DIR}/examples/quickstart.cc)
+target_link_libraries(tensorops-quickstart PRIVATE tensorops_client)
+
+tensorops_test(cli_command_test SOURCES command_test.cc LIBRARIES tensorops_test_server)
+target_compile_definitions(cli_command_test PRIVATE
+  TENSOROPS_BINARIES="$<TARGET_FILE_DIR:tensorops_cli>")
+add_dependencies(cli_command_test tensorops_cli tensorops-quickstart)
+
+foreach(reader csv inline json npy proto)
+  tensorops_fuzzer(cli_${reader}_fuzzer
+    SOURCES fuzz/${reader}_fuzzer.cc LIBRARIES tensorops_cli_io SEEDS fuzz/seeds/${reader})
+endforeach()

@@ -11,8 +11,8 @@
 #include "client/cli/io/tensor_files.h"
 #include "client/cli/io/text.h"
 #include "client/cli/io/type_names.h"
-#include "tests/client/scratch_directory.h"
 #include "tests/support/matchers.h"
+#include "tests/support/temp_dir.h"
 
 namespace tensorops::cli {
 namespace {
@@ -32,18 +32,16 @@ absl::StatusOr<Tensor> Read(std::string_view bytes, const ReadOptions& options =
 }
 
 // NumPy and TensorFlow themselves wrote these.
-std::string Sample(const std::string& name) {
-  return std::string(Must(Must(Input::Open(TENSOROPS_SEEDS "/" + name)).ReadRest()));
-}
+std::string Sample(const std::string& name) { return ReadFile(TENSOROPS_SEEDS "/" + name); }
 
 // Runs `write` on an output, and gives the bytes.
 template <typename Write>
 absl::StatusOr<std::string> Capture(Write write) {
-  const ScratchDirectory directory;
-  const auto output = Must(Output::Open(directory.Path("file")));
+  const TempDir directory;
+  const auto output = Must(Output::Open(directory / "file"));
   RETURN_IF_ERROR(write(*output));
   RETURN_IF_ERROR(output->Commit());
-  return directory.Read("file");
+  return ReadFile(directory / "file");
 }
 
 absl::StatusOr<std::string> Written(Format format, const Tensor& tensor) {
@@ -328,19 +326,20 @@ TEST(Text, StaysTextInASpreadsheetOrATerminal) {
 
 TEST(Output, LeavesTheOldFileUntilCommit) {
   namespace fs = std::filesystem;
-  const ScratchDirectory directory;
-  const std::string path = directory.Write("file", "old");
+  const TempDir directory;
+  const std::string path = directory / "file";
+  WriteFile(path, "old");
   fs::permissions(path, fs::perms::owner_read | fs::perms::owner_write);
-  fs::create_symlink(path, directory.Path("link"));
+  fs::create_symlink(path, directory / "link");
   ASSERT_OK(Must(Output::Open(path))->Write("abandoned"));
-  EXPECT_EQ(directory.Read("file"), "old");
+  EXPECT_EQ(ReadFile(directory / "file"), "old");
 
-  const auto output = Must(Output::Open(directory.Path("link")));
+  const auto output = Must(Output::Open(directory / "link"));
   ASSERT_OK(output->Write("new"));
   ASSERT_OK(output->Commit());
-  EXPECT_EQ(directory.Read("file"), "new");
+  EXPECT_EQ(ReadFile(directory / "file"), "new");
   EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
-  EXPECT_EQ(std::distance(fs::directory_iterator(directory.root()), {}), 2);
+  EXPECT_EQ(std::distance(fs::directory_iterator(directory.path()), {}), 2);
 }
 
 }  // namespace

@@ -10,8 +10,8 @@
 #include "tensorops/client.h"
 #include "tensorops/v1/maps.pb.h"
 #include "tests/client/fake_server.h"
-#include "tests/client/scratch_directory.h"
 #include "tests/support/matchers.h"
+#include "tests/support/temp_dir.h"
 #include "wire/map_messages.h"
 
 namespace tensorops {
@@ -57,10 +57,10 @@ TEST(ClientOptions, RefusesWhatCannotWork) {
 }
 
 TEST(Transport, SendsTheTokenOverAUnixSocket) {
-  const ScratchDirectory directory;
+  const TempDir directory;
   const FakeServer server(
       [](FakeCall& call) { return absl::PermissionDeniedError(call.Metadata("authorization")); },
-      "unix:" + directory.Path("socket"));
+      "unix:" + directory / "socket");
   const Client client = Must(Client::Create({.addresses = {server.address()}, .token = "abc"}));
   EXPECT_THAT(client.ListMaps(), Fails(StatusCode::kPermissionDenied, "Bearer abc"));
   EXPECT_THAT(client.ExportMap("m"), Fails(StatusCode::kPermissionDenied, "Bearer abc"));
@@ -148,11 +148,11 @@ TEST(Deadlines, EndAStalledCall) {
 }
 
 TEST(Balancing, UsesEveryServerAndSkipsADeadOne) {
-  const ScratchDirectory directory;
+  const TempDir directory;
   const FakeServer first(ReplySize);
   const FakeServer second(ReplySize);
   const Client client = Must(Client::Create(
-      {.addresses = {"unix:" + directory.Path("absent"), first.address(), second.address()}}));
+      {.addresses = {"unix:" + directory / "absent", first.address(), second.address()}}));
   // Writes, because no retry hides a bad choice of server from them.
   for (int i = 0; i < 5000 && std::min(first.calls(), second.calls()) < 10; ++i) {
     ASSERT_OK(client.DeleteMap("m"));
@@ -162,17 +162,16 @@ TEST(Balancing, UsesEveryServerAndSkipsADeadOne) {
 }
 
 TEST(Balancing, NamesTheAddressWhenNoServerAnswers) {
-  const ScratchDirectory directory;
-  const Client client = Must(
-      Client::Create({.addresses = {"unix:" + directory.Path("a"), "unix:" + directory.Path("b")},
-                      .max_attempts = 1}));
-  EXPECT_THAT(client.ListMaps(), Fails(StatusCode::kUnavailable, directory.root()));
-  EXPECT_THAT(client.ImportMap({"m"}), Fails(StatusCode::kUnavailable, directory.root()));
+  const TempDir directory;
+  const Client client = Must(Client::Create(
+      {.addresses = {"unix:" + directory / "a", "unix:" + directory / "b"}, .max_attempts = 1}));
+  EXPECT_THAT(client.ListMaps(), Fails(StatusCode::kUnavailable, directory.path()));
+  EXPECT_THAT(client.ImportMap({"m"}), Fails(StatusCode::kUnavailable, directory.path()));
 }
 
 TEST(Balancing, FindsAServerThatStartsLate) {
-  const ScratchDirectory directory;
-  const std::string address = "unix:" + directory.Path("socket");
+  const TempDir directory;
+  const std::string address = "unix:" + directory / "socket";
   const Client client = Must(Client::Create({.addresses = {address}, .max_attempts = 20}));
   ASSERT_THAT(client.DeleteMap("m"), Fails(StatusCode::kUnavailable, address));
   const FakeServer server(ReplySize, address);

@@ -1,0 +1,241 @@
+// The real command against the real server, as a shell runs it.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "tests/support/server_process.h"
+#include "tests/support/temp_dir.h"
+
+namespace tensorops {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+class CommandTest : public testing::Test {
+ protected:
+  CommandTest() { Restart({}); }
+
+  void Restart(const std::vector<std::string>& flags) { server_.emplace(flags); }
+
+  // The standard output of a script that must succeed.
+  std::string Run(const std::string& script) {
+    EXPECT_EQ(Execute(script), 0) << script << "\n" << ReadFile(capture_ / "err");
+    return ReadFile(capture_ / "out");
+  }
+
+  // The standard error of a script that must fail.
+  std::string Refusal(const std::string& script, int exit_status = 1) {
+    EXPECT_EQ(Execute(script), exit_status) << script;
+    return ReadFile(capture_ / "err");
+  }
+
+  void LoadItems() {
+    Run("printf 'id,x,y\\n1,0.5,1.5\\n3,2.5,3.5\\n9007199254740993,-1,0\\n' >items.csv\n"
+        "tensorops map load items items.csv");
+  }
+
+  // Independent of the order of the entries.
+  std::string Contents(const std::string& map) {
+    return Run("tensorops map export " + map + " --format csv | sort");
+  }
+
+  const TempDir directory_;
+  std::optional<ServerProcess> server_;
+
+ private:
+  int Execute(const std::string& script) {
+    WriteFile(capture_ / "script",
+              "set -euo pipefail\nunset \"${!TENSOROPS_@}\"\n"
+              "export LC_ALL=C PATH='" TENSOROPS_BINARIES "':$PATH TENSOROPS_ADDRESS=" +
+                  server_->address() + "\ncd '" + directory_.path() + "'\n" + script + "\n");
+    const std::string command = "cd '" + capture_.path() + "' && bash script </dev/null >out 2>err";
+    const int status = std::system(command.c_str());
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  }
+
+  const TempDir capture_;
+};
+
+TEST_F(CommandTest, Bucketizes) {
+  EXPECT_EQ(Run("tensorops bucketize '[[-5,10000],[150,10],[5,100]]' -b 0,10,100"),
+            "int32[3,2]\n0  3\n3  2\n1  3\n");
+  EXPECT_EQ(Run("tensorops bucketize '[nan,inf,-inf,-0.0]' -b 0,1 -f json"), "[2, 2, 0, 1]\n");
+  EXPECT_EQ(Run("tensorops bucketize -5,3 -b -1 -f json"), "[0, 1]\n");
+  EXPECT_EQ(Run("tensorops bucketize 0.1 -b 0.1; tensorops bucketize 0.1 -b 0.1 --dtype float64"),
+            "1\n0\n");
+  EXPECT_EQ(Run("printf 'name;a;b\\nx;1;20\\ny;3;40\\n' | tensorops bucketize - --columns a,b "
+                "--column-boundaries '[[2],[10,30]]' -f json"),
+            "[[0, 1],\n [1, 2]]\n");
+  EXPECT_THAT(Refusal("tensorops bucketize 1 -b 2,1"), HasSubstr("boundaries"));
+}
+
+TEST_F(CommandTest, Shuffles) {
+  Run("seq 0 9 >rows.txt");
+  EXPECT_EQ(Run("tensorops shuffle rows.txt --seed 1,2 -f json --permutation p.json; cat p.json"),
+            "[0, 3, 8, 1, 5, 4, 9, 7, 6, 2]\n[0, 3, 8, 1, 5, 4, 9, 7, 6, 2]\n");
+  EXPECT_EQ(Run("tensorops shuffle rows.txt --key 1 --counter 2,3 --alg threefry -f json"),
+            "[4, 1, 5, 0, 7, 8, 6, 9, 3, 2]\n");
+}
+
+TEST_F(CommandTest, MergesAndSplits) {
+  const std::string sharded = " --mask '[[0,2],[1,2],[0,2]]' --cores 2 --integer-type uint32";
+  EXPECT_EQ(Run("tensorops merge-dedup 1,2,3,4 .5,.6 -o t.json" + sharded + "; cat t.json"),
+            "[[1], [0.5], [2], [3], [0.6], [4]]\n");
+  EXPECT_EQ(Run("tensorops split-dedup t.json" + sharded),
+            "uint32[4]   [1, 2, 3, 4]\nfloat32[2]  [0.5, 0.6]\n");
+  EXPECT_EQ(
+      Run("tensorops split-dedup '[]' --mask '[]' --integers i.csv --floats f.csv; cat ?.csv"),
+      "value:float32\nvalue:int64\n");
+}
+
+TEST_F(CommandTest, UsesATypedMap) {
+  LoadItems();
+  EXPECT_EQ(Run("tensorops map lookup items 3,99 --default 0 --found found.json; cat found.json"),
+            "KEY  VALUE\n3    [2.5, 3.5]\n99   [0.0, 0.0]  (default)\n[true, false]\n");
+  EXPECT_THAT(Refusal("tensorops map lookup items 9007199254740992"),
+              HasSubstr("9007199254740992"));
+  EXPECT_EQ(Run("tensorops map insert items 7 1,2; tensorops map lookup items 7 -f json"),
+            "[1.0, 2.0]\n");
+  EXPECT_EQ(Run("tensorops map erase items 1,2,3; tensorops map has items 1"),
+            "Erased 2 entries\nfalse\n");
+  EXPECT_EQ(Run("tensorops map size items; tensorops map keys items -f csv | sort"),
+            "2\n7\n9007199254740993\nvalue:int64\n");
+}
+
+TEST_F(CommandTest, UsesAnUntypedMapAndMovesItThroughAPipe) {
+  EXPECT_EQ(Run("tensorops map create list"), "Created list: 0 entries, untyped\n");
+  Run("tensorops map insert list 7 apple\n"
+      "tensorops map insert list 7 '[[1,2]]' --key-type int32 --value-type float16\n"
+      "tensorops map export list -f pb | tensorops map load copy - --input-format pb");
+  EXPECT_EQ(Run("tensorops map lookup copy 7; tensorops map lookup copy 7 --key-type int32"),
+            "\"apple\"\nfloat16[1,2]\n1.0  2.0\n");
+  EXPECT_EQ(Run("tensorops map erase copy 7; tensorops map size copy"), "Erased 1 entry\n1\n");
+  EXPECT_THAT(Refusal("tensorops map export list -o list.csv"), HasSubstr(".pb"));
+}
+
+TEST_F(CommandTest, LoadsEachKindOfExportBack) {
+  Run("printf '1,1,2,3,4\\n2,5,6,7,8\\n' |"
+      "tensorops map load m - --key-type int32 --value-type 'float16[2,2]'");
+  const std::string original = Contents("m");
+  EXPECT_THAT(original, HasSubstr("key:int32,value[0][0]:float16"));
+  for (const std::string extension : {"csv", "tsv", "json", "pb"}) {
+    Run("e=" + extension + "; tensorops map export m -o m.$e; tensorops map load $e m.$e");
+    EXPECT_EQ(Contents(extension), original);
+  }
+  Run("pair='--keys k.csv --values v.npy'; tensorops map export m $pair; tensorops map load p "
+      "$pair");
+  EXPECT_EQ(Contents("p"), original);
+}
+
+TEST_F(CommandTest, StreamsPastTheMessageLimit) {
+  Restart({"--max-message-bytes", "2000000"});
+  EXPECT_EQ(Run("seq 400000 | sed 's/.*/&,&/' | tee m.csv | tensorops map load m -"),
+            "Loaded m: 400000 entries, int64 -> int64\n");
+  Run("tensorops map export m -f csv | tail -n +2 | sort -n | cmp - m.csv");
+}
+
+TEST_F(CommandTest, TakesALargeReplyWithNoOption) {
+  EXPECT_EQ(Run("tensorops map create m --key-type int64 --value-type 'float32[128]' >/dev/null\n"
+                "seq 10000 | tensorops map lookup m - --default 1 -f npy | wc -c"),
+            std::to_string(128 + 10'000 * 128 * sizeof(float)) + "\n");
+}
+
+TEST_F(CommandTest, ReplacesAMapOnlyAsFarAsItIsAsked) {
+  LoadItems();
+  const std::string original = Contents("items");
+  Run(": >empty.csv; printf '5,1,2\\n5,3,4\\n' >whole.csv; echo 5,1 >narrow.csv\n"
+      "(seq 200000 | sed 's/$/,1,2/'; echo 7,oops,2) >late.csv");
+  const std::string load = "tensorops map load items ";
+  EXPECT_THAT(Refusal(load + "whole.csv"), HasSubstr("--replace"));
+  EXPECT_THAT(Refusal(load + "empty.csv --replace"), HasSubstr("--allow-empty"));
+  EXPECT_THAT(Refusal(load + "narrow.csv --replace"), HasSubstr("--allow-spec-change"));
+  EXPECT_THAT(Refusal(load + "whole.csv --replace --expect-id 1"), HasSubstr("id"));
+  EXPECT_THAT(Refusal(load + "late.csv --replace"), HasSubstr("late.csv: line 200001, column 2"));
+  EXPECT_EQ(Contents("items"), original);
+
+  // The map's own types settle those of the whole numbers.
+  EXPECT_EQ(Run(load + "whole.csv --replace"),
+            "Loaded items: 1 entry, int64 -> float32[2]\n"
+            "1 row repeated a key; the last of each was kept.\n");
+  EXPECT_EQ(Run(load + "empty.csv --replace --allow-empty"),
+            "Loaded items: 0 entries, int64 -> float32[2]\n");
+}
+
+TEST_F(CommandTest, CopiesSwapsAndDeletes) {
+  LoadItems();
+  Run("tensorops map copy items next; tensorops map erase next 1\n"
+      "id=$(tensorops map get next | awk '$1 == \"id\" { print $2 }')\n"
+      "tensorops map swap next items --expect-id $id");
+  EXPECT_EQ(Run("tensorops map list | awk '{ print $1, $4 }'"), "NAME SIZE\nitems 2\nnext 3\n");
+  EXPECT_THAT(Refusal("tensorops map delete next --expect-id 1"), HasSubstr("id"));
+  EXPECT_THAT(Refusal("tensorops map delete next; tensorops map get next"), HasSubstr("map list"));
+  EXPECT_THAT(Run("tensorops map list -f json"),
+              HasSubstr(R"([{"name": "items", "key_type": "int64", "value_type": "float32[2]")"));
+}
+
+TEST_F(CommandTest, LeavesNoHalfWrittenFile) {
+  Run("echo old >out.json; printf 'key:string,value:int8\\na,1\\n\\xff,2\\n' | tensorops map load "
+      "m -");
+  EXPECT_THAT(Refusal("tensorops map export m -o out.json"), HasSubstr("not UTF-8"));
+  EXPECT_THAT(Refusal("tensorops shuffle a,b --seed 1,2 --permutation p.npy -o out.npy"),
+              HasSubstr("cannot be written"));
+  EXPECT_EQ(Run("ls -A; cat out.json"), "out.json\nold\n");
+  EXPECT_THAT(Refusal("tensorops map export m >/dev/full"), HasSubstr("No space left"));
+}
+
+TEST_F(CommandTest, SaysWhatToDo) {
+  EXPECT_THAT(Refusal("tensorops health --address unix:absent"),
+              AllOf(HasSubstr("unix:absent"), HasSubstr("scripts/serve")));
+  EXPECT_THAT(Refusal("tensorops shuffle absent.csv --seed 1,2"), HasSubstr("open absent.csv"));
+  EXPECT_THAT(Refusal("touch rows; tensorops shuffle rows --seed 1,2"), HasSubstr("./rows"));
+  EXPECT_THAT(Refusal("tensorops map lookup m", 2), HasSubstr("tensorops map lookup --help"));
+  EXPECT_THAT(Run("tensorops map load --help"), HasSubstr("Examples:"));
+}
+
+TEST_F(CommandTest, ReportsHealth) {
+  Restart({"--drain-delay", "60", "--threads", "3"});
+  EXPECT_EQ(Run("tensorops health"), "SERVING\n");
+  EXPECT_THAT(Run("tensorops info -f json"), HasSubstr(R"("threads": 3, "store": "memory")"));
+  server_->Signal(SIGTERM);
+  EXPECT_TRUE(Eventually([&] { return Run("tensorops health || true") == "NOT_SERVING\n"; }));
+  EXPECT_THAT(Refusal("tensorops health"), HasSubstr("shutting down"));
+}
+
+TEST_F(CommandTest, SendsAToken) {
+  Run("echo 0123456789abcdef0123456789abcdef >token; echo \"read-write $(cat token)\" >tokens");
+  Restart({"--tokens", directory_ / "tokens"});
+  EXPECT_THAT(Refusal("tensorops bucketize 1 -b 0"), HasSubstr("--token-file"));
+  EXPECT_EQ(Run("tensorops bucketize 1 -b 0 --token-file token\n"
+                "TENSOROPS_TOKEN=$(cat token) tensorops bucketize 1 -b 2"),
+            "1\n0\n");
+}
+
+TEST_F(CommandTest, UsesMutualTls) {
+  Run("for name in server client; do\n"
+      "  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=$name \\\n"
+      "    -addext subjectAltName=DNS:$name.test -keyout $name.key -out $name.pem\n"
+      "done");
+  Restart({"--tls-cert", directory_ / "server.pem", "--tls-key", directory_ / "server.key",
+           "--tls-client-ca", directory_ / "client.pem"});
+  const std::string call = "tensorops bucketize 1 -b 0";
+  const std::string identity = " --client-cert client.pem --client-key client.key";
+  const std::string trust = " --ca-cert server.pem --server-name server.test";
+  EXPECT_EQ(Run(call + identity + trust), "1\n");
+  EXPECT_THAT(Refusal(call), HasSubstr("--tls"));
+  EXPECT_THAT(Refusal(call + identity + " --ca-cert server.pem"), HasSubstr("certificates"));
+  EXPECT_THAT(Refusal(call + identity + " --ca-cert client.pem --server-name server.test"),
+              HasSubstr("certificates"));
+}
+
+TEST_F(CommandTest, RunsTheQuickstart) {
+  EXPECT_EQ(Run("tensorops-quickstart $TENSOROPS_ADDRESS; tensorops map list -f json"),
+            "4.5: 0\n19: 0.05\n250: 0.2\n[]\n");
+}
+
+}  // namespace
+}  // namespace tensorops
