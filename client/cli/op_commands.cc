@@ -21,7 +21,7 @@ struct MainInput {
 
   absl::StatusOr<Tensor> Read(const InputOptions& files) const {
     ASSIGN_OR_RETURN(const TypeChoice type, ChooseDType(dtype));
-    return files.ReadTensor(source, {type, ListOf(columns)});
+    return files.ReadTensor(source, {type, ListOf(columns), columns.name});
   }
 };
 

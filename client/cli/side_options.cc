@@ -17,7 +17,7 @@ SideOptions SideOptions::Values(const Command& command) {
 }
 
 absl::StatusOr<Selection> SideOptions::Select(const std::optional<MapSpec>& spec) const {
-  Selection selection = {.columns = ListOf(columns_)};
+  Selection selection = {.columns = ListOf(columns_), .columns_option = columns_.name};
   ASSIGN_OR_RETURN(selection.type, ChooseType(type_));
   selection.type.is_key = is_key_;
   if (spec) {

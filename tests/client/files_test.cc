@@ -220,6 +220,7 @@ TEST(Tables, GiveOneResultHoweverTheyWereSaved) {
            "sep=|\nid|x, in cm|y\n9007199254740993|0.5|2\n7|-1|3\n",
            "# made today\n# id,x,y\n 9007199254740993 , \"0.5\" , 2 ,\n7,-1,3,\n",
            "Stock,,\n,,\nid,x,y\n9007199254740993,5E-01,2.0\n7,-1,+3\n",
+           "x,key,y\n0.5,9007199254740993,2\n-1,7,3\n",
            ",x,y\n9007199254740993,0.5,2\n7,-1,3\n",
            R"({"9007199254740993": [0.5, 2], "7": [-1, 3]})",
            R"([{"key": 9007199254740993, "value": [0.5, 2]}, {"value": [-1, 3], "key": 7}])",
@@ -240,6 +241,8 @@ TEST(Tables, NameTheLineAndTheCause) {
       {"id;x\n1;1,5\n2;2,5\n", "give --decimal-comma"},
       {"id,x\n1.23457E+18,1\n", "a spreadsheet may have rounded it"},
       {"id,x\n1,2\n2,3\nTotal,5\n", "line 4, column 1"},
+      {"name,x\na,2\nb,3\nTotal,5\n", "line 4 looks like a row of totals"},
+      {"[NaN]", "NaN and Infinity in quotes"},
       {"1,oops,3\n2,4,5\n3,4,5\n", "line 1, which starts with \"1\", could be a header"},
       {"word,0,1\na,0.5,1.5\n", "could be a header"},
       {"cat,chat\ndog,chien\n", "give --header or --no-header"},
@@ -262,6 +265,8 @@ TEST(Tables, FollowTheOptions) {
   const std::string_view table = "name,a,b,c\nx,1,2,3\n";
   EXPECT_EQ(Must(Read(table, {}, {.columns = {"c", "2-3"}})), Shaped<int64_t>({1, 3}, {3, 1, 2}));
   EXPECT_THAT(Read(table, {}, {.columns = {"d"}}), IsInvalid(R"(named "name", "a")"));
+  EXPECT_THAT(Read(table, {}, {.columns_option = "--columns"}), IsInvalid("--columns chooses"));
+  EXPECT_EQ(Must(Read("1;2\n", {Format::kTsv})), Shaped<int64_t>({1, 2}, {1, 2}));
   EXPECT_THAT(Read(",a\n0,1\n"), IsInvalid("--columns 2-2"));
 }
 

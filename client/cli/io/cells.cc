@@ -237,7 +237,8 @@ absl::Status CellParser::Refuse(std::string_view place, std::string_view text,
   }
   if (IsNumber(text)) {
     message += fmt::format("{} cannot hold", NameOf(*dtype_));
-    if (choice_.is_key && !IsWholeNumber(text)) message += " (a spreadsheet may have rounded it)";
+    const bool was_float = text.find_first_of("eE") != text.npos || text.ends_with(".0");
+    if (choice_.is_key && was_float) message += " (a spreadsheet may have rounded it)";
   } else if (IsDressedNumber(text)) {
     message += "needs to be a plain number, without grouping or units";
     if (!decimal_comma && text.find(',') != text.npos)

@@ -69,21 +69,24 @@ class CsvWriter final : public TensorWriter, public MapWriter {
 // Turns some columns of each batch of rows into a tensor.
 class ColumnReader {
  public:
-  ColumnReader(const CsvTable& table, std::vector<size_t> columns, const TypeChoice& choice,
+  ColumnReader(const CsvTable& table, std::vector<size_t> columns, const Selection& selection,
                bool decimal_comma)
       : header_(table.header()),
         columns_(std::move(columns)),
         declared_(header_ ? DeclaredSpec(*header_, columns_) : std::nullopt),
         has_typed_names_(header_ && HasTypedNames(*header_)),
         decimal_comma_(decimal_comma),
-        parser_(choice, declared_ ? std::optional(declared_->dtype) : std::nullopt) {}
+        columns_option_(selection.columns.empty() ? selection.columns_option : ""),
+        parser_(selection.type, declared_ ? std::optional(declared_->dtype) : std::nullopt) {}
 
   bool is_declared() const { return declared_.has_value(); }
 
   absl::StatusOr<Tensor> Read(const std::vector<CsvRecord>& rows) {
     std::vector<Cell> cells;
     cells.reserve(std::min(rows.size() * columns_.size(), kBatchBytes));
+    size_t fault = 0;
     const auto locate = [&](size_t index) {
+      fault = index;
       return Place(rows[index / columns_.size()], columns_[index % columns_.size()]);
     };
     for (const CsvRecord& row : rows) {
@@ -98,9 +101,15 @@ class ColumnReader {
     if (columns_.size() > 1) shape.push_back(std::ssize(columns_));
     if (declared_) shape = BatchShape(rows.size(), *declared_);
 
-    ASSIGN_OR_RETURN(Tensor batch, parser_.Parse(cells, std::move(shape), locate, decimal_comma_));
+    absl::StatusOr<Tensor> batch = parser_.Parse(cells, std::move(shape), locate, decimal_comma_);
+    if (!batch.ok()) {
+      // A column that fails in its first row may not be meant at all.
+      if (fault >= columns_.size() || columns_option_.empty()) return batch;
+      return InvalidArgument("{}; {} chooses other columns", MessageOf(batch.status()),
+                             columns_option_);
+    }
     // Only the command's own tables hold strings that are not text.
-    if (batch.dtype() == DType::kString && !has_typed_names_) {
+    if (batch->dtype() == DType::kString && !has_typed_names_) {
       for (size_t i = 0; i < cells.size(); ++i) {
         if (IsUtf8(cells[i].text)) continue;
         return InvalidArgument("{} is {}, which is not UTF-8; save the table as CSV in UTF-8",
@@ -122,6 +131,8 @@ class ColumnReader {
   const std::optional<TensorSpec> declared_;
   const bool has_typed_names_;
   const bool decimal_comma_;
+  // Empty if the user has already chosen the columns.
+  const std::string_view columns_option_;
   CellParser parser_;
 };
 
@@ -163,8 +174,19 @@ absl::StatusOr<std::vector<size_t>> ChooseKeyColumns(const CsvTable& table,
   const auto& header = table.header();
   if (!selection.columns.empty()) return FindColumns(selection.columns, header, table.width());
   const std::vector<size_t> first = {0};
-  if (!header || !HasTypedNames(*header)) return first;
   return FindColumns({"key"}, header, table.width()).value_or(first);
+}
+
+// A spreadsheet's last row can pass for an entry with a string key.
+absl::Status CheckNotTotal(const CsvRecord& last_row, size_t key_column) {
+  const std::string_view key = last_row[key_column];
+  if (key != "Total" && key != "TOTAL" && key != "Totals" && key != "Grand Total") {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "line {} looks like a row of totals; remove it, or give --key-type string to keep {} as a "
+      "key",
+      last_row.line, Quoted(key));
 }
 
 }  // namespace
@@ -183,7 +205,7 @@ absl::StatusOr<std::unique_ptr<TensorReader>> MakeCsvReader(Input& input, ReadOp
         "leave it out",
         table.header()->line, table.width());
   }
-  ColumnReader reader(table, std::move(columns), selection.type, options.decimal_comma);
+  ColumnReader reader(table, std::move(columns), selection, options.decimal_comma);
   return {std::make_unique<CsvReader>(std::move(table), std::move(reader))};
 }
 
@@ -203,7 +225,7 @@ absl::Status ReadCsvMap(Input& input, ReadOptions options, const MapSelection& s
   // First, so that a row that is too wide is reported as that.
   ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.NextRows());
 
-  ASSIGN_OR_RETURN(std::vector<size_t> key_columns, ChooseKeyColumns(table, selection.keys));
+  ASSIGN_OR_RETURN(const std::vector<size_t> key_columns, ChooseKeyColumns(table, selection.keys));
   ASSIGN_OR_RETURN(std::vector<size_t> value_columns,
                    selection.values.columns.empty()
                        ? OtherColumns(table.width(), key_columns)
@@ -212,19 +234,21 @@ absl::Status ReadCsvMap(Input& input, ReadOptions options, const MapSelection& s
     return InvalidArgument("it has {}, which leaves none for the values; is --delimiter needed?",
                            Counted(table.width(), "column", "columns"));
   }
-  ColumnReader keys(table, std::move(key_columns), selection.keys.type, options.decimal_comma);
-  ColumnReader values(table, std::move(value_columns), selection.values.type,
-                      options.decimal_comma);
+  ColumnReader keys(table, key_columns, selection.keys, options.decimal_comma);
+  ColumnReader values(table, std::move(value_columns), selection.values, options.decimal_comma);
   if (rows.empty() && !(keys.is_declared() && values.is_declared())) return absl::OkStatus();
 
   BatchFeeder feeder(selection, sink);
+  CsvRecord last_row;
   do {
     ASSIGN_OR_RETURN(const Tensor key_batch, keys.Read(rows));
     ASSIGN_OR_RETURN(const Tensor value_batch, values.Read(rows));
     RETURN_IF_ERROR(feeder.Feed(key_batch, value_batch));
+    if (!rows.empty()) last_row = std::move(rows.back());
     ASSIGN_OR_RETURN(rows, table.NextRows());
   } while (!rows.empty());
-  return absl::OkStatus();
+  if (keys.is_declared() || selection.keys.type.dtype) return absl::OkStatus();
+  return CheckNotTotal(last_row, key_columns.front());
 }
 
 absl::StatusOr<std::unique_ptr<MapWriter>> MakeCsvMapWriter(Output& output, char delimiter,

@@ -15,7 +15,7 @@ absl::StatusOr<std::unique_ptr<TensorReader>> MakeCsvReader(Input& input, ReadOp
 absl::StatusOr<std::unique_ptr<TensorWriter>> MakeCsvWriter(Output& output, char delimiter,
                                                             const TensorSpec& spec);
 
-// By default the key is the first column, and the value is the others.
+// By default the key is the column named "key", else the first, and the value is the others.
 absl::Status ReadCsvMap(Input& input, ReadOptions options, const MapSelection& selection,
                         MapSink& sink);
 absl::StatusOr<std::unique_ptr<MapWriter>> MakeCsvMapWriter(Output& output, char delimiter,

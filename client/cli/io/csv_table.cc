@@ -144,7 +144,8 @@ absl::StatusOr<CsvTable> CsvTable::Open(Input& input, const ReadOptions& options
   ASSIGN_OR_RETURN(const Preamble preamble, SkipPreamble(input));
   ASSIGN_OR_RETURN(const std::string_view sample, input.Peek(kSampleBytes));
   std::optional<char> delimiter = options.delimiter ? options.delimiter : preamble.delimiter;
-  if (!delimiter) delimiter = options.format == Format::kTsv ? '\t' : ChooseDelimiter(sample);
+  const bool is_tsv = options.format == Format::kTsv && sample.find('\t') != sample.npos;
+  if (!delimiter) delimiter = is_tsv ? '\t' : ChooseDelimiter(sample);
   // A single column of 1,5 has no delimiter at all.
   if (options.decimal_comma && !options.delimiter && delimiter == ',' &&
       sample.find('"') == sample.npos) {

@@ -36,11 +36,13 @@ class InputBuffer final : public std::streambuf {
   absl::Status status_;
 };
 
-// The library's messages start with a code in brackets.
-absl::Status FromException(const Json::exception& error) {
-  const std::string_view message = error.what();
+absl::Status FromException(const Json::exception& error, std::string_view last_token) {
   constexpr size_t kShownBytes = 300;
-  return InvalidArgument("{}", message.substr(message.find(' ') + 1, kShownBytes));
+  // The library's messages start with a code in brackets.
+  const std::string_view message = error.what();
+  const bool may_be_python = last_token.ends_with('N') || last_token.ends_with('I');
+  return InvalidArgument("{}{}", message.substr(message.find(' ') + 1, kShownBytes),
+                         may_be_python ? " (JSON needs NaN and Infinity in quotes)" : "");
 }
 
 // The events of the library's SAX interface, which alone gives a float's digits as written.
@@ -77,8 +79,8 @@ class LiteralBuilder {
   bool start_array(size_t) { return Open(Kind::kList); }
   bool end_object() { return Close(); }
   bool end_array() { return Close(); }
-  bool parse_error(size_t, const std::string&, const Json::exception& error) {
-    status_ = FromException(error);
+  bool parse_error(size_t, const std::string& token, const Json::exception& error) {
+    status_ = FromException(error, token);
     return false;
   }
 

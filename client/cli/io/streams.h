@@ -54,6 +54,8 @@ struct Selection {
   TypeChoice type = {};
   // Names, numbers from 1, or ranges of numbers. Empty for the default.
   std::vector<std::string> columns = {};
+  // The option that sets `columns`, for messages. Empty if there is none.
+  std::string_view columns_option = {};
 };
 
 struct MapSelection {
