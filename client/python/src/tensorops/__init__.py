@@ -1,0 +1,70 @@
+"""The client of a tensorops server.
+
+>>> with tensorops.Client("127.0.0.1:50051") as client:
+...     client.bucketize([-5.0, 150.0], [0, 10, 100])
+array([0, 3], dtype=int32)
+
+Arrays that come from the server are read-only, because they are views of its reply.
+"""
+
+from ._async_client import AsyncClient
+from ._async_map import AsyncMap
+from ._blocking import Client, ImportStream, Map
+from ._errors import (
+    AccessDeniedError,
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    KeyAbsentError,
+    MapAbsentError,
+    MapExistsError,
+    MapIdMismatchError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from ._import_stream import AsyncImportStream
+from ._options import Tls
+from ._types import (
+    DedupVectors,
+    LookupResult,
+    MapEntries,
+    MapInfo,
+    MapSpec,
+    ServerInfo,
+    ShuffleResult,
+    SwapPair,
+    TensorSpec,
+)
+
+__all__ = [
+    "AccessDeniedError",
+    "AsyncClient",
+    "AsyncImportStream",
+    "AsyncMap",
+    "Client",
+    "DeadlineExceededError",
+    "DedupVectors",
+    "Error",
+    "ImportStream",
+    "InvalidArgumentError",
+    "KeyAbsentError",
+    "LookupResult",
+    "Map",
+    "MapAbsentError",
+    "MapEntries",
+    "MapExistsError",
+    "MapIdMismatchError",
+    "MapInfo",
+    "MapSpec",
+    "ResourceExhaustedError",
+    "ServerInfo",
+    "ShuffleResult",
+    "SwapPair",
+    "TensorSpec",
+    "Tls",
+    "UnavailableError",
+]
+
+# Tracebacks and pickles then carry the public names, which leaves the modules free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,256 @@
+"""The blocking classes, which run the asynchronous ones over channels that never suspend."""
+
+import functools
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Coroutine,
+    Generator,
+    ItemsView,
+    Iterator,
+    MutableMapping,
+    Sequence,
+    ValuesView,
+)
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from numpy.typing import ArrayLike
+
+from ._async_client import AsyncClient
+from ._async_map import AsyncMap
+from ._blocking_channel import BlockingChannel
+from ._channel import run_now
+from ._import_stream import AsyncImportStream
+from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, Tls
+from ._transport import Transport
+from ._types import MapEntries, MapInfo, MapSpec
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _iterate(generator: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    try:
+        while True:
+            yield run_now(generator.asend(None))
+    except StopAsyncIteration:
+        return
+    finally:
+        run_now(generator.aclose())
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """A method with the same signature and docstring, which runs `method` on `self._inner`."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run_now(method(self._inner, *args, **kwargs))
+
+    return run
+
+
+class ImportStream:
+    """A map on its way to the server, where nobody sees it until the `with` block ends.
+
+    A block that ends with an exception changes nothing. Get one from Client.import_map.
+    """
+
+    def __init__(self, inner: AsyncImportStream) -> None:
+        self._inner = inner
+
+    write = _blocking(AsyncImportStream.write)
+
+    @property
+    def info(self) -> MapInfo:
+        """The map as it was published, once the block has ended."""
+        return self._inner.info
+
+    def __enter__(self) -> Self:
+        run_now(self._inner.__aenter__())
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        run_now(self._inner.__aexit__(error_type, error, traceback))
+
+
+class Map(MutableMapping[ArrayLike, Any]):
+    """Whichever map has a name, as a mutable mapping. Get one from Client.open_map.
+
+    Each operation is a call to the server; for many keys, use the batch methods. Python values take
+    the dtypes of the spec, and arrays are sent in the dtype that they have. Thread-safe.
+    """
+
+    def __init__(self, inner: AsyncMap) -> None:
+        self._inner = inner
+
+    info = _blocking(AsyncMap.info)
+    stack_keys = _blocking(AsyncMap.stack_keys)
+    batch_lookup = _blocking(AsyncMap.batch_lookup)
+    batch_insert = _blocking(AsyncMap.batch_insert)
+    batch_erase = _blocking(AsyncMap.batch_erase)
+    load = _blocking(AsyncMap.load)
+    export = _blocking(AsyncMap.export)
+    clear = _blocking(AsyncMap.clear)
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def spec(self) -> MapSpec | None:
+        """As it was when the map was opened; None for an untyped map."""
+        return self._inner.spec
+
+    def with_timeout(self, timeout: float | None) -> Self:
+        """The same map, with another `timeout` on its calls."""
+        return type(self)(self._inner.with_timeout(timeout))
+
+    def with_deadline(self, deadline: float) -> Self:
+        """The same map, with calls that also end at this `time.monotonic()`."""
+        return type(self)(self._inner.with_deadline(deadline))
+
+    def export_batches(self) -> Generator[MapEntries, None, None]:
+        """Streams the map as it was at one moment: in batches if it is typed, else by the entry."""
+        return _iterate(self._inner.export_batches())
+
+    def __getitem__(self, key: ArrayLike) -> Any:
+        return run_now(self._inner.lookup(key))
+
+    def __setitem__(self, key: ArrayLike, value: ArrayLike) -> None:
+        run_now(self._inner.insert(key, value))
+
+    def __delitem__(self, key: ArrayLike) -> None:
+        run_now(self._inner.erase(key))
+
+    def __contains__(self, key: Any) -> bool:
+        return run_now(self._inner.has_key(key))
+
+    def __len__(self) -> int:
+        return run_now(self._inner.size())
+
+    def __iter__(self) -> Iterator[Any]:
+        return _iterate(self._inner.keys())
+
+    def items(self) -> ItemsView[Any, Any]:
+        return _Items(self)
+
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def __repr__(self) -> str:
+        return f"<tensorops.Map {self.name!r}>"
+
+
+# The standard views would make a call for each key, and fail on one that was erased meanwhile.
+class _Items(ItemsView[Any, Any]):
+    _mapping: Map
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return _iterate(self._mapping._inner.items())
+
+
+class _Values(ValuesView[Any]):
+    _mapping: Map
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for _, value in self._mapping.items())
+
+
+class Client:
+    """A client whose calls block. Thread-safe: make one and keep it.
+
+    It does not wait for a server. One that cannot be reached shows as UnavailableError from a call,
+    and is used as soon as it is back.
+
+    Args:
+        addresses: Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached,
+            and among the IP addresses of each HOST. Servers do not share their maps.
+        tls: Without it, nothing is encrypted, the token included.
+        token: Sent as a bearer token.
+        timeout: Seconds for each call, retries included, and for each step of an import or export.
+        max_attempts: How often a call may be sent. A read is repeated after any UnavailableError; a
+            write only if the server was overloaded, which proves that it had no effect.
+    """
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        tls: Tls | None = None,
+        token: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        max_attempts: int = DEFAULT_MAX_ATTEMPTS,
+    ) -> None:
+        transport = Transport.create(BlockingChannel, addresses, tls, token, timeout, max_attempts)
+        self._inner = AsyncClient._over(transport)
+
+    bucketize = _blocking(AsyncClient.bucketize)
+    bucketize_columns = _blocking(AsyncClient.bucketize_columns)
+    stateless_shuffle = _blocking(AsyncClient.stateless_shuffle)
+    stateless_shuffle_with_permutation = _blocking(AsyncClient.stateless_shuffle_with_permutation)
+    merge_dedup_data = _blocking(AsyncClient.merge_dedup_data)
+    split_dedup_data = _blocking(AsyncClient.split_dedup_data)
+
+    empty_tensor_map = _blocking(AsyncClient.empty_tensor_map)
+    load_map = _blocking(AsyncClient.load_map)
+    copy_map = _blocking(AsyncClient.copy_map)
+    swap_maps = _blocking(AsyncClient.swap_maps)
+    get_map = _blocking(AsyncClient.get_map)
+    list_maps = _blocking(AsyncClient.list_maps)
+    delete_map = _blocking(AsyncClient.delete_map)
+
+    get_server_info = _blocking(AsyncClient.get_server_info)
+    is_serving = _blocking(AsyncClient.is_serving)
+    close = _blocking(AsyncClient.close)
+
+    def open_map(self, name: str) -> Map:
+        """The map of this name, to read and write. Raises MapAbsentError if there is none."""
+        return Map(run_now(self._inner.open_map(name)))
+
+    def import_map(
+        self,
+        name: str,
+        spec: MapSpec | None,
+        *,
+        replace: bool = False,
+        expected_map_id: int | None = None,
+        allow_spec_change: bool = False,
+    ) -> ImportStream:
+        stream = self._inner.import_map(
+            name,
+            spec,
+            replace=replace,
+            expected_map_id=expected_map_id,
+            allow_spec_change=allow_spec_change,
+        )
+        return ImportStream(stream)
+
+    import_map.__doc__ = AsyncClient.import_map.__doc__
+
+    def with_timeout(self, timeout: float | None) -> Self:
+        """A client on the same connections with another `timeout`."""
+        return self._around(self._inner.with_timeout(timeout))
+
+    def with_deadline(self, deadline: float) -> Self:
+        """A client on the same connections whose calls also end at this `time.monotonic()`."""
+        return self._around(self._inner.with_deadline(deadline))
+
+    @classmethod
+    def _around(cls, inner: AsyncClient) -> Self:
+        client = object.__new__(cls)
+        client._inner = inner
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

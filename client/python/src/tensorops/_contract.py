@@ -1,0 +1,76 @@
+"""The messages and methods of proto/, from the descriptor set that the build compiled.
+
+Generated modules would tie the package to one range of protobuf releases, and would claim
+grpc.health.v1 in the process-wide pool, where the user's own stubs need it. A private pool does
+neither.
+"""
+
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+
+def _load_pool() -> Any:
+    pool = descriptor_pool.DescriptorPool()
+    compiled = resources.files(__package__).joinpath("contract.binpb").read_bytes()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
+        pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_POOL = _load_pool()
+
+
+def message_class(full_name: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(full_name))
+
+
+def enum_number(enum: str, name: str) -> int:
+    return int(_POOL.FindEnumTypeByName(f"tensorops.v1.{enum}").values_by_name[name].number)
+
+
+@dataclass(frozen=True)
+class Method:
+    path: str
+    request_type: str
+    response_type: str
+    # Whether a call can change the server, which decides when it may be repeated.
+    writes: bool
+
+
+def _method(service: str, name: str, *, writes: bool = False) -> Method:
+    method = _POOL.FindServiceByName(service).methods_by_name[name]
+    return Method(
+        f"/{service}/{name}", method.input_type.full_name, method.output_type.full_name, writes
+    )
+
+
+_OPS = "tensorops.v1.OpService"
+BUCKETIZE = _method(_OPS, "Bucketize")
+STATELESS_SHUFFLE = _method(_OPS, "StatelessShuffle")
+MERGE_DEDUP_DATA = _method(_OPS, "MergeDedupData")
+SPLIT_DEDUP_DATA = _method(_OPS, "SplitDedupData")
+
+_MAPS = "tensorops.v1.MapService"
+EMPTY_MAP = _method(_MAPS, "EmptyTensorMap", writes=True)
+INSERT = _method(_MAPS, "TensorMapInsert", writes=True)
+LOOKUP = _method(_MAPS, "TensorMapLookup")
+ERASE = _method(_MAPS, "TensorMapErase", writes=True)
+HAS_KEY = _method(_MAPS, "TensorMapHasKey")
+SIZE = _method(_MAPS, "TensorMapSize")
+STACK_KEYS = _method(_MAPS, "TensorMapStackKeys")
+BATCH_INSERT = _method(_MAPS, "BatchInsert", writes=True)
+BATCH_LOOKUP = _method(_MAPS, "BatchLookup")
+BATCH_ERASE = _method(_MAPS, "BatchErase", writes=True)
+IMPORT_MAP = _method(_MAPS, "ImportMap", writes=True)
+EXPORT_MAP = _method(_MAPS, "ExportMap")
+COPY_MAP = _method(_MAPS, "CopyMap", writes=True)
+SWAP_MAPS = _method(_MAPS, "SwapMaps", writes=True)
+GET_MAP = _method(_MAPS, "GetMap")
+LIST_MAPS = _method(_MAPS, "ListMaps")
+DELETE_MAP = _method(_MAPS, "DeleteMap", writes=True)
+
+GET_SERVER_INFO = _method("tensorops.v1.InfoService", "GetServerInfo")
+HEALTH_CHECK = _method("grpc.health.v1.Health", "Check")

@@ -1,0 +1,51 @@
+"""Receives a map from the server."""
+
+from typing import Self
+
+import grpc
+
+from . import _wire
+from ._channel import Download
+from ._contract import EXPORT_MAP
+from ._errors import Error
+from ._map_messages import count_entries, decode_info
+from ._transport import Transport
+from ._types import MapEntries, MapInfo
+
+
+class ExportStream:
+    """A map as it was at one moment. A stream that is cut short is an error."""
+
+    def __init__(self, download: Download, info: MapInfo) -> None:
+        self.info = info
+        self._download = download
+        self._entry_count = 0
+
+    @classmethod
+    async def open(cls, transport: Transport, name: str) -> Self:
+        download, first = await transport.download(EXPORT_MAP, {"map_name": name})
+        try:
+            reply = _wire.decode(EXPORT_MAP.response_type, first or b"")
+            return cls(download, decode_info(reply.plain.info))
+        except Error:
+            download.cancel()
+            raise
+
+    async def read(self) -> MapEntries | None:
+        """The next batch, or None once all `info.size` entries have come."""
+        if (data := await self._download.read()) is None:
+            if self._entry_count == self.info.size:
+                return None
+        else:
+            part = _wire.decode(EXPORT_MAP.response_type, data).message("entries")
+            entries = MapEntries(part.tensor("keys"), part.tensor("values"))
+            self._entry_count += count_entries(entries.keys, self.info.spec)
+            if self._entry_count <= self.info.size:
+                return entries
+        raise Error(
+            f"the export had {self._entry_count} entries, but the map has {self.info.size}",
+            grpc.StatusCode.DATA_LOSS,
+        )
+
+    def close(self) -> None:
+        self._download.cancel()

@@ -1,0 +1,121 @@
+"""Sends a map to the server."""
+
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Self
+
+from numpy.typing import ArrayLike
+
+from . import _wire
+from ._channel import Upload
+from ._contract import IMPORT_MAP
+from ._dtypes import STRING, Array
+from ._map_messages import as_entries, count_entries, decode_info, encode_spec
+from ._transport import Transport
+from ._types import MapEntries, MapInfo, MapSpec
+
+# Large enough to hide the cost of a message, and far below any limit that a server would set.
+_MESSAGE_BYTES = 512 * 1024
+# About what a string costs besides its text, on the wire or decoded.
+_STRING_OVERHEAD = 16
+
+
+class AsyncImportStream:
+    """A map on its way to the server, where nobody sees it until the `async with` block ends.
+
+    A block that ends with an exception changes nothing. Get one from AsyncClient.import_map.
+    """
+
+    def __init__(
+        self, transport: Transport, name: str, spec: MapSpec | None, options: _wire.Fields
+    ) -> None:
+        self._transport = transport
+        self._header = {"map_name": name, "spec": encode_spec(spec), **options}
+        self._spec = spec
+        self._upload: Upload | None = None
+        self._used = False
+        self._entry_count = 0
+        self._failure: BaseException | None = None
+        self._info: MapInfo | None = None
+
+    @property
+    def info(self) -> MapInfo:
+        """The map as it was published, once the block has ended."""
+        if self._info is None:
+            raise ValueError("the map is published only when the `with` block ends")
+        return self._info
+
+    async def write(self, keys: ArrayLike, values: ArrayLike) -> None:
+        """Sends a batch of any size, or one entry of an untyped map, at the server's pace.
+
+        The server's refusal may show only at a later write, or at the end of the block.
+        """
+        self._open_upload()
+        entries = as_entries(keys, values, self._spec)
+        try:
+            for part in _cut(entries, self._spec):
+                await self._send({"entries": part._asdict()})
+        except BaseException as failure:
+            # Some of the batch may have gone, so a caller who carries on must not get a commit.
+            self._failure = failure
+            raise
+        self._entry_count += count_entries(entries.keys, self._spec)
+
+    async def __aenter__(self) -> Self:
+        if self._used:
+            raise ValueError("an import stream serves one `with` block")
+        self._used = True
+        self._upload = await self._transport.upload(IMPORT_MAP, {"header": self._header})
+        return self
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        upload = self._open_upload()
+        try:
+            if error is None:
+                await self._send({"commit": {"entry_count": self._entry_count}})
+                reply = _wire.decode(IMPORT_MAP.response_type, await upload.finish())
+                self._info = decode_info(reply.plain.info)
+        finally:
+            self._upload = None
+            upload.cancel()
+
+    async def _send(self, fields: _wire.Fields) -> None:
+        if self._failure:
+            raise self._failure
+        await self._open_upload().write(_wire.encode(IMPORT_MAP.request_type, fields))
+
+    def _open_upload(self) -> Upload:
+        if self._upload is None:
+            raise ValueError("an import stream is open only inside its `with` block")
+        return self._upload
+
+
+def _cut(entries: MapEntries, spec: MapSpec | None) -> Iterator[MapEntries]:
+    """Halves a batch until its parts are small, which also copes with strings of uneven length."""
+    keys, values = entries
+    batch = keys.shape[: max(0, keys.ndim - len(spec.key.shape))] if spec else ()
+    # What does not fit the spec goes whole, so that the server describes what the caller gave.
+    if not batch or values.shape[: len(batch)] != batch or _size(entries) <= _MESSAGE_BYTES:
+        yield entries
+    elif len(keys) == 1:
+        yield from _cut(MapEntries(keys[0, ...], values[0, ...]), spec)
+    else:
+        middle = len(keys) // 2
+        yield from _cut(MapEntries(keys[:middle], values[:middle]), spec)
+        yield from _cut(MapEntries(keys[middle:], values[middle:]), spec)
+
+
+def _size(entries: MapEntries) -> int:
+    return _tensor_size(entries.keys) + _tensor_size(entries.values)
+
+
+def _tensor_size(array: Array) -> int:
+    if array.dtype != STRING:
+        return array.nbytes
+    overhead = array.size * _STRING_OVERHEAD
+    return overhead if overhead > _MESSAGE_BYTES else overhead + sum(map(len, array.flat))

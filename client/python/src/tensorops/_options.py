@@ -1,0 +1,62 @@
+"""How a client reaches its servers."""
+
+from dataclasses import dataclass, field
+
+import grpc
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_TIMEOUT = 30.0
+DEFAULT_MAX_ATTEMPTS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tls:
+    """Turns on TLS. Certificates and keys are PEM text, not the names of files.
+
+    Attributes:
+        root_certificates: The authorities to trust, in place of gRPC's public ones.
+        certificate_chain: For mutual TLS, with `private_key`.
+        server_name: The name in the server's certificate, if it is not the address's host.
+    """
+
+    root_certificates: bytes | None = field(default=None, repr=False)
+    certificate_chain: bytes | None = field(default=None, repr=False)
+    private_key: bytes | None = field(default=None, repr=False)
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("root_certificates", "certificate_chain", "private_key"):
+            pem = getattr(self, name)
+            if pem is not None and not (isinstance(pem, bytes) and b"-----BEGIN" in pem):
+                raise ValueError(f"{name} needs PEM text as bytes, such as Path(file).read_bytes()")
+        if (self.certificate_chain is None) != (self.private_key is None):
+            raise ValueError("mutual TLS needs both certificate_chain and private_key")
+
+
+class ChannelSettings:
+    """The client's options, in the forms that grpcio takes."""
+
+    def __init__(self, tls: Tls | None, token: str | None) -> None:
+        if token and not all("!" <= character <= "~" for character in token):
+            raise ValueError("token needs printable ASCII, with no space or line end")
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self.credentials = (
+            grpc.ssl_channel_credentials(
+                tls.root_certificates, tls.private_key, tls.certificate_chain
+            )
+            if tls
+            else None
+        )
+        self.arguments: list[tuple[str, int | str]] = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.lb_policy_name", "round_robin"),
+            # By default a client shuns a restarted server for up to two minutes.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 2000),
+            # By default all the clients of a process share one connection to each server.
+            ("grpc.use_local_subchannel_pool", 1),
+            # A channel that gets no calls while it is down would go idle, and never be back.
+            ("grpc.client_idle_timeout_ms", 2**31 - 1),
+        ]
+        if tls and tls.server_name:
+            self.arguments.append(("grpc.ssl_target_name_override", tls.server_name))

@@ -1,0 +1,126 @@
+"""Turns what callers pass into arrays that the wire can carry."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._dtypes import BFLOAT16, STRING, Array, DType, wire_dtype
+
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+UINT64: DType = np.dtype(np.uint64)
+FLOAT32: DType = np.dtype(np.float32)
+
+# Python numbers, from the narrowest kind to the widest, with the dtype that each gets by default.
+# Floats are float32 because they are in TensorFlow, and Bucketize's answer can depend on it.
+_KINDS = "bifc"
+_DEFAULTS = dict(zip(_KINDS, [np.dtype(bool), INT64, FLOAT32, np.dtype(np.complex64)], strict=True))
+
+
+def as_tensor(field: str, value: ArrayLike, dtype: DType | None = None) -> Array:
+    """`value` as an array of a wire dtype, which is `value` itself where possible.
+
+    Arrays keep their dtype. Python values have none, so they take `dtype`, or else a default.
+    """
+    try:
+        return _convert(value, dtype)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{field}: {error}") from None
+
+
+def _convert(value: Any, dtype: DType | None) -> Array:
+    if hasattr(value, "__array__") or isinstance(value, memoryview):
+        if isinstance(value, np.ma.MaskedArray) and value.count() < value.size:
+            raise ValueError("a tensor cannot hold masked elements; use filled()")
+        array = np.asarray(value)
+        if (own_dtype := wire_dtype(array.dtype)) != STRING:
+            return array.astype(own_dtype, copy=False)
+        if dtype is None and array.size == 0:
+            dtype = STRING
+        return _from_objects(array.astype(object, copy=False), dtype)
+    if isinstance(value, list | tuple) and value and _holds_arrays(value):
+        return _stack([_convert(row, dtype) for row in value])
+    return _from_objects(np.array(value, dtype=object), dtype)
+
+
+def _holds_arrays(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return hasattr(value, "__array__") and not isinstance(value, np.generic)
+
+
+def _stack(rows: list[Array]) -> Array:
+    # Promotion could take int64 and uint64 to float64.
+    if len(dtypes := {str(row.dtype) for row in rows}) > 1:
+        raise TypeError(f"the rows need one dtype, but have {' and '.join(sorted(dtypes))}")
+    return np.stack(rows)
+
+
+def _from_objects(cells: Array, dtype: DType | None) -> Array:
+    # NumPy's own inference is no use here: it makes doubles of [2**63, -1] and text of [1, "a"].
+    items = cells.ravel().tolist()
+    types = set(map(type, items))
+    kinds = {_kind_of(item_type) for item_type in types}
+    if dtype is None:
+        dtype = _infer_dtype(items, types, kinds)
+
+    if dtype == STRING:
+        allowed = "S"
+    else:
+        widest = "f" if dtype == BFLOAT16 else dtype.kind.replace("u", "i")
+        allowed = _KINDS[: _KINDS.index(widest) + 1]
+    if not kinds.issubset(allowed):
+        misfit = next(item for item in items if _kind_of(type(item)) not in allowed)
+        needed = "a string" if dtype == STRING else dtype.name
+        raise TypeError(f"{misfit!r:.80} is {type(misfit).__name__}, but {needed} is needed")
+
+    if dtype == STRING:
+        items = [str.encode(item) if isinstance(item, str) else bytes(item) for item in items]
+    elif dtype.kind in "iu":
+        items = list(map(int, items))
+        _check_range(items, dtype)
+    elif dtype == BFLOAT16:
+        items = list(map(float, items))
+    return np.array(items, dtype).reshape(cells.shape)
+
+
+def _kind_of(item_type: type) -> str:
+    if issubclass(item_type, bool | np.bool_):
+        return "b"
+    if issubclass(item_type, int | np.integer):
+        return "i"
+    if issubclass(item_type, float | np.floating) or item_type is BFLOAT16.type:
+        return "f"
+    if issubclass(item_type, complex | np.complexfloating):
+        return "c"
+    if issubclass(item_type, str | bytes):
+        return "S"
+    if issubclass(item_type, list | tuple | np.ndarray):
+        raise ValueError("the rows differ in length, but a tensor is rectangular")
+    raise TypeError(
+        f"a tensor cannot hold {item_type.__name__}; it needs numbers, bools or strings"
+    )
+
+
+def _infer_dtype(items: list[Any], types: set[type], kinds: set[str]) -> DType:
+    if not items:
+        return FLOAT32
+    if "S" in kinds:
+        return STRING
+    if len(types) == 1 and isinstance(items[0], np.generic):
+        return wire_dtype(items[0].dtype)
+    widest = max(kinds, key=_KINDS.index)
+    if widest == "i" and max(map(int, items)) >= 2**63:
+        return UINT64
+    return _DEFAULTS[widest]
+
+
+def _check_range(integers: list[int], dtype: DType) -> None:
+    limits = np.iinfo(dtype)
+    for extreme in (min(integers, default=0), max(integers, default=0)):
+        if not limits.min <= extreme <= limits.max:
+            raise ValueError(
+                f"{extreme} is outside {dtype}, which holds {limits.min} to {limits.max}"
+            )

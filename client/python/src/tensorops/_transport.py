@@ -1,0 +1,162 @@
+"""Takes a call to a server: balancing, time limits and retries."""
+
+import itertools
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+import grpc
+
+from . import _retry, _wire
+from ._channel import Channel, Download, Upload
+from ._contract import Method
+from ._errors import DeadlineExceededError, Error
+from ._options import ChannelSettings, Tls
+
+T = TypeVar("T")
+
+# How often a call looks again while its servers are all still connecting.
+_CONNECT_POLL_INTERVAL = 0.002
+_CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
+_READY = grpc.ChannelConnectivity.READY
+
+# grpcio overflows on timeouts of centuries.
+_LONGEST_TIMEOUT = 1e9
+
+
+class _Servers:
+    """The channels that a client and its copies share."""
+
+    def __init__(self, channels: list[Channel]) -> None:
+        self._channels = channels
+        self._turns = itertools.count()
+        self._closed = False
+
+    async def pick(self, deadline: float) -> Channel:
+        """The next connected server. Waits for one while any is still trying.
+
+        A write gets one attempt, which must not be spent on a server that turns out to be down.
+        """
+        if self._closed:
+            raise ValueError("the client is closed")
+        if len(self._channels) == 1:
+            return self._channels[0]
+        while True:
+            states = {channel: channel.state() for channel in self._channels}
+            ready = [channel for channel in states if states[channel] == _READY]
+            connecting = any(state in _CONNECTING for state in states.values())
+            if ready or not connecting or time.monotonic() >= deadline:
+                candidates = ready or self._channels
+                return candidates[next(self._turns) % len(candidates)]
+            await self._channels[0].sleep(_CONNECT_POLL_INTERVAL)
+
+    async def close(self) -> None:
+        self._closed = True
+        for channel in self._channels:
+            await channel.close()
+
+
+@dataclass(frozen=True)
+class Transport:
+    """Servers, and the limits on calls to them. Copies with other limits share the servers."""
+
+    servers: _Servers
+    max_attempts: int
+    timeout: float | None
+    # On the clock of time.monotonic().
+    deadline: float = math.inf
+
+    def __post_init__(self) -> None:
+        if self.max_attempts < 1:
+            raise ValueError(f"max_attempts is {self.max_attempts}, but needs to be at least 1")
+        if self.timeout is not None and not 0 < self.timeout <= _LONGEST_TIMEOUT:
+            raise ValueError(
+                f"timeout is {self.timeout}, but needs to be positive seconds, or None for no limit"
+            )
+
+    @classmethod
+    def create(
+        cls,
+        make_channel: Callable[[str, ChannelSettings], Channel],
+        addresses: str | Sequence[str],
+        tls: Tls | None,
+        token: str | None,
+        timeout: float | None,
+        max_attempts: int,
+    ) -> Self:
+        addresses = [addresses] if isinstance(addresses, str) else addresses
+        if not addresses or not all(addresses):
+            raise ValueError("addresses needs at least one HOST:PORT or unix:PATH, and none empty")
+        settings = ChannelSettings(tls, token)
+        channels = [make_channel(address, settings) for address in addresses]
+        return cls(_Servers(channels), max_attempts, timeout)
+
+    def with_timeout(self, timeout: float | None) -> Self:
+        return replace(self, timeout=timeout)
+
+    def with_deadline(self, deadline: float) -> Self:
+        return replace(self, deadline=min(deadline, self.deadline))
+
+    async def call(self, method: Method, fields: _wire.Fields) -> _wire.Reply:
+        request = _wire.encode(method.request_type, fields)
+        reply = await self._attempt(
+            lambda channel, deadline: channel.call(method.path, request, _time_left(deadline)),
+            writes=method.writes,
+        )
+        return _wire.decode(method.response_type, reply)
+
+    async def upload(self, method: Method, header: _wire.Fields) -> Upload:
+        """Opens the stream and sends its first message, which must change nothing."""
+        request = _wire.encode(method.request_type, header)
+
+        async def open_on(channel: Channel, _: float) -> Upload:
+            stream = channel.upload(method.path, _time_left(self.deadline), self.timeout)
+            await _or_cancel(stream, stream.write(request))
+            return stream
+
+        return await self._attempt(open_on, writes=False)
+
+    async def download(self, method: Method, fields: _wire.Fields) -> tuple[Download, bytes | None]:
+        """Opens the stream and reads its first message."""
+        request = _wire.encode(method.request_type, fields)
+
+        async def open_on(channel: Channel, _: float) -> tuple[Download, bytes | None]:
+            stream = channel.download(method.path, request, _time_left(self.deadline), self.timeout)
+            return stream, await _or_cancel(stream, stream.read())
+
+        return await self._attempt(open_on, writes=method.writes)
+
+    async def _attempt(self, send: Callable[[Channel, float], Awaitable[T]], *, writes: bool) -> T:
+        deadline = min(self.deadline, time.monotonic() + (self.timeout or math.inf))
+        pauses = _retry.pauses(self.max_attempts)
+        while True:
+            channel = await self.servers.pick(deadline)
+            try:
+                return await send(channel, deadline)
+            except Error as error:
+                if not _retry.is_safe_to_repeat(error, writes=writes):
+                    raise
+                pause = next(pauses, math.inf)
+                # The failure in hand says more than the timeout that waiting would bring.
+                if time.monotonic() + pause >= deadline:
+                    raise
+            await channel.sleep(pause)
+
+
+def _time_left(deadline: float) -> float | None:
+    left = deadline - time.monotonic()
+    # gRPC rounds a deadline up, and so could send a write whose time has run out.
+    if left <= 0:
+        message = "the deadline passed before the call could be sent"
+        raise DeadlineExceededError(message, grpc.StatusCode.DEADLINE_EXCEEDED)
+    return None if left > _LONGEST_TIMEOUT else left
+
+
+async def _or_cancel(stream: Upload | Download, step: Awaitable[T]) -> T:
+    try:
+        return await step
+    except BaseException:
+        stream.cancel()
+        raise

@@ -1,0 +1,94 @@
+"""Servers to test against, and a way to run one test on both clients."""
+
+import inspect
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import tensorops
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+@contextmanager
+def real_server(*flags, listen="127.0.0.1:0"):
+    """Runs the server binary, and gives its address."""
+    with tempfile.TemporaryDirectory() as directory:
+        ready = Path(directory, "addresses")
+        command = [ROOT / "build/bin/tensorops-server", "--listen", listen, "--address-file", ready]
+        command += ["--metrics-listen", "127.0.0.1:0", "--store", "memory", "--drain-delay", "0"]
+        with subprocess.Popen([*command, "--log-level", "error", *flags]) as process:
+            try:
+                wait_until(lambda: ready.exists() or process.poll() is not None)
+                yield dict(line.split() for line in ready.read_text().splitlines())["grpc"]
+            finally:
+                process.kill()
+
+
+@contextmanager
+def scripted_server(**handlers):
+    """Serves grpcio method handlers by RPC name, for faults that the real server does not have."""
+
+    class Router(grpc.GenericRpcHandler):
+        def service(self, details):
+            return handlers.get(details.method.rpartition("/")[2])
+
+    with ThreadPoolExecutor(4) as pool:
+        server = grpc.server(pool, [Router()])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.stop(None).wait()
+
+
+class Awaited:
+    """Gives an asynchronous object the blocking one's manners, by running it on an event loop."""
+
+    def __init__(self, target, runner):
+        self._target = target
+        self._runner = runner
+
+    def __getattr__(self, name):
+        member = getattr(self._target, name)
+        if not callable(member):
+            return member
+
+        async def call(*args, **kwargs):
+            result = member(*args, **kwargs)
+            if inspect.isasyncgen(result):
+                return [item async for item in result]
+            return await result if inspect.isawaitable(result) else result
+
+        return lambda *args, **kwargs: self._adapt(self._runner.run(call(*args, **kwargs)))
+
+    def __enter__(self):
+        return self.__aenter__()
+
+    def __exit__(self, *exception):
+        return self.__aexit__(*exception)
+
+    def _adapt(self, result):
+        kinds = tensorops.AsyncClient | tensorops.AsyncMap | tensorops.AsyncImportStream
+        return Awaited(result, self._runner) if isinstance(result, kinds) else result
+
+
+def assert_same(actual, expected):
+    """The same dtype, shape and bits."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if expected.dtype == object:
+        assert actual.tolist() == expected.tolist()
+    else:
+        assert actual.tobytes() == expected.tobytes()
