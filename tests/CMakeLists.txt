@@ -41,4 +41,5 @@ add_dependencies(tensorops_test_server tensorops-server)
 
 add_subdirectory(core/ops)
 add_subdirectory(client)
+add_subdirectory(load)
 add_subdirectory(bench)

@@ -59,10 +59,11 @@ class Command {
   // A command with nothing to run, to hold others.
   Command AddChild(const std::string& name, Help help) const;
 
-  template <typename Definition>
-  void Add(const std::string& name, Help help) const {
+  // `extras` fill the members that follow `command`.
+  template <typename Definition, typename... Extras>
+  void Add(const std::string& name, Help help, const Extras&... extras) const {
     const Command command = AddChild(name, help);
-    command.OnChosen([definition = Definition{command}](const Client& client) {
+    command.OnChosen([definition = Definition{command, extras...}](const Client& client) {
       return definition.Run(client);
     });
   }

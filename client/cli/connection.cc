@@ -24,7 +24,7 @@ absl::StatusOr<std::string> ReadFile(const Parameter& path) {
 
 }  // namespace
 
-absl::StatusOr<Client> ConnectionOptions::Connect() const {
+absl::StatusOr<ClientOptions> ConnectionOptions::Resolve() const {
   ClientOptions options;
   if (address.given) options.addresses = SplitList(address.text);
   if (timeout.given && !absl::ParseDuration(timeout.text, &options.timeout)) {
@@ -43,6 +43,11 @@ absl::StatusOr<Client> ConnectionOptions::Connect() const {
     ASSIGN_OR_RETURN(options.tls->certificate_chain, ReadFile(client_cert));
     ASSIGN_OR_RETURN(options.tls->private_key, ReadFile(client_key));
   }
+  return options;
+}
+
+absl::StatusOr<Client> ConnectionOptions::Connect() const {
+  ASSIGN_OR_RETURN(const ClientOptions options, Resolve());
   return Client::Create(options);
 }
 

@@ -29,6 +29,7 @@ struct ConnectionOptions {
       command.Option("--server-name NAME", "Expect this name in the server's certificate",
                      "TENSOROPS_SERVER_NAME");
 
+  absl::StatusOr<ClientOptions> Resolve() const;
   absl::StatusOr<Client> Connect() const;
   // What to try after a failure that these options could cure. Else empty.
   std::string Advice(const absl::Status& failure) const;

@@ -5,6 +5,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/connection.h"
 #include "client/cli/io/text.h"
+#include "client/load/command.h"
 #include "core/base/status.h"
 #include "wire/grpc_bridge.h"
 
@@ -49,6 +50,7 @@ int Run(int argc, const char* const* argv) {
   AddEntryCommands(map);
   AddMapCommands(map);
   AddServerCommands(root);
+  load::AddLoadCommand(root, connection);
 
   const CommandLine::Outcome outcome = command_line.Parse(argc, argv);
   if (!outcome.action) return outcome.exit_status;

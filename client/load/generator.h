@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "client/load/controls.h"
+#include "client/load/step.h"
+#include "client/load/workload.h"
+#include "tensorops/client.h"
+
+namespace tensorops::load {
+
+// Holds `load` through a warm-up and a measurement, spread evenly over the connections, and returns
+// when every call has ended. Gives nothing if it is stopped before the measurement begins.
+std::optional<Step> RunStep(const Workload& workload, std::span<const Client> connections,
+                            Load load, const Timing& timing, const Controls& controls);
+
+}  // namespace tensorops::load

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tensorops::load {
+
+// What an axis measures, which decides its scale and its labels.
+enum class Scale {
+  // Linear, from zero.
+  kNumber,
+  // Seconds, logarithmic.
+  kLatency,
+  // A fraction below 1, stretched so that each further nine takes the same room.
+  kPercentile,
+};
+
+struct Axis {
+  std::string title;
+  Scale scale;
+};
+
+struct Point {
+  double x;
+  double y;
+  // If there is one, the point is marked, and shows it under the pointer.
+  std::string label = {};
+};
+
+struct Series {
+  std::string name;
+  std::vector<Point> points = {};
+};
+
+struct Chart {
+  std::string title;
+  Axis x;
+  Axis y;
+  // At most kChartColours.
+  std::vector<Series> series = {};
+  // A y to rule a dashed line at.
+  std::optional<double> limit = {};
+};
+
+constexpr size_t kChartColours = 6;
+
+// A line chart, as a <figure> that needs kChartStyle. It escapes all text.
+std::string ChartHtml(const Chart& chart, int width, int height);
+
+extern const char kChartStyle[];
+
+}  // namespace tensorops::load

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/load/controls.h"
+#include "client/load/scenario.h"
+#include "client/load/step.h"
+#include "tensorops/client.h"
+
+// A whole load test: connect, provide the maps, run the steps, remove the maps, and judge.
+namespace tensorops::load {
+
+struct Thresholds {
+  std::optional<Duration> max_p99 = {};
+  double max_error_percent = 0;
+  // In good replies a second. Only the best step must reach it.
+  double min_throughput = 0;
+};
+
+struct Plan {
+  Scenario scenario;
+  // One step for each. With none, it searches for the highest rate that is within the thresholds.
+  std::vector<Load> loads = {};
+  Timing timing = {};
+  // To each server.
+  int connections = 2;
+  Thresholds thresholds = {};
+
+  bool searches() const { return loads.empty(); }
+};
+
+struct JudgedStep : Step {
+  // The thresholds that it went past, each as a phrase.
+  std::vector<std::string> breaches = {};
+};
+
+struct Report {
+  Plan plan;
+  std::vector<std::string> addresses = {};
+  // Of the first address.
+  ServerInfo server = {};
+  absl::Time start_time = {};
+  // Closed loops and then open ones, each from light to heavy.
+  std::vector<JudgedStep> steps = {};
+  // The index of the heaviest load found by a search, or else of the highest throughput, among the
+  // steps without a breach.
+  std::optional<size_t> best = {};
+  // Sentences. The test has passed if there are no problems.
+  std::vector<std::string> problems = {};
+  std::vector<std::string> warnings = {};
+};
+
+// Fails only if the test cannot begin. The maps that it made are removed in any case.
+absl::StatusOr<Report> RunLoadTest(const ClientOptions& options, const Plan& plan,
+                                   const Controls& controls);
+
+}  // namespace tensorops::load

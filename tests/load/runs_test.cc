@@ -1,0 +1,283 @@
+// Load tests against the real server. Each holds however slow the machine is, within reason.
+
+#include <sys/wait.h>
+
+#include <csignal>
+#include <set>
+#include <thread>
+
+#include "client/cli/io/json.h"
+#include "client/cli/io/type_names.h"
+#include "client/load/runner.h"
+#include "client/load/synthetic_rows.h"
+#include "tests/load/scenario_text.h"
+#include "tests/support/server_process.h"
+
+namespace tensorops::load {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Key;
+
+constexpr char kSmallLookups[] =
+    R"({"maps": {"m": {"rows": 1, "width": 2}}, "calls": [{"op": "lookup", "map": "m"}]})";
+
+Client ClientOf(const ServerProcess& server) {
+  return Must(Client::Create({.addresses = {server.address()}}));
+}
+
+double Served(const ServerProcess& server, std::string_view method) {
+  return server.Metric(fmt::format(R"(tensorops_calls_total{{method="{}",status="OK"}})", method))
+      .value_or(0);
+}
+
+class RunTest : public testing::Test {
+ protected:
+  absl::StatusOr<Report> TryRun() const { return RunLoadTest(options_, plan_, controls_); }
+  Report Run() const { return Must(TryRun()); }
+
+  // Runs `action` once, early in the first step's measurement.
+  void WhenMeasuring(std::function<void()> action) {
+    controls_.show_progress = [action = std::move(action)](const std::string& text) mutable {
+      if (action && text.find("replies/s") != text.npos) std::exchange(action, nullptr)();
+    };
+  }
+
+  void Pause(Duration duration) const {
+    server_.Signal(SIGSTOP);
+    std::this_thread::sleep_for(duration);
+    server_.Signal(SIGCONT);
+  }
+
+  ServerProcess server_;
+  const Client client_ = ClientOf(server_);
+  ClientOptions options_ = {.addresses = {server_.address()}};
+  Plan plan_ = {.scenario = Must(FindScenario("bucketize")),
+                .loads = {{.concurrency = 4}},
+                .timing = {.warmup = 0s, .duration = 1s}};
+  Controls controls_;
+};
+
+TEST_F(RunTest, MixesEveryOpByWeightAndChecksItsAnswers) {
+  plan_.scenario = Must(ScenarioOf(R"({"maps": {"m": {"rows": 5000, "width": 100}}, "calls": [
+      {"op": "bucketize", "weight": 5}, {"op": "shuffle"}, {"op": "merge_dedup", "size": 3},
+      {"op": "split_dedup", "size": 101}, {"op": "lookup", "map": "m", "size": 4, "zipf": 0.9},
+      {"op": "insert", "map": "m", "size": 4, "zipf": 0.9}]})"));
+  // However slow the machine, it runs until each op is sure to have been sampled.
+  plan_.timing.duration = 100s;
+  controls_.show_progress = [&](const std::string&) {
+    controls_.stop = Served(server_, "Bucketize") > 2000;
+  };
+  const Step step = Run().steps.at(0);
+  EXPECT_THAT(step.failures, IsEmpty());
+  for (size_t kind = 0; kind < step.kinds.size(); ++kind) {
+    const double share = 1.0 * step.kinds[kind].calls / step.total.calls;
+    EXPECT_NEAR(share, kind == 0 ? 0.5 : 0.1, 0.05);
+    EXPECT_EQ(step.kinds[kind].checked > 0, plan_.scenario.calls[kind].op != Op::kInsert);
+  }
+}
+
+TEST_F(RunTest, AFixedRateSendsEveryCallAndMeasuresThoseAfterTheWarmUp) {
+  plan_.loads = {{.rate = 200}};
+  plan_.timing = {.warmup = 250ms, .duration = 500ms, .arrivals = Arrivals::kFixed};
+  plan_.connections = 3;
+  const Step step = Run().steps.at(0);
+  EXPECT_EQ(step.total.calls, 100);
+  for (const Interval& interval : step.timeline) EXPECT_EQ(interval.latency.count(), 20);
+  EXPECT_TRUE(Eventually([&] { return Served(server_, "Bucketize") == 150; }));
+}
+
+TEST_F(RunTest, APoissonRateIsRightOnAverageAndUneven) {
+  plan_.loads = {{.rate = 500}};
+  const Step step = Run().steps.at(0);
+  EXPECT_NEAR(step.total.calls, 500, 6 * std::sqrt(500));
+  EXPECT_TRUE(std::any_of(step.timeline.begin(), step.timeline.end(),
+                          [](const Interval& each) { return each.latency.count() != 50; }));
+}
+
+// gatling#2077: a tester that waits for a paused server records one slow call for each caller,
+// where real users would have gone on arriving.
+TEST_F(RunTest, ThePercentilesShowAServerPause) {
+  plan_.loads = {{.rate = 200}};
+  plan_.timing = {.warmup = 0s, .duration = 4s, .arrivals = Arrivals::kFixed};
+  plan_.thresholds.max_p99 = 1s;
+  WhenMeasuring([&] { Pause(2s); });
+  const Report report = Run();
+  const Step& step = report.steps.at(0);
+  EXPECT_EQ(step.total.calls, 800);
+  EXPECT_EQ(step.total.errors, 0);
+  // Half of the calls fall in the pause, and wait for what is left of it.
+  EXPECT_GT(step.total.latency.Quantile(0.75), 900ms);
+  EXPECT_GT(step.total.latency.Quantile(0.99), 1800ms);
+  EXPECT_FALSE(step.generator_limited());
+  EXPECT_THAT(report.problems, ElementsAre(HasSubstr("over the limit of 1 s")));
+}
+
+TEST_F(RunTest, CountsTimeoutsByStatus) {
+  options_.timeout = absl::Milliseconds(500);
+  plan_.loads = {{.rate = 100}};
+  plan_.timing.duration = 1500ms;
+  WhenMeasuring([&] { Pause(1s); });
+  const Report report = Run();
+  EXPECT_THAT(report.steps.at(0).failures, ElementsAre(Key("DEADLINE_EXCEEDED")));
+  EXPECT_GE(report.steps.at(0).total.latency.max(), 490ms);
+  EXPECT_THAT(report.problems, ElementsAre(HasSubstr("% of the calls failed")));
+}
+
+TEST_F(RunTest, SaysWhenItCannotSendAtTheRate) {
+  // The requests are slow to build, so it is not the server that holds them back.
+  plan_.scenario = Must(ScenarioOf(R"({"maps": {"m": {"rows": 1000, "width": 1}},
+      "calls": [{"op": "lookup", "map": "m", "size": 100000, "zipf": 0.5}]})"));
+  plan_.loads = {{.rate = 100'000}};
+  plan_.timing.duration = 300ms;
+  plan_.connections = 1;
+  const Report report = Run();
+  const Step& step = report.steps.at(0);
+  EXPECT_NEAR(step.total.calls, 30'000, 500);
+  EXPECT_GT(step.failures.at(kNotSent).count, 20'000);
+  EXPECT_THAT(report.warnings, ElementsAre(HasSubstr("tester itself was a limit at 100,000")));
+}
+
+TEST_F(RunTest, AWrongAnswerFailsWhateverErrorsAreAllowed) {
+  plan_.scenario = Must(ScenarioOf(kSmallLookups));
+  plan_.thresholds.max_error_percent = 100;
+  WhenMeasuring([&] {
+    EXPECT_OK(client_.BatchInsert(Must(client_.ListMaps()).at(0).name,
+                                  Tensor::Vector({SyntheticKey(0)}),
+                                  Shaped<float>({1, 2}, {0.5, 0.5})));
+  });
+  EXPECT_THAT(Run().problems, ElementsAre(HasSubstr("checked answers were wrong")));
+}
+
+TEST_F(RunTest, ReadsAnExistingMapAndRemovesOnlyItsOwn) {
+  ASSERT_OK(client_.EmptyTensorMap("words", MapSpec{{DType::kString}, {DType::kInt32}}));
+  plan_.scenario = Must(ScenarioOf(R"({"maps": {"m": {"rows": 10}, "words": {"existing": true}},
+      "calls": [{"op": "lookup", "map": "words"}, {"op": "insert", "map": "m"}]})"));
+  EXPECT_THAT(TryRun(), IsInvalid("\"words\" is empty"));
+  EXPECT_EQ(Must(client_.ListMaps()).size(), 1);
+
+  // A map of the user's may even have the name that the scenario gives to one of its own.
+  ASSERT_OK(client_.EmptyTensorMap("m"));
+  const Tensor words = Tensor::Vector<std::string_view>({"apple", "", "pear"});
+  ASSERT_OK(client_.BatchInsert("words", words, Tensor::Vector({1, 2, 3})));
+  const Report report = Run();
+  EXPECT_THAT(report.problems, IsEmpty());
+  EXPECT_GT(report.steps.at(0).kinds[0].calls, 0);
+  EXPECT_EQ(Must(client_.ListMaps()).size(), 2);
+  EXPECT_EQ(Must(client_.TensorMapSize("m")), 0);
+  EXPECT_EQ(Must(client_.BatchLookup("words", words)).values, Tensor::Vector({1, 2, 3}));
+}
+
+TEST_F(RunTest, GivesEachServerTheMaps) {
+  const ServerProcess second;
+  options_.addresses.push_back(second.address());
+  plan_.scenario = Must(ScenarioOf(kSmallLookups));
+  WhenMeasuring([&] { EXPECT_EQ(Must(ClientOf(second).ListMaps()).size(), 1); });
+  EXPECT_THAT(Run().problems, IsEmpty());
+  EXPECT_GT(Served(second, "BatchLookup"), 0);
+  EXPECT_GT(Served(server_, "BatchLookup"), 0);
+  EXPECT_THAT(Must(ClientOf(second).ListMaps()), IsEmpty());
+}
+
+TEST_F(RunTest, ReportsADeadServerAndTheMapThatItMayHaveKept) {
+  plan_.scenario = Must(ScenarioOf(kSmallLookups));
+  plan_.loads = {{.rate = 100}};
+  WhenMeasuring([&] { server_.Signal(SIGKILL); });
+  const Report report = Run();
+  EXPECT_THAT(report.steps.at(0).failures, Contains(Key("UNAVAILABLE")));
+  EXPECT_THAT(report.problems, Contains(HasSubstr("tensorops map delete tensorops-load-")));
+}
+
+TEST_F(RunTest, ASearchEndsBetweenARateThatHeldAndOneThatDidNot) {
+  plan_.loads = {};
+  plan_.timing = {.warmup = 100ms, .duration = 400ms};
+  plan_.thresholds.max_p99 = 100ms;
+  const Report report = Run();
+  ASSERT_TRUE(report.best);
+  const JudgedStep& held = report.steps.at(*report.best);
+  const JudgedStep& failed = report.steps.at(*report.best + 1);
+  EXPECT_LE(held.total.latency.Quantile(0.99), 100ms);
+  EXPECT_THAT(failed.breaches, testing::Not(IsEmpty()));
+  EXPECT_LE(failed.load.rate, held.load.rate * 1.05);
+  EXPECT_THAT(report.problems, IsEmpty());
+}
+
+class CommandTest : public RunTest {
+ protected:
+  // The exit status of `tensorops load ARGUMENTS`, which `meanwhile` can reach as $!.
+  int Load(const std::string& arguments, const std::string& meanwhile = "true") const {
+    const int status = std::system(
+        fmt::format("cd '{0}'; tensorops() {{ env -i '{1}' --address {2} \"$@\"; }}; "
+                    "env -i '{1}' --address {2} load {3} >out 2>&1 & {4}; wait $!",
+                    directory_.path(), TENSOROPS_COMMAND, server_.address(), arguments, meanwhile)
+            .c_str());
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  }
+
+  std::string output() const { return ReadFile(directory_ / "out"); }
+
+  const TempDir directory_;
+};
+
+// The path of every value, with the items of a list as one.
+void CollectFields(const cli::Literal& value, const std::string& path, std::set<std::string>& out) {
+  if (value.items.empty() || value.name == "latency_ms") return void(out.insert(path));
+  for (const cli::Literal& item : value.items) {
+    CollectFields(item, item.name.empty() ? path : path + "." + item.name, out);
+  }
+}
+
+TEST_F(CommandTest, WritesTheDocumentedJson) {
+  ASSERT_EQ(Load("shuffle -c 2 -d 500ms --warmup 0s --json - --html page.html"), 0) << output();
+  cli::Input input = cli::Input::FromBytes("", output());
+  std::set<std::string> fields;
+  CollectFields(Must(cli::ParseJson(input)), "", fields);
+  EXPECT_THAT(fields, testing::UnorderedElementsAreArray(cli::SplitList(R"(
+      .scenario, .addresses, .server_version, .start_time, .passed, .problems, .warnings,
+      .best_step, .steps.concurrency, .steps.rate, .steps.duration_s, .steps.passed,
+      .steps.tester_limited, .steps.throughput, .steps.calls, .steps.errors, .steps.checked,
+      .steps.latency_ms, .steps.errors_by_status, .steps.by_call.shuffle.calls,
+      .steps.by_call.shuffle.errors, .steps.by_call.shuffle.checked,
+      .steps.by_call.shuffle.latency_ms, .steps.timeline.start_s, .steps.timeline.replies,
+      .steps.timeline.errors, .steps.timeline.latency_ms)")));
+  EXPECT_THAT(ReadFile(directory_ / "page.html"),
+              AllOf(HasSubstr("Latency against throughput"), HasSubstr("Latency by percentile"),
+                    HasSubstr("Throughput over time")));
+}
+
+TEST_F(CommandTest, ExitsWithOnePastAThreshold) {
+  EXPECT_EQ(Load("dedup -c 1 -d 300ms --warmup 0s --max-p99 1us"), 1);
+  EXPECT_THAT(output(), AllOf(HasSubstr("p99.9"), HasSubstr("Failed: At 1 caller, p99 was")));
+  EXPECT_EQ(Load("dedup -r 100 -d 300ms --warmup 0s --min-throughput 1000"), 1);
+  EXPECT_THAT(output(), HasSubstr("under the 1,000 needed"));
+}
+
+TEST_F(CommandTest, ASignalEndsItWithAReportAndNoMaps) {
+  EXPECT_EQ(Load("-r 100 -d 1m --warmup 0s --json report.json",
+                 "for i in $(seq 300); do tensorops map list | grep -q tensorops-load && break; "
+                 "sleep 0.1; done; sleep 1; kill -INT $!"),
+            1);
+  EXPECT_THAT(ReadFile(directory_ / "report.json"), HasSubstr("The test was interrupted."));
+  EXPECT_THAT(Must(client_.ListMaps()), IsEmpty());
+}
+
+TEST_F(CommandTest, RefusesBadOptionsBeforeItSendsAnything) {
+  const std::pair<const char*, const char*> mistakes[] = {
+      {"-c 1 -r 1", "only one of"},          {"--find-rate", "needs the latency to hold"},
+      {"-c 4,0", "--concurrency has \"0\""}, {"-r nan", "--rate has \"nan\""},
+      {"-d 10", "needs a time with a unit"}, {"--max-errors 0.01", "needs a percentage"},
+      {"--arrivals fixed", "needs --rate"},  {"--html missing/page.html", "missing/page.html"}};
+  for (const auto& [arguments, message] : mistakes) {
+    EXPECT_EQ(Load(arguments), 1);
+    EXPECT_THAT(output(), HasSubstr(message));
+  }
+  EXPECT_EQ(Served(server_, "ImportMap"), 0);
+}
+
+}  // namespace
+}  // namespace tensorops::load
