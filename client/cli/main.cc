@@ -31,6 +31,8 @@ std::string OptionAdvice(const absl::Status& failure) {
   switch (ReasonOf(failure)) {
     case Reason::kSpecChange:
       return "If that is meant, give --allow-spec-change.";
+    case Reason::kKeyAbsent:
+      return "In a typed map, lookup --default stands in for absent keys.";
     case Reason::kMapAbsent:
       return "To see the maps: tensorops map list";
     default:

@@ -1,7 +1,5 @@
 #include "client/cli/outputs.h"
 
-#include <algorithm>
-
 #include "client/cli/io/tensor_files.h"
 #include "core/base/status.h"
 
@@ -20,15 +18,16 @@ absl::StatusOr<Format> ChooseFormat(const std::string& path, const Parameter& fo
 
 absl::StatusOr<Destination> Outputs::Open(const Parameter& path, const Parameter& format) {
   const std::string name = path.given ? path.text : "-";
-  if (std::find(paths_.begin(), paths_.end(), name) != paths_.end()) {
-    return InvalidArgument("two results cannot both go to {}", Quoted(name));
-  }
   ASSIGN_OR_RETURN(const Format chosen, ChooseFormat(name, format));
   ASSIGN_OR_RETURN(std::unique_ptr<Output> output, Output::Open(name));
   if (output->is_terminal() && (chosen == Format::kNpy || chosen == Format::kProto)) {
     return InvalidArgument("that format is binary, so it needs --output or a pipe");
   }
-  paths_.push_back(name);
+  for (const auto& earlier : outputs_) {
+    if (output->SharesTargetWith(*earlier)) {
+      return InvalidArgument("two results cannot both go to {}", Quoted(name));
+    }
+  }
   return Destination{outputs_.emplace_back(std::move(output)).get(), chosen};
 }
 

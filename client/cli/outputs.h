@@ -25,7 +25,6 @@ class Outputs {
   absl::Status Commit();
 
  private:
-  std::vector<std::string> paths_;
   std::vector<std::unique_ptr<Output>> outputs_;
 };
 

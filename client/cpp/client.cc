@@ -26,6 +26,21 @@ absl::Status CheckAddress(std::string_view address) {
                          Quoted(address));
 }
 
+// Catches the name of a file given for its text, which gRPC would report as an unreachable server.
+absl::Status CheckPem(std::string_view what, std::string_view text) {
+  if (text.empty() || text.find("-----BEGIN ") != text.npos) return absl::OkStatus();
+  return InvalidArgument("{} needs to be PEM text, with a -----BEGIN line", what);
+}
+
+absl::Status CheckTls(const ClientOptions::Tls& tls) {
+  if (tls.certificate_chain.empty() != tls.private_key.empty()) {
+    return InvalidArgument("a client certificate and its private key need to be given together");
+  }
+  RETURN_IF_ERROR(CheckPem("the root certificate", tls.root_certificates));
+  RETURN_IF_ERROR(CheckPem("the client certificate", tls.certificate_chain));
+  return CheckPem("the private key", tls.private_key);
+}
+
 absl::Status CheckOptions(const ClientOptions& options) {
   if (options.addresses.empty()) return InvalidArgument("addresses is empty, but needs a server");
   for (const std::string& address : options.addresses) RETURN_IF_ERROR(CheckAddress(address));
@@ -33,9 +48,7 @@ absl::Status CheckOptions(const ClientOptions& options) {
   if (!IsVisibleAscii(options.token)) {
     return InvalidArgument("the token needs to be ASCII, without spaces or line breaks");
   }
-  if (options.tls && options.tls->certificate_chain.empty() != options.tls->private_key.empty()) {
-    return InvalidArgument("a client certificate and its private key need to be given together");
-  }
+  if (options.tls) RETURN_IF_ERROR(CheckTls(*options.tls));
   if (options.timeout <= absl::ZeroDuration()) {
     return InvalidArgument("the timeout is {}, but needs to be positive",
                            absl::FormatDuration(options.timeout));

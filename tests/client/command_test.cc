@@ -184,6 +184,7 @@ TEST_F(CommandTest, LeavesNoHalfWrittenFile) {
   EXPECT_THAT(Refusal("tensorops map export m -o out.json"), HasSubstr("not UTF-8"));
   EXPECT_THAT(Refusal("tensorops shuffle a,b --seed 1,2 --permutation p.npy -o out.npy"),
               HasSubstr("cannot be written"));
+  EXPECT_THAT(Refusal("tensorops map export m --keys a.csv --values ./a.csv"), HasSubstr("both"));
   EXPECT_EQ(Run("ls -A; cat out.json"), "out.json\nold\n");
   EXPECT_THAT(Refusal("tensorops map export m >/dev/full"), HasSubstr("No space left"));
 }

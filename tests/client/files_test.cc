@@ -109,6 +109,7 @@ TEST(Inline, PointsAtEachFault) {
   EXPECT_THAT(Inline("[[1,2],[3]]"), IsInvalid("element [1] is a list of 1"));
   EXPECT_THAT(Inline("[[1,2],[3,x]]"), IsInvalid("element [1][1] is \"x\""));
   EXPECT_THAT(Inline("[1,2"), IsInvalid("needs a comma or ] at character 5"));
+  EXPECT_THAT(Inline("[1 2 3]"), IsInvalid("commas between the numbers"));
   EXPECT_THAT(Inline(""), IsInvalid("needs a value"));
   EXPECT_THAT(Inline(std::string(100'000, '[')), IsInvalid("less nesting"));
 }
@@ -242,6 +243,7 @@ TEST(Tables, NameTheLineAndTheCause) {
       {"id,x\n1.23457E+18,1\n", "a spreadsheet may have rounded it"},
       {"id,x\n1,2\n2,3\nTotal,5\n", "line 4, column 1"},
       {"name,x\na,2\nb,3\nTotal,5\n", "line 4 looks like a row of totals"},
+      {"the 0.1 0.2\nof 0.3 0.4\n", "give --delimiter ' '"},
       {"[NaN]", "NaN and Infinity in quotes"},
       {"1,oops,3\n2,4,5\n3,4,5\n", "line 1, which starts with \"1\", could be a header"},
       {"word,0,1\na,0.5,1.5\n", "could be a header"},

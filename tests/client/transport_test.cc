@@ -52,6 +52,7 @@ TEST(ClientOptions, RefusesWhatCannotWork) {
   }
   EXPECT_THAT(Client::Create({.token = "secret\n"}), IsInvalid("line breaks"));
   EXPECT_THAT(Client::Create({.tls = {{.private_key = "key"}}}), IsInvalid("together"));
+  EXPECT_THAT(Client::Create({.tls = {{.root_certificates = "ca.pem"}}}), IsInvalid("PEM text"));
   EXPECT_THAT(Client::Create({.timeout = absl::ZeroDuration()}), IsInvalid("positive"));
   EXPECT_THAT(Client::Create({.max_attempts = 0}), IsInvalid("1 or more"));
 }

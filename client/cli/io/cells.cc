@@ -186,6 +186,12 @@ bool IsDressedNumber(std::string_view text) {
          text.find_first_not_of("0123456789.,$%+- ") == text.npos;
 }
 
+bool HasSpacedNumbers(std::string_view text) {
+  std::vector<std::string> words = SplitList(text, ' ');
+  std::erase(words, "");
+  return words.size() > 1 && IsNumber(words.back()) && IsNumber(words[words.size() - 2]);
+}
+
 CellParser::CellParser(TypeChoice choice, std::optional<DType> declared)
     : choice_(std::move(choice)),
       dtype_(choice_.dtype ? choice_.dtype

@@ -40,6 +40,8 @@ bool IsNumber(std::string_view text);
 bool IsWholeNumber(std::string_view text);
 // A number as a spreadsheet may dress it: 1,234.5 or $12 or 7%.
 bool IsDressedNumber(std::string_view text);
+// Whether `text` ends in two numbers with spaces between them, where a delimiter was needed.
+bool HasSpacedNumbers(std::string_view text);
 
 // Turns the cells of one input into tensors of one dtype.
 class CellParser {

@@ -156,6 +156,11 @@ absl::StatusOr<CsvTable> CsvTable::Open(Input& input, const ReadOptions& options
   table.records_ = std::make_unique<CsvRecordReader>(input, *delimiter, preamble.lines + 1);
   ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.ReadBatch());
   if (rows.empty()) return table;
+  if (!options.delimiter && rows.front().size() == 1 && HasSpacedNumbers(rows.front()[0])) {
+    return InvalidArgument(
+        "line {} has numbers between spaces; give --delimiter ' ', or ',' if it is one string",
+        rows.front().line);
+  }
   if (options.has_header != false) {
     rows.erase(rows.begin(), rows.begin() + static_cast<ptrdiff_t>(CountTitles(rows)));
   }

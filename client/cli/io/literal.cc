@@ -48,6 +48,7 @@ class InlineParser {
     const size_t end = std::min(text_.find_first_of(",[]{}\"", at_), text_.size());
     if (end == at_) return Expected("a value");
     const std::string_view word = text_.substr(at_, end - at_);
+    if (HasSpacedNumbers(word)) return Expected("commas between the numbers");
     at_ = end;
     return Literal{Kind::kWord, std::string(word.substr(0, word.find_last_not_of(kSpaces) + 1))};
   }

@@ -21,6 +21,9 @@ class Output {
   ~Output();
 
   bool is_terminal() const { return is_terminal_; }
+  bool SharesTargetWith(const Output& other) const {
+    return target_.empty() ? name_ == other.name_ : target_ == other.target_;
+  }
 
   // On a terminal, control characters are shown as escapes.
   absl::Status Write(std::string_view bytes);
