@@ -13,6 +13,7 @@ add_library(tensorops_maps STATIC
 target_link_libraries(tensorops_maps PUBLIC tensorops_runtime PRIVATE absl::hash spdlog::spdlog)
 
 add_library(tensorops_disk STATIC
+  disk/base_files.cc
   disk/database.cc
   disk/directory.cc
   disk/disk_journal.cc

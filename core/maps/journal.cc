@@ -17,7 +17,7 @@ class ForgetfulJournal final : public Journal {
     return 0;
   }
   absl::Status StartWriting() override { return absl::OkStatus(); }
-  std::unique_ptr<BaseWriter> NewBase(uint64_t, uint64_t) override {
+  absl::StatusOr<std::unique_ptr<BaseWriter>> NewBase(uint64_t, uint64_t) override {
     return std::make_unique<ForgetfulBaseWriter>();
   }
   absl::Status Append(uint64_t, uint64_t, std::span<const Mutation* const>) override {

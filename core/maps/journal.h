@@ -57,7 +57,8 @@ class Journal {
       const StoredMap& map, absl::FunctionRef<absl::Status(const Mutation&)> apply) = 0;
   virtual absl::Status StartWriting() = 0;
 
-  virtual std::unique_ptr<BaseWriter> NewBase(uint64_t map_id, uint64_t generation) = 0;
+  virtual absl::StatusOr<std::unique_ptr<BaseWriter>> NewBase(uint64_t map_id,
+                                                              uint64_t generation) = 0;
   // Logs the writes, numbered from `first_number`, all or none.
   virtual absl::Status Append(uint64_t map_id, uint64_t first_number,
                               std::span<const Mutation* const> mutations) = 0;

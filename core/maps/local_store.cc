@@ -1,7 +1,6 @@
 #include "core/maps/local_store.h"
 
 #include <absl/time/clock.h>
-#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <future>
@@ -90,12 +89,13 @@ class LocalStore final : public MapStore {
 
 class LocalStore::Import final : public MapImport {
  public:
-  Import(LocalStore& store, const ImportHeader& header)
+  Import(LocalStore& store, ImportHeader header, uint64_t id, std::unique_ptr<BaseWriter> base)
       : store_(store),
-        header_(header),
+        header_(std::move(header)),
+        // To the microsecond, which is what a journal keeps.
         map_(store.NewMap(
-            {NewMapId(), header.spec, absl::FromUnixMicros(absl::ToUnixMicros(absl::Now()))})),
-        base_(store.journal_->NewBase(map_->id(), 0)) {}
+            {id, header_.spec, absl::FromUnixMicros(absl::ToUnixMicros(absl::Now()))})),
+        base_(std::move(base)) {}
 
   ~Import() override {
     if (map_->published) return;
@@ -132,10 +132,7 @@ class LocalStore::Import final : public MapImport {
 std::shared_ptr<LocalMap> LocalStore::NewMap(MapIdentity identity) {
   const auto reap = [this](LocalMap* map) {
     if (!map->published) journal_->Discard(map->id(), std::nullopt);
-    const bool was_large = static_cast<size_t>(map->Info().bytes) >= 16 * kMiB;
     delete map;
-    // Strings, and the messages that brought the rows, leave free space inside malloc's heap.
-    if (was_large) malloc_trim(0);
   };
   return {new LocalMap(std::move(identity), host_),
           [this, reap](LocalMap* map) { reaper_.Submit([reap, map] { reap(map); }); }};
@@ -198,7 +195,9 @@ absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const ImportH
     ReaderLock lock(catalog_mutex_);
     RETURN_IF_ERROR(CheckRoomFor(header, catalog_));
   }
-  return std::make_unique<Import>(*this, header);
+  const uint64_t id = NewMapId();
+  ASSIGN_OR_RETURN(std::unique_ptr<BaseWriter> base, journal_->NewBase(id, 0));
+  return std::make_unique<Import>(*this, header, id, std::move(base));
 }
 
 absl::Status LocalStore::Swap(std::span<const SwapPair> pairs, bool allow_spec_change) {
@@ -289,7 +288,7 @@ absl::Status LocalStore::Fold(LocalMap& map) {
   size_t base_bytes = 0;
 
   const auto write_base = [&] {
-    const std::unique_ptr<BaseWriter> base = journal_->NewBase(map.id(), next.generation);
+    ASSIGN_OR_RETURN(const auto base, journal_->NewBase(map.id(), next.generation));
     while (true) {
       RETURN_IF_ERROR(map.published ? closing_.Check() : absl::CancelledError());
       ASSIGN_OR_RETURN(const Rows rows, cut.cursor->Next(kMiB, MapCursor::Parts::kKeysAndValues));

@@ -54,17 +54,22 @@ size_t AffinityCpus() {
 
 }  // namespace
 
-size_t UsableCpus(const std::string& root) {
-  size_t cpus = AffinityCpus();
+std::optional<size_t> CpuQuota(const std::string& root) {
+  std::optional<size_t> cpus;
   for (const Path& directory : CgroupDirectories(root, "cpu")) {
     std::vector<size_t> quota_and_period;
     for (const char* file : {"cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"}) {
       absl::c_copy(ReadLimits(directory / file), std::back_inserter(quota_and_period));
     }
     if (quota_and_period.size() != 2) continue;
-    cpus = std::min(cpus, DivideRoundingUp(quota_and_period[0], quota_and_period[1]));
+    cpus = std::min(cpus.value_or(SIZE_MAX),
+                    DivideRoundingUp(quota_and_period[0], quota_and_period[1]));
   }
-  return std::max<size_t>(cpus, 1);
+  return cpus;
+}
+
+size_t UsableCpus(const std::string& root) {
+  return std::clamp<size_t>(AffinityCpus(), 1, CpuQuota(root).value_or(SIZE_MAX));
 }
 
 size_t UsableMemoryBytes(const std::string& root) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 namespace tensorops {
@@ -8,7 +9,10 @@ namespace tensorops {
 // What this process may use, which in a container is less than the host has. Both cgroup versions
 // count, and so do the limits of ancestor groups. `root` is where /proc and /sys are found.
 
-// The smaller of the CPU affinity and the CPU quota, rounded up.
+// In whole CPUs, rounded up.
+std::optional<size_t> CpuQuota(const std::string& root = "/");
+
+// The smaller of the CPU affinity and the CPU quota.
 size_t UsableCpus(const std::string& root = "/");
 
 // The smaller of the machine's memory and the memory limit.

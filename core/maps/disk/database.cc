@@ -14,7 +14,8 @@
 namespace tensorops::disk {
 namespace {
 
-// In place of RocksDB's LOG file, which even a failed open would rotate.
+// In place of RocksDB's LOG file, which even a failed open would rotate. Whatever fails an
+// operation also comes back in its status, so these lines are only detail.
 class WarningForwarder final : public rocksdb::Logger {
  public:
   WarningForwarder() : Logger(rocksdb::WARN_LEVEL) {}
@@ -25,7 +26,7 @@ class WarningForwarder final : public rocksdb::Logger {
     if (level < rocksdb::WARN_LEVEL || level == rocksdb::HEADER_LEVEL) return;
     std::array<char, 512> line{};
     std::vsnprintf(line.data(), line.size(), format, arguments);
-    spdlog::warn("rocksdb: {}", line.data());
+    spdlog::debug("rocksdb: {}", line.data());
   }
 };
 
@@ -79,35 +80,15 @@ absl::Status ToStatus(const rocksdb::Status& status) {
   return Error(Reason::kStoreUnavailable, "the store's disk failed: {}", status.ToString());
 }
 
-absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::string& path, Mode mode,
-                                                         rocksdb::Env* env) {
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenDatabase(const std::string& path, OpenMode mode,
+                                                          rocksdb::Env* env) {
   rocksdb::Options options = DatabaseOptions(env);
-  options.create_if_missing = options.create_missing_column_families = mode == Mode::kCreate;
-  rocksdb::ColumnFamilyOptions base_options = options;
-  base_options.disable_auto_compactions = true;
-  base_options.level_compaction_dynamic_level_bytes = false;
-  const std::vector<rocksdb::ColumnFamilyDescriptor> families = {
-      {rocksdb::kDefaultColumnFamilyName, options}, {"bases", base_options}};
-
-  std::unique_ptr<Database> database(new Database);
+  options.create_if_missing = mode == OpenMode::kCreate;
   rocksdb::DB* db = nullptr;
-  RETURN_IF_ERROR(ToStatus(
-      mode == Mode::kReadOnly
-          ? rocksdb::DB::OpenForReadOnly(options, path, families, &database->families_, &db)
-          : rocksdb::DB::Open(options, path, families, &database->families_, &db)));
-  database->db_.reset(db);
-  return database;
-}
-
-Database::~Database() {
-  for (rocksdb::ColumnFamilyHandle* family : families_) db_->DestroyColumnFamilyHandle(family);
-}
-
-std::unique_ptr<rocksdb::Iterator> Database::NewIterator(
-    rocksdb::ColumnFamilyHandle* family) const {
-  rocksdb::ReadOptions options;
-  options.fill_cache = false;
-  return std::unique_ptr<rocksdb::Iterator>(db_->NewIterator(options, family));
+  RETURN_IF_ERROR(ToStatus(mode == OpenMode::kReadOnly
+                               ? rocksdb::DB::OpenForReadOnly(options, path, &db)
+                               : rocksdb::DB::Open(options, path, &db)));
+  return std::unique_ptr<rocksdb::DB>(db);
 }
 
 }  // namespace tensorops::disk

@@ -20,7 +20,7 @@ class Directory {
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path database() const { return path_ / "db"; }
-  std::filesystem::path staging() const { return path_ / "staging"; }
+  std::filesystem::path bases() const { return path_ / "bases"; }
 
   // Whether a database was ever completed here. Until one is, a failed start can begin afresh.
   bool initialised() const { return initialised_; }

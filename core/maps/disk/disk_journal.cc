@@ -1,7 +1,6 @@
 #include "core/maps/disk/disk_journal.h"
 
 #include <absl/algorithm/container.h>
-#include <rocksdb/sst_file_writer.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 #include "core/base/bytes.h"
 #include "core/base/mutex.h"
 #include "core/base/status.h"
+#include "core/maps/disk/base_files.h"
 #include "core/maps/disk/database.h"
 #include "core/maps/disk/directory.h"
 #include "core/maps/disk/ranges.h"
@@ -29,7 +29,9 @@ using Discards = std::map<uint64_t, std::optional<Checkpoint>>;
 class DiskJournal final : public Journal {
  public:
   DiskJournal(DiskOptions options, std::unique_ptr<Directory> directory)
-      : options_(std::move(options)), directory_(std::move(directory)) {}
+      : options_(std::move(options)),
+        directory_(std::move(directory)),
+        bases_(directory_->bases(), options_.env) {}
   ~DiskJournal() override;
 
   absl::StatusOr<std::vector<StoredMap>> LoadCatalog() override;
@@ -37,15 +39,14 @@ class DiskJournal final : public Journal {
                                   absl::FunctionRef<absl::Status(const Mutation&)> apply) override;
   absl::Status StartWriting() override;
 
-  std::unique_ptr<BaseWriter> NewBase(uint64_t map_id, uint64_t generation) override;
+  absl::StatusOr<std::unique_ptr<BaseWriter>> NewBase(uint64_t map_id,
+                                                      uint64_t generation) override;
   absl::Status Append(uint64_t map_id, uint64_t first_number,
                       std::span<const Mutation* const> mutations) override;
   absl::Status SaveCatalog(std::span<const StoredMap> maps) override;
   void Discard(uint64_t map_id, std::optional<Checkpoint> keep) override;
 
  private:
-  class SstBaseWriter;
-
   // Why the database must be reopened before the next write, and what is to be put right then.
   struct Fault {
     absl::Status cause = absl::OkStatus();
@@ -55,11 +56,13 @@ class DiskJournal final : public Journal {
   };
 
   absl::Status CheckRoom(size_t bytes) const;
-  absl::Status Write(const Database& database, rocksdb::WriteBatch& batch, bool sync);
+  absl::Status Write(rocksdb::DB& database, rocksdb::WriteBatch& batch, bool sync);
   // Runs `change` on a sound database. If it fails, `note` tells the fault what to put right.
   absl::Status Change(
-      absl::FunctionRef<absl::Status(const Database&)> change,
+      absl::FunctionRef<absl::Status(rocksdb::DB&)> change,
       absl::FunctionRef<void(Fault&)> note = [](Fault&) {});
+  absl::Status DeleteAllBut(rocksdb::DB& database, uint64_t map_id,
+                            const std::optional<Checkpoint>& keep) const;
   absl::Status RepairIfDue();
   absl::Status Reopen(const Fault& fault, const std::string& catalog)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(database_mutex_);
@@ -67,10 +70,11 @@ class DiskJournal final : public Journal {
 
   const DiskOptions options_;
   const std::unique_ptr<Directory> directory_;
+  const BaseFiles bases_;
 
   // Shared by all that use the database; exclusive to reopen it.
   SharedMutex database_mutex_ ABSL_ACQUIRED_BEFORE(state_mutex_);
-  std::unique_ptr<Database> database_ ABSL_GUARDED_BY(database_mutex_);
+  std::unique_ptr<rocksdb::DB> database_ ABSL_GUARDED_BY(database_mutex_);
 
   Mutex state_mutex_;
   // The catalogue that is being served.
@@ -79,60 +83,11 @@ class DiskJournal final : public Journal {
   std::optional<Fault> fault_ ABSL_GUARDED_BY(state_mutex_) = Fault{};
 };
 
-// Writes a table file out of the database's sight, then moves it in. So a base is written just
-// once, passes through neither the log nor a memtable, and its failure harms nothing else.
-class DiskJournal::SstBaseWriter final : public BaseWriter {
- public:
-  SstBaseWriter(DiskJournal& journal, uint64_t map_id, uint64_t generation)
-      : journal_(journal),
-        map_id_(map_id),
-        generation_(generation),
-        path_(journal.directory_->staging() / fmt::format("{}-{}.sst", map_id, generation)) {}
-
-  ~SstBaseWriter() override {
-    file_.reset();
-    std::error_code ignored;  // The next start empties the staging directory.
-    fs::remove(path_, ignored);
-  }
-
-  absl::Status Add(const Rows& rows) override {
-    const std::string record = EncodeMutation({Mutation::Kind::kInsert, rows});
-    RETURN_IF_ERROR(journal_.CheckRoom(record.size()));
-    if (!file_) {
-      const rocksdb::Options options = DatabaseOptions(journal_.options_.env);
-      file_.emplace(rocksdb::EnvOptions(options), options);
-      RETURN_IF_ERROR(ToStatus(file_->Open(path_)));
-    }
-    return ToStatus(file_->Put(MakeKey(kBasePrefix, {map_id_, generation_, chunks_++}), record));
-  }
-
-  absl::StatusOr<uint64_t> Finish() override {
-    if (!file_) return 0;
-    RETURN_IF_ERROR(ToStatus(file_->Finish()));
-    rocksdb::IngestExternalFileOptions options;
-    options.move_files = true;
-    options.write_global_seqno = false;
-    options.snapshot_consistency = false;
-    RETURN_IF_ERROR(journal_.Change([&](const Database& database) {
-      return ToStatus(database.db().IngestExternalFile(database.bases(), {path_}, options));
-    }));
-    return chunks_;
-  }
-
- private:
-  DiskJournal& journal_;
-  const uint64_t map_id_;
-  const uint64_t generation_;
-  const fs::path path_;
-  std::optional<rocksdb::SstFileWriter> file_;
-  uint64_t chunks_ = 0;
-};
-
 DiskJournal::~DiskJournal() {
   Lock lock(database_mutex_);
   Lock state_lock(state_mutex_);
   // Leaves the log empty, and unsynced writes safe.
-  if (!fault_) database_->db().Flush({}, database_->logs());
+  if (!fault_) database_->Flush({});
 }
 
 absl::Status DiskJournal::Damaged(const absl::Status& cause) const {
@@ -145,22 +100,23 @@ absl::Status DiskJournal::Damaged(const absl::Status& cause) const {
 absl::StatusOr<std::vector<StoredMap>> DiskJournal::LoadCatalog() {
   if (!directory_->initialised()) return std::vector<StoredMap>();
   Lock lock(database_mutex_);
-  auto opened = Database::Open(directory_->database(), Database::Mode::kReadOnly, options_.env);
+  auto opened = OpenDatabase(directory_->database(), OpenMode::kReadOnly, options_.env);
   if (!opened.ok()) return Damaged(opened.status());
   database_ = *std::move(opened);
 
-  const uint64_t last = database_->db().GetLatestSequenceNumber();
+  const uint64_t last = database_->GetLatestSequenceNumber();
   if (const uint64_t synced = directory_->synced_sequence(); last < synced) {
     return Damaged(Error(absl::StatusCode::kDataLoss,
                          "the database ends at write {}, but {} was acknowledged", last, synced));
   }
   std::string catalog;
-  RETURN_IF_ERROR(Damaged(ToStatus(database_->db().Get({}, kCatalogKey, &catalog))));
+  RETURN_IF_ERROR(Damaged(ToStatus(database_->Get({}, kCatalogKey, &catalog))));
   absl::StatusOr<std::vector<StoredMap>> maps = DecodeCatalog(catalog);
-  const absl::StatusOr<std::set<uint64_t>> ids = StoredIds(*database_);
+  absl::StatusOr<std::set<uint64_t>> ids = LoggedIds(*database_);
   RETURN_IF_ERROR(Damaged(maps.ok() ? ids.status() : maps.status()));
 
   // A crash can leave bases and logs that the catalogue does not name.
+  ids->merge(bases_.Ids());
   Lock state_lock(state_mutex_);
   catalog_ = std::move(catalog);
   for (const uint64_t id : *ids) fault_->discards[id] = std::nullopt;
@@ -170,29 +126,24 @@ absl::StatusOr<std::vector<StoredMap>> DiskJournal::LoadCatalog() {
 
 absl::StatusOr<uint64_t> DiskJournal::Replay(
     const StoredMap& map, absl::FunctionRef<absl::Status(const Mutation&)> apply) {
-  const uint64_t id = map.identity.id;
-  const RowLayout layout = RowLayout::Of(map.identity.spec);
   const auto damaged = [&](std::string_view part, const absl::Status& cause) {
     return Damaged(WithContext(fmt::format("the {} of map {}", part, Quoted(map.name)), cause));
   };
+  RETURN_IF_ERROR(damaged("base", bases_.Replay(map, apply)));
   ReaderLock lock(database_mutex_);
-  const absl::StatusOr<uint64_t> chunks =
-      ReplayRecords(*database_->NewIterator(database_->bases()),
-                    MakeKey(kBasePrefix, {id, map.checkpoint.generation}), 0, layout, apply);
-  if (!chunks.ok()) return damaged("base", chunks.status());
-  if (*chunks != map.checkpoint.chunks) {
-    return damaged("base", Error(absl::StatusCode::kDataLoss, "it has {} of {} chunks", *chunks,
-                                 map.checkpoint.chunks));
-  }
+  const std::unique_ptr<rocksdb::Iterator> records(database_->NewIterator({}));
   absl::StatusOr<uint64_t> next =
-      ReplayRecords(*database_->NewIterator(database_->logs()), MakeKey(kLogPrefix, {id}),
-                    map.checkpoint.log_start, layout, apply);
+      ReplayRecords(*records, MakeKey(kLogPrefix, {map.identity.id}), map.checkpoint.log_start,
+                    RowLayout::Of(map.identity.spec), apply);
   return next.ok() ? next : damaged("log", next.status());
 }
 
 absl::Status DiskJournal::StartWriting() {
-  std::error_code error;
-  fs::remove_all(directory_->staging(), error);
+  {
+    // These may be what has filled the disk, and deleting them needs no room.
+    Lock state_lock(state_mutex_);
+    for (const auto& [id, keep] : fault_->discards) bases_.DeleteAllBut(id, keep);
+  }
   const absl::Status status = RepairIfDue();
   // Everything is loaded, so a full disk need not keep the server from answering reads.
   if (ReasonOf(status) == Reason::kStoreFull && directory_->initialised()) return absl::OkStatus();
@@ -202,11 +153,10 @@ absl::Status DiskJournal::StartWriting() {
 absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog) {
   database_.reset();
   std::error_code error;  // Whatever needs one of these will fail, with the cause.
-  fs::create_directory(directory_->staging(), error);
+  fs::create_directory(directory_->bases(), error);
   fs::create_directory(directory_->database(), error);
-  const auto mode =
-      directory_->initialised() ? Database::Mode::kReadWrite : Database::Mode::kCreate;
-  ASSIGN_OR_RETURN(database_, Database::Open(directory_->database(), mode, options_.env));
+  const auto mode = directory_->initialised() ? OpenMode::kReadWrite : OpenMode::kCreate;
+  ASSIGN_OR_RETURN(database_, OpenDatabase(directory_->database(), mode, options_.env));
   // A write that failed may still have reached the log, and so have been recovered just now.
   rocksdb::WriteBatch undo;
   undo.Put(kCatalogKey, catalog);
@@ -214,7 +164,7 @@ absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog)
   RETURN_IF_ERROR(Write(*database_, undo, true));
   RETURN_IF_ERROR(directory_->MarkInitialised());
   for (const auto& [id, keep] : fault.discards) {
-    RETURN_IF_ERROR(ToStatus(DeleteAllBut(*database_, id, keep)));
+    RETURN_IF_ERROR(DeleteAllBut(*database_, id, keep));
   }
   return absl::OkStatus();
 }
@@ -241,7 +191,7 @@ absl::Status DiskJournal::RepairIfDue() {
   return status;
 }
 
-absl::Status DiskJournal::Change(absl::FunctionRef<absl::Status(const Database&)> change,
+absl::Status DiskJournal::Change(absl::FunctionRef<absl::Status(rocksdb::DB&)> change,
                                  absl::FunctionRef<void(Fault&)> note) {
   RepairIfDue().IgnoreError();  // If it failed, there is still a fault.
   ReaderLock lock(database_mutex_);
@@ -261,13 +211,13 @@ absl::Status DiskJournal::Change(absl::FunctionRef<absl::Status(const Database&)
   return status;
 }
 
-absl::Status DiskJournal::Write(const Database& database, rocksdb::WriteBatch& batch, bool sync) {
+absl::Status DiskJournal::Write(rocksdb::DB& database, rocksdb::WriteBatch& batch, bool sync) {
   rocksdb::WriteOptions options;
   options.sync = sync;
-  RETURN_IF_ERROR(ToStatus(database.db().Write(options, &batch)));
+  RETURN_IF_ERROR(ToStatus(database.Write(options, &batch)));
   // RocksDB publishes a sequence number only after its write, so if all are synced, this one is.
   if (options_.sync_writes) {
-    directory_->RecordSyncedSequence(database.db().GetLatestSequenceNumber());
+    directory_->RecordSyncedSequence(database.GetLatestSequenceNumber());
   }
   return absl::OkStatus();
 }
@@ -284,8 +234,11 @@ absl::Status DiskJournal::CheckRoom(size_t bytes) const {
                bytes, space.available, reserve);
 }
 
-std::unique_ptr<BaseWriter> DiskJournal::NewBase(uint64_t map_id, uint64_t generation) {
-  return std::make_unique<SstBaseWriter>(*this, map_id, generation);
+absl::StatusOr<std::unique_ptr<BaseWriter>> DiskJournal::NewBase(uint64_t map_id,
+                                                                 uint64_t generation) {
+  // A discard that waits for a repair must not come after this base, and take it for a stale one.
+  RETURN_IF_ERROR(RepairIfDue());
+  return bases_.NewWriter(map_id, generation, [this](size_t bytes) { return CheckRoom(bytes); });
 }
 
 absl::Status DiskJournal::Append(uint64_t map_id, uint64_t first_number,
@@ -301,7 +254,7 @@ absl::Status DiskJournal::Append(uint64_t map_id, uint64_t first_number,
   if (inserts) RETURN_IF_ERROR(CheckRoom(batch.GetDataSize()));
   bool attempted = false;
   return Change(
-      [&](const Database& database) {
+      [&](rocksdb::DB& database) {
         attempted = true;
         return Write(database, batch, options_.sync_writes);
       },
@@ -314,7 +267,7 @@ absl::Status DiskJournal::SaveCatalog(std::span<const StoredMap> maps) {
   std::string catalog = EncodeCatalog(maps);
   rocksdb::WriteBatch batch;
   batch.Put(kCatalogKey, catalog);
-  return Change([&](const Database& database) {
+  return Change([&](rocksdb::DB& database) {
     RETURN_IF_ERROR(Write(database, batch, true));
     Lock state_lock(state_mutex_);
     catalog_ = std::move(catalog);
@@ -322,9 +275,15 @@ absl::Status DiskJournal::SaveCatalog(std::span<const StoredMap> maps) {
   });
 }
 
+absl::Status DiskJournal::DeleteAllBut(rocksdb::DB& database, uint64_t map_id,
+                                       const std::optional<Checkpoint>& keep) const {
+  bases_.DeleteAllBut(map_id, keep);
+  return TrimLog(database, map_id, keep);
+}
+
 // During a fault the stored catalogue may name what the served one does not, so this must wait.
 void DiskJournal::Discard(uint64_t map_id, std::optional<Checkpoint> keep) {
-  Change([&](const Database& database) { return ToStatus(DeleteAllBut(database, map_id, keep)); },
+  Change([&](rocksdb::DB& database) { return DeleteAllBut(database, map_id, keep); },
          [&](Fault& fault) { fault.discards[map_id] = keep; })
       .IgnoreError();
 }

@@ -1,51 +1,27 @@
 #include "core/maps/disk/ranges.h"
 
-#include <rocksdb/convenience.h>
-
-#include <utility>
+#include <memory>
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
+#include "core/maps/disk/database.h"
 #include "core/maps/disk/records.h"
 
 namespace tensorops::disk {
 namespace {
 
-rocksdb::Status DeleteBases(const Database& database, const rocksdb::Slice& begin,
-                            const rocksdb::Slice& end) {
-  return rocksdb::DeleteFilesInRange(&database.db(), database.bases(), &begin, &end, false);
-}
-
-rocksdb::Status DeleteLog(const Database& database, const rocksdb::Slice& begin,
-                          const rocksdb::Slice& end) {
-  {
-    const std::unique_ptr<rocksdb::Iterator> records = database.NewIterator(database.logs());
-    records->Seek(begin);
-    if (!records->Valid() || records->key().compare(end) >= 0) return records->status();
-  }
-  rocksdb::WriteOptions synced;
-  synced.sync = true;  // Like every write, or the synced sequence could run ahead of the disk.
-  const rocksdb::Status status = database.db().DeleteRange(synced, database.logs(), begin, end);
-  if (!status.ok()) return status;
-  // A small log can wait for RocksDB's own compactions.
-  const rocksdb::Range range(begin, end);
-  uint64_t bytes = 0;
-  database.db().GetApproximateSizes(rocksdb::SizeApproximationOptions(), database.logs(), &range, 1,
-                                    &bytes);
-  if (bytes < kMiB) return status;
-  return database.db().CompactRange({}, database.logs(), &begin, &end);
-}
+// No map lives long enough to use this write number.
+std::string LogEnd(uint64_t map_id) { return MakeKey(kLogPrefix, {map_id, UINT64_MAX}); }
 
 }  // namespace
 
 absl::StatusOr<uint64_t> ReplayRecords(rocksdb::Iterator& records, const std::string& prefix,
                                        uint64_t first, RowLayout layout,
                                        absl::FunctionRef<absl::Status(const Mutation&)> apply) {
-  const auto key_of = [&](uint64_t number) { return prefix + MakeKey(0, {number}).substr(1); };
   uint64_t next = first;
-  for (records.Seek(key_of(first)); records.Valid() && records.key().starts_with(prefix);
+  for (records.Seek(ExtendKey(prefix, first)); records.Valid() && records.key().starts_with(prefix);
        records.Next(), ++next) {
-    if (records.key() != key_of(next)) {
+    if (records.key() != ExtendKey(prefix, next)) {
       return Error(absl::StatusCode::kDataLoss, "record {} is missing", next);
     }
     ASSIGN_OR_RETURN(const Mutation mutation,
@@ -56,34 +32,44 @@ absl::StatusOr<uint64_t> ReplayRecords(rocksdb::Iterator& records, const std::st
   return next;
 }
 
-absl::StatusOr<std::set<uint64_t>> StoredIds(const Database& database) {
+absl::StatusOr<std::set<uint64_t>> LoggedIds(rocksdb::DB& db) {
   std::set<uint64_t> ids;
-  for (const auto& [family, prefix] :
-       {std::pair(database.logs(), kLogPrefix), std::pair(database.bases(), kBasePrefix)}) {
-    const std::unique_ptr<rocksdb::Iterator> records = database.NewIterator(family);
-    for (records->Seek(MakeKey(prefix, {})); records->Valid() && records->key()[0] == prefix;) {
-      const uint64_t id = KeyNumber(records->key().ToStringView(), 0);
-      ids.insert(id);
-      records->Seek(PastPrefix(MakeKey(prefix, {id})));
-    }
-    RETURN_IF_ERROR(ToStatus(records->status()));
+  const std::unique_ptr<rocksdb::Iterator> records(db.NewIterator({}));
+  for (records->Seek(MakeKey(kLogPrefix, {})); records->Valid();) {
+    const uint64_t id = MapIdOfKey(records->key().ToStringView());
+    if (!ids.insert(id).second) return absl::DataLossError("it has a key that is not ours");
+    records->Seek(LogEnd(id));
   }
+  RETURN_IF_ERROR(ToStatus(records->status()));
   return ids;
 }
 
-rocksdb::Status DeleteAllBut(const Database& database, uint64_t id,
-                             const std::optional<Checkpoint>& keep) {
-  const std::string bases = MakeKey(kBasePrefix, {id});
-  const std::string log = MakeKey(kLogPrefix, {id});
-  if (!keep) {
-    const rocksdb::Status status = DeleteBases(database, bases, PastPrefix(bases));
-    return status.ok() ? DeleteLog(database, log, PastPrefix(log)) : status;
+absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Checkpoint>& keep) {
+  const std::string first = MakeKey(kLogPrefix, {map_id});
+  const std::string past_last = keep ? ExtendKey(first, keep->log_start) : LogEnd(map_id);
+  const rocksdb::Range range(first, past_last);
+  {
+    const std::unique_ptr<rocksdb::Iterator> records(db.NewIterator({}));
+    records->Seek(first);
+    if (!records->Valid() || records->key().compare(past_last) >= 0) {
+      return ToStatus(records->status());
+    }
   }
-  const std::string kept = MakeKey(kBasePrefix, {id, keep->generation});
-  rocksdb::Status status = DeleteBases(database, bases, kept);
-  if (status.ok()) status = DeleteBases(database, PastPrefix(kept), PastPrefix(bases));
-  if (status.ok()) status = DeleteLog(database, log, MakeKey(kLogPrefix, {id, keep->log_start}));
-  return status;
+  // RocksDB's estimate for a range of the memtable is far out when records are few and large.
+  uint64_t in_memory = 0;
+  uint64_t in_files = 0;
+  db.GetIntProperty(rocksdb::DB::Properties::kCurSizeAllMemTables, &in_memory);
+  db.GetApproximateSizes(db.DefaultColumnFamily(), &range, 1, &in_files);
+
+  rocksdb::WriteOptions synced;
+  synced.sync = true;  // Like every write, or the synced sequence could run ahead of the disk.
+  RETURN_IF_ERROR(ToStatus(db.DeleteRange(synced, db.DefaultColumnFamily(), first, past_last)));
+  // A small log can wait for RocksDB's own compactions.
+  if (in_memory + in_files < 2 * kMiB) return absl::OkStatus();
+  // Otherwise it may just move the dead records to the last level, and leave them there.
+  rocksdb::CompactRangeOptions thorough;
+  thorough.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
+  return ToStatus(db.CompactRange(thorough, &range.start, &range.limit));
 }
 
 }  // namespace tensorops::disk

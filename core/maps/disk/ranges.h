@@ -2,12 +2,12 @@
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
+#include <rocksdb/db.h>
 
 #include <optional>
 #include <set>
 #include <string>
 
-#include "core/maps/disk/database.h"
 #include "core/maps/journal.h"
 
 // Reads and deletes the runs of records that belong to one map.
@@ -19,11 +19,10 @@ absl::StatusOr<uint64_t> ReplayRecords(rocksdb::Iterator& records, const std::st
                                        uint64_t first, RowLayout layout,
                                        absl::FunctionRef<absl::Status(const Mutation&)> apply);
 
-// The ids of all maps of which anything is stored.
-absl::StatusOr<std::set<uint64_t>> StoredIds(const Database& database);
+// The maps that have a log.
+absl::StatusOr<std::set<uint64_t>> LoggedIds(rocksdb::DB& db);
 
-// As Journal::Discard.
-rocksdb::Status DeleteAllBut(const Database& database, uint64_t id,
-                             const std::optional<Checkpoint>& keep);
+// Deletes a map's log, but for what `keep` needs.
+absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Checkpoint>& keep);
 
 }  // namespace tensorops::disk

@@ -76,19 +76,19 @@ StoredMap DecodeStoredMap(const json& map) {
 
 std::string MakeKey(char prefix, std::initializer_list<uint64_t> numbers) {
   std::string key(1, prefix);
-  for (const uint64_t number : numbers) AppendRaw(key, __builtin_bswap64(number));
+  for (const uint64_t number : numbers) key = ExtendKey(std::move(key), number);
   return key;
 }
 
-uint64_t KeyNumber(std::string_view key, size_t index) {
-  ByteReader reader(key);
-  reader.Take(1 + index * sizeof(uint64_t));
-  return reader.ok() ? __builtin_bswap64(reader.Read<uint64_t>()) : 0;
+std::string ExtendKey(std::string key, uint64_t number) {
+  AppendRaw(key, __builtin_bswap64(number));
+  return key;
 }
 
-std::string PastPrefix(std::string prefix) {
-  prefix.append(2 * sizeof(uint64_t) + 1, '\xff');
-  return prefix;
+uint64_t MapIdOfKey(std::string_view key) {
+  ByteReader reader(key);
+  reader.Take(1);
+  return __builtin_bswap64(reader.Read<uint64_t>());
 }
 
 std::string EncodeMutation(const Mutation& mutation) {

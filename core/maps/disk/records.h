@@ -21,10 +21,10 @@ constexpr char kBasePrefix = 'b';
 
 // The prefix, then each number in big-endian order, so that keys sort as their numbers do.
 std::string MakeKey(char prefix, std::initializer_list<uint64_t> numbers);
-// The number at `index` in such a key; zero if it has none.
-uint64_t KeyNumber(std::string_view key, size_t index);
-// The least string that sorts after every key that starts with `prefix`, of those that we make.
-std::string PastPrefix(std::string prefix);
+// The key with one more number.
+std::string ExtendKey(std::string key, uint64_t number);
+// The first number of a key; zero if it has none.
+uint64_t MapIdOfKey(std::string_view key);
 
 std::string EncodeMutation(const Mutation& mutation);
 // The result has its own copy of the rows.

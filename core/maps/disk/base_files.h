@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+
+#include "core/maps/journal.h"
+
+namespace rocksdb {
+class Env;
+}
+
+namespace tensorops::disk {
+
+// The bases, each one RocksDB table file. So a base is written just once, passes through neither a
+// log nor a memtable, and its failure harms nothing else. Thread-safe.
+//
+// They are not ingested into the database: if the sync that ends an ingestion fails, RocksDB
+// deletes the file although its manifest may name it, and the database never opens again.
+class BaseFiles {
+ public:
+  BaseFiles(std::filesystem::path directory, rocksdb::Env* env)
+      : directory_(std::move(directory)), env_(env) {}
+
+  // `check_room` is asked before each chunk, with its size.
+  std::unique_ptr<BaseWriter> NewWriter(uint64_t map_id, uint64_t generation,
+                                        std::function<absl::Status(size_t)> check_room) const;
+
+  // DATA_LOSS unless every chunk is there and sound.
+  absl::Status Replay(const StoredMap& map,
+                      absl::FunctionRef<absl::Status(const Mutation&)> apply) const;
+
+  // The maps that have a base here.
+  std::set<uint64_t> Ids() const;
+  // What cannot be deleted now is tried again at the next start.
+  void DeleteAllBut(uint64_t map_id, const std::optional<Checkpoint>& keep) const;
+
+ private:
+  std::filesystem::path PathOf(uint64_t map_id, uint64_t generation) const;
+
+  const std::filesystem::path directory_;
+  rocksdb::Env* const env_;
+};
+
+}  // namespace tensorops::disk

@@ -1,0 +1,150 @@
+#include <thread>
+
+#include "tests/core/maps/faulty_disk.h"
+#include "tests/core/maps/test_store.h"
+
+namespace tensorops {
+namespace {
+
+class DiskFaults : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    store_.disk = {.path = directory_ / "store", .repair_interval = {}, .env = env_.get()};
+    ASSERT_OK(store_.Open());
+    ASSERT_OK(store_.Import({"m", FloatRows(4)}, {Filled(0, 100, 4, 1)}));
+  }
+
+  TestStore::Contents AfterPowerLoss() {
+    const TempDir scratch;
+    TestStore copy;
+    copy.disk.path = scratch / "store";
+    disk_->CopySynced(store_.disk.path, copy.disk.path);
+    const absl::Status opened = copy.Open();
+    EXPECT_OK(opened);
+    return opened.ok() ? copy.Everything() : TestStore::Contents();
+  }
+
+  TempDir directory_;
+  std::shared_ptr<FaultyDisk> disk_ = std::make_shared<FaultyDisk>();
+  std::unique_ptr<rocksdb::Env> env_ = rocksdb::NewCompositeEnv(disk_);
+  TestStore store_;
+};
+
+std::vector<std::function<absl::Status()>> EveryKindOfWrite(TestStore& store) {
+  return {
+      [&] { return store.On("m", BatchInsert, Filled(50, 100, 4, 2)); },
+      [&] { return store.On("m", BatchErase, KeyRange(0, 10)).status(); },
+      [&] {
+        return store.Import({"m", FloatRows(4), true}, {Filled(5, 20, 4, 3)}).status();
+      },
+      [&] {
+        return store.Import({"other", FloatRows(4), true}).status();
+      },
+      [&] {
+        return store->Swap(std::vector<SwapPair>{{"m", "other"}}, false);
+      },
+      [&] { return store->Delete("other", 0); },
+  };
+}
+
+TEST_F(DiskFaults, EveryAcknowledgedWriteSurvivesPowerLoss) {
+  for (const auto& write : EveryKindOfWrite(store_)) {
+    ASSERT_OK(write());
+    EXPECT_TRUE(AfterPowerLoss() == store_.Everything());
+  }
+}
+
+TEST_F(DiskFaults, WithoutSyncPowerLossCostsOnlyTheLatestWrites) {
+  store_.disk.sync_writes = false;
+  ASSERT_OK(store_.Open());
+  const auto before = store_.Everything();
+  ASSERT_OK(store_.On("m", BatchInsert, Filled(50, 100, 4, 2)));
+  EXPECT_TRUE(AfterPowerLoss() == before);
+}
+
+TEST_F(DiskFaults, AFailedWriteChangesNothingAtWhateverStepTheDiskFails) {
+  int failures = 0;
+  for (const auto& write : EveryKindOfWrite(store_)) {
+    for (int step = 0;; ++step, ++failures) {
+      SCOPED_TRACE(step);
+      const auto before = store_.Everything();
+      disk_->operations_left = step;
+      const absl::Status status = write();
+      disk_->operations_left = -1;
+      if (!status.ok()) {
+        EXPECT_THAT(ReasonOf(status),
+                    ::testing::AnyOf(Reason::kStoreFull, Reason::kStoreUnavailable))
+            << status;
+        ASSERT_TRUE(store_.Everything() == before);
+      }
+      // The next write repairs the store, and must not bring the failed one back.
+      ASSERT_OK(store_.Import({"marker", {}, true}));
+      const auto served = store_.Everything();
+      ASSERT_OK(store_.Open());
+      ASSERT_TRUE(store_.Everything() == served);
+      if (status.ok()) break;
+    }
+  }
+  EXPECT_GE(failures, 12);
+}
+
+TEST_F(DiskFaults, AReplacementWhoseSyncFailedLeavesEitherMapWhole) {
+  const auto import = Must(store_->BeginImport({"m", FloatRows(4), true}));
+  disk_->syncs_fail = true;
+  EXPECT_THAT(import->Commit(), Fails(Reason::kStoreUnavailable, "injected"));
+  EXPECT_EQ(store_.Info("m").size, 100);
+  // As if the process died now, with the unsynced catalogue in the log.
+  TestStore copy;
+  copy.disk.path = directory_ / "copy";
+  std::filesystem::copy(store_.disk.path, copy.disk.path, std::filesystem::copy_options::recursive);
+  ASSERT_OK(copy.Open());
+  EXPECT_THAT(copy.Info("m").size, ::testing::AnyOf(0, 100));
+}
+
+TEST_F(DiskFaults, AFullDiskFailsWritesKeepsReadsAndHeals) {
+  const auto before = store_.Everything();
+  disk_->full = true;
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    EXPECT_THAT(store_.On("m", BatchInsert, Filled(0, 5, 4, 2)), Fails(Reason::kStoreFull, "full"));
+  }
+  EXPECT_TRUE(store_.Everything() == before);
+  ASSERT_OK(store_.Open());
+  EXPECT_TRUE(store_.Everything() == before);
+  disk_->full = false;
+  EXPECT_OK(store_.On("m", BatchInsert, Filled(0, 5, 4, 2)));
+}
+
+TEST_F(DiskFaults, TheLastFreeSpaceIsKeptForDeleting) {
+  store_.disk.reserve_bytes = SIZE_MAX;
+  ASSERT_OK(store_.Open());
+  EXPECT_THAT(store_.On("m", BatchInsert, Filled(0, 5, 4, 2)), Fails(Reason::kStoreFull, "kept"));
+  EXPECT_THAT(store_.Import({"n", FloatRows(4)}, {Filled(0, 5, 4, 2)}),
+              Fails(Reason::kStoreFull, ""));
+  EXPECT_OK(store_.On("m", BatchErase, KeyRange(0, 5)));
+  EXPECT_OK(store_->Delete("m", 0));
+}
+
+TEST_F(DiskFaults, WritersShareASyncThatReadersNeverWaitFor) {
+  constexpr int kWriters = 16;
+  const int syncs_before = disk_->log_syncs;
+  disk_->hold_log_syncs = true;
+  std::atomic<int> started = 0;
+  std::vector<std::jthread> writers;
+  writers.reserve(kWriters);
+  for (int i = 0; i < kWriters; ++i) {
+    writers.emplace_back([&, i] {
+      ++started;
+      EXPECT_OK(store_.On("m", BatchInsert, Filled(1000 + i, 1, 4, 2)));
+    });
+  }
+  while (started < kWriters || disk_->log_syncs == syncs_before) std::this_thread::yield();
+  EXPECT_EQ(store_.Everything().begin()->second.size(), 100);
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));  // For the last ones to queue.
+  disk_->hold_log_syncs = false;
+  writers.clear();
+  EXPECT_EQ(store_.Info("m").size, 100 + kWriters);
+  EXPECT_LE(disk_->log_syncs - syncs_before, kWriters / 2);
+}
+
+}  // namespace
+}  // namespace tensorops

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <rocksdb/env.h>
+#include <rocksdb/file_system.h>
+
+#include <atomic>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <thread>
+
+namespace tensorops {
+
+// The real file system, but for faults on demand. It also knows what a power cut would keep.
+class FaultyDisk final : public rocksdb::FileSystemWrapper {
+ public:
+  using IOStatus = rocksdb::IOStatus;
+
+  FaultyDisk() : FileSystemWrapper(rocksdb::FileSystem::Default()) {}
+  const char* Name() const override { return "FaultyDisk"; }
+
+  std::atomic<bool> full = false;
+  // The bytes reach the file, but its sync fails: the worst case, since they may yet be read.
+  std::atomic<bool> syncs_fail = false;
+  // Makes the append or sync with this number fail, and all after it. Negative for none.
+  std::atomic<int> operations_left = -1;
+  std::atomic<bool> hold_log_syncs = false;
+  std::atomic<int> log_syncs = 0;
+
+  // Copies the store at `from` as it would be after losing all that has not been synced.
+  void CopySynced(const std::filesystem::path& from, const std::filesystem::path& to) {
+    const std::lock_guard lock(mutex_);
+    std::filesystem::copy(from, to, std::filesystem::copy_options::recursive);
+    for (const auto& [path, size] : synced_sizes_) {
+      const auto copy = to / std::filesystem::relative(path, from);
+      if (std::filesystem::exists(copy)) std::filesystem::resize_file(copy, size);
+    }
+  }
+
+  IOStatus NewWritableFile(const std::string& path, const rocksdb::FileOptions& options,
+                           std::unique_ptr<rocksdb::FSWritableFile>* file,
+                           rocksdb::IODebugContext* debug) override {
+    IOStatus status = target()->NewWritableFile(path, options, file, debug);
+    if (status.ok()) *file = std::make_unique<File>(*this, path, std::move(*file));
+    return status;
+  }
+
+ private:
+  class File final : public rocksdb::FSWritableFileOwnerWrapper {
+   public:
+    File(FaultyDisk& disk, std::string path, std::unique_ptr<rocksdb::FSWritableFile> file)
+        : FSWritableFileOwnerWrapper(std::move(file)), disk_(disk), path_(std::move(path)) {
+      RecordSynced();
+    }
+
+    IOStatus Append(const rocksdb::Slice& data, const rocksdb::IOOptions& options,
+                    rocksdb::IODebugContext* debug) override {
+      const bool fails = disk_.full || disk_.TakeOperation();
+      // As a real disk does, it takes the part that fits.
+      const rocksdb::Slice taken(data.data(), fails ? data.size() / 2 : data.size());
+      size_ += taken.size();
+      IOStatus status = target()->Append(taken, options, debug);
+      return fails ? IOStatus::NoSpace("injected") : status;
+    }
+    IOStatus Append(const rocksdb::Slice& data, const rocksdb::IOOptions& options,
+                    const rocksdb::DataVerificationInfo&, rocksdb::IODebugContext* debug) override {
+      return Append(data, options, debug);
+    }
+    IOStatus Sync(const rocksdb::IOOptions&, rocksdb::IODebugContext*) override {
+      if (path_.ends_with(".log")) {
+        ++disk_.log_syncs;
+        while (disk_.hold_log_syncs) std::this_thread::yield();
+      }
+      if (disk_.syncs_fail || disk_.TakeOperation()) return IOStatus::IOError("injected");
+      RecordSynced();
+      return IOStatus::OK();
+    }
+    IOStatus Fsync(const rocksdb::IOOptions& options, rocksdb::IODebugContext* debug) override {
+      return Sync(options, debug);
+    }
+
+   private:
+    void RecordSynced() {
+      const std::lock_guard lock(disk_.mutex_);
+      disk_.synced_sizes_[path_] = size_;
+    }
+
+    FaultyDisk& disk_;
+    const std::string path_;
+    std::atomic<size_t> size_ = 0;
+  };
+
+  bool TakeOperation() {
+    int left = operations_left;
+    while (left > 0 && !operations_left.compare_exchange_weak(left, left - 1)) {
+    }
+    return left == 0;
+  }
+
+  std::mutex mutex_;
+  std::map<std::string, size_t> synced_sizes_;
+};
+
+}  // namespace tensorops

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "core/maps/disk/disk_journal.h"
+#include "core/maps/local_store.h"
+#include "core/maps/map_ops.h"
+#include "tests/support/tables.h"
+#include "tests/support/temp_dir.h"
+
+namespace tensorops {
+
+// A store, in memory or in a directory, with the map calls by name.
+class TestStore {
+ public:
+  LocalStoreOptions options;
+  // Without a path, the store is in memory.
+  DiskOptions disk;
+
+  absl::Status Open() {
+    Close();
+    std::unique_ptr<Journal> journal = NoJournal();
+    if (!disk.path.empty()) {
+      ASSIGN_OR_RETURN(journal, OpenDiskJournal(disk));
+    }
+    ASSIGN_OR_RETURN(store_, OpenLocalStore(options, std::move(journal)));
+    return absl::OkStatus();
+  }
+  void Close() { store_.reset(); }
+  MapStore* operator->() const { return store_.get(); }
+
+  absl::StatusOr<MapInfo> Import(const ImportHeader& header,
+                                 const std::vector<MapEntries>& batches = {}) const {
+    ASSIGN_OR_RETURN(const auto import, store_->BeginImport(header));
+    for (const MapEntries& batch : batches) {
+      Budget budget;
+      ASSIGN_OR_RETURN(const Rows rows, EncodeEntries(header.spec, batch, budget));
+      RETURN_IF_ERROR(import->Add(rows));
+    }
+    return import->Commit();
+  }
+
+  // Calls `op(context, map, arguments...)`.
+  template <typename Op, typename... Arguments>
+  auto On(const std::string& name, Op op, Arguments&&... arguments) const {
+    OpContext context;
+    return op(context, *Must(store_->Open(name)), std::forward<Arguments>(arguments)...);
+  }
+  absl::Status Put(const std::string& name, const Tensor& key, const Tensor& value) const {
+    return On(name, InsertOne, MapEntries{key, value});
+  }
+  absl::StatusOr<Tensor> Get(const std::string& name, const Tensor& key,
+                             std::optional<DType> dtype = {}) const {
+    LookupCounts counts;
+    return On(name, LookupOne, key, dtype, counts);
+  }
+  absl::StatusOr<LookupResult> GetAll(const std::string& name, const Tensor& keys,
+                                      const std::optional<Tensor>& fallback = {}) const {
+    LookupCounts counts;
+    return On(name, BatchLookup, keys, fallback, counts);
+  }
+  MapInfo Info(const std::string& name) const { return Must(Must(store_->Open(name))->Describe()); }
+
+  using Cells = std::map<std::string, std::string>;
+  static Cells ReadAll(MapCursor& cursor) {
+    Cells cells;
+    while (true) {
+      const Rows rows = Must(cursor.Next(100'000, MapCursor::Parts::kKeysAndValues));
+      if (rows.keys.size() == 0) return cells;
+      for (size_t i = 0; i < rows.keys.size(); ++i) {
+        EXPECT_TRUE(cells.emplace(rows.keys[i], rows.values[i]).second);
+      }
+    }
+  }
+  // Every map's name and id, with its rows.
+  using Contents = std::map<std::pair<std::string, uint64_t>, Cells>;
+  Contents Everything() const {
+    Contents contents;
+    for (const MapInfo& info : Must(store_->List())) {
+      contents[{info.name, info.map_id}] = ReadAll(*Must(Must(store_->Open(info.name))->Scan()));
+    }
+    return contents;
+  }
+
+ private:
+  std::unique_ptr<MapStore> store_;
+};
+
+// Runs a suite on every store.
+class EveryStore : public ::testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "disk") {
+      store_.disk.path = directory_.path();
+      store_.options.fold_slack_bytes = 10'000;
+    }
+    ASSERT_OK(store_.Open());
+  }
+  // Does nothing to a store that would forget.
+  void Restart() {
+    if (!store_.disk.path.empty()) {
+      ASSERT_OK(store_.Open());
+    }
+  }
+
+  TempDir directory_;
+  TestStore store_;
+};
+
+#define RUN_ON_EVERY_STORE(suite)                                        \
+  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("memory", "disk"), \
+                           [](const auto& test) { return test.param; })
+
+}  // namespace tensorops

@@ -1,0 +1,1 @@
+tensorops_test(wire_test SOURCES codec_test.cc LIBRARIES tensorops_wire)
