@@ -8,8 +8,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 
 #include "core/base/status.h"
 #include "server/text_file.h"
@@ -44,14 +42,11 @@ absl::StatusOr<std::unique_ptr<AccessControl>> AccessControl::Create(const Confi
 }
 
 absl::StatusOr<std::vector<AccessControl::Token>> AccessControl::ReadTokens() const {
-  std::ifstream file(path_);
-  if (std::error_code error; !file || std::filesystem::is_directory(path_, error)) {
-    return InvalidArgument("cannot read the token file {}", path_);
-  }
-  const std::string text = ReadText(file);
+  const std::optional<std::string> text = ReadTextFile(path_);
+  if (!text) return InvalidArgument("cannot read the token file {}", path_);
   std::vector<Token> tokens;
   int number = 0;
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
     ++number;
     const std::vector<absl::string_view> words =
         absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());

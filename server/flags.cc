@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <sstream>
 #include <vector>
@@ -43,7 +44,10 @@ void AddCount(CLI::App& app, const std::string& name, size_t& count, size_t most
 
 void AddSeconds(CLI::App& app, const std::string& name, Seconds& seconds, double least,
                 const std::string& help) {
-  const auto store = [&seconds](double count) { seconds = Seconds(count); };
+  const auto store = [&seconds, name](double count) {
+    if (std::isnan(count)) throw CLI::ValidationError(name, "needs to be a number");
+    seconds = Seconds(count);
+  };
   app.add_option_function<double>(name, store, help)
       ->check(CLI::Range(least, 1e6).description(""))
       ->type_name("SECONDS")

@@ -1,5 +1,4 @@
 #include <absl/cleanup/cleanup.h>
-#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <csignal>
@@ -13,9 +12,15 @@
 #include "core/maps/local_store.h"
 #include "server/flags.h"
 #include "server/logging.h"
+#include "server/transport/address.h"
 #include "server/transport/metrics_endpoint.h"
 #include "server/transport/rpc_server.h"
 #include "wire/grpc_bridge.h"
+
+// jemalloc reads this. Freed memory is reused for two seconds, whatever its size, and then goes
+// back to the system. glibc's malloc does one or the other: it faults in every large message
+// afresh, or keeps tens of megabytes for each thread for good.
+const char* malloc_conf = "background_thread:true,dirty_decay_ms:2000,oversize_threshold:0";
 
 namespace tensorops::server {
 namespace {
@@ -90,16 +95,14 @@ absl::Status WriteAddressFile(const std::string& path, const std::string& text) 
 }
 
 // Gives the signal that ended it.
-int KeepHouse(const StopSignals& signals, AccessControl& access, Dispatcher& dispatcher) {
+int KeepHouse(const StopSignals& signals, AccessControl& access, Tls& tls, Dispatcher& dispatcher) {
   constexpr int kIdleSecondsBeforeTrim = 2;
   for (int idle_seconds = 0;;) {
     if (const int signal = signals.Await(Seconds(1))) return signal;
     access.Reload();
+    tls.Reload();
     idle_seconds = dispatcher.TakeIdle() ? std::min(idle_seconds, kIdleSecondsBeforeTrim) + 1 : 0;
-    if (idle_seconds == kIdleSecondsBeforeTrim) {
-      ReleaseCachedBuffers();
-      malloc_trim(0);
-    }
+    if (idle_seconds == kIdleSecondsBeforeTrim) ReleaseCachedBuffers();
   }
 }
 
@@ -109,6 +112,8 @@ absl::Status Run(const Config& config, const StopSignals& signals) {
         "--device cuda needs CUDA kernels, and this build has none; use cpu or auto");
   }
   ASSIGN_OR_RETURN(const std::unique_ptr<AccessControl> access, AccessControl::Create(config));
+  RETURN_IF_ERROR(CheckListenAddress(config));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Tls> tls, Tls::Create(config.tls));
   Backend backend(config);
   Metrics metrics(backend);
   Dispatcher dispatcher(backend, *access, metrics);
@@ -117,7 +122,7 @@ absl::Status Run(const Config& config, const StopSignals& signals) {
   if (config.metrics_listen != "off") {
     ASSIGN_OR_RETURN(endpoint, MetricsEndpoint::Start(config.metrics_listen, metrics));
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> server, RpcServer::Start(dispatcher));
+  ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> server, RpcServer::Start(dispatcher, *tls));
   // However this function ends, health watches must end before the server waits for its calls.
   const absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
 
@@ -133,7 +138,7 @@ absl::Status Run(const Config& config, const StopSignals& signals) {
       WriteAddressFile(config.address_file,
                        fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address)));
 
-  const int signal = KeepHouse(signals, *access, dispatcher);
+  const int signal = KeepHouse(signals, *access, *tls, dispatcher);
   backend.phase = Backend::Phase::kDraining;
   // Ctrl-C comes from a person, for whom no balancer has to be given time.
   if (signal == SIGTERM) {

@@ -39,7 +39,11 @@ target_compile_definitions(tensorops_test_server
 target_link_libraries(tensorops_test_server PRIVATE civetweb::civetweb)
 add_dependencies(tensorops_test_server tensorops-server)
 
-add_subdirectory(core/ops)
+add_subdirectory(core)
+add_subdirectory(wire)
+add_subdirectory(server)
+add_subdirectory(fuzz)
+add_subdirectory(bench/server)
 add_subdirectory(client)
 add_subdirectory(load)
 add_subdirectory(bench)

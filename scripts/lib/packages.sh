@@ -6,7 +6,7 @@ build_packages=(
   ca-certificates ccache cmake g++ ninja-build pkg-config
   libabsl-dev libcli11-dev libfmt-dev libgrpc++-dev libhwy-dev libprotobuf-dev librocksdb-dev
   libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
-  protobuf-compiler-grpc libcivetweb-dev libcurl4-openssl-dev zlib1g-dev libcsv-dev
+  protobuf-compiler-grpc libcivetweb-dev libjemalloc-dev libcurl4-openssl-dev zlib1g-dev libcsv-dev
 )
 test_packages=(libgmock-dev libgtest-dev librandom123-dev openssl python3 python3-venv)
 lint_packages=(clang clang-format clang-tidy git python3 python3-venv shellcheck)

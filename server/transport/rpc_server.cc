@@ -12,10 +12,7 @@
 
 #include "server/transport/address.h"
 #include "server/transport/rpc.h"
-#include "server/transport/tls.h"
 
-// Completion queues, not gRPC's callback API: that one hops between threads for each call, and its
-// pollers sleep for 100 ms after each idle second, which a quiet server's callers then wait out.
 namespace tensorops::server {
 namespace {
 
@@ -129,12 +126,10 @@ class GrpcServer final : public RpcServer {
     for (Poller& poller : pollers_) poller.Stop();
   }
 
-  absl::Status Listen(Dispatcher& dispatcher) {
-    RETURN_IF_ERROR(CheckListenAddress(config_));
-    ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(config_.tls));
+  absl::Status Listen(Dispatcher& dispatcher, const Tls& tls) {
     grpc::ServerBuilder builder;
     int port = 0;
-    builder.AddListeningPort(config_.listen, credentials, &port);
+    builder.AddListeningPort(config_.listen, tls.MakeCredentials(), &port);
     builder.RegisterAsyncGenericService(&service_);
     LimitMemory(config_, builder);
     ConfigureConnections(config_, builder);
@@ -167,9 +162,10 @@ class GrpcServer final : public RpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Dispatcher& dispatcher) {
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Dispatcher& dispatcher,
+                                                            const Tls& tls) {
   auto server = std::make_unique<GrpcServer>(dispatcher.backend().config);
-  RETURN_IF_ERROR(server->Listen(dispatcher));
+  RETURN_IF_ERROR(server->Listen(dispatcher, tls));
   return server;
 }
 

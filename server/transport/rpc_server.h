@@ -6,14 +6,15 @@
 #include <string>
 
 #include "server/dispatcher.h"
+#include "server/transport/tls.h"
 
 namespace tensorops::server {
 
 // The gRPC listener and its threads. Destroying it refuses new calls, gives those in flight the
-// drain timeout to finish, and cancels the rest.
+// drain timeout to finish, and cancels the rest. Its address must have passed CheckListenAddress.
 class RpcServer {
  public:
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Dispatcher& dispatcher);
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Dispatcher& dispatcher, const Tls& tls);
   virtual ~RpcServer() = default;
 
   // With the port that was bound.

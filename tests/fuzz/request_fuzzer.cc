@@ -1,0 +1,79 @@
+// Drives a fresh server's handlers with a series of messages, each written as a method's number,
+// a two-byte length and the bytes. Messages for the same streaming method go to one call.
+#include <spdlog/spdlog.h>
+
+#include <cstdlib>
+#include <optional>
+
+#include "core/maps/local_store.h"
+#include "server/calls/call.h"
+#include "server/services/services.h"
+
+namespace tensorops::server {
+namespace {
+
+void Require(bool condition) {
+  if (!condition) std::abort();
+}
+
+// Whether the call wants another message.
+bool Deliver(Call& call, std::string_view message) {
+  // Two pieces, as when a message spans the transport's buffers.
+  const size_t half = message.size() / 2;
+  if (!call.Receive({{message.substr(0, half), message.substr(half)}, message.size()}).ok()) {
+    return false;
+  }
+  while (true) {
+    std::optional<absl::StatusOr<Turn>> turn = call.TryQuickTurn();
+    if (!turn) turn = call.TakeTurn();
+    call.EndTurn();
+    const absl::Status& status = turn->status();
+    Require(!absl::IsInternal(status) && !absl::IsDataLoss(status) &&
+            status.message().size() < 2000);
+    if (!status.ok()) return false;
+    if ((*turn)->then != Turn::Then::kContinue) return (*turn)->then == Turn::Then::kRead;
+  }
+}
+
+// One for all inputs, because starting its threads would take longer than most inputs do.
+Backend& SharedBackend() {
+  static Backend* const backend = [] {
+    spdlog::set_level(spdlog::level::off);
+    Config config;
+    config.max_message_bytes = kMiB;
+    auto* fresh = new Backend(config);
+    fresh->SetStore(*OpenLocalStore({.max_bytes = 4 * kMiB, .max_maps = 4}));
+    return fresh;
+  }();
+  return *backend;
+}
+
+void Run(ByteReader input) {
+  Backend& backend = SharedBackend();
+  std::optional<Call> call;
+  const Method* open_method = nullptr;
+  while (!input.rest().empty()) {
+    const auto selector = input.Read<uint8_t>();
+    const std::string_view message = input.Take(input.Read<uint16_t>());
+    if (!input.ok()) break;
+    const Method& method = AllMethods()[(selector & 0x7f) % AllMethods().size()];
+    if (&method != open_method) {
+      call.emplace(backend, method,
+                   selector >= 0x80 ? wire::Encoding::kTyped : wire::Encoding::kPacked);
+    }
+    open_method = Deliver(*call, message) ? &method : nullptr;
+  }
+  call.reset();
+  MapStore& store = **backend.store();
+  const absl::StatusOr<std::vector<MapInfo>> maps = store.List();
+  for (const MapInfo& map : *maps) Require(store.Delete(map.name, 0).ok());
+  Require(backend.inflight_bytes.used() == 0 && store.bytes_in_use() == 0);
+}
+
+}  // namespace
+}  // namespace tensorops::server
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  tensorops::server::Run(tensorops::ByteReader({reinterpret_cast<const char*>(data), size}));
+  return 0;
+}
