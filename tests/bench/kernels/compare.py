@@ -63,8 +63,9 @@ def compare(bridge: Bridge, case: Case) -> None:
         rng = np.random.default_rng(SEED)
         for _ in range(case.inputs):
             expect = case.prepare(rng, ours, graph)
+        time_peer = graph.timer()
         expected = joined_bytes(expect(graph.results()))
-        theirs = median_seconds(graph.timer()) if graph.calls else None
+        theirs = median_seconds(time_peer) if graph.calls else None
         times = []
         for threads in THREAD_COUNTS:
             with bridge.pool(threads) as pool:

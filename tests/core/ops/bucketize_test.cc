@@ -66,7 +66,7 @@ template <typename T>
 T RandomValue(Random& random, const Floats& boundaries) {
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
   const float boundary = boundaries.empty() ? 0 : boundaries[random() % boundaries.size()];
-  const bool fits = std::abs(boundary) < static_cast<float>(std::numeric_limits<Bits>::max() / 2);
+  const bool fits = std::abs(boundary) < static_cast<float>(std::numeric_limits<T>::max());
   if (random() % 4 == 0 || (std::is_integral_v<T> && !fits)) {
     return std::bit_cast<T>(static_cast<Bits>(random()));
   }
