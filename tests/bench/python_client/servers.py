@@ -1,0 +1,57 @@
+"""Starts the servers under test on loopback, and reads their CPU clocks."""
+
+import ctypes
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    address: str
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all its threads. /proc would round it to 10 ms."""
+        clock = ctypes.c_int()
+        if ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock)) != 0:
+            raise RuntimeError(f"{self.name} has exited")
+        return time.clock_gettime(clock.value)
+
+
+@contextmanager
+def _running(*command: str | Path) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def tensorops_server(binary: Path) -> Iterator[Server]:
+    flags = "--listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0 --store memory --log-level warn"
+    with tempfile.TemporaryDirectory() as directory:
+        addresses = Path(directory, "addresses")
+        with _running(binary, *flags.split(), "--address-file", addresses) as process:
+            while not addresses.exists():
+                if process.poll() is not None:
+                    raise RuntimeError(f"{binary} did not start")
+                time.sleep(0.01)
+            words = addresses.read_text().split()
+            yield Server("tensorops", words[words.index("grpc") + 1], process.pid)
+
+
+@contextmanager
+def tensorflow_server(style: str) -> Iterator[Server]:
+    script = Path(__file__).with_name("tensorflow_server.py")
+    with _running(sys.executable, script, style) as process:
+        if not (process.stdout and (address := process.stdout.readline().strip())):
+            raise RuntimeError(f"{script} did not start")
+        yield Server(f"grpcio ({style}) + TensorFlow", address, process.pid)
