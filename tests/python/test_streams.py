@@ -149,6 +149,21 @@ def test_an_export_with_the_wrong_number_of_entries_is_an_error(connect, count):
     assert raised.value.code == grpc.StatusCode.DATA_LOSS
 
 
+@pytest.mark.parametrize(("opens", "attempts"), [(False, 4), (True, 1)])
+def test_an_export_is_repeated_only_while_it_opens(connect, opens, attempts):
+    requests = []
+
+    def export(request, context):
+        requests.append(request)
+        if opens:
+            yield export_part(info=INFO)
+        context.abort(grpc.StatusCode.UNAVAILABLE, "as scripted")
+
+    with scripted_export(export) as address, pytest.raises(tensorops.UnavailableError):
+        list(connect(address).open_map("m").export_batches())
+    assert len(requests) == attempts
+
+
 def test_a_stalled_export_times_out(connect):
     def export(request, context):
         yield export_part(info=INFO)

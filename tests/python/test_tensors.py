@@ -72,6 +72,7 @@ def test_memory_layout_does_not_matter(echo, array):
         ([bfloat16(1.5)], np.array([1.5], bfloat16)),
         ([np.float64([0.1]), np.float64([0.2])], np.float64([[0.1], [0.2]])),
         (b"a\0\0", strings(b"a\0\0")),
+        (np.bytes_(b"a\0"), strings(b"a\0")),
         ([["é\0", b""], [b"\0", b"\xff"]], strings([[b"\xc3\xa9\0", b""], [b"\0", b"\xff"]])),
         (np.array(["a", "bcd"]), strings([b"a", b"bcd"])),
         (np.array([b"a", b"b\0c"]), strings([b"a", b"b\0c"])),

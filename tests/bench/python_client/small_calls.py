@@ -9,7 +9,7 @@ import tensorops
 from servers import Server
 
 ROUNDS = 5
-CALLS_A_ROUND = 1600
+CALLS_A_ROUND = 800
 VALUES = np.random.default_rng(0).normal(size=64).astype(np.float32)
 BOUNDARIES = np.linspace(-2, 2, 10, dtype=np.float32)
 EXPECTED = np.searchsorted(BOUNDARIES, VALUES, side="right")

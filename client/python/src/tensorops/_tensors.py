@@ -31,6 +31,9 @@ def as_tensor(field: str, value: ArrayLike, dtype: DType | None = None) -> Array
 
 
 def _convert(value: Any, dtype: DType | None) -> Array:
+    # An np.bytes_ would lose its trailing NULs by becoming an array.
+    if isinstance(value, str | bytes):
+        return _from_objects(np.array([value], dtype=object), dtype).reshape(())
     if hasattr(value, "__array__") or isinstance(value, memoryview):
         if isinstance(value, np.ma.MaskedArray) and value.count() < value.size:
             raise ValueError("a tensor cannot hold masked elements; use filled()")
