@@ -24,8 +24,9 @@ class Uploader final : public MapSink {
   absl::Status Begin(const std::optional<MapSpec>& spec) override {
     header_.spec = spec;
     absl::StatusOr<ImportStream> stream = client_.ImportMap(header_);
-    if (stream.ok()) stream_ = *std::move(stream);
-    return failure_ = stream.status();
+    if (!stream.ok()) return failure_ = stream.status();
+    stream_ = *std::move(stream);
+    return absl::OkStatus();
   }
 
   absl::Status Write(const MapEntries& entries) override {
