@@ -9,5 +9,6 @@ build_packages=(
   protobuf-compiler-grpc libcivetweb-dev libjemalloc-dev libcurl4-openssl-dev zlib1g-dev libcsv-dev
 )
 test_packages=(libgmock-dev libgtest-dev librandom123-dev openssl python3 python3-venv)
-lint_packages=(clang clang-format clang-tidy git python3 python3-venv shellcheck)
+lint_packages=(clang clang-format clang-tidy git libhiredis-dev python3 python3-venv shellcheck)
 sanitizer_packages=(clang libclang-rt-dev)
+wire_bench_packages=(gnuplot-nox libhiredis-dev redis-server)
