@@ -17,5 +17,6 @@ add_library(tensorops_runtime STATIC
   runtime/thread_pool.cc)
 target_link_libraries(tensorops_runtime PUBLIC tensorops_tensor)
 
+add_subdirectory(cpu)
 add_subdirectory(ops)
 add_subdirectory(maps)

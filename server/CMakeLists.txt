@@ -30,7 +30,7 @@ add_executable(tensorops-server flags.cc logging.cc main.cc)
 target_link_libraries(tensorops-server
   PRIVATE tensorops_disk tensorops_transport CLI11::CLI11 nlohmann_json::nlohmann_json)
 # No symbol of it is named here, so the linker must be told to keep it.
-target_link_libraries(tensorops-server
-  PRIVATE -Wl,--push-state,--no-as-needed PkgConfig::jemalloc -Wl,--pop-state)
+target_link_options(tensorops-server PRIVATE LINKER:--no-as-needed)
+target_link_libraries(tensorops-server PRIVATE PkgConfig::jemalloc)
 # These run once, and optimising them would take longer than any other file of the server.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -32,7 +32,10 @@ class RowIndex {
   size_t capacity() const { return capacity_; }
   RowIndex Resized(size_t capacity) const;
 
-  void Prefetch(uint32_t hash) const { __builtin_prefetch(&slots()[Home(hash)]); }
+  // GCC drops a call that it has not inlined, as having no effect.
+  [[gnu::always_inline]] void Prefetch(uint32_t hash) const {
+    __builtin_prefetch(&slots()[Home(hash)]);
+  }
 
   // The slot with this hash whose row satisfies `matches`; else the free slot where it would go.
   template <typename Matches>

@@ -90,23 +90,37 @@ inline RowIndex::Slot& Table::FindSlot(std::string_view key, uint32_t hash) cons
 template <typename Visit>
 void Table::FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
                      Visit visit) const {
-  constexpr size_t kLead = 16;
-  std::array<uint32_t, 4 * kLead> hashes;
-  const auto hash = [&](size_t i) -> uint32_t& { return hashes[i % hashes.size()]; };
+  constexpr size_t kLead = 8;
+  struct Probe {
+    uint32_t hash;
+    // The first row with that hash, which is nearly always the key's.
+    uint32_t number;
+    const char* row;
+  };
+  std::array<Probe, 4 * kLead> probes;
+  const auto aim = [&](Probe& probe, const RowIndex::Slot& slot) {
+    probe.number = slot.row();
+    probe.row = slot.link == 0 ? nullptr : Row(slot.row());
+  };
   for (size_t i = begin; i < end + 2 * kLead; ++i) {
-    if (i < end) index_.Prefetch(hash(i) = Hash(keys[i]));
+    if (i < end) index_.Prefetch(probes[i % probes.size()].hash = Hash(keys[i]));
     if (i >= begin + kLead && i < end + kLead) {
-      const RowIndex::Slot& likely = index_.Find(hash(i - kLead), [](uint32_t) { return true; });
-      if (likely.link != 0) {
-        const char* const row = Row(likely.row());
-        for (size_t at = 0; at < prefetch_bytes; at += kCacheLineBytes)
-          __builtin_prefetch(row + at);
-        __builtin_prefetch(row + prefetch_bytes - 1);
+      Probe& probe = probes[(i - kLead) % probes.size()];
+      aim(probe, index_.Find(probe.hash, [](uint32_t) { return true; }));
+      if (probe.row != nullptr) {
+        for (size_t at = 0; at < prefetch_bytes; at += kCacheLineBytes) {
+          __builtin_prefetch(probe.row + at);
+        }
+        __builtin_prefetch(probe.row + prefetch_bytes - 1);
       }
     }
     if (i >= begin + 2 * kLead) {
       const size_t ready = i - 2 * kLead;
-      visit(ready, FindSlot(keys[ready], hash(ready)).row());
+      Probe& probe = probes[ready % probes.size()];
+      if (probe.row != nullptr && !SameKey(format_.key.view(probe.row), keys[ready])) {
+        aim(probe, FindSlot(keys[ready], probe.hash));
+      }
+      visit(ready, probe.number, probe.row);
     }
   }
 }
@@ -121,27 +135,26 @@ void Table::Lookup(const Column& keys, size_t begin, size_t end, const LookupOut
   const size_t wanted_bytes = wants_values ? format_.stride : format_.key.bytes();
   ReaderLock lock(mutex_);
   FindRows(keys, begin, end, std::min(wanted_bytes, kMostPrefetchBytes),
-           [&, output](size_t i, uint32_t row) {
-             output.found[i] = row != kAbsent;
-             if (row == kAbsent) return;
+           [&, output](size_t i, uint32_t, const char* row) {
+             output.found[i] = row != nullptr;
+             if (row == nullptr) return;
              if (output.fixed_values != nullptr) {
-               std::memcpy(output.fixed_values + i * value.width, Row(row) + value.offset,
-                           value.width);
+               std::memcpy(output.fixed_values + i * value.width, row + value.offset, value.width);
              } else if (output.variable_values != nullptr) {
-               output.variable_values[i] = value.blob(Row(row));
+               output.variable_values[i] = value.blob(row);
              }
            });
 }
 
 void Table::AddGrowth(const Rows& rows, Growth& growth) const {
-  FindRows(rows.keys, 0, rows.keys.size(), 1, [&](size_t i, uint32_t row) {
+  FindRows(rows.keys, 0, rows.keys.size(), 1, [&](size_t i, uint32_t, const char* row) {
     const size_t needed = HeapBytes(format_.value, rows.values[i]);
-    if (row == kAbsent) {
+    if (row == nullptr) {
       ++growth.rows;
       growth.heap_bytes += HeapBytes(format_.key, rows.keys[i]) + needed;
     } else {
       growth.heap_bytes +=
-          needed - std::min(needed, HeapBytes(format_.value, format_.value.view(Row(row))));
+          needed - std::min(needed, HeapBytes(format_.value, format_.value.view(row)));
     }
   });
 }
@@ -196,6 +209,7 @@ void Table::ReserveRows(size_t rows) {
   while (pages_.size() * capacity < rows) {
     auto page = std::make_shared<RowPage>(format_, capacity);
     Lock lock(mutex_);
+    page_starts_.push_back(page->row(0));
     pages_.push_back(std::move(page));
   }
 }
@@ -210,6 +224,7 @@ void Table::ReplacePage(size_t page, size_t capacity) {
   auto copy = std::make_shared<RowPage>(format_, capacity, pages_[page].get());
   if (pages_[page]->pinned()) pages_[page]->ChargeTo(memory_);
   Lock lock(mutex_);
+  page_starts_[page] = copy->row(0);
   std::swap(copy, pages_[page]);
 }
 
@@ -224,10 +239,10 @@ void Table::UnpinRows(size_t begin, size_t end) {
 // Makes the rows of these keys writable and brings them into the cache. Gives how many exist.
 size_t Table::PrepareRows(const Column& keys, size_t begin, size_t end) {
   size_t present = 0;
-  FindRows(keys, begin, end, 1, [&](size_t, uint32_t row) {
-    if (row == kAbsent) return;
+  FindRows(keys, begin, end, 1, [&](size_t, uint32_t number, const char* row) {
+    if (row == nullptr) return;
     ++present;
-    UnpinRows(row, row + size_t{1});
+    UnpinRows(number, number + size_t{1});
   });
   return present;
 }
@@ -290,6 +305,7 @@ void Table::Shrink() {
     const std::shared_ptr<RowPage> spare = pages_.back();
     Lock lock(mutex_);
     pages_.pop_back();
+    page_starts_.pop_back();
   }
   // The margin keeps a table that hovers around one size from rehashing again and again.
   if (const size_t roomy = RowIndex::CapacityFor(2 * size()); roomy < index_.capacity()) {

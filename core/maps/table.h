@@ -47,14 +47,12 @@ class Table {
   TableSnapshot Snapshot() const;
 
  private:
-  static constexpr uint32_t kAbsent = ~uint32_t{0};
-
   uint32_t Hash(std::string_view key) const;
   char* Row(uint32_t row) const {
-    return pages_[row / format_.rows_per_page]->row(row % format_.rows_per_page);
+    return page_starts_[row / format_.rows_per_page] + row % format_.rows_per_page * format_.stride;
   }
   RowIndex::Slot& FindSlot(std::string_view key, uint32_t hash) const;
-  // Calls `visit(i, row)` for each i in [begin, end), with kAbsent for a key that is not there.
+  // Calls `visit(i, number, row)` for each i in [begin, end); `row` is null for an absent key.
   template <typename Visit>
   void FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
                 Visit visit) const;
@@ -80,6 +78,8 @@ class Table {
   RowIndex index_;
   // All are full-sized, unless there is just one.
   std::vector<std::shared_ptr<RowPage>> pages_;
+  // Their memory, so that finding a row costs no visit to its page's object.
+  std::vector<char*> page_starts_;
   std::atomic<size_t> size_ = 0;
 
   size_t heap_bytes_ = 0;

@@ -1,4 +1,3 @@
-add_subdirectory(../cpu ../cpu)
 
 add_library(tensorops_ops STATIC
   bucketize.cc

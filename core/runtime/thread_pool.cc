@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,12 +14,22 @@
 namespace tensorops {
 namespace {
 
-// Both calls act on the calling thread alone. Ten steps of niceness leave it about a tenth of a
-// contended core. If a sandbox forbids either, the thread merely keeps its normal priority.
+// Ten steps of niceness leave the thread about a tenth of a contended core. The short time slice,
+// which kernels before 6.12 ignore, lets a thread that wakes take the core at once. If a sandbox
+// forbids this, the thread merely keeps its normal priority.
 void MoveToBackground() {
-  const sched_param parameters{};
-  pthread_setschedparam(pthread_self(), SCHED_BATCH, &parameters);
-  [[maybe_unused]] const int niceness = nice(10);
+  // The kernel's sched_attr, for which glibc has neither a type nor a function.
+  struct {
+    uint32_t size = sizeof(*this);
+    uint32_t policy = SCHED_BATCH;
+    uint64_t flags = 0;
+    int32_t niceness = getpriority(PRIO_PROCESS, 0) + 10;
+    uint32_t priority = 0;
+    uint64_t slice_nanoseconds = 100'000;
+    uint64_t deadline = 0;
+    uint64_t period = 0;
+  } attributes;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 // Shared with helpers that may start after the loop has ended. Those find no piece left, and so

@@ -45,4 +45,8 @@ void MeasureReplacements();
 void MeasureLookupsDuringImport();
 void MeasureOverload();
 
+// The other process of MeasureLookupsDuringImport: imports, grows and deletes a table for
+// `seconds`.
+void Churn(const std::string& address, double seconds);
+
 }  // namespace tensorops::bench

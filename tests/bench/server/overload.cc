@@ -1,0 +1,110 @@
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <future>
+
+#include "tensorops/v1/ops.pb.h"
+#include "tests/bench/server/open_loop.h"
+#include "tests/support/server_process.h"
+#include "wire/grpc_bridge.h"
+
+namespace tensorops::bench {
+namespace {
+
+constexpr std::chrono::milliseconds kDeadline(50);
+
+// The best rate of successes that callers who wait for each reply can reach.
+double PeakRate(const Send& send) {
+  double peak = 0;
+  for (const size_t callers : {2, 4, 8}) {
+    std::atomic<int> answered = 0;
+    const Clock::time_point start = Clock::now();
+    std::vector<std::jthread> threads(callers);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        while (SecondsSince(start) < 1.5) {
+          const auto ok = std::make_shared<std::promise<bool>>();
+          send([ok](const absl::Status& status) { ok->set_value(status.ok()); });
+          answered += ok->get_future().get() ? 1 : 0;
+        }
+      });
+    }
+    threads.clear();
+    peak = std::max(peak, answered / SecondsSince(start));
+  }
+  return peak;
+}
+
+void Flood(std::string_view work, const ServerProcess& server, const Send& send) {
+  const double peak = PeakRate(send);
+  std::vector<double> health;
+  std::jthread prober([&, probe = Connect(server.address())](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+      const Clock::time_point start = Clock::now();
+      Checked(probe.IsServing());
+      health.push_back(SecondsSince(start));
+    }
+  });
+  const Clock::time_point start = Clock::now();
+  const Outcome flood = OpenLoop(5 * peak, 10, send);
+  const double seconds = SecondsSince(start);
+  prober = {};
+  const Outcome after = OpenLoop(peak / 2, 1, send);
+
+  const double goodput = static_cast<double>(flood.latencies.size()) / seconds;
+  fmt::print("Overload by {}: the peak is {:.0f} calls a second\n", work, peak);
+  fmt::print("  5 times that, sent in {:.1f} s: {:.0f} succeed a second  {:.0f}% of the peak\n",
+             seconds, goodput, 100 * goodput / peak);
+  fmt::print("  {} refused, {} expired; health p99 {:.1f} ms\n", flood.refused, flood.expired,
+             Quantile(health, 0.99) * 1e3);
+  fmt::print("  the next second, at half the peak: {} of {} succeed\n", after.latencies.size(),
+             after.latencies.size() + after.refused + after.expired);
+}
+
+// A request of a few bytes, padded by the server, so that sending the excess takes almost none of
+// the two's shared processors. The client library never pads, so this goes past it.
+void FloodWithShuffles(const ServerProcess& server) {
+  v1::StatelessShuffleRequest request;
+  request.mutable_value()->set_dtype(v1::DT_UINT8);
+  request.mutable_value()->mutable_tensor_shape()->add_dim()->set_size(2'000'000);
+  request.add_seed(1);
+  request.add_seed(2);
+  const grpc::ByteBuffer bytes = wire::ToByteBuffer(wire::MessageWriter(request));
+  grpc::GenericStub stub(grpc::CreateChannel(server.address(), grpc::InsecureChannelCredentials()));
+  Flood("shuffles of 2M bytes", server, [&](const Done& done) {
+    const auto context = std::make_shared<grpc::ClientContext>();
+    const auto reply = std::make_shared<grpc::ByteBuffer>();
+    context->set_deadline(std::chrono::system_clock::now() + kDeadline);
+    stub.UnaryCall(context.get(), "/tensorops.v1.OpService/StatelessShuffle", {}, &bytes,
+                   reply.get(), [context, reply, done](const grpc::Status& status) {
+                     const bool refused = status.error_code() == grpc::UNAVAILABLE;
+                     done(MakeStatus(static_cast<absl::StatusCode>(status.error_code()),
+                                     refused ? Reason::kOverloaded : Reason::kUnspecified,
+                                     status.error_message()));
+                   });
+  });
+}
+
+// Here each refused call still costs both sides the transfer of its 100 kB.
+void FloodWithLookups(const ServerProcess& server) {
+  const Client client = Connect(server.address()).WithTimeout(absl::FromChrono(kDeadline));
+  const Client patient = client.WithTimeout(absl::Seconds(30));
+  Checked(patient.EmptyTensorMap("table", MapSpec{{DType::kInt64}, {DType::kUint8}}));
+  const Tensor keys = Tensor::Vector<uint8_t>(std::vector<uint8_t>(100'000, 1));
+  Check(patient.BatchInsert("table", keys, keys));
+  Flood("lookups of 100,000 keys", server, [&](const Done& done) {
+    client.async().BatchLookup("table", keys).OnDone([done](const auto& result) {
+      done(result.status());
+    });
+  });
+}
+
+}  // namespace
+
+void MeasureOverload() {
+  const ServerProcess server;
+  FloodWithShuffles(server);
+  FloodWithLookups(server);
+}
+
+}  // namespace tensorops::bench
