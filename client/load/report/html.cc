@@ -42,6 +42,7 @@ p { margin: 10px 0 }
 .failed { color: var(--bad) }
 .headline { font-size: 18px }
 .setup { margin: 0; color: var(--muted) }
+details .setup { margin: 14px 0 6px; font-size: 13px }
 .problem, .warning { padding-left: 12px; border-left: 3px solid var(--bad) }
 .warning { border-color: var(--warning) }
 .table { margin-top: 14px; overflow-x: auto }
@@ -53,7 +54,7 @@ tr > :first-child { padding-left: 0; text-align: left }
 tr > :last-child { min-width: 11em; padding-left: 24px; text-align: left; white-space: normal }
 details { padding: 10px 0; border-bottom: 1px solid var(--rule) }
 summary { cursor: pointer; font-weight: 600 }
-summary span { margin-left: 10px; color: var(--muted); font-weight: 400 }
+summary span { margin-left: 16px; color: var(--muted); font-weight: 400 }
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(400px, 100%), 1fr));
   column-gap: 24px }
 )";
@@ -154,9 +155,13 @@ std::string StrainText(const Step& step) {
 
 std::string StepHtml(const Report& report, const JudgedStep& step) {
   const Scenario& scenario = report.plan.scenario;
-  std::string html = fmt::format("<details{}><summary>{}<span>{}</span></summary>\n",
+  std::string digest = NumberText(step.throughput()) + " replies/s";
+  if (step.total.latency.count() > 0) {
+    digest += ", p99 " + DurationText(step.total.latency.Quantile(0.99));
+  }
+  std::string html = fmt::format("<details{}><summary>{}<span>{}</span><span>{}</span></summary>\n",
                                  &step == &FeaturedStep(report) ? " open" : "", LoadText(step.load),
-                                 StepNotes(report, step));
+                                 digest, StepNotes(report, step));
   for (const std::string& breach : step.breaches) html += Paragraph("problem", breach);
   html += TableHtml(CallsTable(scenario, step));
   html += ChartHtml(Percentiles(scenario, step), kPageWidth, 300);
