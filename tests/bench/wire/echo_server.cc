@@ -1,6 +1,6 @@
 // The least that a gRPC server can do: it answers a Bucketize request with the same bytes,
 // unparsed. It takes gRPC's shortest path, a registered unary method on completion queues, and has
-// the real server's thread count and process tuning. It prints its address, and runs until it is
+// the real server's threads, allocator and tuning. It prints its address, and runs until it is
 // killed.
 
 #include <grpcpp/impl/service_type.h>
