@@ -76,7 +76,8 @@ TEST_F(RunTest, MixesEveryOpByWeightAndChecksItsAnswers) {
   const Step step = Run().steps.at(0);
   EXPECT_THAT(step.failures, IsEmpty());
   for (size_t kind = 0; kind < step.kinds.size(); ++kind) {
-    const double share = 1.0 * step.kinds[kind].calls / step.total.calls;
+    const double share =
+        static_cast<double>(step.kinds[kind].calls) / static_cast<double>(step.total.calls);
     EXPECT_NEAR(share, kind == 0 ? 0.5 : 0.1, 0.05);
     EXPECT_EQ(step.kinds[kind].checked > 0, plan_.scenario.calls[kind].op != Op::kInsert);
   }
@@ -233,7 +234,7 @@ void CollectFields(const cli::Literal& value, const std::string& path, std::set<
 }
 
 TEST_F(CommandTest, WritesTheDocumentedJson) {
-  ASSERT_EQ(Load("shuffle -c 2 -d 500ms --warmup 0s --json - --html page.html"), 0) << output();
+  ASSERT_EQ(Load("shuffle -c 1,2 -d 400ms --warmup 0s --json - --html page.html"), 0) << output();
   cli::Input input = cli::Input::FromBytes("", output());
   std::set<std::string> fields;
   CollectFields(Must(cli::ParseJson(input)), "", fields);

@@ -54,7 +54,7 @@ tr > :first-child { padding-left: 0; text-align: left }
 tr > :last-child { min-width: 11em; padding-left: 24px; text-align: left; white-space: normal }
 details { padding: 10px 0; border-bottom: 1px solid var(--rule) }
 summary { cursor: pointer; font-weight: 600 }
-summary span { margin-left: 16px; color: var(--muted); font-weight: 400 }
+summary span { display: inline-block; margin-left: 16px; color: var(--muted); font-weight: 400 }
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(400px, 100%), 1fr));
   column-gap: 24px }
 )";
@@ -181,7 +181,7 @@ std::string HtmlReport(const Report& report) {
   for (const std::string& problem : report.problems) body += Paragraph("problem", problem);
   for (const std::string& warning : report.warnings) body += Paragraph("warning", warning);
 
-  body += ChartHtml(LatencyAgainstThroughput(report), kPageWidth, 340);
+  if (report.steps.size() > 1) body += ChartHtml(LatencyAgainstThroughput(report), kPageWidth, 340);
   body += TableHtml(StepsTable(report));
   if (const Table errors = ErrorsTable(report); !errors.rows.empty()) {
     body += "<h2>Errors</h2>\n" + TableHtml(errors);
