@@ -1,6 +1,6 @@
 #include "core/maps/row_index.h"
 
-#include <span>
+#include "core/runtime/thread_pool.h"
 
 namespace tensorops {
 
@@ -12,7 +12,9 @@ size_t RowIndex::CapacityFor(size_t rows) {
 
 RowIndex RowIndex::Resized(size_t capacity) const {
   RowIndex resized(capacity);
-  for (const Slot& slot : std::span(slots(), capacity_)) {
+  for (size_t position = 0; position < capacity_; ++position) {
+    if (position % 16384 == 0) ThreadPool::GiveWay();
+    const Slot& slot = slots()[position];
     if (slot.link != 0) resized.Find(slot.hash, [](uint32_t) { return false; }) = slot;
   }
   return resized;

@@ -7,6 +7,8 @@
 #include <bit>
 #include <random>
 
+#include "core/runtime/thread_pool.h"
+
 namespace tensorops {
 namespace {
 
@@ -172,6 +174,7 @@ void Table::Insert(const Rows& rows) {
   const size_t piece = PieceRows(format_);
   for (size_t begin = 0; begin < rows.keys.size(); begin += piece) {
     InsertPiece(rows, begin, std::min(rows.keys.size(), begin + piece));
+    ThreadPool::GiveWay();
   }
   UpdateBytes();
 }

@@ -14,6 +14,8 @@
 namespace tensorops {
 namespace {
 
+thread_local bool in_background = false;
+
 // Ten steps of niceness leave the thread about a tenth of a contended core. The short time slice,
 // which kernels before 6.12 ignore, lets a thread that wakes take the core at once. If a sandbox
 // forbids this, the thread merely keeps its normal priority.
@@ -30,6 +32,7 @@ void MoveToBackground() {
     uint64_t period = 0;
   } attributes;
   syscall(SYS_sched_setattr, 0, &attributes, 0);
+  in_background = true;
 }
 
 // Shared with helpers that may start after the loop has ended. Those find no piece left, and so
@@ -95,6 +98,10 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> piece
   loop->AwaitPieces();
 }
 
+void ThreadPool::GiveWay() {
+  if (in_background) std::this_thread::yield();
+}
+
 void ThreadPool::Work() {
   while (true) {
     std::function<void()> task;
@@ -106,6 +113,7 @@ void ThreadPool::Work() {
       queue_.pop_front();
     }
     task();
+    GiveWay();
   }
 }
 

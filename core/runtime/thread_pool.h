@@ -36,6 +36,11 @@ class ThreadPool {
   // most threads() in all. It never waits for a queued task, so a task may call it.
   void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> piece);
 
+  // On a background thread, lets any thread that waits for this core have it; elsewhere does
+  // nothing. Long work calls it between pieces, with no lock that readers need, because the kernel
+  // would otherwise leave that thread waiting until its next tick, milliseconds later.
+  static void GiveWay();
+
  private:
   void Work();
 

@@ -11,6 +11,7 @@
 #include "core/maps/disk/database.h"
 #include "core/maps/disk/ranges.h"
 #include "core/maps/disk/records.h"
+#include "core/runtime/thread_pool.h"
 
 namespace tensorops::disk {
 namespace {
@@ -50,6 +51,7 @@ class TableFileWriter final : public BaseWriter {
   absl::Status Add(const Rows& rows) override {
     const std::string record = EncodeMutation({Mutation::Kind::kInsert, rows});
     RETURN_IF_ERROR(check_room_(record.size()));
+    ThreadPool::GiveWay();
     if (!file_) {
       file_.emplace(rocksdb::EnvOptions(options_), options_);
       RETURN_IF_ERROR(ToStatus(file_->Open(path_)));

@@ -83,6 +83,10 @@ absl::Status ToStatus(const rocksdb::Status& status) {
 absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenDatabase(const std::string& path, OpenMode mode,
                                                           rocksdb::Env* env) {
   rocksdb::Options options = DatabaseOptions(env);
+  // Flushes and compactions give way to lookups, as our own bulk work does.
+  for (const auto pool : {rocksdb::Env::HIGH, rocksdb::Env::LOW}) {
+    options.env->LowerThreadPoolCPUPriority(pool, rocksdb::CpuPriority::kLow);
+  }
   options.create_if_missing = mode == OpenMode::kCreate;
   rocksdb::DB* db = nullptr;
   RETURN_IF_ERROR(ToStatus(mode == OpenMode::kReadOnly

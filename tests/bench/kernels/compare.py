@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,22 +15,24 @@ import numpy as np
 import peer
 import tensorflow as tf
 from cases import CASES, Case, embedding_rows, integer_keys
-from ours import Array, Bridge, joined_bytes
+from ours import Bridge, Pool, joined_bytes
 
 SEED = 2
 THREAD_COUNTS = (1, 2)
-FEWEST_ROUNDS = 3
-SECONDS_PER_FIGURE = 0.5
+TURNS = 5
+SECONDS_PER_TURN = 0.12
 MAP_SIZES = ((1_000_000, 64), (10_000_000, 1))
 
 
-def median_seconds(time_round: Callable[[], float]) -> float:
-    time_round()
-    rounds: list[float] = []
-    end = time.monotonic() + SECONDS_PER_FIGURE
-    while len(rounds) < FEWEST_ROUNDS or time.monotonic() < end:
-        rounds.append(time_round())
-    return statistics.median(rounds)
+def median_seconds(timers: list[Callable[[], float]]) -> list[float]:
+    """The timers take turns, so that a slow spell of the machine falls on all of them."""
+    rounds: list[list[float]] = [[] for _ in timers]
+    for _ in range(TURNS):
+        for time_round, seconds in zip(timers, rounds, strict=True):
+            end = time.monotonic() + SECONDS_PER_TURN
+            while time.monotonic() < end:
+                seconds.append(time_round())
+    return [statistics.median(seconds) for seconds in rounds]
 
 
 def duration(seconds: float) -> str:
@@ -50,33 +53,28 @@ def print_header(*titles: str) -> None:
     print_row("---", *["---:"] * (len(titles) - 1))
 
 
-def time_copy(bridge: Bridge, results: Array, calls: int) -> float:
-    """A memcpy of each call's result, between buffers that are reused."""
-    with bridge.workload() as copy, bridge.pool(1) as pool:
-        for result in np.split(results, calls):
-            copy.add("Copy", result)
-        return median_seconds(partial(copy.time_round, pool))
-
-
-def compare(bridge: Bridge, case: Case) -> None:
-    with bridge.workload() as ours, peer.graph() as graph:
+def compare(bridge: Bridge, pools: list[Pool], case: Case) -> None:
+    with bridge.workload() as ours, bridge.workload() as copies, peer.graph() as graph:
         rng = np.random.default_rng(SEED)
         for _ in range(case.inputs):
             expect = case.prepare(rng, ours, graph)
-        time_peer = graph.timer()
+        peer_timers = [graph.timer()] if graph.calls else []
+
+        # Checking the results also warms both sides up.
         expected = joined_bytes(expect(graph.results()))
-        theirs = median_seconds(time_peer) if graph.calls else None
-        times = []
-        for threads in THREAD_COUNTS:
-            with bridge.pool(threads) as pool:
-                if not ours.produces(pool, expected):
-                    sys.exit(f"{case.name}: the results differ with {threads} threads")
-                times.append(median_seconds(partial(ours.time_round, pool)))
+        if not all(ours.produces(pool, expected) for pool in pools):
+            sys.exit(f"{case.name}: our results differ from the expected ones")
+        for result in np.split(expected, max(1, len(graph.calls))):
+            copies.add("Copy", result)
+
+        floor = partial(copies.time_round, pools[0])
+        our_timers = [partial(ours.time_round, pool) for pool in pools]
+        copy_time, *times = median_seconds([floor, *our_timers, *peer_timers])
+    theirs = times.pop() if peer_timers else None
     print_row(
         case.name,
         duration(theirs) if theirs else "",
-        *map(duration, times),
-        duration(time_copy(bridge, expected, max(1, len(graph.calls)))),
+        *map(duration, [*times, copy_time]),
         *(f"{theirs / seconds:.1f}" if theirs else "" for seconds in times),
     )
 
@@ -123,9 +121,11 @@ def main() -> None:
         "memcpy",
         *(f"Ratio ({threads})" for threads in THREAD_COUNTS),
     )
-    for case in CASES:
-        if arguments.only.search(case.name):
-            compare(bridge, case)
+    with ExitStack() as stack:
+        pools = [stack.enter_context(bridge.pool(threads)) for threads in THREAD_COUNTS]
+        for case in CASES:
+            if arguments.only.search(case.name):
+                compare(bridge, pools, case)
 
 
 if __name__ == "__main__":

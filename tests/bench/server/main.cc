@@ -58,8 +58,8 @@ void VerifyTable(const Client& client, const std::string& name, int64_t rows) {
 int main(int argc, char** argv) {
   namespace bench = tensorops::bench;
   tensorops::wire::TuneProcessForGrpc();
-  if (argc == 4 && std::string_view(argv[1]) == "churn") {
-    bench::Churn(argv[2], std::stod(argv[3]));
+  if (argc == 5 && std::string_view(argv[1]) == "churn") {
+    bench::Churn(argv[2], std::stod(argv[3]), std::string_view(argv[4]) == "true");
     return 0;
   }
   const std::pair<std::string_view, std::function<void()>> parts[] = {

@@ -45,8 +45,8 @@ void MeasureReplacements();
 void MeasureLookupsDuringImport();
 void MeasureOverload();
 
-// The other process of MeasureLookupsDuringImport: imports, grows and deletes a table for
-// `seconds`.
-void Churn(const std::string& address, double seconds);
+// The other process of MeasureLookupsDuringImport. For `seconds` it replaces a table again and
+// again, and, if `grow` is set, also inserts into each version and deletes it.
+void Churn(const std::string& address, double seconds, bool grow);
 
 }  // namespace tensorops::bench

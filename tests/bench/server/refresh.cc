@@ -8,7 +8,7 @@
 
 namespace tensorops::bench {
 
-void Churn(const std::string& address, double seconds) {
+void Churn(const std::string& address, double seconds, bool grow) {
   // This stands for a client on another machine, so it takes only idle time.
   const sched_param none{};
   sched_setscheduler(0, SCHED_IDLE, &none);
@@ -18,6 +18,7 @@ void Churn(const std::string& address, double seconds) {
   int rounds = 0;
   for (const Clock::time_point start = Clock::now(); SecondsSince(start) < seconds; ++rounds) {
     ImportTable(client, "other", 1'000'000);
+    if (!grow) continue;
     std::vector<int64_t> keys(1'000);
     for (int64_t next = -1; next > -100'000;) {
       for (int64_t& key : keys) key = next--;
@@ -47,25 +48,30 @@ void MeasureLookupsDuringImport() {
     latencies.insert(latencies.end(), outcome.latencies.begin(), outcome.latencies.end());
   };
   std::vector<double> warm_up;
-  std::vector<double> quiet;
-  std::vector<double> busy;
-  int rounds = 0;
   look_up(1, warm_up);
-  for (int turn = 0; turn < 3; ++turn) {
-    look_up(4, quiet);
-    const std::string self = std::filesystem::read_symlink("/proc/self/exe");
-    FILE* const churn = popen(fmt::format("'{}' churn {} 4", self, server.address()).c_str(), "r");
-    look_up(4, busy);
-    int more = 0;
-    if (std::fscanf(churn, "%d", &more) != 1 || pclose(churn) != 0)
-      throw std::runtime_error("the importer failed");
-    rounds += more;
-  }
-  fmt::print("500 lookups a second of 1,024 keys, beside {} imports of 1M rows\n", rounds);
-  for (const double fraction : {0.5, 0.99}) {
-    fmt::print("  p{:.0f}  quiet {:.2f} ms, busy {:.2f} ms  {:.2f}x\n", fraction * 100,
-               Quantile(quiet, fraction) * 1e3, Quantile(busy, fraction) * 1e3,
-               Quantile(busy, fraction) / Quantile(quiet, fraction));
+  const std::string self = std::filesystem::read_symlink("/proc/self/exe");
+  for (const bool grow : {false, true}) {
+    std::vector<double> quiet;
+    std::vector<double> busy;
+    int rounds = 0;
+    for (int turn = 0; turn < 3; ++turn) {
+      look_up(3, quiet);
+      FILE* const churn =
+          popen(fmt::format("'{}' churn {} 3 {}", self, server.address(), grow).c_str(), "r");
+      look_up(3, busy);
+      int more = 0;
+      if (std::fscanf(churn, "%d", &more) != 1 || pclose(churn) != 0) {
+        throw std::runtime_error("the importer failed");
+      }
+      rounds += more;
+    }
+    fmt::print("500 lookups a second of 1,024 keys, beside {} imports of 1M rows{}\n", rounds,
+               grow ? ", each then grown and deleted" : "");
+    for (const double fraction : {0.5, 0.99}) {
+      fmt::print("  p{:.0f}  quiet {:.2f} ms, busy {:.2f} ms  {:.2f}x\n", fraction * 100,
+                 Quantile(quiet, fraction) * 1e3, Quantile(busy, fraction) * 1e3,
+                 Quantile(busy, fraction) / Quantile(quiet, fraction));
+    }
   }
 }
 
