@@ -79,6 +79,23 @@ absl::StatusOr<MapEntries> DecodeEntries(const std::shared_ptr<v1::ExportMapResp
   return entries;
 }
 
+// An asynchronous transfer hands its result to its Future as a reply, like any other call.
+absl::StatusOr<MapInfo> DecodeTransferReply(const client_internal::Reply& reply) {
+  v1::MapInfo info;
+  RETURN_IF_ERROR(ParseReply(reply, info));
+  return wire::DecodeMapInfo(info);
+}
+
+absl::Status Pump(const AsyncClient::EntrySource& source, const AsyncClient::EntrySink& sink,
+                  const Cancellation& cancellation) {
+  while (true) {
+    ASSIGN_OR_RETURN(const std::optional<MapEntries> entries, source());
+    RETURN_IF_ERROR(cancellation.Check());
+    if (!entries) return absl::OkStatus();
+    RETURN_IF_ERROR(sink(*entries));
+  }
+}
+
 // Repeats the opening of a stream, which changes nothing on the server.
 template <typename Open>
 auto OpenWithRetries(const Route& route, Open open) {
@@ -157,6 +174,28 @@ absl::StatusOr<std::optional<MapEntries>> ExportStream::Next() {
   if (!entries.ok()) return MalformedReply(entries.status());
   entry_count_ += CountEntries(info_.spec, entries->keys);
   return std::optional(*std::move(entries));
+}
+
+Future<MapInfo> AsyncClient::ImportMap(ImportHeader header, EntrySource source) const {
+  auto transfer = [client = Client(route_), header = std::move(header), source = std::move(source)](
+                      const Cancellation& cancellation) -> absl::StatusOr<wire::MessageWriter> {
+    ASSIGN_OR_RETURN(ImportStream stream, client.ImportMap(header));
+    const auto write = [&](const MapEntries& entries) { return stream.Write(entries); };
+    RETURN_IF_ERROR(Pump(source, write, cancellation));
+    ASSIGN_OR_RETURN(const MapInfo info, stream.Commit());
+    return wire::MessageWriter(wire::EncodeMapInfo(info));
+  };
+  return {client_internal::StartOnThread(std::move(transfer)), DecodeTransferReply};
+}
+
+Future<MapInfo> AsyncClient::ExportMap(std::string map_name, EntrySink sink) const {
+  auto transfer = [client = Client(route_), name = std::move(map_name), sink = std::move(sink)](
+                      const Cancellation& cancellation) -> absl::StatusOr<wire::MessageWriter> {
+    ASSIGN_OR_RETURN(ExportStream stream, client.ExportMap(name));
+    RETURN_IF_ERROR(Pump([&] { return stream.Next(); }, sink, cancellation));
+    return wire::MessageWriter(wire::EncodeMapInfo(stream.info()));
+  };
+  return {client_internal::StartOnThread(std::move(transfer)), DecodeTransferReply};
 }
 
 }  // namespace tensorops

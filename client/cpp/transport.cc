@@ -177,9 +177,70 @@ class Transport {
 
 namespace {
 
+// Hands a reply, once, to those who wait for it.
+class AwaitedCall : public PendingCall {
+ public:
+  bool ended() {
+    const Lock lock(end_mutex_);
+    return ended_;
+  }
+
+  const Reply& Wait() override {
+    const Lock lock(end_mutex_);
+    while (!ended_) end_.Wait(end_mutex_);
+    return reply_;
+  }
+
+  void OnDone(std::function<void(const Reply&)> callback) override {
+    {
+      const Lock lock(end_mutex_);
+      if (!ended_) return callbacks_.push_back(std::move(callback));
+    }
+    callback(reply_);
+  }
+
+ protected:
+  // The caller must keep this object alive throughout.
+  void End() {
+    std::vector<std::function<void(const Reply&)>> callbacks;
+    {
+      const Lock lock(end_mutex_);
+      ended_ = true;
+      callbacks = std::move(callbacks_);
+    }
+    end_.WakeAll();
+    for (const auto& callback : callbacks) callback(reply_);
+  }
+
+  // Constant from End on.
+  Reply reply_;
+
+ private:
+  Mutex end_mutex_;
+  Condition end_;
+  std::vector<std::function<void(const Reply&)>> callbacks_ ABSL_GUARDED_BY(end_mutex_);
+  bool ended_ ABSL_GUARDED_BY(end_mutex_) = false;
+};
+
+class ThreadCall final : public AwaitedCall {
+ public:
+  void Cancel() override { cancellation_.Cancel(); }
+
+  void Run(std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work) {
+    absl::StatusOr<wire::MessageWriter> message = work(cancellation_);
+    work = nullptr;  // Before anyone is woken, so that nothing of theirs outlives their wait.
+    reply_.status = message.status();
+    if (message.ok()) reply_.bytes = wire::ToByteBuffer(*std::move(message));
+    End();
+  }
+
+ private:
+  Cancellation cancellation_;
+};
+
 // A call with one reply, through all its attempts. Until it ends it has exactly one event due on
 // its queue, the end of an attempt or of a pause, and keeps itself alive.
-class UnaryCall final : public PendingCall, public Waiter {
+class UnaryCall final : public AwaitedCall, public Waiter {
  public:
   static std::shared_ptr<UnaryCall> Start(const Route& route, Request request,
                                           grpc::CompletionQueue& queue) {
@@ -198,25 +259,6 @@ class UnaryCall final : public PendingCall, public Waiter {
         request_(wire::ToByteBuffer(std::move(request.message))),
         retries_(request.method.effect, transport_->max_attempts(), deadline_) {}
 
-  bool ended() {
-    const Lock lock(mutex_);
-    return ended_;
-  }
-
-  const Reply& Wait() override {
-    const Lock lock(mutex_);
-    while (!ended_) end_.Wait(mutex_);
-    return reply_;
-  }
-
-  void OnDone(std::function<void(const Reply&)> callback) override {
-    {
-      const Lock lock(mutex_);
-      if (!ended_) return callbacks_.push_back(std::move(callback));
-    }
-    callback(reply_);
-  }
-
   void Cancel() override {
     const Lock lock(mutex_);
     cancelled_ = true;
@@ -226,19 +268,15 @@ class UnaryCall final : public PendingCall, public Waiter {
 
   void Resume() override {
     std::shared_ptr<UnaryCall> self;
-    std::vector<std::function<void(const Reply&)>> callbacks;
     {
       const Lock lock(mutex_);
       if (Advance()) return;
       // Before anyone is woken, so that a Client's owner is the one who closes its connections.
       transport_.reset();
       request_.Clear();
-      ended_ = true;
       self = std::move(self_);
-      callbacks = std::move(callbacks_);
     }
-    end_.WakeAll();
-    for (const auto& callback : callbacks) callback(reply_);
+    End();
   }
 
  private:
@@ -283,20 +321,15 @@ class UnaryCall final : public PendingCall, public Waiter {
   const char* const path_;
   const absl::Time deadline_;
   grpc::CompletionQueue& queue_;
-  // Constant once `ended_` is set.
-  Reply reply_;
 
   Mutex mutex_;
-  Condition end_;
   std::shared_ptr<UnaryCall> self_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
   grpc::ByteBuffer request_ ABSL_GUARDED_BY(mutex_);
   RetrySchedule retries_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Attempt> attempt_ ABSL_GUARDED_BY(mutex_);
   std::optional<grpc::Alarm> pause_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::function<void(const Reply&)>> callbacks_ ABSL_GUARDED_BY(mutex_);
   bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
-  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 // Runs one operation at a time on a queue of its own.
@@ -428,6 +461,13 @@ std::shared_ptr<PendingCall> RunCall(const Route& route, Request request) {
 
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request) {
   return UnaryCall::Start(route, std::move(request), route.transport->async_queue());
+}
+
+std::shared_ptr<PendingCall> StartOnThread(
+    std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work) {
+  auto call = std::make_shared<ThreadCall>();
+  std::thread(&ThreadCall::Run, call, std::move(work)).detach();
+  return call;
 }
 
 absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path) {

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "client/cpp/retry.h"
+#include "core/runtime/cancellation.h"
 #include "tensorops/client.h"
 #include "wire/message_writer.h"
 
@@ -53,6 +54,9 @@ RetrySchedule ScheduleRetries(const Route& route, Effect effect);
 // Does all the work on the calling thread, which saves two hand-offs a call. The result has ended.
 std::shared_ptr<PendingCall> RunCall(const Route& route, Request request);
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request);
+// Runs `work` on a new thread. What it gives is the reply; Cancel reaches it through its argument.
+std::shared_ptr<PendingCall> StartOnThread(
+    std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work);
 absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path);
 
 }  // namespace tensorops::client_internal

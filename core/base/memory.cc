@@ -110,7 +110,7 @@ Pages::Pages(size_t size) : data_(nullptr, Release{size}) {
   }
 }
 
-void Pages::Release::operator()(char* data) const {  // NOLINT(readability-non-const-parameter)
+void Pages::Release::operator()(char* data) const {
   if (size >= kSmallestMapping) {
     munmap(data, MappedBytes(size));
   } else {

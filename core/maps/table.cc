@@ -241,13 +241,12 @@ void Table::UnpinRows(size_t begin, size_t end) {
 
 // Makes the rows of these keys writable and brings them into the cache. Gives how many exist.
 size_t Table::PrepareRows(const Column& keys, size_t begin, size_t end) {
-  size_t present = 0;
+  std::vector<size_t> present;
   FindRows(keys, begin, end, 1, [&](size_t, uint32_t number, const char* row) {
-    if (row == nullptr) return;
-    ++present;
-    UnpinRows(number, number + size_t{1});
+    if (row != nullptr) present.push_back(number);
   });
-  return present;
+  for (const size_t number : present) UnpinRows(number, number + 1);
+  return present.size();
 }
 
 void Table::InsertPiece(const Rows& rows, size_t begin, size_t end) {

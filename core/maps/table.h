@@ -53,6 +53,7 @@ class Table {
   }
   RowIndex::Slot& FindSlot(std::string_view key, uint32_t hash) const;
   // Calls `visit(i, number, row)` for each i in [begin, end); `row` is null for an absent key.
+  // It must not change the table: the rows of the next keys have already been located.
   template <typename Visit>
   void FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
                 Visit visit) const;

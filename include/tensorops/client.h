@@ -4,6 +4,7 @@
 #include <absl/time/time.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,8 +24,8 @@
 // The client of a tensorops server:
 //
 //   absl::StatusOr<Client> client = Client::Create({.addresses = {"127.0.0.1:50051"}});
-//   absl::StatusOr<Tensor> buckets = client->Bucketize(Tensor::Vector({-5.f, 150.f}), {0, 10,
-//   100}); Future<LookupResult> rows = client->async().BatchLookup("items", ids);
+//   absl::StatusOr<Tensor> buckets = client->Bucketize(prices, {0, 10, 100});
+//   Future<LookupResult> rows = client->async().BatchLookup("items", ids);
 namespace tensorops {
 
 // info.proto documents each field.
@@ -115,7 +116,6 @@ class Calls {
   Returns<bool> IsServing() const;
 
  protected:
-  friend class Client;
   explicit Calls(client_internal::Route route) : route_(std::move(route)) {}
 
   client_internal::Route route_;
@@ -129,7 +129,23 @@ class Calls {
 extern template class Calls<false>;
 extern template class Calls<true>;
 
-using AsyncClient = Calls<true>;
+// From Client::async().
+class AsyncClient : public Calls<true> {
+ public:
+  // Gives the next batch of an import, or nothing at its end.
+  using EntrySource = std::function<absl::StatusOr<std::optional<MapEntries>>()>;
+  using EntrySink = std::function<absl::Status(const MapEntries&)>;
+
+  // Each runs a whole transfer on a thread of its own, which calls `source` or `sink` as fast as
+  // the server keeps up, and then the Future's callbacks. A failure from either ends the transfer,
+  // as Cancel does before the next batch; an import then changes nothing.
+  Future<MapInfo> ImportMap(ImportHeader header, EntrySource source) const;
+  Future<MapInfo> ExportMap(std::string map_name, EntrySink sink) const;
+
+ private:
+  friend class Client;
+  explicit AsyncClient(client_internal::Route route) : Calls(std::move(route)) {}
+};
 
 // Thread-safe. Copies are cheap and share their connections, which close with the last copy, call
 // or stream. Make one and keep it.
@@ -151,6 +167,7 @@ class Client : public Calls<false> {
   absl::StatusOr<ExportStream> ExportMap(std::string_view map_name) const;
 
  private:
+  friend class AsyncClient;
   explicit Client(client_internal::Route route) : Calls(std::move(route)) {}
 };
 

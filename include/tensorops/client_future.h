@@ -49,6 +49,7 @@ class Future {
  private:
   template <bool>
   friend class Calls;
+  friend class AsyncClient;
   using Decode = ResultOf<T> (*)(const client_internal::Reply&);
 
   Future(std::shared_ptr<client_internal::PendingCall> call, Decode decode)

@@ -76,6 +76,33 @@ TEST_F(MapService, AnExportIsOfOneMomentAndACopyIsIndependent) {
             Filled(0, 1'000, 128, 1).values);
 }
 
+TEST_F(MapService, TransfersRunAsynchronously) {
+  const auto three_batches = [](absl::StatusOr<std::optional<MapEntries>> end) {
+    return
+        [end = std::move(end), batch = 0]() mutable -> absl::StatusOr<std::optional<MapEntries>> {
+          return batch == 3 ? end : std::optional(Filled(10 * batch++, 10, 2, 1));
+        };
+  };
+  const AsyncClient async = client_.async();
+  const ImportHeader header{"m", FloatRows(2)};
+  EXPECT_THAT(async.ImportMap(header, three_batches(absl::DataLossError("bad file"))).Get(),
+              Fails(Code::kDataLoss, "bad file"));
+  const auto endless = async.ImportMap(header, [] { return std::optional(Filled(0, 1, 2, 1)); });
+  endless.Cancel();
+  EXPECT_THAT(endless.Get(), Fails(Code::kCancelled, ""));
+  EXPECT_THAT(client_.GetMap("m"), Fails(Reason::kMapAbsent, ""));
+
+  EXPECT_EQ(Must(async.ImportMap(header, three_batches(std::optional<MapEntries>())).Get()).size,
+            30);
+  Tensor keys;
+  const auto keep_keys = [&](const MapEntries& entries) {
+    keys = entries.keys;
+    return absl::OkStatus();
+  };
+  EXPECT_EQ(Must(async.ExportMap("m", keep_keys).Get()).name, "m");
+  EXPECT_EQ(keys, KeyRange(0, 30));
+}
+
 TEST_F(MapService, AnUntypedMapExportsAnEntryAMessage) {
   ImportStream import = Must(client_.ImportMap({"m"}));
   ASSERT_OK(import.Write({Tensor::Scalar(1), Tensor::Vector({true})}));
