@@ -18,6 +18,9 @@ constexpr size_t kMaxCellBytes = 1024 * kMiB;
 absl::Status CheckTensorSpec(std::string_view field, const TensorSpec& spec) {
   const absl::StatusOr<size_t> size = CountElements(spec.shape);
   if (!size.ok()) return WithContext(field, size.status());
+  if (spec.shape.size() == kMaxRank) {
+    return InvalidArgument("{} has {} axes, which leaves none for a batch", field, kMaxRank);
+  }
   if (*size == 0 || *size > kMaxCellBytes / ElementBytes(spec.dtype)) {
     return InvalidArgument("{} is {}, but needs at least one element and at most {} bytes", field,
                            TypeText(spec.dtype, spec.shape), kMaxCellBytes);

@@ -112,6 +112,10 @@ absl::Status Directory::MarkInitialised() {
   return SyncDirectory(path_ / "..");
 }
 
+absl::Status Directory::SyncEverything() const {
+  return syncfs(lock_) == 0 ? absl::OkStatus() : SystemError("sync", path_);
+}
+
 uint64_t Directory::synced_sequence() const {
   // The number is written twice, so that damage to this file is not taken for lost writes.
   uint64_t first = 0;

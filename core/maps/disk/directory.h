@@ -26,6 +26,9 @@ class Directory {
   bool initialised() const { return initialised_; }
   absl::Status MarkInitialised();
 
+  // Waits until all that any process has written to this file system is on the disk.
+  absl::Status SyncEverything() const;
+
   // RocksDB takes a log that has lost its end for one that was cut off by a crash. So the sequence
   // number of the last synced write is also kept outside it. That copy is never synced: it can fall
   // behind but never run ahead, and a database that ends before it has lost acknowledged writes.

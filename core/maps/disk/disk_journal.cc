@@ -139,15 +139,15 @@ absl::StatusOr<uint64_t> DiskJournal::Replay(
 }
 
 absl::Status DiskJournal::StartWriting() {
-  {
-    // These may be what has filled the disk, and deleting them needs no room.
-    Lock state_lock(state_mutex_);
-    for (const auto& [id, keep] : fault_->discards) bases_.DeleteAllBut(id, keep);
-  }
   const absl::Status status = RepairIfDue();
-  // Everything is loaded, so a full disk need not keep the server from answering reads.
-  if (ReasonOf(status) == Reason::kStoreFull && directory_->initialised()) return absl::OkStatus();
-  return status;
+  if (ReasonOf(status) != Reason::kStoreFull || !directory_->initialised()) return status;
+  // Everything is loaded, so a full disk need not keep the server from answering reads. Unnamed
+  // bases may be what has filled it; they can go once the catalogue that was read is surely on the
+  // disk.
+  RETURN_IF_ERROR(directory_->SyncEverything());
+  Lock state_lock(state_mutex_);
+  for (const auto& [id, keep] : fault_->discards) bases_.DeleteAllBut(id, keep);
+  return absl::OkStatus();
 }
 
 absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog) {

@@ -46,7 +46,7 @@ class Graph:
         return variable.read_value_no_copy()
 
     def results(self) -> list[Any]:
-        return list(self.session.run(self.calls))
+        return list(self.session.run(self.calls)) if self.calls else []
 
     def timer(self) -> Callable[[], float]:
         """A function that makes every call and gives the mean seconds of one."""

@@ -35,6 +35,22 @@ double PeakRate(const Send& send) {
   return peak;
 }
 
+void TransferDuringFlood(const ServerProcess& server, double rate, const Send& send) {
+  constexpr int64_t kRows = 100'000;
+  const Client client = Connect(server.address());
+  std::jthread flood([&](const std::stop_token& stop) {
+    for (int second = 0; second < 60 && !stop.stop_requested(); ++second) OpenLoop(rate, 1, send);
+  });
+  const Clock::time_point start = Clock::now();
+  ImportTable(client, "transfer", kRows);
+  const double import_seconds = SecondsSince(start);
+  ExportStream stream = Checked(client.ExportMap("transfer"));
+  while (Checked(stream.Next())) {
+  }
+  fmt::print("  under the same flood, {} rows import in {:.1f} s and export in {:.1f} s\n", kRows,
+             import_seconds, SecondsSince(start) - import_seconds);
+}
+
 void Flood(std::string_view work, const ServerProcess& server, const Send& send) {
   const double peak = PeakRate(send);
   std::vector<double> health;
@@ -59,6 +75,7 @@ void Flood(std::string_view work, const ServerProcess& server, const Send& send)
              Quantile(health, 0.99) * 1e3);
   fmt::print("  the next second, at half the peak: {} of {} succeed\n", after.latencies.size(),
              after.latencies.size() + after.refused + after.expired);
+  TransferDuringFlood(server, 5 * peak, send);
 }
 
 // A request of a few bytes, padded by the server, so that sending the excess takes almost none of

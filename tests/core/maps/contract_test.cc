@@ -134,6 +134,8 @@ TEST_P(MapContract, NamesAndSpecsAreChecked) {
   EXPECT_THAT(store_.Import({"m", FloatRows(0)}), IsInvalid("spec.value is DT_FLOAT [0]"));
   EXPECT_THAT(store_.Import({"m", FloatRows(-1)}), IsInvalid("spec.value"));
   EXPECT_THAT(store_.Import({"m", FloatRows(int64_t{1} << 40)}), IsInvalid("at most"));
+  EXPECT_THAT(store_.Import({"m", MapSpec{{DType::kInt8, Shape(254, 1)}, {}}}),
+              IsInvalid("none for a batch"));
   EXPECT_THAT(store_->Open("m"), Fails(Reason::kMapAbsent, "\"m\""));
 }
 
