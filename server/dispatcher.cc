@@ -19,6 +19,7 @@ Dispatcher::Dispatcher(Backend& backend, const AccessControl& access, Metrics& m
       unknown_{nullptr, &metrics.ForMethod("unknown")},
       calls_(backend.config.max_inflight_calls),
       bulk_calls_(backend.config.max_bulk_calls),
+      watches_(backend.config.max_inflight_calls),
       storage_("storage", kStorageThreads),
       bulk_("bulk", std::max<size_t>(2, backend.config.threads / 4),
             ThreadPool::Priority::kBackground) {
@@ -35,13 +36,14 @@ const Dispatcher::Route& Dispatcher::Find(std::string_view path) const {
 absl::StatusOr<Reservation> Dispatcher::Admit(const Method& method,
                                               std::optional<std::string_view> authorization) {
   RETURN_IF_ERROR(access_.Check(method.role, authorization));
+  const bool open = method.role == Role::kNone;
+  // A health check must always be answered, and ends at once. A watch lasts, so they are counted.
+  if (open && !method.stepped) return Reservation(watches_);
   const bool bulk = method.lane == Lane::kBulk;
-  Reservation place(bulk ? bulk_calls_ : calls_);
-  if (method.role == Role::kNone) return place;
+  Reservation place(open ? watches_ : bulk ? bulk_calls_ : calls_);
   if (!place.TryGrow(1)) {
-    return Error(
-        Reason::kOverloaded, "the server is busy: it has {} {} in flight", place.quota().limit(),
-        bulk ? "imports, exports and copies (--max-bulk-calls)" : "calls (--max-inflight-calls)");
+    return Error(Reason::kOverloaded, "the server is busy: it has {} such calls in flight ({})",
+                 place.quota().limit(), bulk ? "--max-bulk-calls" : "--max-inflight-calls");
   }
   if (!admitted_any_.load(std::memory_order_relaxed)) admitted_any_ = true;
   return place;

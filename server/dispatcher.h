@@ -51,6 +51,7 @@ class Dispatcher {
 
   Quota calls_;
   Quota bulk_calls_;
+  Quota watches_;
   std::atomic<bool> admitted_any_ = false;
 
   // Turns on the compute pool, queued or running, and a moving average of their run time.

@@ -109,6 +109,13 @@ absl::Status LocalMap::Reserve(const Rows& rows, Table::Growth& growth) {
     return Error(Reason::kStoreFull, "a map holds at most {} rows", RowIndex::kMaxRows);
   }
   const size_t needed = table_.bytes() + table_.BytesFor(total) - memory_.size();
+  // Copies for snapshots may take the store past its limit, but not on and on.
+  if (total.copies_pages && host_.memory.used() > host_.memory.limit()) {
+    return Error(Reason::kStoreFull,
+                 "with the old rows that exports still hold, maps take {} of {} bytes "
+                 "(--max-map-bytes); write again when the exports have ended",
+                 host_.memory.used(), host_.memory.limit());
+  }
   if (!memory_.TryGrow(needed)) {
     return Error(Reason::kStoreFull,
                  "the write needs {} more bytes, but maps and imports already take {} of {} "
@@ -147,6 +154,14 @@ void LocalMap::Commit(std::span<PendingWrite* const> group) {
     return next_write_;
   }();
   const absl::Status logged = host_.journal.Append(id(), first_number, accepted);
+  if (ReasonOf(logged) == Reason::kStoreFull && accepted.size() > 1) {
+    // Erases and small inserts must not be refused for the company that they happened to have.
+    memory_.Resize(table_.bytes());
+    for (PendingWrite* write : group) {
+      if (write->result.ok()) Commit({&write, 1});
+    }
+    return;
+  }
 
   Lock lock(apply_mutex_);
   for (PendingWrite* write : group) {

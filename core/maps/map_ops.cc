@@ -105,6 +105,9 @@ class KeyStack {
       return InvalidArgument("keys of one dtype and shape are needed, but the map has {} and {}",
                              TypeText(key_.dtype, key_.shape), TypeText(key));
     }
+    // A string key stays in memory, beside the stack.
+    if (key.dtype() == DType::kString)
+      RETURN_IF_ERROR(budget_.Charge("keys", sizeof(Blob) + sizeof(Tensor)));
     Add(key);
     return absl::OkStatus();
   }
@@ -180,9 +183,8 @@ absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DTy
     ASSIGN_OR_RETURN(const Rows rows, cursor->Next(kMiB, MapCursor::Parts::kKeys));
     const size_t count = rows.keys.size();
     if (count == 0) break;
-    if (codec.width() == kVariableWidth) {
-      RETURN_IF_ERROR(budget.Charge("keys", count, sizeof(Blob) + (spec ? 0 : sizeof(Tensor))));
-    }
+    if (spec && codec.width() == kVariableWidth)
+      RETURN_IF_ERROR(budget.Charge("keys", count, sizeof(Blob)));
     if (spec) {
       ASSIGN_OR_RETURN(const Tensor keys,
                        codec.DecodeBatch("keys", rows.keys, {static_cast<int64_t>(count)}, budget));

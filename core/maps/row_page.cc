@@ -37,6 +37,15 @@ RowPage::~RowPage() {
   }
 }
 
+void RowPage::ChargeTo(Quota& memory) {
+  size_t bytes = memory_.size();
+  for (const CellFormat& cell : {format_.key, format_.value}) {
+    if (!cell.is_blob()) continue;
+    for (size_t i = 0; i < capacity_; ++i) bytes += Blob::HeapBytes(cell.view(row(i)).size());
+  }
+  charge_.emplace(memory).Resize(bytes);
+}
+
 std::shared_ptr<const RowPage> RowPage::Pin(const std::shared_ptr<RowPage>& page) {
   page->pins_.fetch_add(1, std::memory_order_relaxed);
   return {page.get(),

@@ -49,15 +49,15 @@ class RowPage {
   ~RowPage();
 
   size_t capacity() const { return capacity_; }
-  size_t bytes() const { return memory_.size(); }
   char* row(size_t index) const { return memory_.data() + index * format_.stride; }
 
   // Pins `page` until the result and its copies are gone.
   static std::shared_ptr<const RowPage> Pin(const std::shared_ptr<RowPage>& page);
   bool pinned() const { return pins_.load(std::memory_order_acquire) != 0; }
 
-  // For a page that has left its table but lives on in a snapshot.
-  void ChargeTo(Quota& memory) { charge_.emplace(memory).Resize(bytes()); }
+  // For a page that has left its table but lives on in a snapshot. Its strings count too, since the
+  // table may drop its share of them at any time.
+  void ChargeTo(Quota& memory);
 
  private:
   const RowFormat format_;

@@ -149,12 +149,13 @@ void Table::Lookup(const Column& keys, size_t begin, size_t end, const LookupOut
 }
 
 void Table::AddGrowth(const Rows& rows, Growth& growth) const {
-  FindRows(rows.keys, 0, rows.keys.size(), 1, [&](size_t i, uint32_t, const char* row) {
+  FindRows(rows.keys, 0, rows.keys.size(), 1, [&](size_t i, uint32_t number, const char* row) {
     const size_t needed = HeapBytes(format_.value, rows.values[i]);
     if (row == nullptr) {
       ++growth.rows;
       growth.heap_bytes += HeapBytes(format_.key, rows.keys[i]) + needed;
     } else {
+      growth.copies_pages |= pages_[number / format_.rows_per_page]->pinned();
       growth.heap_bytes +=
           needed - std::min(needed, HeapBytes(format_.value, format_.value.view(row)));
     }

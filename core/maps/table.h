@@ -23,6 +23,8 @@ class Table {
   struct Growth {
     size_t rows = 0;
     size_t heap_bytes = 0;
+    // Whether a row to overwrite lies in a page that a snapshot has pinned.
+    bool copies_pages = false;
   };
 
   // `memory` is charged for the pages that snapshots keep after the table has replaced them.

@@ -64,10 +64,12 @@ struct Method {
   // With its package.
   std::string service;
   std::string name;
-  // The least that a caller needs. A method open to kNone is also exempt from admission.
+  // The least that a caller needs. A method open to kNone does not count against the limits.
   Role role;
   Lane lane;
   std::function<std::unique_ptr<Handler>()> new_handler;
+  // Whether a call can take several turns, and so last.
+  bool stepped = false;
 
   std::string path() const { return "/" + service + "/" + name; }
 };

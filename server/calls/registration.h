@@ -28,8 +28,8 @@ class ServiceBuilder {
   // A method that takes several turns.
   template <typename HandlerType>
   void Stepped(std::string name, Role role, Lane lane) {
-    methods_.push_back(
-        {service_, std::move(name), role, lane, [] { return std::make_unique<HandlerType>(); }});
+    methods_.push_back({service_, std::move(name), role, lane,
+                        [] { return std::make_unique<HandlerType>(); }, /*stepped=*/true});
   }
 
  private:

@@ -112,8 +112,11 @@ class CopyHandler final : public Handler {
     return Turn{std::nullopt, Then::kContinue};
   }
 
-  absl::StatusOr<Turn> OnContinue(Call&) override {
+  absl::StatusOr<Turn> OnContinue(Call& call) override {
+    call.WaiveLimits();
     ASSIGN_OR_RETURN(const Rows rows, source_->Next(kMiB, MapCursor::Parts::kKeysAndValues));
+    RETURN_IF_ERROR(
+        call.context().budget().Charge("rows", rows.keys.bytes() + rows.values.bytes()));
     if (rows.keys.size() == 0) return Publish<v1::CopyMapResponse>(*target_);
     RETURN_IF_ERROR(target_->Add(rows));
     return Turn{std::nullopt, Then::kContinue};

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,8 @@ namespace tensorops::server {
 namespace {
 
 constexpr std::chrono::milliseconds kPauseLength(100);
+// Anyone may start an open call, and its messages are tiny.
+constexpr Seconds kOpenStallTimeout(5);
 // gRPC clients refuse trailers past 8 KiB, and escaping can triple a message.
 constexpr size_t kMaxStatusMessageBytes = 1024;
 
@@ -196,8 +199,12 @@ grpc::Status Rpc::Conclude(const absl::Status& status) {
           std::string(MessageOf(status).substr(0, kMaxStatusMessageBytes))};
 }
 
-void Rpc::CancelIfStalled(Clock::time_point limit) {
-  if (waiting_since_.load(std::memory_order_relaxed) >= limit) return;
+void Rpc::CancelIfStalled(Clock::time_point now) {
+  const Clock::time_point since = waiting_since_.load(std::memory_order_relaxed);
+  if (since >= now) return;
+  const bool open = route_->method == nullptr || route_->method->role == Role::kNone;
+  const Seconds patience = dispatcher_.backend().config.stall_timeout;
+  if (now - since < (open ? std::min(patience, kOpenStallTimeout) : patience)) return;
   waiting_since_.store(Clock::time_point::max(), std::memory_order_relaxed);
   spdlog::warn("cancelling {} from {}: its client has stalled (--stall-timeout)",
                Quoted(context_.method()), context_.peer());

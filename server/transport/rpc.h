@@ -44,8 +44,8 @@ class Rpc {
   // Waits for a call and serves it. If the server shuts down first, only `on_end` follows.
   void Start(grpc::AsyncGenericService& service, Events events);
 
-  // Cancels the call if it has been waiting for its client since before `limit`.
-  void CancelIfStalled(Clock::time_point limit);
+  // Cancels the call if it has been waiting too long for its client.
+  void CancelIfStalled(Clock::time_point now);
 
  private:
   // Starts at once, and frees itself at its end.

@@ -60,8 +60,6 @@ class Poller {
   }
 
   void Run() {
-    const auto stall_timeout =
-        duration_cast<Rpc::Clock::duration>(dispatcher_.backend().config.stall_timeout);
     for (int i = 0; i < kWaitingRpcs; ++i) AwaitCall();
     Rpc::Clock::time_point next_check = Rpc::Clock::now();
     while (!stopping_ || !rpcs_.empty()) {
@@ -73,7 +71,7 @@ class Poller {
         static_cast<Completion*>(tag)->OnComplete(ok);
       }
       if (const Rpc::Clock::time_point now = Rpc::Clock::now(); now >= next_check) {
-        for (Rpc& rpc : rpcs_) rpc.CancelIfStalled(now - stall_timeout);
+        for (Rpc& rpc : rpcs_) rpc.CancelIfStalled(now);
         next_check = now + kStallCheckInterval;
       }
     }

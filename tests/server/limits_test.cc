@@ -105,6 +105,12 @@ TEST(Admission, ExcessCallsAreRefusedWhileHealthMetricsAndTransfersGoOn) {
   EXPECT_EQ(refusal.code(), Code::kUnavailable);
   EXPECT_TRUE(Must(client.IsServing()));
   EXPECT_OK(LoadTable(client, "m", 3'000, 8, 1));
+  for (int watches = 0; watches < 3; ++watches) {
+    RawCall& watch = holders.emplace_back(server.address(), "grpc.health.v1.Health/Watch");
+    watch.Send("");
+    EXPECT_EQ(watch.Receive().has_value(), watches < 2);
+  }
+  EXPECT_TRUE(Must(client.IsServing()));
 
   ASSERT_TRUE(server.HasInFlight("ImportMap", 0));
   holders.emplace_back(server.address(), "MapService/ImportMap");

@@ -113,9 +113,11 @@ std::set<uint64_t> BaseFiles::Ids() const {
   return ids;
 }
 
-void BaseFiles::DeleteAllBut(uint64_t map_id, const std::optional<Checkpoint>& keep) const {
+void BaseFiles::Discard(const Discards& discards) const {
   for (const auto& [id, path] : ListBases(directory_)) {
-    if (id != map_id || (keep && path == PathOf(id, keep->generation))) continue;
+    const auto discard = discards.find(id);
+    if (discard == discards.end()) continue;
+    if (discard->second && path == PathOf(id, discard->second->generation)) continue;
     std::error_code ignored;
     fs::remove(path, ignored);
   }

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -13,6 +14,9 @@ class Env;
 }
 
 namespace tensorops::disk {
+
+// Map id -> what to keep of it.
+using Discards = std::map<uint64_t, std::optional<Checkpoint>>;
 
 // The bases, each one RocksDB table file. So a base is written just once, passes through neither a
 // log nor a memtable, and its failure harms nothing else. Thread-safe.
@@ -35,7 +39,7 @@ class BaseFiles {
   // The maps that have a base here.
   std::set<uint64_t> Ids() const;
   // What cannot be deleted now is tried again at the next start.
-  void DeleteAllBut(uint64_t map_id, const std::optional<Checkpoint>& keep) const;
+  void Discard(const Discards& discards) const;
 
  private:
   std::filesystem::path PathOf(uint64_t map_id, uint64_t generation) const;

@@ -4,7 +4,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <map>
 #include <set>
 #include <utility>
 
@@ -22,9 +21,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
-
-// Map id -> what to keep of it.
-using Discards = std::map<uint64_t, std::optional<Checkpoint>>;
 
 class DiskJournal final : public Journal {
  public:
@@ -61,8 +57,7 @@ class DiskJournal final : public Journal {
   absl::Status Change(
       absl::FunctionRef<absl::Status(rocksdb::DB&)> change,
       absl::FunctionRef<void(Fault&)> note = [](Fault&) {});
-  absl::Status DeleteAllBut(rocksdb::DB& database, uint64_t map_id,
-                            const std::optional<Checkpoint>& keep) const;
+  absl::Status RunDiscards(rocksdb::DB& database, const Discards& discards) const;
   absl::Status RepairIfDue();
   absl::Status Reopen(const Fault& fault, const std::string& catalog)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(database_mutex_);
@@ -75,6 +70,8 @@ class DiskJournal final : public Journal {
   // Shared by all that use the database; exclusive to reopen it.
   SharedMutex database_mutex_ ABSL_ACQUIRED_BEFORE(state_mutex_);
   std::unique_ptr<rocksdb::DB> database_ ABSL_GUARDED_BY(database_mutex_);
+  // How far the database had come when it was last closed.
+  uint64_t last_sequence_ ABSL_GUARDED_BY(database_mutex_) = 0;
 
   Mutex state_mutex_;
   // The catalogue that is being served.
@@ -146,27 +143,29 @@ absl::Status DiskJournal::StartWriting() {
   // disk.
   RETURN_IF_ERROR(directory_->SyncEverything());
   Lock state_lock(state_mutex_);
-  for (const auto& [id, keep] : fault_->discards) bases_.DeleteAllBut(id, keep);
+  bases_.Discard(fault_->discards);
   return absl::OkStatus();
 }
 
 absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog) {
+  if (database_) last_sequence_ = std::max(last_sequence_, database_->GetLatestSequenceNumber());
   database_.reset();
   std::error_code error;  // Whatever needs one of these will fail, with the cause.
   fs::create_directory(directory_->bases(), error);
   fs::create_directory(directory_->database(), error);
   const auto mode = directory_->initialised() ? OpenMode::kReadWrite : OpenMode::kCreate;
   ASSIGN_OR_RETURN(database_, OpenDatabase(directory_->database(), mode, options_.env));
+  if (database_->GetLatestSequenceNumber() < last_sequence_) {
+    return Error(Reason::kStoreUnavailable,
+                 "the store's disk has lost writes; export the maps, which are whole in memory");
+  }
   // A write that failed may still have reached the log, and so have been recovered just now.
   rocksdb::WriteBatch undo;
   undo.Put(kCatalogKey, catalog);
   for (const std::string& key : fault.failed_records) undo.Delete(key);
   RETURN_IF_ERROR(Write(*database_, undo, true));
   RETURN_IF_ERROR(directory_->MarkInitialised());
-  for (const auto& [id, keep] : fault.discards) {
-    RETURN_IF_ERROR(DeleteAllBut(*database_, id, keep));
-  }
-  return absl::OkStatus();
+  return RunDiscards(*database_, fault.discards);
 }
 
 absl::Status DiskJournal::RepairIfDue() {
@@ -199,7 +198,8 @@ absl::Status DiskJournal::Change(absl::FunctionRef<absl::Status(rocksdb::DB&)> c
     Lock state_lock(state_mutex_);
     return fault_ ? fault_->cause : absl::OkStatus();
   }();
-  if (status.ok()) status = change(*database_);
+  const bool attempted = status.ok();
+  if (attempted) status = change(*database_);
   if (status.ok()) return status;
 
   Lock state_lock(state_mutex_);
@@ -208,16 +208,20 @@ absl::Status DiskJournal::Change(absl::FunctionRef<absl::Status(rocksdb::DB&)> c
     fault_ = Fault{.cause = status, .next_repair = Clock::now() + options_.repair_interval};
   }
   note(*fault_);
-  return status;
+  // Even on a full disk, what was attempted may have reached the log, and a crash would keep it.
+  return attempted ? MakeStatus(Reason::kStoreUnavailable, MessageOf(status)) : status;
 }
 
 absl::Status DiskJournal::Write(rocksdb::DB& database, rocksdb::WriteBatch& batch, bool sync) {
   rocksdb::WriteOptions options;
   options.sync = sync;
+  const uint64_t before = database.GetLatestSequenceNumber();
   RETURN_IF_ERROR(ToStatus(database.Write(options, &batch)));
-  // RocksDB publishes a sequence number only after its write, so if all are synced, this one is.
-  if (options_.sync_writes) {
-    directory_->RecordSyncedSequence(database.GetLatestSequenceNumber());
+  // RocksDB publishes a sequence number only after its write, so if all are synced, the latest is.
+  // Otherwise this sync has covered only what came before it.
+  if (sync) {
+    directory_->RecordSyncedSequence(options_.sync_writes ? database.GetLatestSequenceNumber()
+                                                          : before + batch.Count());
   }
   return absl::OkStatus();
 }
@@ -275,16 +279,19 @@ absl::Status DiskJournal::SaveCatalog(std::span<const StoredMap> maps) {
   });
 }
 
-absl::Status DiskJournal::DeleteAllBut(rocksdb::DB& database, uint64_t map_id,
-                                       const std::optional<Checkpoint>& keep) const {
-  bases_.DeleteAllBut(map_id, keep);
-  return TrimLog(database, map_id, keep);
+absl::Status DiskJournal::RunDiscards(rocksdb::DB& database, const Discards& discards) const {
+  bases_.Discard(discards);
+  for (const auto& [id, keep] : discards) RETURN_IF_ERROR(TrimLog(database, id, keep));
+  return absl::OkStatus();
 }
 
 // During a fault the stored catalogue may name what the served one does not, so this must wait.
 void DiskJournal::Discard(uint64_t map_id, std::optional<Checkpoint> keep) {
-  Change([&](rocksdb::DB& database) { return DeleteAllBut(database, map_id, keep); },
-         [&](Fault& fault) { fault.discards[map_id] = keep; })
+  Change(
+      [&](rocksdb::DB& database) {
+        return RunDiscards(database, {{map_id, keep}});
+      },
+      [&](Fault& fault) { fault.discards[map_id] = keep; })
       .IgnoreError();
 }
 

@@ -231,5 +231,22 @@ TEST_P(MapContract, AScanSharesTheTableAndCopiesOnlyWhatIsWritten) {
   EXPECT_EQ(store_->bytes_in_use(), 0);
 }
 
+TEST_P(MapContract, ScansCannotPileUpCopiesPastTheLimit) {
+  store_.options = {.max_bytes = 3 * kMiB};
+  ASSERT_OK(store_.Open());
+  const auto put = [&](char letter) {
+    return store_.Put("m", Tensor::Scalar(1), Tensor::Scalar<Text>(std::string(2 * kMiB, letter)));
+  };
+  ASSERT_OK(store_.Import({"m"}));
+  ASSERT_OK(put('a'));
+  auto first = Must(Must(store_->Open("m"))->Scan());
+  EXPECT_OK(put('b'));
+  EXPECT_GT(store_->bytes_in_use(), 4 * kMiB);
+  const auto second = Must(Must(store_->Open("m"))->Scan());
+  EXPECT_THAT(put('c'), Fails(Reason::kStoreFull, "exports"));
+  first.reset();
+  EXPECT_OK(put('c'));
+}
+
 }  // namespace
 }  // namespace tensorops

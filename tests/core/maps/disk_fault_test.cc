@@ -60,6 +60,16 @@ TEST_F(DiskFaults, WithoutSyncPowerLossCostsOnlyTheLatestWrites) {
   const auto before = store_.Everything();
   ASSERT_OK(store_.On("m", BatchInsert, Filled(50, 100, 4, 2)));
   EXPECT_TRUE(AfterPowerLoss() == before);
+
+  // A lost import is still damage, and its base must not be taken for an orphan.
+  ASSERT_OK(store_.Import({"n", FloatRows(4)}, {Filled(0, 5, 4, 2)}));
+  TestStore copy;
+  copy.disk.path = directory_ / "copy";
+  disk_->CopySynced(store_.disk.path, copy.disk.path);
+  for (const auto& file : std::filesystem::directory_iterator(directory_ / "copy/db")) {
+    if (file.path().extension() == ".log") std::filesystem::resize_file(file, 0);
+  }
+  EXPECT_THAT(copy.Open(), Fails(absl::StatusCode::kDataLoss, "was acknowledged"));
 }
 
 TEST_F(DiskFaults, AFailedWriteChangesNothingAtWhateverStepTheDiskFails) {
@@ -104,6 +114,9 @@ TEST_F(DiskFaults, AReplacementWhoseSyncFailedLeavesEitherMapWhole) {
 TEST_F(DiskFaults, AFullDiskFailsWritesKeepsReadsAndHeals) {
   const auto before = store_.Everything();
   disk_->full = true;
+  // The write that meets the full disk may have reached it. Later ones are not attempted.
+  EXPECT_THAT(store_.On("m", BatchInsert, Filled(0, 5, 4, 2)),
+              Fails(Reason::kStoreUnavailable, "full"));
   for (int attempt = 0; attempt < 3; ++attempt) {
     EXPECT_THAT(store_.On("m", BatchInsert, Filled(0, 5, 4, 2)), Fails(Reason::kStoreFull, "full"));
   }
@@ -120,7 +133,15 @@ TEST_F(DiskFaults, TheLastFreeSpaceIsKeptForDeleting) {
   EXPECT_THAT(store_.On("m", BatchInsert, Filled(0, 5, 4, 2)), Fails(Reason::kStoreFull, "kept"));
   EXPECT_THAT(store_.Import({"n", FloatRows(4)}, {Filled(0, 5, 4, 2)}),
               Fails(Reason::kStoreFull, ""));
-  EXPECT_OK(store_.On("m", BatchErase, KeyRange(0, 5)));
+  {
+    // Their inserts queue behind each erase, and so share a group with the next one.
+    const auto keep_inserting = [&](const std::stop_token& stop) {
+      while (!stop.stop_requested())
+        EXPECT_FALSE(store_.On("m", BatchInsert, Filled(0, 5, 4, 2)).ok());
+    };
+    const std::jthread inserters[] = {std::jthread(keep_inserting), std::jthread(keep_inserting)};
+    for (int key = 0; key < 100; ++key) EXPECT_OK(store_.On("m", BatchErase, KeyRange(key, 1)));
+  }
   EXPECT_OK(store_->Delete("m", 0));
 }
 
