@@ -71,7 +71,7 @@ absl::Status ConvertList(const Values& values, std::span<T> out) {
 
 template <typename T>
 absl::StatusOr<Tensor> TensorDecoder::DecodeList(std::string_view field, const v1::Tensor& message,
-                                                 Shape shape, size_t size) {
+                                                 const Shape& shape, size_t size) {
   const auto list = TypedFieldOf<T>(message);
   const auto list_name = [&] { return fmt::format("{}.{}", field, FieldName(list.number)); };
   constexpr size_t kValuesEach = kIsComplex<T> ? 2 : 1;
@@ -87,7 +87,7 @@ absl::StatusOr<Tensor> TensorDecoder::DecodeList(std::string_view field, const v
   }
 
   ASSIGN_OR_RETURN(TensorBuilder builder,
-                   TensorBuilder::Create(field, DTypeOf<T>(), std::move(shape), budget_));
+                   TensorBuilder::Create(field, DTypeOf<T>(), shape, budget_));
   const std::span<T> elements = builder.values<T>();
   if (const absl::Status status = ConvertList(list.values, elements); !status.ok()) {
     return WithContext(list_name(), status);
@@ -127,7 +127,7 @@ absl::StatusOr<Tensor> TensorDecoder::Decode(std::string_view field, const v1::T
       return InvalidArgument("{} has values in {}, but {} needs them in {} or tensor_content",
                              field, FieldName(stray), DTypeName(*dtype), FieldName(expected));
     }
-    return DecodeList<T>(field, message, *std::move(shape), *size);
+    return DecodeList<T>(field, message, *shape, *size);
   });
 }
 

@@ -34,8 +34,8 @@ class TensorDecoder {
 
  private:
   template <typename T>
-  absl::StatusOr<Tensor> DecodeList(std::string_view field, const v1::Tensor& message, Shape shape,
-                                    size_t size);
+  absl::StatusOr<Tensor> DecodeList(std::string_view field, const v1::Tensor& message,
+                                    const Shape& shape, size_t size);
 
   std::shared_ptr<const void> owner_;
   ShortLists short_lists_;

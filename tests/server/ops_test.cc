@@ -40,7 +40,7 @@ TEST_F(OpService, ShufflesAndSurvivesBadOptions) {
   EXPECT_THAT(Call("StatelessShuffle", value + "counter: [2, 3]"), IsInvalid("key"));
   EXPECT_THAT(Call("StatelessShuffle", value + "seed: [1, 2, 3]"), IsInvalid("seed"));
   for (const std::string alg : {"", "alg: 1", "alg: 3"}) {
-    EXPECT_THAT(Must(Call("StatelessShuffle", value + "seed: [1, 2]" + alg)),
+    EXPECT_THAT(Must(Call("StatelessShuffle", fmt::format("{} seed: [1, 2] {}", value, alg))),
                 HasSubstr("[0, 3, 8, 1, 5, 4, 9, 7, 6, 2]"));
   }
   EXPECT_THAT(Must(Call("StatelessShuffle",
