@@ -6,8 +6,6 @@
 #include "wire/tensor_decoder.h"
 
 namespace tensorops::wire {
-namespace {
-
 void EncodeTensorSpec(const TensorSpec& spec, v1::TensorSpec& message) {
   message.set_dtype(static_cast<v1::DataType>(spec.dtype));
   message.mutable_shape()->Assign(spec.shape.begin(), spec.shape.end());
@@ -17,8 +15,6 @@ absl::StatusOr<TensorSpec> DecodeTensorSpec(std::string_view field, const v1::Te
   ASSIGN_OR_RETURN(const DType dtype, DecodeDType(field, message.dtype()));
   return TensorSpec{dtype, Shape(message.shape().begin(), message.shape().end())};
 }
-
-}  // namespace
 
 v1::MapSpec EncodeMapSpec(const MapSpec& spec) {
   v1::MapSpec message;

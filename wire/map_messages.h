@@ -10,6 +10,10 @@
 // Converts the descriptions of maps to and from their messages.
 namespace tensorops::wire {
 
+void EncodeTensorSpec(const TensorSpec& spec, v1::TensorSpec& message);
+// Checks only the dtype, which errors call `field`.
+absl::StatusOr<TensorSpec> DecodeTensorSpec(std::string_view field, const v1::TensorSpec& message);
+
 v1::MapSpec EncodeMapSpec(const MapSpec& spec);
 // Checks only the dtypes; the store judges the shapes.
 absl::StatusOr<MapSpec> DecodeMapSpec(const v1::MapSpec& message);

@@ -95,12 +95,44 @@ absl::Status MessageWriter::AddTensor(int field_number, const Tensor& tensor, En
                                       Budget& budget) {
   const TensorLayout layout(tensor, encoding);
   const size_t length = layout.total_bytes();
-  const size_t bytes = DelimitedBytes(field_number, length);
-  RETURN_IF_ERROR(layout.is_shared() ? budget.Count("the reply", bytes)
-                                     : budget.Charge("the reply", bytes));
-  if (!layout.is_shared()) open_.reserve(open_.size() + bytes);
+  RETURN_IF_ERROR(MakeRoom(DelimitedBytes(field_number, length), layout.is_shared(), budget));
   AddLengthPrefix(field_number, length);
   AddTensorBody(tensor, layout);
+  return absl::OkStatus();
+}
+
+void MessageWriter::AddTensorEntry(int field_number, std::string_view name, const Tensor& tensor) {
+  Budget unlimited;
+  AddTensorEntry(field_number, name, tensor, Encoding::kPacked, unlimited).IgnoreError();
+}
+
+absl::Status MessageWriter::AddTensorEntry(int field_number, std::string_view name,
+                                           const Tensor& tensor, Encoding encoding,
+                                           Budget& budget) {
+  constexpr int kKeyField = 1;
+  constexpr int kValueField = 2;
+  const TensorLayout layout(tensor, encoding);
+  const size_t tensor_length = layout.total_bytes();
+  const size_t length =
+      DelimitedBytes(kKeyField, name.size()) + DelimitedBytes(kValueField, tensor_length);
+  RETURN_IF_ERROR(MakeRoom(DelimitedBytes(field_number, length), layout.is_shared(), budget));
+  AddLengthPrefix(field_number, length);
+  AddLengthPrefix(kKeyField, name.size());
+  open_.append(name);
+  AddLengthPrefix(kValueField, tensor_length);
+  AddTensorBody(tensor, layout);
+  return absl::OkStatus();
+}
+
+absl::Status MessageWriter::AddBytes(int field_number, Piece piece, Budget& budget) {
+  const bool shared = piece.bytes.size() >= kSmallestSharedPiece;
+  RETURN_IF_ERROR(MakeRoom(DelimitedBytes(field_number, piece.bytes.size()), shared, budget));
+  AddLengthPrefix(field_number, piece.bytes.size());
+  if (shared) {
+    AddShared(std::move(piece));
+  } else {
+    open_.append(piece.bytes);
+  }
   return absl::OkStatus();
 }
 
@@ -147,6 +179,13 @@ std::string MessageWriter::Flatten() && {
   for (const Piece& piece : sealed_) bytes.append(piece.bytes);
   bytes.append(open_);
   return bytes;
+}
+
+absl::Status MessageWriter::MakeRoom(size_t bytes, bool shared, Budget& budget) {
+  if (shared) return budget.Count("the reply", bytes);
+  RETURN_IF_ERROR(budget.Charge("the reply", bytes));
+  open_.reserve(open_.size() + bytes);
+  return absl::OkStatus();
 }
 
 void MessageWriter::AddVarint(uint64_t value) {

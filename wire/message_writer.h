@@ -39,6 +39,12 @@ class MessageWriter {
   void AddTensor(int field_number, const Tensor& tensor);
   // The same, but first charges `budget` for the encoded size, and adds nothing if that fails.
   absl::Status AddTensor(int field_number, const Tensor& tensor, Encoding encoding, Budget& budget);
+  // Adds an entry to a map<string, Tensor> field, in the same two ways.
+  void AddTensorEntry(int field_number, std::string_view name, const Tensor& tensor);
+  absl::Status AddTensorEntry(int field_number, std::string_view name, const Tensor& tensor,
+                              Encoding encoding, Budget& budget);
+  // Adds a `bytes` field, charging `budget` likewise.
+  absl::Status AddBytes(int field_number, Piece piece, Budget& budget);
   // Adds a tensor's own fields, which makes this message a Tensor.
   void AddTensorFields(const Tensor& tensor);
   void AddMessage(int field_number, MessageWriter message);
@@ -51,6 +57,7 @@ class MessageWriter {
  private:
   class TensorLayout;
 
+  absl::Status MakeRoom(size_t bytes, bool shared, Budget& budget);
   void AddVarint(uint64_t value);
   void AddLengthPrefix(int field_number, size_t length);
   void AddShared(Piece piece);

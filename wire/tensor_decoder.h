@@ -31,6 +31,7 @@ class TensorDecoder {
 
   // For whatever else is decoded from the same message.
   Budget& budget() { return budget_; }
+  const std::shared_ptr<const void>& message_owner() const { return owner_; }
 
  private:
   template <typename T>

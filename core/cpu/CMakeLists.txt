@@ -5,6 +5,7 @@ add_library(tensorops_cpu STATIC
   float_keys.cc
   gather.cc
   random.cc
+  row_sums.cc
   swap.cc
   target.cc)
 target_include_directories(tensorops_cpu PUBLIC ${PROJECT_SOURCE_DIR})

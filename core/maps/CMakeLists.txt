@@ -7,10 +7,12 @@ add_library(tensorops_maps STATIC
   map_rules.cc
   row_index.cc
   row_page.cc
+  pooling.cc
   rows.cc
+  store.cc
   table.cc
   table_snapshot.cc)
-target_link_libraries(tensorops_maps PUBLIC tensorops_runtime PRIVATE absl::hash spdlog::spdlog)
+target_link_libraries(tensorops_maps PUBLIC tensorops_runtime PRIVATE tensorops_cpu absl::hash spdlog::spdlog)
 
 add_library(tensorops_disk STATIC
   disk/base_files.cc

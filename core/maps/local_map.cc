@@ -1,5 +1,6 @@
 #include "core/maps/local_map.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/base/status.h"
@@ -53,6 +54,22 @@ absl::Status LocalMap::Lookup(OpContext& context, const Column& keys,
   return context.ForRanges(keys.size(), table_.lookup_grain(), [&](size_t begin, size_t end) {
     table_.Lookup(keys, begin, end, output);
   });
+}
+
+absl::Status LocalMap::Visit(OpContext& context, const Column& keys,
+                             std::span<const size_t> piece_ends, ValueVisitor visit) const {
+  const size_t grain = table_.lookup_grain();
+  std::atomic<bool> abandoned = false;
+  RETURN_IF_ERROR(context.ForRanges(piece_ends.size(), 1, [&](size_t piece, size_t) {
+    const size_t end = piece_ends[piece];
+    for (size_t begin = piece == 0 ? 0 : piece_ends[piece - 1]; begin < end && !abandoned;
+         begin += grain) {
+      table_.Visit(keys, begin, std::min(end, begin + grain), visit);
+      // A piece can be of any length.
+      if (begin + grain < end && !context.CheckWanted().ok()) abandoned = true;
+    }
+  }));
+  return abandoned ? context.WhyAbandoned() : absl::OkStatus();
 }
 
 LocalMap::Cut LocalMap::TakeCut() {

@@ -37,6 +37,8 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   absl::StatusOr<MapInfo> Describe() const override { return Info(); }
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
+  absl::Status Visit(OpContext& context, const Column& keys, std::span<const size_t> piece_ends,
+                     ValueVisitor visit) const override;
   absl::StatusOr<size_t> Write(const Mutation& mutation) override;
   absl::StatusOr<std::unique_ptr<MapCursor>> Scan() override { return TakeCut().cursor; }
 

@@ -53,6 +53,8 @@ class LocalStore final : public MapStore {
   absl::Status Recover(const Cancellation& cancellation);
 
   absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const override;
+  absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenAll(
+      std::span<const std::string> names) const override;
   absl::StatusOr<std::vector<MapInfo>> List() const override;
   size_t bytes_in_use() const override { return memory_.used(); }
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) override;
@@ -170,6 +172,18 @@ absl::StatusOr<std::shared_ptr<Map>> LocalStore::Open(std::string_view name) con
   }
   RETURN_IF_ERROR(CheckMapName("map_name", name));
   return MapAbsent(name);
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<Map>>> LocalStore::OpenAll(
+    std::span<const std::string> names) const {
+  std::vector<std::shared_ptr<Map>> maps;
+  maps.reserve(names.size());
+  ReaderLock lock(catalog_mutex_);
+  for (const std::string& name : names) {
+    const auto entry = catalog_.find(name);
+    maps.push_back(entry == catalog_.end() ? nullptr : entry->second.map);
+  }
+  return maps;
 }
 
 absl::StatusOr<std::vector<MapInfo>> LocalStore::List() const {

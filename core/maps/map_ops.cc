@@ -7,6 +7,7 @@
 #include "core/base/bytes.h"
 #include "core/base/status.h"
 #include "core/maps/cell_codec.h"
+#include "core/maps/pooling.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
 
@@ -85,6 +86,38 @@ absl::StatusOr<Rows> EncodeEntry(const std::optional<MapSpec>& spec, const MapEn
   ASSIGN_OR_RETURN(Column value,
                    CellCodec::ForValues(spec).EncodeOne("value", entry.values, budget));
   return Rows{std::move(key), std::move(value)};
+}
+
+absl::StatusOr<KeyBatch> EncodeKeyBatch(const Map& map, const Tensor& keys,
+                                        const std::optional<Tensor>& default_value,
+                                        Budget& budget) {
+  RETURN_IF_ERROR(RequireTyped(map));
+  const CellCodec codec = CellCodec::ForKeys(map.spec());
+  KeyBatch batch;
+  ASSIGN_OR_RETURN(batch.shape, codec.BatchShape("keys", keys));
+  ASSIGN_OR_RETURN(batch.keys, codec.EncodeBatch("keys", keys, budget));
+  if (default_value) {
+    ASSIGN_OR_RETURN(batch.fallback, EncodeDefault(map, *default_value, budget));
+  }
+  return batch;
+}
+
+// Counts the keys other than `skip`, and fails at an absent one unless there is a default.
+absl::Status CountKeys(const Map& map, const KeyBatch& batch, const std::optional<Column>& skip,
+                       std::span<const bool> found, Budget& budget, LookupCounts& counts) {
+  counts = {.hits = static_cast<size_t>(std::count(found.begin(), found.end(), true))};
+  if (counts.hits == found.size()) return absl::OkStatus();
+  size_t first_miss = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] || (skip && batch.keys[i] == (*skip)[0])) continue;
+    if (counts.misses++ == 0) first_miss = i;
+  }
+  if (counts.misses == 0 || batch.fallback) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      const Tensor key,
+      CellCodec::ForKeys(map.spec()).DecodeOne("keys", batch.keys, first_miss, budget));
+  return KeyAbsent(fmt::format("keys[{}]", first_miss), key,
+                   "; give a default_value to stand in for absent keys");
 }
 
 // Collects keys, a piece at a time, into one tensor of `count` rows.
@@ -217,32 +250,30 @@ absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& ke
 
 absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, const Tensor& keys,
                                          const std::optional<Tensor>& default_value,
-                                         LookupCounts& counts) {
-  RETURN_IF_ERROR(RequireTyped(map));
+                                         LookupCounts& counts,
+                                         const std::optional<Pooling>& pooling) {
   Budget& budget = context.budget();
-  const CellCodec key_codec = CellCodec::ForKeys(map.spec());
-  ASSIGN_OR_RETURN(const Shape batch, key_codec.BatchShape("keys", keys));
-  ASSIGN_OR_RETURN(const Column cells, key_codec.EncodeBatch("keys", keys, budget));
-  std::optional<Column> fallback;
-  if (default_value) {
-    ASSIGN_OR_RETURN(fallback, EncodeDefault(map, *default_value, budget));
-  }
+  ASSIGN_OR_RETURN(const KeyBatch batch, EncodeKeyBatch(map, keys, default_value, budget));
   ASSIGN_OR_RETURN(TensorBuilder found,
-                   TensorBuilder::Create("found", DType::kBool, batch, budget));
+                   TensorBuilder::Create("found", DType::kBool, batch.shape, budget));
   const std::span<bool> flags = found.values<bool>();
-  ASSIGN_OR_RETURN(const Column column, FetchValues(context, map, cells, fallback, flags));
-
-  counts.hits = static_cast<size_t>(std::count(flags.begin(), flags.end(), true));
-  counts.misses = flags.size() - counts.hits;
-  if (counts.misses != 0 && !fallback) {
-    const auto first =
-        static_cast<size_t>(std::find(flags.begin(), flags.end(), false) - flags.begin());
-    ASSIGN_OR_RETURN(const Tensor key, key_codec.DecodeOne("keys", cells, first, budget));
-    return KeyAbsent(fmt::format("keys[{}]", first), key,
-                     "; give a default_value to stand in for absent keys");
+  Tensor values;
+  if (pooling) {
+    std::optional<Column> skip;
+    if (pooling->skip_key) {
+      ASSIGN_OR_RETURN(
+          skip, CellCodec::ForKeys(map.spec()).EncodeOne("skip_key", *pooling->skip_key, budget));
+    }
+    ASSIGN_OR_RETURN(values, PoolValues(context, map, batch, *pooling, skip, flags));
+    RETURN_IF_ERROR(CountKeys(map, batch, skip, flags, budget, counts));
+  } else {
+    ASSIGN_OR_RETURN(const Column column,
+                     FetchValues(context, map, batch.keys, batch.fallback, flags));
+    RETURN_IF_ERROR(CountKeys(map, batch, std::nullopt, flags, budget, counts));
+    ASSIGN_OR_RETURN(
+        values,
+        CellCodec::ForValues(map.spec()).DecodeBatch("values", column, batch.shape, budget));
   }
-  ASSIGN_OR_RETURN(Tensor values,
-                   CellCodec::ForValues(map.spec()).DecodeBatch("values", column, batch, budget));
   return LookupResult{std::move(values), std::move(found).Finish(), map.id()};
 }
 

@@ -30,7 +30,8 @@ absl::Status BatchInsert(OpContext& context, Map& map, const MapEntries& entries
 absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& keys);
 absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, const Tensor& keys,
                                          const std::optional<Tensor>& default_value,
-                                         LookupCounts& counts);
+                                         LookupCounts& counts,
+                                         const std::optional<Pooling>& pooling = {});
 
 // One message of an import as rows: a batch for a typed map, one entry for an untyped one.
 absl::StatusOr<Rows> EncodeEntries(const std::optional<MapSpec>& spec, const MapEntries& entries,

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -23,6 +25,10 @@ struct LookupOutput {
   char* fixed_values = nullptr;
   Blob* variable_values = nullptr;
 };
+
+// Is shown the values of consecutive keys from `first` on, null for an absent one. They last only
+// for the call, which may hold off writers and so must be short.
+using ValueVisitor = absl::FunctionRef<void(size_t first, std::span<const char* const> values)>;
 
 // Reads a map as it was at one moment. Not thread-safe.
 class MapCursor {
@@ -50,6 +56,10 @@ class Map {
   // May see part of a concurrent write, but never part of a value.
   virtual absl::Status Lookup(OpContext& context, const Column& keys,
                               const LookupOutput& output) const = 0;
+  // Like Lookup, for values of fixed width, but without copying them if the store can. `piece_ends`
+  // cuts the keys into pieces, each of which is shown in order and on one thread.
+  virtual absl::Status Visit(OpContext& context, const Column& keys,
+                             std::span<const size_t> piece_ends, ValueVisitor visit) const;
   // Of repeated keys, the last wins. Gives the number of keys erased. May wait for the disk.
   virtual absl::StatusOr<size_t> Write(const Mutation& mutation) = 0;
   // The cursor sees each write whole or not at all, and so may wait for one to end.
@@ -72,7 +82,13 @@ class MapStore {
  public:
   virtual ~MapStore() = default;
 
+  // Whether reads wait on the network, and so must stay off the RPC and compute threads.
+  virtual bool remote() const { return false; }
+
   virtual absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const = 0;
+  // What the names all stood for at one moment, or null for one that was unused.
+  virtual absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenAll(
+      std::span<const std::string> names) const = 0;
   // Sorted by name.
   virtual absl::StatusOr<std::vector<MapInfo>> List() const = 0;
   // What counts against the store's limit: maps, imports, and what exports keep alive.

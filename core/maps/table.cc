@@ -12,6 +12,9 @@
 namespace tensorops {
 namespace {
 
+// Past this much of a row, the processor's own prefetcher follows the reader.
+constexpr size_t kMostPrefetchBytes = 10 * kCacheLineBytes;
+
 // How many rows of this size come to at most `bytes`, between 1 and `most`.
 size_t RowsIn(size_t bytes, size_t stride, size_t most) {
   return std::clamp<size_t>(bytes / stride, 1, most);
@@ -89,9 +92,9 @@ inline RowIndex::Slot& Table::FindSlot(std::string_view key, uint32_t hash) cons
 
 // Each key costs two cache misses, one after the other: its slot, then its row. So three stages run
 // kLead keys apart, and by the time a key reaches one, what it needs has arrived.
-template <typename Visit>
+template <typename Visitor>
 void Table::FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
-                     Visit visit) const {
+                     Visitor visit) const {
   constexpr size_t kLead = 8;
   struct Probe {
     uint32_t hash;
@@ -130,8 +133,6 @@ void Table::FindRows(const Column& keys, size_t begin, size_t end, size_t prefet
 size_t Table::lookup_grain() const { return RowsIn(512 * kKiB, format_.stride, 1024); }
 
 void Table::Lookup(const Column& keys, size_t begin, size_t end, const LookupOutput& output) const {
-  // Past this, the processor's own prefetcher follows the copy.
-  constexpr size_t kMostPrefetchBytes = 10 * kCacheLineBytes;
   const CellFormat value = format_.value;
   const bool wants_values = output.fixed_values != nullptr || output.variable_values != nullptr;
   const size_t wanted_bytes = wants_values ? format_.stride : format_.key.bytes();
@@ -145,6 +146,20 @@ void Table::Lookup(const Column& keys, size_t begin, size_t end, const LookupOut
              } else if (output.variable_values != nullptr) {
                output.variable_values[i] = value.blob(row);
              }
+           });
+}
+
+void Table::Visit(const Column& keys, size_t begin, size_t end, ValueVisitor visit) const {
+  // Few enough that their prefetched lines are all still in the nearest cache.
+  std::array<const char*, 32> values;
+  size_t count = 0;
+  ReaderLock lock(mutex_);
+  FindRows(keys, begin, end, std::min(format_.stride, kMostPrefetchBytes),
+           [&, offset = format_.value.offset](size_t i, uint32_t, const char* row) {
+             values[count++] = row == nullptr ? nullptr : row + offset;
+             if (count < values.size() && i + 1 < end) return;
+             visit(i + 1 - count, std::span(values).first(count));
+             count = 0;
            });
 }
 

@@ -34,7 +34,8 @@ class Table {
   size_t size() const { return size_.load(std::memory_order_relaxed); }
   size_t bytes() const { return bytes_.load(std::memory_order_relaxed); }
   void Lookup(const Column& keys, size_t begin, size_t end, const LookupOutput& output) const;
-  // How many keys are worth one Lookup: it holds off the writer for tens of microseconds.
+  void Visit(const Column& keys, size_t begin, size_t end, ValueVisitor visit) const;
+  // How many keys are worth one Lookup or Visit: it holds off the writer for tens of microseconds.
   size_t lookup_grain() const;
 
   // For the writer.
@@ -56,9 +57,9 @@ class Table {
   RowIndex::Slot& FindSlot(std::string_view key, uint32_t hash) const;
   // Calls `visit(i, number, row)` for each i in [begin, end); `row` is null for an absent key.
   // It must not change the table: the rows of the next keys have already been located.
-  template <typename Visit>
+  template <typename Visitor>
   void FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
-                Visit visit) const;
+                Visitor visit) const;
 
   size_t PageCapacityFor(size_t rows) const;
   void ReserveRows(size_t rows);

@@ -75,35 +75,62 @@ absl::Status EncodeKeys(absl::FunctionRef<std::string()> name, std::span<const f
                          boundaries[*position], boundaries[*position - 1]);
 }
 
-enum class Form { kFlat, kPerColumn };
+std::string_view FieldOf(bool per_column) {
+  return per_column ? "column_boundaries" : "boundaries";
+}
 
-// `indexes` has room for one index for each list.
-absl::StatusOr<Tensor> BucketizeBy(OpContext& context, const Tensor& input, BoundaryLists lists,
-                                   Form form, std::span<BoundaryIndex> indexes) {
-  const std::string_view field = form == Form::kFlat ? "boundaries" : "column_boundaries";
-  ASSIGN_OR_RETURN(const SearchFunction search, SearchFor(input.dtype()));
-  const size_t rows = lists.empty() ? 0 : input.size() / lists.size();
-
+// `rows` is how many values each list will be searched for.
+size_t StorageWords(BoundaryLists lists, size_t rows) {
   size_t words = 0;
   for (const std::span<const float> list : lists) {
     words += BoundaryIndex::StorageWords(list.size(), rows);
   }
-  ASSIGN_OR_RETURN(auto storage, Scratch<int32_t>::Create(field, words, context.budget()));
-  ASSIGN_OR_RETURN(TensorBuilder output,
-                   TensorBuilder::Create("output", DType::kInt32, input.shape(), context.budget()));
+  return words;
+}
 
-  std::span<int32_t> unused = storage.values();
+// `indexes` has room for one index for each list.
+absl::Status BuildIndexes(const OpContext& context, BoundaryLists lists, bool per_column,
+                          size_t rows, std::span<int32_t> storage,
+                          std::span<BoundaryIndex> indexes) {
   for (size_t column = 0; column < lists.size(); ++column) {
     if (column != 0 && column % kColumnsPerCheck == 0) RETURN_IF_ERROR(context.CheckWanted());
     const auto name = [&] {
-      return form == Form::kFlat ? std::string(field) : fmt::format("{}[{}]", field, column);
+      return per_column ? fmt::format("column_boundaries[{}]", column) : "boundaries";
     };
-    RETURN_IF_ERROR(EncodeKeys(name, lists[column], unused));
-    std::construct_at(&indexes[column], BoundaryIndex::Build(lists[column].size(), rows, unused));
-    unused = unused.subspan(BoundaryIndex::StorageWords(lists[column].size(), rows));
+    RETURN_IF_ERROR(EncodeKeys(name, lists[column], storage));
+    std::construct_at(&indexes[column], BoundaryIndex::Build(lists[column].size(), rows, storage));
+    storage = storage.subspan(BoundaryIndex::StorageWords(lists[column].size(), rows));
   }
-  if (rows != 0) RETURN_IF_ERROR(search(context, input, indexes, output.values<int32_t>()));
+  return absl::OkStatus();
+}
+
+absl::Status CheckColumns(const Tensor& input, size_t columns) {
+  if (input.rank() != 0 && static_cast<size_t>(input.shape().back()) == columns) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "column_boundaries has {} lists, but needs one for each index of the last axis of input, "
+      "whose shape is {}",
+      columns, ShapeText(input.shape()));
+}
+
+absl::StatusOr<Tensor> SearchAll(OpContext& context, const Tensor& input,
+                                 std::span<const BoundaryIndex> indexes) {
+  ASSIGN_OR_RETURN(const SearchFunction search, SearchFor(input.dtype()));
+  ASSIGN_OR_RETURN(TensorBuilder output,
+                   TensorBuilder::Create("output", DType::kInt32, input.shape(), context.budget()));
+  if (input.size() != 0) RETURN_IF_ERROR(search(context, input, indexes, output.values<int32_t>()));
   return std::move(output).Finish();
+}
+
+absl::StatusOr<Tensor> BucketizeOnce(OpContext& context, const Tensor& input, BoundaryLists lists,
+                                     bool per_column, std::span<BoundaryIndex> indexes) {
+  const size_t rows = lists.empty() ? 0 : input.size() / lists.size();
+  ASSIGN_OR_RETURN(
+      auto storage,
+      Scratch<int32_t>::Create(FieldOf(per_column), StorageWords(lists, rows), context.budget()));
+  RETURN_IF_ERROR(BuildIndexes(context, lists, per_column, rows, storage.values(), indexes));
+  return SearchAll(context, input, indexes);
 }
 
 }  // namespace
@@ -111,21 +138,48 @@ absl::StatusOr<Tensor> BucketizeBy(OpContext& context, const Tensor& input, Boun
 absl::StatusOr<Tensor> Bucketize(OpContext& context, const Tensor& input,
                                  std::span<const float> boundaries) {
   BoundaryIndex index;
-  return BucketizeBy(context, input, {&boundaries, 1}, Form::kFlat, {&index, 1});
+  return BucketizeOnce(context, input, {&boundaries, 1}, /*per_column=*/false, {&index, 1});
 }
 
 absl::StatusOr<Tensor> BucketizeColumns(OpContext& context, const Tensor& input,
                                         BoundaryLists column_boundaries) {
   const size_t columns = column_boundaries.size();
-  if (input.rank() == 0 || static_cast<size_t>(input.shape().back()) != columns) {
-    return InvalidArgument(
-        "column_boundaries has {} lists, but needs one for each index of the last axis of input, "
-        "whose shape is {}",
-        columns, ShapeText(input.shape()));
-  }
+  RETURN_IF_ERROR(CheckColumns(input, columns));
   ASSIGN_OR_RETURN(auto indexes,
                    Scratch<BoundaryIndex>::Create("column_boundaries", columns, context.budget()));
-  return BucketizeBy(context, input, column_boundaries, Form::kPerColumn, indexes.values());
+  return BucketizeOnce(context, input, column_boundaries, /*per_column=*/true, indexes.values());
+}
+
+absl::StatusOr<PreparedBoundaries> PreparedBoundaries::Flat(std::span<const float> boundaries,
+                                                            Budget& budget) {
+  return Create({&boundaries, 1}, /*per_column=*/false, budget);
+}
+
+absl::StatusOr<PreparedBoundaries> PreparedBoundaries::PerColumn(BoundaryLists column_boundaries,
+                                                                 Budget& budget) {
+  return Create(column_boundaries, /*per_column=*/true, budget);
+}
+
+absl::StatusOr<PreparedBoundaries> PreparedBoundaries::Create(BoundaryLists lists, bool per_column,
+                                                              Budget& budget) {
+  // The tables will be searched without end, so they get their finest size.
+  constexpr size_t kRows = std::numeric_limits<size_t>::max();
+  const size_t words = StorageWords(lists, kRows);
+  RETURN_IF_ERROR(budget.Charge(FieldOf(per_column), words, sizeof(int32_t)));
+  RETURN_IF_ERROR(budget.Charge(FieldOf(per_column), lists.size(), sizeof(BoundaryIndex)));
+  PreparedBoundaries prepared;
+  prepared.per_column_ = per_column;
+  prepared.storage_ = std::make_shared<std::vector<int32_t>>(words);
+  prepared.indexes_.resize(lists.size());
+  RETURN_IF_ERROR(
+      BuildIndexes(OpContext(), lists, per_column, kRows, *prepared.storage_, prepared.indexes_));
+  return prepared;
+}
+
+absl::StatusOr<Tensor> PreparedBoundaries::Bucketize(OpContext& context,
+                                                     const Tensor& input) const {
+  if (per_column_) RETURN_IF_ERROR(CheckColumns(input, indexes_.size()));
+  return SearchAll(context, input, indexes_);
 }
 
 }  // namespace tensorops

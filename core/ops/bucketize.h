@@ -2,8 +2,11 @@
 
 #include <absl/status/statusor.h>
 
+#include <memory>
 #include <span>
+#include <vector>
 
+#include "core/cpu/boundary_index.h"
 #include "core/runtime/context.h"
 #include "tensorops/tensor.h"
 
@@ -18,5 +21,25 @@ absl::StatusOr<Tensor> Bucketize(OpContext& context, const Tensor& input,
 // The same, with one list of boundaries for each index of the input's last axis.
 absl::StatusOr<Tensor> BucketizeColumns(OpContext& context, const Tensor& input,
                                         std::span<const std::span<const float>> column_boundaries);
+
+// Boundaries that are checked and laid out once, for any number of inputs. Thread-safe.
+class PreparedBoundaries {
+ public:
+  static absl::StatusOr<PreparedBoundaries> Flat(std::span<const float> boundaries, Budget& budget);
+  static absl::StatusOr<PreparedBoundaries> PerColumn(
+      std::span<const std::span<const float>> column_boundaries, Budget& budget);
+
+  // The same as Bucketize or BucketizeColumns with those boundaries.
+  absl::StatusOr<Tensor> Bucketize(OpContext& context, const Tensor& input) const;
+
+ private:
+  static absl::StatusOr<PreparedBoundaries> Create(std::span<const std::span<const float>> lists,
+                                                   bool per_column, Budget& budget);
+
+  bool per_column_ = false;
+  std::shared_ptr<std::vector<int32_t>> storage_;
+  // One for each list. They view the storage.
+  std::vector<cpu::BoundaryIndex> indexes_;
+};
 
 }  // namespace tensorops

@@ -1,10 +1,22 @@
 #include "core/runtime/budget.h"
 
+#include "core/base/mutex.h"
 #include "core/base/status.h"
 
 namespace tensorops {
 
+Budget Budget::Share(Mutex& mutex) {
+  Budget share;
+  share.shared_ = this;
+  share.shared_mutex_ = &mutex;
+  return share;
+}
+
 absl::Status Budget::Count(std::string_view field, size_t count, size_t bytes_each) {
+  if (shared_ != nullptr) {
+    Lock lock(*shared_mutex_);
+    return shared_->Count(field, count, bytes_each);
+  }
   size_t bytes = 0;
   if (__builtin_mul_overflow(count, bytes_each, &bytes) || bytes > limit_ - used_) {
     return Error(Reason::kTooLarge,
@@ -18,8 +30,22 @@ absl::Status Budget::Count(std::string_view field, size_t count, size_t bytes_ea
 }
 
 absl::Status Budget::Charge(std::string_view field, size_t count, size_t bytes_each) {
+  if (shared_ != nullptr) {
+    Lock lock(*shared_mutex_);
+    return shared_->Charge(field, count, bytes_each);
+  }
   RETURN_IF_ERROR(Count(field, count, bytes_each));
   return gate_ == nullptr ? absl::OkStatus() : gate_->Admit(count * bytes_each);
+}
+
+absl::Status Budget::Foresee(size_t count, size_t bytes_each) {
+  if (shared_ != nullptr) {
+    Lock lock(*shared_mutex_);
+    return shared_->Foresee(count, bytes_each);
+  }
+  size_t bytes = 0;
+  if (__builtin_mul_overflow(count, bytes_each, &bytes)) bytes = std::numeric_limits<size_t>::max();
+  return gate_ == nullptr ? absl::OkStatus() : gate_->Foresee(bytes);
 }
 
 }  // namespace tensorops

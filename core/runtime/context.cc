@@ -26,7 +26,10 @@ absl::Status OpContext::ForRanges(size_t count, size_t grain,
   } else {
     for (size_t index = 0; index < pieces; ++index) piece(index);
   }
-  if (!skipped) return absl::OkStatus();
+  return skipped ? WhyAbandoned() : absl::OkStatus();
+}
+
+absl::Status OpContext::WhyAbandoned() const {
   // The wall clock can step back, so the second check need not agree with the first.
   const absl::Status cause = CheckWanted();
   return cause.ok() ? absl::DeadlineExceededError("the call's deadline passed") : cause;

@@ -30,6 +30,9 @@ class OpContext {
     return cancellation_ == nullptr ? absl::OkStatus() : cancellation_->Check();
   }
 
+  // The failure of work that was skipped because CheckWanted had failed.
+  absl::Status WhyAbandoned() const;
+
   // Calls `range(begin, end)` for consecutive ranges of `grain` items that cover `count`, on
   // several threads. If the call is cancelled, the remaining ranges are skipped and it fails.
   absl::Status ForRanges(size_t count, size_t grain,

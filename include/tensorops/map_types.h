@@ -41,6 +41,17 @@ struct MapEntries {
   Tensor values;
 };
 
+enum class Combiner { kSum = 1, kMean = 2 };
+
+// Pools the values of each bag of keys into one DT_FLOAT row.
+struct Pooling {
+  Combiner combiner = Combiner::kSum;
+  // Marks the bags of a 1-D batch. Without it, they are the batch's last axis.
+  std::optional<Tensor> row_splits = {};
+  // Padding, which is left out and reported as not found.
+  std::optional<Tensor> skip_key = {};
+};
+
 struct LookupResult {
   Tensor values;
   // DT_BOOL, of the batch's shape.

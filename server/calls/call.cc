@@ -29,10 +29,7 @@ Call::Call(Backend& backend, const Method& method, wire::Encoding encoding)
 absl::Status Call::Admit(size_t bytes) {
   if (method_.role == Role::kNone) return absl::OkStatus();
   const size_t total = memory_.size() + bytes;
-  if (on_rpc_thread_ && total > kQuickTurnBytes) {
-    outgrew_rpc_thread_ = true;
-    return absl::AbortedError("too large for the RPC thread");
-  }
+  if (on_rpc_thread_ && total > kQuickTurnBytes) return LeaveRpcThread();
   if (limits_waived_ || (method_.lane == Lane::kBulk && total <= kBulkAllowanceBytes)) {
     memory_.Resize(total);
     return absl::OkStatus();
@@ -48,6 +45,18 @@ absl::Status Call::Admit(size_t bytes) {
   return Error(Reason::kOverloaded,
                "the server is busy: calls in flight hold {} of {} bytes (--max-inflight-bytes)",
                memory_.quota().used(), limit);
+}
+
+absl::Status Call::Foresee(size_t bytes) {
+  if (!on_rpc_thread_) return absl::OkStatus();
+  if (bytes > kQuickTurnBytes - quick_bytes_read_) return LeaveRpcThread();
+  quick_bytes_read_ += bytes;
+  return absl::OkStatus();
+}
+
+absl::Status Call::LeaveRpcThread() {
+  outgrew_rpc_thread_ = true;
+  return absl::AbortedError("too large for the RPC thread");
 }
 
 absl::Status Call::Receive(RequestBytes request) {
@@ -77,6 +86,7 @@ absl::StatusOr<Turn> Call::TakeTurn() { return RunTurn(false); }
 absl::StatusOr<Turn> Call::RunTurn(bool on_rpc_thread) {
   RETURN_IF_ERROR(cancellation_.Check());
   on_rpc_thread_ = on_rpc_thread;
+  quick_bytes_read_ = 0;
   const size_t limit = backend_.config.max_message_bytes;
   // Bulk work keeps to its own threads, and so to its share of the processors.
   const bool parallel = !on_rpc_thread && method_.lane != Lane::kBulk;

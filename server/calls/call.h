@@ -58,6 +58,8 @@ class Call final : private MemoryGate {
 
  private:
   absl::Status Admit(size_t bytes) override;
+  absl::Status Foresee(size_t bytes) override;
+  absl::Status LeaveRpcThread();
   absl::Status ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
                             wire::ShortLists short_lists);
   absl::StatusOr<Turn> RunTurn(bool on_rpc_thread);
@@ -71,6 +73,7 @@ class Call final : private MemoryGate {
   Reservation memory_;
   std::optional<RequestBytes> request_;
   bool on_rpc_thread_ = false;
+  size_t quick_bytes_read_ = 0;
   bool outgrew_rpc_thread_ = false;
   bool limits_waived_ = false;
   std::optional<wire::TensorDecoder> decoder_;
