@@ -18,4 +18,5 @@ tensorops_proto_library(tensorops_proto
 # Apart from the above, so that a program with its own copy of these can link the client library.
 tensorops_proto_library(tensorops_standard_proto
   grpc/health/v1/health.proto
-  grpc/reflection/v1/reflection.proto)
+  grpc/reflection/v1/reflection.proto
+  inference/inference.proto)

@@ -5,13 +5,23 @@ add_library(tensorops_services STATIC
   calls/call.cc
   calls/map_counters.cc
   calls/request_bytes.cc
+  pipelines/compile.cc
+  pipelines/directory.cc
+  pipelines/forecasts.cc
+  pipelines/serving.cc
+  pipelines/step_fields.cc
+  services/inference_service.cc
+  services/inference_tensors.cc
   services/map_service.cc
   services/map_transfers.cc
   services/op_service.cc
+  services/pipeline_service.cc
+  services/read_ops.cc
   services/services.cc
   services/status_services.cc)
 target_link_libraries(tensorops_services
-  PUBLIC tensorops_maps tensorops_ops tensorops_wire tensorops_standard_proto spdlog::spdlog)
+  PUBLIC tensorops_ops tensorops_pipeline tensorops_wire tensorops_standard_proto
+         prometheus-cpp::core spdlog::spdlog)
 
 add_library(tensorops_transport STATIC
   access.cc
@@ -24,7 +34,7 @@ add_library(tensorops_transport STATIC
   transport/tls.cc)
 target_link_libraries(tensorops_transport
   PUBLIC tensorops_services tensorops_grpc_bridge
-  PRIVATE civetweb::civetweb OpenSSL::SSL prometheus-cpp::core)
+  PRIVATE civetweb::civetweb OpenSSL::SSL)
 
 add_executable(tensorops-server flags.cc logging.cc main.cc)
 target_link_libraries(tensorops-server

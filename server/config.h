@@ -26,6 +26,7 @@ struct Config {
   std::string address_file;
   std::string store = "dir:tensorops-data";
   bool sync_writes = true;
+  std::string pipelines;
   size_t threads = 1;
   std::string device = "cpu";
 

@@ -63,6 +63,8 @@ void AddServingFlags(CLI::App& app, Config& config) {
   app.add_option("--store", config.store, "Where maps are kept: dir:PATH or memory");
   app.add_option("--sync-writes", config.sync_writes, "Make each write survive power loss")
       ->default_str("true");
+  app.add_option("--pipelines", config.pipelines,
+                 "Directory of named pipelines (.json, .txtpb), read again on SIGHUP");
   AddCount(app, "--threads", config.threads, 1024, "Compute threads");
   app.add_option("--device", config.device, "Where kernels run")
       ->check(CLI::IsMember({"cpu", "cuda", "auto"}));

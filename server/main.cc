@@ -26,25 +26,32 @@ namespace tensorops::server {
 namespace {
 
 // Blocks the signals in all threads, so that the main one can take them at its own pace.
-class StopSignals {
+class Signals {
  public:
-  StopSignals() {
-    sigemptyset(&signals_);
-    sigaddset(&signals_, SIGTERM);
-    sigaddset(&signals_, SIGINT);
-    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
-    // A closed socket, a closed terminal or a file-size limit must not end the process.
-    for (const int ignored : {SIGPIPE, SIGHUP, SIGXFSZ}) std::signal(ignored, SIG_IGN);
+  Signals() {
+    sigemptyset(&stops_);
+    sigaddset(&stops_, SIGTERM);
+    sigaddset(&stops_, SIGINT);
+    with_hangup_ = stops_;
+    sigaddset(&with_hangup_, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &with_hangup_, nullptr);
+    // A closed socket or a file-size limit must not end the process.
+    for (const int ignored : {SIGPIPE, SIGXFSZ}) std::signal(ignored, SIG_IGN);
   }
 
-  // The signal that arrived within `timeout`, or zero.
-  int Await(Seconds timeout) const {
-    const timespec limit = absl::ToTimespec(absl::Seconds(timeout.count()));
-    return std::max(0, sigtimedwait(&signals_, nullptr, &limit));
-  }
+  // The signal to stop that arrived within `timeout`, or zero.
+  int AwaitStop(Seconds timeout) const { return Await(stops_, timeout); }
+  // The same, or SIGHUP.
+  int AwaitAny(Seconds timeout) const { return Await(with_hangup_, timeout); }
 
  private:
-  sigset_t signals_{};
+  static int Await(const sigset_t& signals, Seconds timeout) {
+    const timespec limit = absl::ToTimespec(absl::Seconds(timeout.count()));
+    return std::max(0, sigtimedwait(&signals, nullptr, &limit));
+  }
+
+  sigset_t stops_{};
+  sigset_t with_hangup_{};
 };
 
 // A store whose directory has been claimed, but whose maps are not yet loaded.
@@ -69,14 +76,13 @@ absl::StatusOr<ClaimedStore> ClaimStore(const Config& config) {
 }
 
 // Loads on another thread, so that a signal can end a long start-up. That gives CANCELLED.
-absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store,
-                                                    const StopSignals& signals) {
+absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store, const Signals& signals) {
   Cancellation cancellation;
   auto loading = std::async(std::launch::async, [&] {
     return OpenLocalStore(store.options, std::move(store.journal), cancellation);
   });
   while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
-    if (signals.Await(Seconds(0)) != 0) cancellation.Cancel();
+    if (signals.AwaitStop(Seconds(0)) != 0) cancellation.Cancel();
   }
   absl::StatusOr<std::unique_ptr<MapStore>> loaded = loading.get();
   RETURN_IF_ERROR(cancellation.Check());
@@ -94,11 +100,24 @@ absl::Status WriteAddressFile(const std::string& path, const std::string& text) 
   return InvalidArgument("cannot write --address-file {}", path);
 }
 
+absl::Status LoadPipelines(Backend& backend) {
+  const Config& config = backend.config;
+  if (config.pipelines.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(backend.pipelines.Load(config.pipelines, config.max_message_bytes));
+  spdlog::info("loaded {} pipelines from {}", backend.pipelines.All()->size(), config.pipelines);
+  return absl::OkStatus();
+}
+
 // Gives the signal that ended it.
-int KeepHouse(const StopSignals& signals, AccessControl& access, Tls& tls, Dispatcher& dispatcher) {
+int KeepHouse(const Signals& signals, AccessControl& access, Tls& tls, Dispatcher& dispatcher) {
   constexpr int kIdleSecondsBeforeTrim = 2;
   for (int idle_seconds = 0;;) {
-    if (const int signal = signals.Await(Seconds(1))) return signal;
+    const int signal = signals.AwaitAny(Seconds(1));
+    if (signal == SIGTERM || signal == SIGINT) return signal;
+    if (signal == SIGHUP) {
+      const absl::Status loaded = LoadPipelines(dispatcher.backend());
+      if (!loaded.ok()) spdlog::error("keeping the running pipelines: {}", MessageOf(loaded));
+    }
     access.Reload();
     tls.Reload();
     idle_seconds = dispatcher.TakeIdle() ? std::min(idle_seconds, kIdleSecondsBeforeTrim) + 1 : 0;
@@ -106,7 +125,7 @@ int KeepHouse(const StopSignals& signals, AccessControl& access, Tls& tls, Dispa
   }
 }
 
-absl::Status Run(const Config& config, const StopSignals& signals) {
+absl::Status Run(const Config& config, const Signals& signals) {
   if (config.device == "cuda") {
     return InvalidArgument(
         "--device cuda needs CUDA kernels, and this build has none; use cpu or auto");
@@ -115,6 +134,7 @@ absl::Status Run(const Config& config, const StopSignals& signals) {
   RETURN_IF_ERROR(CheckListenAddress(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<Tls> tls, Tls::Create(config.tls));
   Backend backend(config);
+  RETURN_IF_ERROR(LoadPipelines(backend));
   Metrics metrics(backend);
   Dispatcher dispatcher(backend, *access, metrics);
   ASSIGN_OR_RETURN(ClaimedStore claimed, ClaimStore(config));
@@ -143,7 +163,7 @@ absl::Status Run(const Config& config, const StopSignals& signals) {
   // Ctrl-C comes from a person, for whom no balancer has to be given time.
   if (signal == SIGTERM) {
     spdlog::info("unready; serving for {} s more", config.drain_delay.count());
-    signals.Await(config.drain_delay);
+    signals.AwaitStop(config.drain_delay);
   }
   spdlog::info("finishing the calls in flight");
   return absl::OkStatus();
@@ -160,7 +180,7 @@ int main(int argc, char** argv) {
   const auto& config = std::get<server::Config>(flags);
   server::ConfigureLogging(config);
 
-  const absl::Status status = server::Run(config, server::StopSignals());
+  const absl::Status status = server::Run(config, server::Signals());
   if (status.ok() || absl::IsCancelled(status)) {
     spdlog::info("stopped");
     return 0;

@@ -11,6 +11,9 @@
 #include <map>
 #include <vector>
 
+#include "server/calls/latency_buckets.h"
+#include "server/pipelines/named_pipeline.h"
+
 namespace tensorops::server {
 namespace {
 
@@ -20,12 +23,6 @@ using prometheus::Gauge;
 using prometheus::Histogram;
 using prometheus::MetricFamily;
 using prometheus::MetricType;
-
-// The same on every server, so that a fleet's histograms add up.
-Histogram::BucketBoundaries LatencyBuckets() {
-  return {10e-6, 25e-6, 50e-6, 100e-6, 150e-6, 250e-6, 500e-6, 750e-6, 1e-3, 2.5e-3, 5e-3,
-          10e-3, 25e-3, 50e-3, 0.1,    0.25,   0.5,    1,      2.5,    10,   60};
-}
 
 struct CallFamilies {
   prometheus::Registry registry;
@@ -157,6 +154,30 @@ void CollectMaps(Backend& backend, std::vector<MetricFamily>& families) {
   families.insert(families.end(), {rows, bytes, hits, misses});
 }
 
+// Likewise, so that a pipeline's series come and go with its file.
+void CollectPipelines(const PipelineDirectory& directory, std::vector<MetricFamily>& families) {
+  const std::shared_ptr<const PipelineDirectory::Set> set = directory.All();
+  MetricFamily loaded = NewFamily("pipelines_loaded", MetricType::Gauge, "Named pipelines.");
+  MetricFamily reload_ok = NewFamily("pipeline_reload_ok", MetricType::Gauge,
+                                     "0 if the last reload was refused for a bad file.");
+  MetricFamily runs = NewFamily("pipeline_runs_total", MetricType::Counter,
+                                "Runs of a named pipeline, by gRPC status.");
+  MetricFamily seconds = NewFamily("pipeline_seconds", MetricType::Histogram,
+                                   "Time that a run took, from decoding to encoding.");
+  AddSample(loaded, set->size());
+  AddSample(reload_ok, directory.last_load_ok());
+  for (const auto& [name, named] : *set) {
+    for (size_t code = 0; code < PipelineMetrics::kStatusCodes; ++code) {
+      const size_t count = named->metrics->runs_by_code[code];
+      if (count == 0 && code != 0) continue;
+      const std::string status = absl::StatusCodeToString(static_cast<absl::StatusCode>(code));
+      AddSample(runs, count, {{"pipeline", name}, {"status", status}});
+    }
+    seconds.metric.emplace_back(named->metrics->seconds.Collect()).label = {{"pipeline", name}};
+  }
+  families.insert(families.end(), {loaded, reload_ok, runs, seconds});
+}
+
 }  // namespace
 
 struct Metrics::State {
@@ -176,6 +197,7 @@ std::string Metrics::Render() const {
   std::vector<MetricFamily> families = state_->families.registry.Collect();
   CollectServer(backend_, families);
   CollectMaps(backend_, families);
+  CollectPipelines(backend_.pipelines, families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -31,8 +31,8 @@ class MethodMetrics {
   virtual void End(const CallRecord& record) = 0;
 };
 
-// All that docs/metrics.md lists. No label holds a caller's text, but for map names, whose
-// characters and number the store limits.
+// All that docs/metrics.md lists. No label holds a caller's text, but for the names of maps
+// and pipelines, whose characters and number are limited.
 class Metrics {
  public:
   explicit Metrics(Backend& backend);

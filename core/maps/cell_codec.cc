@@ -7,6 +7,7 @@
 #include "core/base/bytes.h"
 #include "core/base/status.h"
 #include "core/tensor/builder.h"
+#include "core/tensor/packed_strings.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
 
@@ -43,24 +44,6 @@ absl::StatusOr<Tensor> ConvertIntegers(std::string_view field, const Tensor& ten
     });
   }));
   return std::move(converted).Finish();
-}
-
-size_t PackedBytes(const Tensor& tensor) {
-  if (tensor.dtype() != DType::kString) return tensor.bytes().size();
-  return tensor.size() * sizeof(uint32_t) + TextBytes(tensor);
-}
-
-void AppendStrings(std::string& cell, Strings strings) {
-  for (const std::string_view text : strings) {
-    AppendRaw(cell, static_cast<uint32_t>(text.size()));
-    cell.append(text);
-  }
-}
-
-bool ReadStrings(std::string_view cell, std::span<std::string_view> strings) {
-  ByteReader reader(cell);
-  for (std::string_view& text : strings) text = reader.Take(reader.Read<uint32_t>());
-  return reader.ok() && reader.rest().empty();
 }
 
 // Makes `count` cells, of `bytes` in all, with `append(i, text)`.

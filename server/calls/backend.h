@@ -12,6 +12,7 @@
 #include "core/runtime/thread_pool.h"
 #include "server/calls/map_counters.h"
 #include "server/config.h"
+#include "server/pipelines/directory.h"
 
 namespace tensorops::server {
 
@@ -47,6 +48,7 @@ class Backend {
   std::atomic<Phase> phase = Phase::kRecovering;
   Quota inflight_bytes;
   MapCounters map_counters;
+  PipelineDirectory pipelines;
   ThreadPool compute;
 
  private:

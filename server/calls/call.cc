@@ -104,6 +104,12 @@ void Call::EndTurn() {
   memory_.Resize(0);
 }
 
+void Call::CountLookups(std::string_view map_name, LookupCounts counts) {
+  if (counts.hits + counts.misses != 0 && !will_run_again()) {
+    backend_.map_counters.Add(map_name, counts);
+  }
+}
+
 void Call::WaiveLimits() {
   limits_waived_ = true;
   context_.budget() = reply_budget_ = Budget(std::numeric_limits<int64_t>::max(), this);

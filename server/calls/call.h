@@ -51,6 +51,10 @@ class Call final : private MemoryGate {
   absl::Status Encode(wire::MessageWriter& reply, int field_number, const Tensor& tensor) {
     return reply.AddTensor(field_number, tensor, encoding_, reply_budget_);
   }
+  wire::Encoding encoding() const { return encoding_; }
+  Budget& reply_budget() { return reply_budget_; }
+  // Call it after the turn's last charge: a turn that is run again counts its keys only then.
+  void CountLookups(std::string_view map_name, LookupCounts counts);
   // For a turn that cannot be refused, because stored rows must always be able to leave.
   void WaiveLimits();
   // Whether this run of the turn has been stopped, and will be repeated on the compute pool.

@@ -5,6 +5,7 @@
 #include "core/maps/map_ops.h"
 #include "server/calls/registration.h"
 #include "server/services/map_requests.h"
+#include "server/services/served_op.h"
 #include "server/services/services.h"
 
 namespace tensorops::server {
@@ -24,17 +25,6 @@ absl::StatusOr<KeyInMap> OpenKey(Call& call, const Request& request) {
   ASSIGN_OR_RETURN(target.map, OpenMap(call, request.map_name()));
   ASSIGN_OR_RETURN(target.key, call.decoder().Decode("key", request.key()));
   return target;
-}
-
-// Runs a lookup to its end, and then counts its keys, unless it is going to be run again.
-absl::Status Counted(Call& call, std::string_view map_name,
-                     absl::FunctionRef<absl::Status(LookupCounts&)> lookup) {
-  LookupCounts counts;
-  absl::Status status = lookup(counts);
-  if (counts.hits + counts.misses != 0 && !call.will_run_again()) {
-    call.backend().map_counters.Add(map_name, counts);
-  }
-  return status;
 }
 
 absl::Status ForgetVanishedNames(Call& call, const MapStore& store) {
@@ -64,18 +54,6 @@ absl::Status HandleInsert(Call& call, const v1::TensorMapInsertRequest& request,
   ASSIGN_OR_RETURN(const KeyInMap target, OpenKey(call, request));
   ASSIGN_OR_RETURN(const Tensor value, call.decoder().Decode("value", request.value()));
   return InsertOne(call.context(), *target.map, {target.key, value});
-}
-
-absl::Status HandleLookup(Call& call, const v1::TensorMapLookupRequest& request,
-                          MessageWriter& reply) {
-  ASSIGN_OR_RETURN(const KeyInMap target, OpenKey(call, request));
-  ASSIGN_OR_RETURN(const auto dtype,
-                   wire::DecodeOptionalDType("value_dtype", request.value_dtype()));
-  return Counted(call, request.map_name(), [&](LookupCounts& counts) {
-    ASSIGN_OR_RETURN(const Tensor value,
-                     LookupOne(call.context(), *target.map, target.key, dtype, counts));
-    return call.Encode(reply, v1::TensorMapLookupResponse::kValueFieldNumber, value);
-  });
 }
 
 absl::Status HandleErase(Call& call, const v1::TensorMapEraseRequest& request, MessageWriter&) {
@@ -118,27 +96,12 @@ absl::Status HandleBatchInsert(Call& call, const v1::BatchInsertRequest& request
 
 absl::Status HandleBatchLookup(Call& call, const v1::BatchLookupRequest& request,
                                MessageWriter& reply) {
-  if (request.combiner() != v1::COMBINER_UNSPECIFIED || request.has_row_splits() ||
-      request.has_skip_key()) {
-    return absl::UnimplementedError(
-        "this server does not pool: leave out combiner, row_splits and skip_key");
-  }
-  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
-  ASSIGN_OR_RETURN(const Tensor keys, call.decoder().Decode("keys", request.keys()));
-  std::optional<Tensor> fallback;
-  if (request.has_default_value()) {
-    ASSIGN_OR_RETURN(fallback, call.decoder().Decode("default_value", request.default_value()));
-  }
-  return Counted(call, request.map_name(), [&](LookupCounts& counts) {
-    using Response = v1::BatchLookupResponse;
-    ASSIGN_OR_RETURN(const LookupResult result,
-                     BatchLookup(call.context(), *map, keys, fallback, counts));
-    Response response;
-    response.set_map_id(result.map_id);
-    reply.AddFields(response);
-    RETURN_IF_ERROR(call.Encode(reply, Response::kFoundFieldNumber, result.found));
-    return call.Encode(reply, Response::kValuesFieldNumber, result.values);
-  });
+  ServedOp op(call, reply);
+  RETURN_IF_ERROR(RunOp(op, request));
+  v1::BatchLookupResponse response;
+  response.set_map_id(op.map().id());
+  reply.AddFields(response);
+  return absl::OkStatus();
 }
 
 absl::Status HandleBatchErase(Call& call, const v1::BatchEraseRequest& request,
@@ -201,7 +164,8 @@ absl::Status HandleDelete(Call& call, const v1::DeleteMapRequest& request, Messa
 
 void AddMapService(Methods& methods) {
   ServiceBuilder service(methods, kMapService);
-  service.Unary("TensorMapLookup", Role::kReadOnly, Lane::kQuick, HandleLookup);
+  service.Unary("TensorMapLookup", Role::kReadOnly, Lane::kQuick,
+                ServeOp<v1::TensorMapLookupRequest>);
   service.Unary("TensorMapHasKey", Role::kReadOnly, Lane::kQuick, HandleHasKey);
   service.Unary("TensorMapSize", Role::kReadOnly, Lane::kQuick, HandleSize);
   service.Unary("BatchLookup", Role::kReadOnly, Lane::kQuick, HandleBatchLookup);

@@ -9,6 +9,8 @@ const Methods& AllMethods() {
     AddMapService(methods);
     AddMapTransfers(methods);
     AddStatusServices(methods);
+    AddPipelineService(methods);
+    AddInferenceService(methods);
     return methods;
   }();
   return all;

@@ -13,5 +13,8 @@ void AddMapService(Methods& methods);
 void AddMapTransfers(Methods& methods);
 // Health, reflection and server info.
 void AddStatusServices(Methods& methods);
+void AddPipelineService(Methods& methods);
+// Named pipelines as models of the Open Inference Protocol.
+void AddInferenceService(Methods& methods);
 
 }  // namespace tensorops::server

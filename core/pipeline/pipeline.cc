@@ -1,0 +1,179 @@
+#include "core/pipeline/pipeline.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/maps/map_rules.h"
+#include "core/pipeline/reference.h"
+
+namespace tensorops {
+namespace {
+
+absl::Status CheckRoom(std::string_view parts, size_t count) {
+  if (count < Pipeline::kMostParts) return absl::OkStatus();
+  return Error(Reason::kTooLarge, "a pipeline has at most {} {}", Pipeline::kMostParts, parts);
+}
+
+std::string FieldList(std::span<const ResultField> fields) {
+  std::string list;
+  for (const ResultField& field : fields) list.append(list.empty() ? "" : ", ").append(field.name);
+  return list;
+}
+
+}  // namespace
+
+absl::Status InStep(std::string_view name, const absl::Status& status) {
+  return status.ok() ? status : WithContext(fmt::format("step {}", Quoted(name)), status);
+}
+
+absl::Status Pipeline::ClaimName(std::string_view field, const std::string& name, Source source) {
+  RETURN_IF_ERROR(CheckPipelineName(field, name));
+  if (sources_by_name_.emplace(name, source).second) return absl::OkStatus();
+  return InvalidArgument("{} is {}, which already names an input or a step", field, Quoted(name));
+}
+
+absl::Status Pipeline::AddInput(Input input) {
+  RETURN_IF_ERROR(CheckRoom("inputs", inputs_.size()));
+  RETURN_IF_ERROR(ClaimName("an input's name", input.name, {.index = inputs_.size()}));
+  RETURN_IF_ERROR(CheckDeclaration("input " + Quoted(input.name), input.spec));
+  inputs_.push_back(std::move(input));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Pipeline::Source> Pipeline::Resolve(std::string_view text, bool takes_list) const {
+  ASSIGN_OR_RETURN(const Reference reference, Reference::Parse(text));
+  const auto named = sources_by_name_.find(reference.source);
+  if (named == sources_by_name_.end()) {
+    return InvalidArgument("{} is neither an input nor an earlier step", Quoted(reference.source));
+  }
+  Source source = named->second;
+  source.column = reference.column;
+  if (!source.step) {
+    if (reference.field.empty()) return source;
+    return InvalidArgument("{} is an input, which has no fields", Quoted(reference.source));
+  }
+
+  const std::span<const ResultField> fields = steps_[*source.step].op->results();
+  const auto field = std::find_if(fields.begin(), fields.end(), [&](const ResultField& candidate) {
+    return candidate.name == reference.field;
+  });
+  if (field == fields.end()) {
+    return InvalidArgument("{} must name a tensor of the step's response: {}", Quoted(text),
+                           FieldList(fields));
+  }
+  source.index = static_cast<size_t>(field - fields.begin());
+  if (!field->repeated) {
+    if (!reference.element) return source;
+    return InvalidArgument("{} picks an element, but {} is one tensor", Quoted(text), field->name);
+  }
+  source.element = reference.element;
+  if (source.element || (takes_list && !source.column)) return source;
+  return InvalidArgument("{} is a list, but one tensor is needed, such as {}.{}.0", Quoted(text),
+                         reference.source, reference.field);
+}
+
+absl::Status Pipeline::AddStep(const std::string& name, std::unique_ptr<const StepOp> op,
+                               std::span<const Binding> bindings) {
+  RETURN_IF_ERROR(CheckRoom("steps", steps_.size()));
+  bindings_ += bindings.size();
+  if (bindings_ > kMostBindings) {
+    return Error(Reason::kTooLarge, "a pipeline's steps bind at most {} fields", kMostBindings);
+  }
+  Step step{name, std::move(op)};
+  for (const Binding& binding : bindings) {
+    const absl::StatusOr<Source> source = Resolve(binding.reference, binding.takes_list);
+    RETURN_IF_ERROR(InStep(name, WithContext(binding.field, source.status())));
+    if (source->step) step.stage = std::max(step.stage, steps_[*source->step].stage + 1);
+    step.operands.push_back({binding.field, *source});
+  }
+  RETURN_IF_ERROR(ClaimName("a step's name", name, {.step = steps_.size()}));
+
+  if (const std::string_view map_name = step.op->map_name(); !map_name.empty()) {
+    const auto known = std::find(map_names_.begin(), map_names_.end(), map_name);
+    step.map = static_cast<size_t>(known - map_names_.begin());
+    if (known == map_names_.end()) map_names_.emplace_back(map_name);
+  }
+  if (step.stage == stages_.size()) stages_.emplace_back();
+  stages_[step.stage].push_back(steps_.size());
+  steps_.push_back(std::move(step));
+  return CheckNextStep(specs_without_maps_, {});
+}
+
+absl::Status Pipeline::AddOutput(const std::string& name, const std::string& reference,
+                                 std::optional<TensorSpec> spec) {
+  RETURN_IF_ERROR(CheckRoom("outputs", outputs_.size()));
+  RETURN_IF_ERROR(CheckPipelineName("an output's name", name));
+  const auto add = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const Source source, Resolve(reference, /*takes_list=*/false));
+    ASSIGN_OR_RETURN(const ValueSpec inferred, Infer(source, specs_without_maps_, {}));
+    if (spec) {
+      RETURN_IF_ERROR(CheckDeclaration("spec", *spec));
+      RETURN_IF_ERROR(CheckFits(inferred, *spec));
+    }
+    outputs_.push_back({name, std::move(spec), source});
+    return absl::OkStatus();
+  };
+  return WithContext("output " + Quoted(name), add());
+}
+
+StepForecast Pipeline::Forecast(size_t step, const OperandSpecs& specs, Maps maps) const {
+  const std::optional<size_t> map = steps_[step].map;
+  const bool typed = map && !maps.empty() && maps[*map]->spec();
+  return {specs[step], typed ? &*maps[*map]->spec() : nullptr};
+}
+
+absl::StatusOr<ValueSpec> Pipeline::Infer(const Source& source, const OperandSpecs& specs,
+                                          Maps maps) const {
+  ValueSpec spec;
+  if (!source.step) {
+    spec = ValueSpec::Of(inputs_[source.index].spec);
+  } else if (source.element) {
+    ASSIGN_OR_RETURN(spec, steps_[*source.step].op->Infer(Forecast(*source.step, specs, maps),
+                                                          source.index, *source.element));
+  }
+  if (source.column && spec.shape) {
+    RETURN_IF_ERROR(CheckColumn(*spec.shape, *source.column));
+    spec.shape->pop_back();
+  }
+  return spec;
+}
+
+// Checks the first step that `specs` lacks, and adds it.
+absl::Status Pipeline::CheckNextStep(OperandSpecs& specs, Maps maps) const {
+  const size_t index = specs.size();
+  const Step& step = steps_[index];
+  specs.emplace_back();
+  for (const Operand& operand : step.operands) {
+    absl::StatusOr<ValueSpec> spec = Infer(operand.source, specs, maps);
+    RETURN_IF_ERROR(InStep(step.name, WithContext(operand.field, spec.status())));
+    specs.back().push_back(*std::move(spec));
+  }
+  return InStep(step.name, step.op->Check(Forecast(index, specs, maps)));
+}
+
+absl::StatusOr<std::vector<ValueSpec>> Pipeline::InferOutputs(Maps maps) const {
+  OperandSpecs specs;
+  while (specs.size() < steps_.size()) RETURN_IF_ERROR(CheckNextStep(specs, maps));
+  std::vector<ValueSpec> outputs;
+  for (const Output& output : outputs_) {
+    absl::StatusOr<ValueSpec> spec =
+        output.spec ? ValueSpec::Of(*output.spec) : Infer(output.source, specs, maps);
+    RETURN_IF_ERROR(WithContext("output " + Quoted(output.name), spec.status()));
+    outputs.push_back(*std::move(spec));
+  }
+  return outputs;
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<Map>>> Pipeline::OpenMaps(const MapStore& store) const {
+  if (map_names_.empty()) return std::vector<std::shared_ptr<Map>>();
+  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, store.OpenAll(map_names_));
+  for (const Step& step : steps_) {
+    if (step.map && maps[*step.map] == nullptr) {
+      return InStep(step.name, MapAbsent(map_names_[*step.map]));
+    }
+  }
+  return maps;
+}
+
+}  // namespace tensorops

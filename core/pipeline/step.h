@@ -1,0 +1,64 @@
+#pragma once
+
+#include <absl/container/inlined_vector.h>
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/maps/map_ops.h"
+#include "core/pipeline/value_spec.h"
+#include "core/runtime/context.h"
+
+// What a pipeline needs to know of an op.
+namespace tensorops {
+
+// One tensor, or the elements of a repeated field.
+using Tensors = absl::InlinedVector<Tensor, 1>;
+
+struct ResultField {
+  std::string_view name;
+  bool repeated = false;
+};
+
+// One run of one step.
+struct StepRun {
+  OpContext context;
+  // One for each binding, in order.
+  std::vector<Tensors> operands = {};
+  // The map that the step names, if it names one.
+  std::shared_ptr<Map> map = {};
+  // One for each of the op's result fields, and empty to begin with.
+  std::vector<Tensors> results = {};
+  LookupCounts counts = {};
+};
+
+// What is known of a step before it runs.
+struct StepForecast {
+  // One for each binding, in order.
+  std::span<const ValueSpec> operands;
+  // Null if the map's spec is not known.
+  const MapSpec* map = nullptr;
+};
+
+// An op with its constant fields filled in. Thread-safe.
+class StepOp {
+ public:
+  virtual ~StepOp() = default;
+
+  virtual std::span<const ResultField> results() const = 0;
+  // Empty if it reads no map.
+  virtual std::string_view map_name() const = 0;
+
+  // INVALID_ARGUMENT if no run could succeed.
+  virtual absl::Status Check(const StepForecast& step) const = 0;
+  // What is known of one result. INVALID_ARGUMENT if there will be no such result.
+  virtual absl::StatusOr<ValueSpec> Infer(const StepForecast& step, size_t result,
+                                          size_t element) const = 0;
+  virtual absl::Status Run(StepRun& run) const = 0;
+};
+
+}  // namespace tensorops

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <prometheus/histogram.h>
+
+#include <array>
+#include <atomic>
+#include <memory>
+
+#include "core/pipeline/pipeline.h"
+#include "server/calls/latency_buckets.h"
+
+namespace tensorops::v1 {
+class Pipeline;
+}
+
+namespace tensorops::server {
+
+// They stay with a name through reloads, and go when its file does. Thread-safe.
+struct PipelineMetrics {
+  static constexpr size_t kStatusCodes = 17;
+
+  std::array<std::atomic<size_t>, kStatusCodes> runs_by_code = {};
+  prometheus::Histogram seconds{LatencyBuckets()};
+};
+
+struct NamedPipeline {
+  std::shared_ptr<const v1::Pipeline> message;
+  // It views the message.
+  Pipeline pipeline;
+  std::shared_ptr<PipelineMetrics> metrics;
+};
+
+}  // namespace tensorops::server

@@ -1,0 +1,180 @@
+#include "server/services/inference_tensors.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/tensor/packed_strings.h"
+#include "core/tensor/shape.h"
+#include "core/tensor/visit.h"
+
+namespace tensorops::server {
+namespace {
+
+using inference::InferTensorContents;
+
+constexpr std::array<std::pair<std::string_view, DType>, 14> kTypeNames = {{
+    {"BOOL", DType::kBool},
+    {"UINT8", DType::kUint8},
+    {"UINT16", DType::kUint16},
+    {"UINT32", DType::kUint32},
+    {"UINT64", DType::kUint64},
+    {"INT8", DType::kInt8},
+    {"INT16", DType::kInt16},
+    {"INT32", DType::kInt32},
+    {"INT64", DType::kInt64},
+    {"FP16", DType::kHalf},
+    {"BF16", DType::kBfloat16},
+    {"FP32", DType::kFloat},
+    {"FP64", DType::kDouble},
+    {"BYTES", DType::kString},
+}};
+
+absl::StatusOr<DType> DTypeNamed(std::string_view datatype) {
+  for (const auto& [name, dtype] : kTypeNames) {
+    if (name == datatype) return dtype;
+  }
+  return InvalidArgument("datatype is {}, but needs to be one such as FP32, INT64 or BYTES",
+                         Quoted(datatype));
+}
+
+size_t ValuesIn(const InferTensorContents& contents) {
+  size_t values = 0;
+  for (const int size : {contents.bool_contents_size(), contents.int_contents_size(),
+                         contents.int64_contents_size(), contents.uint_contents_size(),
+                         contents.uint64_contents_size(), contents.fp32_contents_size(),
+                         contents.fp64_contents_size(), contents.bytes_contents_size()}) {
+    values += static_cast<size_t>(size);
+  }
+  return values;
+}
+
+// Calls `use(name, values)` with the list that holds elements of type T.
+template <typename T, typename Use>
+absl::StatusOr<Tensor> WithList(const InferTensorContents& contents, Use use) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return use("bool_contents", contents.bool_contents());
+  } else if constexpr (std::is_same_v<T, int64_t>) {
+    return use("int64_contents", contents.int64_contents());
+  } else if constexpr (std::is_same_v<T, uint64_t>) {
+    return use("uint64_contents", contents.uint64_contents());
+  } else if constexpr (kIsInteger<T> && std::is_signed_v<T>) {
+    return use("int_contents", contents.int_contents());
+  } else if constexpr (kIsInteger<T>) {
+    return use("uint_contents", contents.uint_contents());
+  } else if constexpr (std::is_same_v<T, float>) {
+    return use("fp32_contents", contents.fp32_contents());
+  } else if constexpr (std::is_same_v<T, double>) {
+    return use("fp64_contents", contents.fp64_contents());
+  } else if constexpr (std::is_same_v<T, std::string_view>) {
+    return use("bytes_contents", contents.bytes_contents());
+  } else {
+    return InvalidArgument("FP16 and BF16 need raw_input_contents");
+  }
+}
+
+template <typename T>
+absl::StatusOr<Tensor> DecodeList(const InferTensorContents& contents, const Shape& shape,
+                                  size_t size, wire::TensorDecoder& decoder) {
+  return WithList<T>(
+      contents, [&](std::string_view list, const auto& values) -> absl::StatusOr<Tensor> {
+        const auto given = static_cast<size_t>(values.size());
+        if (given != ValuesIn(contents)) {
+          return InvalidArgument("its datatype needs all its values in {}", list);
+        }
+        if (given != size) {
+          return InvalidArgument("{} has {} elements, but the shape {} needs {}", list, given,
+                                 ShapeText(shape), size);
+        }
+        ASSIGN_OR_RETURN(TensorBuilder tensor,
+                         TensorBuilder::Create(list, DTypeOf<T>(), shape, decoder.budget()));
+        T* element = tensor.values<T>().data();
+        for (const auto& value : values) {
+          if constexpr (kIsInteger<T>) {
+            if (!std::in_range<T>(value)) {
+              return InvalidArgument("{} has {}, which its datatype cannot hold", list, value);
+            }
+          }
+          *element++ = static_cast<T>(value);
+        }
+        if constexpr (std::is_same_v<T, std::string_view>) {
+          return std::move(tensor).Finish(decoder.message_owner());
+        }
+        return std::move(tensor).Finish();
+      });
+}
+
+absl::StatusOr<Tensor> DecodeRaw(std::string_view raw, DType dtype, Shape shape, size_t size,
+                                 wire::TensorDecoder& decoder) {
+  constexpr std::string_view kField = "raw_input_contents";
+  RETURN_IF_ERROR(decoder.budget().Count(kField, raw.size()));
+  if (dtype != DType::kString) {
+    return Tensor::FromBytes(dtype, std::move(shape), raw, decoder.message_owner());
+  }
+  if (size <= raw.size() / sizeof(uint32_t)) {
+    ASSIGN_OR_RETURN(TensorBuilder strings,
+                     TensorBuilder::Create(kField, dtype, shape, decoder.budget()));
+    if (ReadStrings(raw, strings.values<std::string_view>())) {
+      return std::move(strings).Finish(decoder.message_owner());
+    }
+  }
+  return InvalidArgument(
+      "its {} raw bytes are not the {} strings of the shape {}, each after its four-byte length",
+      raw.size(), size, ShapeText(shape));
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> InferenceTypeName(DType dtype) {
+  for (const auto& [name, candidate] : kTypeNames) {
+    if (candidate == dtype) return std::string(name);
+  }
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "it is {}, which the Open Inference Protocol cannot carry; use RunPipeline",
+               DTypeName(dtype));
+}
+
+absl::StatusOr<Tensor> DecodeInferInput(const inference::ModelInferRequest::InferInputTensor& input,
+                                        const std::string* raw, wire::TensorDecoder& decoder) {
+  ASSIGN_OR_RETURN(const DType dtype, DTypeNamed(input.datatype()));
+  if (static_cast<size_t>(input.shape_size()) > kMaxRank) {
+    return InvalidArgument("got {} axes, but at most {} are allowed", input.shape_size(), kMaxRank);
+  }
+  Shape shape(input.shape().begin(), input.shape().end());
+  ASSIGN_OR_RETURN(const size_t size, CountElements(shape));
+  if (raw == nullptr) {
+    return VisitDType(dtype, [&]<typename T>(T) {
+      return DecodeList<T>(input.contents(), shape, size, decoder);
+    });
+  }
+  if (ValuesIn(input.contents()) != 0) {
+    return InvalidArgument("it has both contents and raw_input_contents, but needs just one");
+  }
+  return DecodeRaw(*raw, dtype, std::move(shape), size, decoder);
+}
+
+absl::Status EncodeInferOutput(const std::string& name, const Tensor& tensor,
+                               wire::MessageWriter& reply, Budget& budget) {
+  using Response = inference::ModelInferResponse;
+  Response::InferOutputTensor output;
+  output.set_name(name);
+  ASSIGN_OR_RETURN(*output.mutable_datatype(), InferenceTypeName(tensor.dtype()));
+  output.mutable_shape()->Assign(tensor.shape().begin(), tensor.shape().end());
+  reply.AddMessage(Response::kOutputsFieldNumber, wire::MessageWriter(output));
+
+  constexpr int kRaw = Response::kRawOutputContentsFieldNumber;
+  if (tensor.dtype() != DType::kString) {
+    return reply.AddBytes(kRaw, {tensor.bytes(), std::make_shared<Tensor>(tensor)}, budget);
+  }
+  const size_t bytes = PackedBytes(tensor);
+  RETURN_IF_ERROR(budget.Charge("the reply", bytes));
+  const auto packed = std::make_shared<std::string>();
+  packed->reserve(bytes);
+  AppendStrings(*packed, tensor.values<std::string_view>());
+  Budget already_charged;
+  return reply.AddBytes(kRaw, {*packed, packed}, already_charged);
+}
+
+}  // namespace tensorops::server

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <string_view>
+
+#include "inference/inference.pb.h"
+#include "wire/message_writer.h"
+#include "wire/tensor_decoder.h"
+
+// Tensors as the Open Inference Protocol carries them.
+namespace tensorops::server {
+
+// Such as "FP32". FAILED_PRECONDITION for the complex dtypes, which the protocol lacks.
+absl::StatusOr<std::string> InferenceTypeName(DType dtype);
+
+// `raw` is the input's raw contents, or null if the request has none. The tensor may share the
+// decoder's message, and is charged to its budget.
+absl::StatusOr<Tensor> DecodeInferInput(const inference::ModelInferRequest::InferInputTensor& input,
+                                        const std::string* raw, wire::TensorDecoder& decoder);
+
+// Adds an output, and its raw contents, to a ModelInferResponse.
+absl::Status EncodeInferOutput(const std::string& name, const Tensor& tensor,
+                               wire::MessageWriter& reply, Budget& budget);
+
+}  // namespace tensorops::server
