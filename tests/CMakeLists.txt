@@ -41,6 +41,7 @@ add_dependencies(tensorops_test_server tensorops-server)
 
 add_subdirectory(core)
 add_subdirectory(wire)
+add_subdirectory(pipeline)
 add_subdirectory(server)
 add_subdirectory(fuzz)
 add_subdirectory(bench/server)

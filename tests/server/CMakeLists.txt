@@ -1,4 +1,4 @@
 tensorops_test(server_test
   SOURCES access_test.cc crash_test.cc lifecycle_test.cc limits_test.cc maps_test.cc ops_test.cc
-          raw_call.cc
+          pipelines_test.cc raw_call.cc
   LIBRARIES tensorops_client tensorops_services tensorops_test_server gRPC::grpc++)

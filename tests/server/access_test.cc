@@ -50,17 +50,18 @@ TEST_F(Access, EveryMethodButHealthNeedsARoleAndWritesNeedTheHigherOne) {
   const std::set<std::string> writes = {"EmptyTensorMap", "TensorMapInsert", "TensorMapErase",
                                         "BatchInsert",    "BatchErase",      "ImportMap",
                                         "CopyMap",        "SwapMaps",        "DeleteMap"};
+  const std::set<std::string> health = {"Check", "Watch", "ServerLive", "ServerReady"};
   const TestServer server(
       {TokensFlag("read-only secret-r\nread-write secret-w\n"), "--log-level=debug"});
   for (const server::Method& method : server::AllMethods()) {
     SCOPED_TRACE(method.path());
-    const std::string path = method.path().substr(method.service.starts_with("grpc") ? 1 : 14);
+    const std::string path = method.path().substr(1);
     // A malformed request tells whether the call got as far as being read.
     const auto code = [&](const RawOptions& options) {
       return CallWithBytes(server.address(), path, "\xff", options).status().code();
     };
     const Code stranger =
-        method.service == "grpc.health.v1.Health" ? Code::kInvalidArgument : Code::kUnauthenticated;
+        health.contains(method.name) ? Code::kInvalidArgument : Code::kUnauthenticated;
     EXPECT_EQ(code({}), stranger);
     EXPECT_EQ(code(Bearer("secret-")), stranger);
     EXPECT_EQ(code({{{"authorization", "secret-w"}}}), stranger);

@@ -45,13 +45,13 @@ TEST_F(MapService, AnAbsentMapIsNeverTakenForAnAbsentKey) {
   }
 }
 
-TEST_F(MapService, ShortListsAndPoolingAreRefused) {
+TEST_F(MapService, ShortListsAreRefused) {
   ASSERT_OK(LoadTable(client_, "m", 3, 1, 1));
   const std::string keys =
       "map_name: 'm' keys { dtype: DT_INT64 int64_val: 1 tensor_shape { dim { size: 2 } } }";
   EXPECT_THAT(server_.Call("MapService/BatchErase", keys), IsInvalid("keys.int64_val has 1"));
   EXPECT_THAT(server_.Call("MapService/BatchLookup", keys + "combiner: COMBINER_SUM"),
-              Fails(Code::kUnimplemented, "combiner"));
+              IsInvalid("keys.int64_val has 1"));
   EXPECT_EQ(Must(client_.TensorMapSize("m")), 3);
 }
 

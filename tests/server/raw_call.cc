@@ -10,9 +10,11 @@
 #include "core/base/status.h"
 #include "grpc/health/v1/health.pb.h"
 #include "grpc/reflection/v1/reflection.pb.h"
+#include "inference/inference.pb.h"
 #include "tensorops/v1/info.pb.h"
 #include "tensorops/v1/maps.pb.h"
 #include "tensorops/v1/ops.pb.h"
+#include "tensorops/v1/pipeline.pb.h"
 
 namespace tensorops {
 namespace {
@@ -20,7 +22,7 @@ namespace {
 namespace protobuf = google::protobuf;
 
 std::string FullName(const std::string& method) {
-  return method.starts_with("grpc.") ? method : "tensorops.v1." + method;
+  return method.find('.') != std::string::npos ? method : "tensorops.v1." + method;
 }
 
 const protobuf::MethodDescriptor& Describe(const std::string& method) {
@@ -28,6 +30,8 @@ const protobuf::MethodDescriptor& Describe(const std::string& method) {
   v1::BucketizeRequest::descriptor();
   v1::GetMapRequest::descriptor();
   v1::GetServerInfoRequest::descriptor();
+  v1::RunPipelineRequest::descriptor();
+  inference::ModelInferRequest::descriptor();
   grpc::health::v1::HealthCheckRequest::descriptor();
   grpc::reflection::v1::ServerReflectionRequest::descriptor();
   std::string name = FullName(method);

@@ -1,0 +1,218 @@
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "core/maps/local_store.h"
+#include "core/maps/map_ops.h"
+#include "tests/core/ops/contexts.h"
+#include "tests/support/tables.h"
+
+namespace tensorops {
+namespace {
+
+constexpr float kSmallest = std::numeric_limits<float>::min();
+
+float Flushed(float value) {
+  return std::abs(value) < kSmallest ? std::copysign(0.0f, value) : value;
+}
+
+float Widened(float value) { return value; }
+float Widened(Bfloat16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16); }
+float Widened(Half value) {
+  const int exponent = value.bits >> 10 & 31;
+  const auto fraction = static_cast<float>(value.bits & 1023);
+  const float magnitude = exponent == 0    ? std::ldexp(fraction, -24)
+                          : exponent == 31 ? std::numeric_limits<float>::infinity()
+                                           : std::ldexp(1024 + fraction, exponent - 25);
+  return value.bits >> 15 != 0 ? -magnitude : magnitude;
+}
+
+// A map that has only Lookup, as a remote one does.
+class CopyingMap final : public Map {
+ public:
+  explicit CopyingMap(Map& map) : map_(map) {}
+  uint64_t id() const override { return map_.id(); }
+  const std::optional<MapSpec>& spec() const override { return map_.spec(); }
+  absl::StatusOr<MapInfo> Describe() const override { return map_.Describe(); }
+  absl::Status Lookup(OpContext& context, const Column& keys,
+                      const LookupOutput& output) const override {
+    return map_.Lookup(context, keys, output);
+  }
+  absl::StatusOr<size_t> Write(const Mutation& mutation) override { return map_.Write(mutation); }
+  absl::StatusOr<std::unique_ptr<MapCursor>> Scan() override { return map_.Scan(); }
+
+ private:
+  Map& map_;
+};
+
+class PooledLookup : public OpTest {
+ protected:
+  // Row i has the key i, unless `keys` are given.
+  void Load(const Tensor& values, const std::optional<Tensor>& keys = {}) {
+    const Tensor all = keys.value_or(KeyRange(0, values.shape()[0]));
+    const MapSpec spec = {
+        {all.dtype()}, {values.dtype(), Shape(values.shape().begin() + 1, values.shape().end())}};
+    ASSERT_OK(Must(store_->BeginImport({"m", spec, true, 0, true}))->Commit());
+    map_ = Must(store_->Open("m"));
+    ASSERT_OK(BatchInsert(plain_, *map_, {all, values}));
+  }
+
+  absl::StatusOr<LookupResult> Pool(const Tensor& keys, const Pooling& pooling = {},
+                                    const std::optional<Tensor>& fallback = {}) {
+    return BatchLookup(plain_, *map_, keys, fallback, counts_, pooling);
+  }
+
+  template <typename T, typename Draw>
+  void CheckAgainstPlainLoops(Draw draw);
+
+  const std::unique_ptr<MapStore> store_ =
+      Must(OpenLocalStore({.max_bytes = size_t{1} << 30, .max_maps = 4}));
+  std::shared_ptr<Map> map_;
+  LookupCounts counts_;
+  std::mt19937 random_{7};
+};
+
+template <typename T, typename Draw>
+void PooledLookup::CheckAgainstPlainLoops(Draw draw) {
+  constexpr int64_t kRows = 50;
+  constexpr int64_t kSkipped = 3;
+  for (const int64_t width : {1, 7, 64, 77}) {
+    // The last row is the default, for the keys that are not loaded.
+    std::vector<T> table(static_cast<size_t>((kRows + 1) * width));
+    std::generate(table.begin(), table.end(), draw);
+    const Tensor rows = Shaped({kRows + 1, width}, table);
+    Load(rows.Rows(0, kRows));
+    std::vector<int64_t> splits = {0, 0, 1500};
+    while (splits.size() < 150)
+      splits.push_back(splits.back() + static_cast<int64_t>(random_() % 12));
+    splits.push_back(splits.back());
+    std::vector<int64_t> keys(static_cast<size_t>(splits.back()));
+    for (int64_t& key : keys) key = static_cast<int64_t>(random_() % (kRows + 5));
+
+    for (const Combiner combiner : {Combiner::kSum, Combiner::kMean}) {
+      std::vector<float> expected;
+      for (size_t bag = 0; bag + 1 < splits.size(); ++bag) {
+        for (int64_t column = 0; column < width; ++column) {
+          float sum = 0;
+          float count = 0;
+          for (int64_t i = splits[bag]; i < splits[bag + 1]; ++i) {
+            if (keys[i] == kSkipped) continue;
+            sum = Flushed(sum + Flushed(Widened(table[std::min(keys[i], kRows) * width + column])));
+            ++count;
+          }
+          const bool divides = combiner == Combiner::kMean && count != 0;
+          expected.push_back(!divides                            ? sum
+                             : std::abs(sum) < count * kSmallest ? std::copysign(0.0f, sum)
+                                                                 : sum / count);
+        }
+      }
+      const Pooling pooling = {combiner, Vec(splits), Tensor::Scalar(kSkipped)};
+      const Tensor fallback = Must(rows.Rows(kRows, 1).Reshape({width}));
+      const CopyingMap copying(*map_);
+      OnEveryBackend([&](OpContext& context) {
+        for (const Map* map :
+             {static_cast<const Map*>(map_.get()), static_cast<const Map*>(&copying)}) {
+          const LookupResult result =
+              Must(BatchLookup(context, *map, Vec(keys), fallback, counts_, pooling));
+          EXPECT_EQ(result.values, Shaped({std::ssize(splits) - 1, width}, expected));
+          for (size_t i = 0; i < keys.size(); ++i) {
+            ASSERT_EQ(result.found.values<bool>()[i], keys[i] < kRows && keys[i] != kSkipped);
+          }
+        }
+      });
+    }
+  }
+}
+
+TEST_F(PooledLookup, FloatsAreAddedInKeyOrder) {
+  CheckAgainstPlainLoops<float>([&] {
+    return std::ldexp(std::normal_distribution<float>()(random_), static_cast<int>(random_() % 20));
+  });
+}
+
+TEST_F(PooledLookup, SubnormalsCountAsZeroGoingInAndComingOut) {
+  CheckAgainstPlainLoops<float>(
+      [&] { return std::normal_distribution<float>(0, 2)(random_) * kSmallest; });
+  volatile float smallest = kSmallest;
+  EXPECT_NE(std::bit_cast<uint32_t>(smallest / 2), 0u) << "the thread's mode was not restored";
+}
+
+TEST_F(PooledLookup, NarrowFloatsAreWidenedFirst) {
+  // Small exponents, so that subnormals are common and nothing is NaN.
+  CheckAgainstPlainLoops<Half>([&] { return Half{static_cast<uint16_t>(random_() & 0x8fff)}; });
+  CheckAgainstPlainLoops<Bfloat16>(
+      [&] { return Bfloat16{static_cast<uint16_t>(random_() & 0x81ff)}; });
+}
+
+TEST_F(PooledLookup, EveryHalfKeepsItsValue) {
+  std::vector<Half> halves(65536);
+  for (size_t bits = 0; bits < halves.size(); ++bits) halves[bits] = {static_cast<uint16_t>(bits)};
+  Load(Shaped({1, 65536}, halves));
+  OnEveryBackend([&](OpContext& context) {
+    const Tensor sums =
+        Must(BatchLookup(context, *map_, KeyRange(0, 1), {}, counts_, Pooling())).values;
+    for (const Half half : halves) {
+      const float sum = sums.values<float>()[half.bits];
+      ASSERT_TRUE((half.bits & 0x7fff) > 0x7c00 ? std::isnan(sum) : sum == Widened(half))
+          << half.bits;
+    }
+  });
+}
+
+TEST_F(PooledLookup, TheLastAxisIsTheBag) {
+  Load(Shaped<float>({3, 1, 2}, {1, 2, 10, 20, 100, 200}));
+  EXPECT_EQ(Must(Pool(Shaped<int32_t>({2, 1, 2}, {0, 1, 2, 2}))).values,
+            Shaped<float>({2, 1, 1, 2}, {11, 22, 200, 400}));
+  EXPECT_EQ(Must(Pool(Shaped<int64_t>({1, 0}, {}), {Combiner::kMean})).values,
+            Shaped<float>({1, 1, 2}, {0, 0}));
+  EXPECT_EQ(Must(Pool(Shaped<int64_t>({0, 4}, {}))).values.shape(), (Shape{0, 1, 2}));
+}
+
+TEST_F(PooledLookup, PaddingNeedsNoDefaultAndIsNeitherHitNorMiss) {
+  Load(Vec<float>({1, 4}), Vec<std::string_view>({"a", "b"}));
+  const Pooling padded = {.combiner = Combiner::kMean,
+                          .skip_key = Tensor::Scalar<std::string_view>("")};
+  EXPECT_EQ(Must(Pool(Shaped<std::string_view>({2, 3}, {"a", "", "b", "", "", ""}), padded)).values,
+            Vec<float>({2.5, 0}));
+  EXPECT_EQ(counts_.hits, 2u);
+  EXPECT_EQ(counts_.misses, 0u);
+  EXPECT_THAT(Pool(Vec<std::string_view>({"", "a", "c"}), padded),
+              Fails(Reason::kKeyAbsent, "keys[2]"));
+  EXPECT_EQ(counts_.misses, 1u);
+}
+
+TEST_F(PooledLookup, RefusesWhatCannotBePooled) {
+  Load(Vec<float>({1, 2}));
+  const auto split = [&](const Tensor& splits) {
+    return Pool(KeyRange(0, 2), {.row_splits = splits});
+  };
+  EXPECT_THAT(split(Vec<int32_t>({1, 2})), IsInvalid("runs from 1 to 2"));
+  EXPECT_THAT(split(Vec<int64_t>({0, 3})), IsInvalid("from 0 to 2, the number of keys"));
+  EXPECT_THAT(split(Vec<int64_t>({0, -1, 2})), IsInvalid("row_splits[1] = -1"));
+  EXPECT_THAT(split(Vec<int64_t>({0, 9, 2})), IsInvalid("row_splits[2] = 2 follows 9"));
+  EXPECT_THAT(split(Vec<int64_t>({})), IsInvalid("row_splits is DT_INT64 [0]"));
+  EXPECT_THAT(split(Vec<float>({0, 2})), IsInvalid("row_splits is DT_FLOAT"));
+  EXPECT_THAT(Pool(Shaped<int64_t>({1, 1}, {0}), {.row_splits = Vec<int64_t>({0, 1})}),
+              IsInvalid("1-D"));
+  EXPECT_THAT(Pool(Tensor::Scalar<int64_t>(0)), IsInvalid("single key"));
+  EXPECT_THAT(Pool(KeyRange(0, 2), {.skip_key = KeyRange(0, 2)}), IsInvalid("skip_key"));
+  EXPECT_THAT(BatchLookup(limited_, *map_, Shaped<int64_t>({int64_t{1} << 40, 0}, {}), {}, counts_,
+                          Pooling()),
+              IsTooLarge("keys"));
+  Load(Vec<double>({1, 2}));
+  EXPECT_THAT(Pool(KeyRange(0, 2)), IsInvalid("holds DT_DOUBLE"));
+}
+
+TEST_F(PooledLookup, BuildsNoUnpooledRowsAndOneLongBagCanBeCancelled) {
+  Load(Filled(0, 2000, 64, 1).values);
+  EXPECT_THAT(BatchLookup(limited_, *map_, KeyRange(0, 2000), {}, counts_), IsTooLarge("values"));
+  OpContext limited(nullptr, Budget(kLimit));
+  EXPECT_EQ(Must(BatchLookup(limited, *map_, KeyRange(0, 2000), {}, counts_, Pooling())).values,
+            Vec(std::vector<float>(64, 2000)));
+  EXPECT_THAT(BatchLookup(cancelled_, *map_, KeyRange(0, 2000), {}, counts_, Pooling()),
+              IsCancelled());
+}
+
+}  // namespace
+}  // namespace tensorops

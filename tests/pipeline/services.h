@@ -1,0 +1,78 @@
+#pragma once
+
+#include <google/protobuf/text_format.h>
+#include <spdlog/spdlog.h>
+
+#include "core/maps/local_store.h"
+#include "server/calls/call.h"
+#include "server/services/services.h"
+#include "tests/support/tables.h"
+#include "tests/support/temp_dir.h"
+
+namespace tensorops::server {
+
+using Code = absl::StatusCode;
+
+template <typename Message>
+Message FromText(const std::string& text) {
+  Message message;
+  if (!google::protobuf::TextFormat::ParseFromString(text, &message)) {
+    throw std::invalid_argument("not a message: " + text);
+  }
+  return message;
+}
+
+// The handlers without a transport, so that sanitizers can see into all of a call.
+class ServicesTest : public testing::Test {
+ protected:
+  ServicesTest() {
+    spdlog::set_level(spdlog::level::off);
+    backend_.SetStore(Must(OpenLocalStore({.max_bytes = 64 * kMiB, .max_maps = 16})));
+    backend_.phase = Backend::Phase::kServing;
+  }
+
+  template <typename Response>
+  absl::StatusOr<Response> Send(std::string_view name, const google::protobuf::Message& request) {
+    const Methods& methods = AllMethods();
+    Call call(backend_,
+              *std::find_if(methods.begin(), methods.end(),
+                            [&](const Method& method) { return method.name == name; }),
+              wire::Encoding::kPacked);
+    const std::string bytes = request.SerializeAsString();
+    RETURN_IF_ERROR(call.Receive({{bytes}, bytes.size()}));
+    std::optional<absl::StatusOr<Turn>> turn = call.TryQuickTurn();
+    was_quick_ = turn.has_value();
+    if (!turn) turn = call.TakeTurn();
+    RETURN_IF_ERROR(turn->status());
+    Response response;
+    EXPECT_TRUE(response.ParseFromString(std::move(*(*turn)->reply).Flatten()));
+    return response;
+  }
+
+  // Gives the map's id.
+  uint64_t LoadMap(const std::string& name, const Tensor& keys, const Tensor& values) {
+    const MapSpec spec = {
+        {keys.dtype()}, {values.dtype(), Shape(values.shape().begin() + 1, values.shape().end())}};
+    const auto import = Must(Must(backend_.store())->BeginImport({name, spec, true, 0, true}));
+    Budget budget;
+    EXPECT_OK(import->Add(Must(EncodeEntries(spec, {keys, values}, budget))));
+    return Must(import->Commit()).map_id;
+  }
+
+  absl::Status LoadPipeline(const std::string& file, const std::string& text) {
+    WriteFile(directory_ / file, text);
+    return backend_.pipelines.Load(directory_.path(), backend_.config.max_message_bytes);
+  }
+
+  TempDir directory_;
+  Backend backend_{[] {
+    Config config;
+    config.threads = 3;
+    config.max_message_bytes = 8 * kMiB;
+    return config;
+  }()};
+  // Whether the last call was served on the RPC thread.
+  bool was_quick_ = false;
+};
+
+}  // namespace tensorops::server
