@@ -21,7 +21,7 @@ TEST(NamedPipelines, ReloadOnHangupAndHaveTheirOwnMetrics) {
   const auto run = [&](const std::string& name) {
     return server.Call(kRun, "pipeline_name: '" + name + "'", {{{"tensorops-encoding", "typed"}}});
   };
-  EXPECT_THAT(Must(run("a")), HasSubstr("int_val: 1"));
+  EXPECT_THAT(Must(run("a")), HasSubstr("int_val: [1]"));
   EXPECT_THAT(
       server.Call("inference.GRPCInferenceService/ModelInfer", "model_name: 'a' outputs {}"),
       IsInvalid("no output"));
@@ -41,7 +41,7 @@ TEST(NamedPipelines, ReloadOnHangupAndHaveTheirOwnMetrics) {
   WriteFile(pipelines / "b.txtpb", ConstantBucket("1, 2"));
   server.Signal(SIGHUP);
   ASSERT_TRUE(server.Reaches("pipeline_reload_ok", 1));
-  EXPECT_THAT(Must(run("b")), HasSubstr("int_val: 2"));
+  EXPECT_THAT(Must(run("b")), HasSubstr("int_val: [2]"));
   EXPECT_THAT(run("a"), Fails(Code::kNotFound, "\"a\""));
   EXPECT_THAT(server.Scrape(), Not(HasSubstr("pipeline=\"a\"")));
 }
@@ -80,8 +80,8 @@ TEST(Pipeline, SeesASwapWholeOrNotAtAll) {
   for (int call = 0; call < 20'000 && std::min(ones, twos) < 100; ++call) {
     const std::string reply =
         Must(server.Call(kRun, request + "}", {{{"tensorops-encoding", "typed"}}}));
-    const bool has_one = reply.find("float_val: 1") != std::string::npos;
-    ASSERT_NE(has_one, reply.find("float_val: 2") != std::string::npos) << reply;
+    const bool has_one = reply.find("float_val: [1]") != std::string::npos;
+    ASSERT_NE(has_one, reply.find("float_val: [2]") != std::string::npos) << reply;
     ++(has_one ? ones : twos);
   }
   EXPECT_GE(std::min(ones, twos), 100);
