@@ -1,4 +1,6 @@
 tensorops_fuzzer(request_fuzzer
   SOURCES request_fuzzer.cc LIBRARIES tensorops_services SEEDS seeds/request)
+target_compile_definitions(request_fuzzer
+  PRIVATE PIPELINE_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/pipelines")
 tensorops_fuzzer(record_fuzzer
   SOURCES record_fuzzer.cc LIBRARIES tensorops_disk SEEDS seeds/record)

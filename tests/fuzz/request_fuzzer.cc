@@ -43,6 +43,7 @@ Backend& SharedBackend() {
     config.max_message_bytes = kMiB;
     auto* fresh = new Backend(config);
     fresh->SetStore(*OpenLocalStore({.max_bytes = 4 * kMiB, .max_maps = 4}));
+    Require(fresh->pipelines.Load(PIPELINE_DIRECTORY, kMiB).ok());
     return fresh;
   }();
   return *backend;
