@@ -20,6 +20,16 @@ std::string Printable(const std::string& message) {
   return line;
 }
 
+// Older protobuf drops these, so a NaN that was saved as null would shift every later boundary.
+bool HasNullInList(std::string_view json) {
+  for (size_t at = 0; (at = json.find("null", at + 1)) != std::string_view::npos;) {
+    const size_t before = json.find_last_not_of(" \t\r\n", at - 1);
+    if (before != std::string_view::npos && (json[before] == '[' || json[before] == ','))
+      return true;
+  }
+  return false;
+}
+
 class FirstError final : public google::protobuf::io::ErrorCollector {
  public:
 #if GOOGLE_PROTOBUF_VERSION < 4022000
@@ -50,6 +60,7 @@ absl::StatusOr<v1::Pipeline> ParsePipeline(std::string_view text, PipelineFormat
   const std::string body(text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text);
   v1::Pipeline pipeline;
   if (format == PipelineFormat::kJson) {
+    if (HasNullInList(body)) return InvalidArgument("a list in it has null in place of a value");
     const auto parsed = google::protobuf::util::JsonStringToMessage(body, &pipeline);
     if (parsed.ok()) return pipeline;
     return InvalidArgument("it is not a pipeline in JSON: {}",

@@ -289,6 +289,7 @@ TEST_F(Pipelines, ABadFileLeavesTheWholeRunningSet) {
       {"b.txtpb", Binned("2, 1"), "\"b.txtpb\": step \"bin\": boundaries"},
       {"b.txtpb", "", "no outputs"},
       {"b.json", "{\"stepz\": []}", "stepz"},
+      {"b.json", R"({"steps": [{"bucketize": {"boundaries": [1, null, 3]}}]})", "has null"},
       {"b.json", std::string("\xff\xfe{\0}\0", 6), "UTF-16"},
       {"b.json", std::string(8 * kMiB + 1, ' '), "--max-message-bytes"},
       {"b c.txtpb", Binned("1"), "\"b c\""},
