@@ -75,10 +75,12 @@ class Pipeline {
   absl::StatusOr<std::vector<ValueSpec>> InferOutputs(Maps maps) const;
 
   // Takes and gives tensors in the order of inputs() and outputs(). Steps that do not depend on
-  // each other share the context's threads, and all share its budget. `counts` has a place for each
-  // map, and is added to even if the run fails.
+  // each other run side by side, and all share the context's budget. `counts` has a place for each
+  // map, and is added to even if the run fails. If the maps are remote, give `waiting_threads`:
+  // steps then run there, and only their kernels on the context's threads.
   absl::StatusOr<std::vector<Tensor>> Run(OpContext& context, std::span<const Tensor> inputs,
-                                          Maps maps, std::span<LookupCounts> counts) const;
+                                          Maps maps, std::span<LookupCounts> counts,
+                                          ThreadPool* waiting_threads = nullptr) const;
 
  private:
   class Execution;

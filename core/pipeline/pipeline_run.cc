@@ -18,10 +18,9 @@ class Pipeline::Execution {
         runs_(pipeline.steps_.size()),
         failures_(pipeline.steps_.size()) {}
 
-  absl::Status RunStages() {
+  absl::Status RunStages(const OpContext& step_threads) {
     for (const std::vector<size_t>& stage : pipeline_.stages_) {
-      RETURN_IF_ERROR(context_.CheckWanted());
-      RETURN_IF_ERROR(context_.ForRanges(stage.size(), 1, [&](size_t position, size_t) {
+      RETURN_IF_ERROR(step_threads.ForRanges(stage.size(), 1, [&](size_t position, size_t) {
         failures_[stage[position]] = RunStep(stage[position]);
       }));
       // By position and not by time, so that the same call always gives the same error.
@@ -65,6 +64,7 @@ class Pipeline::Execution {
   }
 
   absl::Status RunStep(size_t index) {
+    RETURN_IF_ERROR(context_.CheckWanted());
     const Step& step = pipeline_.steps_[index];
     StepRun& run = runs_[index];
     {
@@ -95,7 +95,8 @@ class Pipeline::Execution {
 
 absl::StatusOr<std::vector<Tensor>> Pipeline::Run(OpContext& context,
                                                   std::span<const Tensor> inputs, Maps maps,
-                                                  std::span<LookupCounts> counts) const {
+                                                  std::span<LookupCounts> counts,
+                                                  ThreadPool* waiting_threads) const {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const absl::Status fits = CheckFits(ValueSpec::Of(inputs[i]), inputs_[i].spec);
     if (!fits.ok()) return WithContext("input " + Quoted(inputs_[i].name), fits);
@@ -105,7 +106,8 @@ absl::StatusOr<std::vector<Tensor>> Pipeline::Run(OpContext& context,
       steps_.size() * (sizeof(StepRun) + 2 * sizeof(Tensors)) + bindings_ * sizeof(Tensors)));
 
   Execution execution(*this, context, inputs, maps);
-  const absl::Status ran = execution.RunStages();
+  const absl::Status ran =
+      execution.RunStages(waiting_threads != nullptr ? OpContext(waiting_threads) : context);
   execution.AddCounts(counts);
   RETURN_IF_ERROR(ran);
 

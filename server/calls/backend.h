@@ -36,6 +36,8 @@ class Backend {
   // Once only.
   void SetStore(std::unique_ptr<MapStore> store) {
     store_ = std::move(store);
+    if (store_->remote())
+      remote_steps_ = std::make_unique<ThreadPool>("remote-steps", kRemoteStepThreads);
     has_store_ = true;
   }
 
@@ -43,6 +45,9 @@ class Backend {
     if (has_store_) return store_.get();
     return Error(Reason::kOverloaded, "the server is still loading its maps");
   }
+
+  // Where a pipeline's steps wait for a remote store, all at once. Null if store() is local.
+  ThreadPool* remote_steps() const { return remote_steps_.get(); }
 
   const Config config;
   std::atomic<Phase> phase = Phase::kRecovering;
@@ -52,7 +57,10 @@ class Backend {
   ThreadPool compute;
 
  private:
+  static constexpr size_t kRemoteStepThreads = 32;
+
   std::unique_ptr<MapStore> store_;
+  std::unique_ptr<ThreadPool> remote_steps_;
   std::atomic<bool> has_store_ = false;
 };
 

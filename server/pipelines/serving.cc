@@ -42,7 +42,8 @@ absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, PipelineInputs
   ASSIGN_OR_RETURN(answer.maps, OpenMaps(call, pipeline));
   std::vector<LookupCounts> counts(answer.maps.size());
   const auto run = [&] {
-    ASSIGN_OR_RETURN(answer.outputs, pipeline.Run(call.context(), tensors, answer.maps, counts));
+    ASSIGN_OR_RETURN(answer.outputs, pipeline.Run(call.context(), tensors, answer.maps, counts,
+                                                  call.backend().remote_steps()));
     return encode(answer);
   };
   absl::Status status = run();
