@@ -1,6 +1,8 @@
 add_library(tensorops_client STATIC
   calls.cc
   client.cc
+  conversion.cc
+  pipelines.cc
   retry.cc
   streams.cc
   transport.cc)

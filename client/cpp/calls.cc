@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "client/cpp/pipelines.h"
 #include "client/cpp/transport.h"
 #include "core/base/status.h"
 #include "tensorops/client.h"
@@ -342,10 +343,16 @@ template <bool kAsync>
 auto Calls<kAsync>::BatchLookup(std::string_view map_name, const Tensor& keys,
                                 const BatchLookupOptions& options) const -> Returns<LookupResult> {
   using Message = v1::BatchLookupRequest;
-  Request request =
-      MakeRequest(kBatchLookup, ForMap<Message>(map_name), {{Message::kKeysFieldNumber, keys}});
-  if (options.default_value) {
-    request.message.AddTensor(Message::kDefaultValueFieldNumber, *options.default_value);
+  auto fields = ForMap<Message>(map_name);
+  if (options.pooling) fields.set_combiner(static_cast<v1::Combiner>(options.pooling->combiner));
+  Request request = MakeRequest(kBatchLookup, fields, {{Message::kKeysFieldNumber, keys}});
+  const auto add = [&](int field_number, const std::optional<Tensor>& tensor) {
+    if (tensor) request.message.AddTensor(field_number, *tensor);
+  };
+  add(Message::kDefaultValueFieldNumber, options.default_value);
+  if (options.pooling) {
+    add(Message::kRowSplitsFieldNumber, options.pooling->row_splits);
+    add(Message::kSkipKeyFieldNumber, options.pooling->skip_key);
   }
   return Send<LookupResult>(std::move(request), Decode<v1::BatchLookupResponse>);
 }
@@ -400,6 +407,32 @@ auto Calls<kAsync>::DeleteMap(std::string_view map_name, uint64_t expected_map_i
   auto fields = ForMap<v1::DeleteMapRequest>(map_name);
   fields.set_expected_map_id(expected_map_id);
   return Send<void>(MakeRequest(kDeleteMap, fields), kDecodeNothing);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::RunPipeline(std::string_view pipeline_name, const ByName<Tensor>& inputs) const
+    -> Returns<PipelineResult> {
+  return Send<PipelineResult>(NamedPipelineRequest(route_.declared_inputs, pipeline_name, inputs),
+                              client_internal::DecodePipelineResult);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::RunPipeline(const Pipeline& pipeline, const ByName<Tensor>& inputs) const
+    -> Returns<PipelineResult> {
+  absl::StatusOr<Request> request = client_internal::InlinePipelineRequest(pipeline, inputs);
+  constexpr auto kDecode = client_internal::DecodePipelineResult;
+  if (request.ok()) return Send<PipelineResult>(*std::move(request), kDecode);
+  if constexpr (kAsync) {
+    return Future<PipelineResult>(client_internal::FailedCall(request.status()), kDecode);
+  } else {
+    return request.status();
+  }
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::ListPipelines() const -> Returns<std::vector<PipelineInfo>> {
+  return Send<std::vector<PipelineInfo>>(client_internal::ListPipelinesRequest(),
+                                         client_internal::DecodePipelineList);
 }
 
 template <bool kAsync>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/pipelines.h"
 #include "client/cpp/transport.h"
 #include "core/base/status.h"
 
@@ -63,7 +64,9 @@ absl::Status CheckOptions(const ClientOptions& options) {
 
 absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
   RETURN_IF_ERROR(CheckOptions(options));
-  return Client({.transport = client_internal::Connect(options), .timeout = options.timeout});
+  return Client({.transport = client_internal::Connect(options),
+                 .declared_inputs = client_internal::MakeDeclaredInputs(),
+                 .timeout = options.timeout});
 }
 
 Client Client::WithTimeout(absl::Duration timeout) const {

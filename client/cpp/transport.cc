@@ -222,6 +222,16 @@ class AwaitedCall : public PendingCall {
   bool ended_ ABSL_GUARDED_BY(end_mutex_) = false;
 };
 
+class UnsentCall final : public AwaitedCall {
+ public:
+  explicit UnsentCall(absl::Status failure) {
+    reply_.status = std::move(failure);
+    End();
+  }
+
+  void Cancel() override {}
+};
+
 class ThreadCall final : public AwaitedCall {
  public:
   void Cancel() override { cancellation_.Cancel(); }
@@ -238,26 +248,21 @@ class ThreadCall final : public AwaitedCall {
   Cancellation cancellation_;
 };
 
-// A call with one reply, through all its attempts. Until it ends it has exactly one event due on
-// its queue, the end of an attempt or of a pause, and keeps itself alive.
+// A call with one reply, through all its exchanges and their attempts. Until it ends it has exactly
+// one event due on its queue, the end of an attempt or of a pause, and keeps itself alive.
 class UnaryCall final : public AwaitedCall, public Waiter {
  public:
   static std::shared_ptr<UnaryCall> Start(const Route& route, Request request,
                                           grpc::CompletionQueue& queue) {
-    auto call = std::make_shared<UnaryCall>(route, std::move(request), queue);
+    auto call = std::make_shared<UnaryCall>(route, queue);
     const Lock lock(call->mutex_);
     call->self_ = call;
-    call->SendOrPause();
+    call->Begin(std::move(request));
     return call;
   }
 
-  UnaryCall(const Route& route, Request request, grpc::CompletionQueue& queue)
-      : path_(request.method.path),
-        deadline_(StepDeadline(route)),
-        queue_(queue),
-        transport_(route.transport),
-        request_(wire::ToByteBuffer(std::move(request.message))),
-        retries_(request.method.effect, transport_->max_attempts(), deadline_) {}
+  UnaryCall(const Route& route, grpc::CompletionQueue& queue)
+      : deadline_(StepDeadline(route)), queue_(queue), transport_(route.transport) {}
 
   void Cancel() override {
     const Lock lock(mutex_);
@@ -273,13 +278,20 @@ class UnaryCall final : public AwaitedCall, public Waiter {
       if (Advance()) return;
       // Before anyone is woken, so that a Client's owner is the one who closes its connections.
       transport_.reset();
-      request_.Clear();
+      exchange_.reset();
       self = std::move(self_);
     }
     End();
   }
 
  private:
+  struct Exchange {
+    const char* path;
+    grpc::ByteBuffer request;
+    RetrySchedule retries;
+    decltype(Request::follow_up) follow_up;
+  };
+
   struct Attempt {
     const Server* server = nullptr;
     grpc::ClientContext context;
@@ -287,18 +299,46 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     grpc::Status status;
   };
 
+  void Begin(Request request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    exchange_ = std::make_unique<Exchange>(
+        Exchange{request.method.path, wire::ToByteBuffer(std::move(request.message)),
+                 RetrySchedule(request.method.effect, transport_->max_attempts(), deadline_),
+                 std::move(request.follow_up)});
+    SendOrPause();
+  }
+
   // Takes the step that follows the event. False if there is none, and `reply_` is final.
   bool Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     pause_.reset();
     if (attempt_) {
       reply_.status = FromGrpcStatus(attempt_->status, attempt_->context, *attempt_->server);
       attempt_.reset();
-      const std::optional<absl::Time> next = retries_.NextAttempt(reply_.status, absl::Now());
-      if (!next) return false;
+      const std::optional<absl::Time> next =
+          exchange_->retries.NextAttempt(reply_.status, absl::Now());
+      if (!next) return FollowUp();
       if (!cancelled_) PauseUntil(*next);
     } else if (!cancelled_) {
       SendOrPause();
     }
+    return GoesOn();
+  }
+
+  // The same, once an exchange has its final reply.
+  bool FollowUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!exchange_->follow_up) return false;
+    absl::StatusOr<std::optional<Request>> next = exchange_->follow_up(reply_);
+    if (!next.ok()) {
+      reply_.status = next.status();
+      return false;
+    }
+    std::optional<Request>& request = *next;
+    if (!request) return false;
+    reply_.bytes.Clear();
+    if (!cancelled_) Begin(*std::move(request));
+    return GoesOn();
+  }
+
+  bool GoesOn() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (cancelled_) reply_.status = absl::CancelledError("the call was cancelled");
     return !cancelled_;
   }
@@ -309,7 +349,8 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     attempt_ = std::make_unique<Attempt>();
     attempt_->server = server;
     transport_->Prepare(attempt_->context, deadline_);
-    attempt_->reader = server->stub.PrepareUnaryCall(&attempt_->context, path_, request_, &queue_);
+    attempt_->reader = server->stub.PrepareUnaryCall(&attempt_->context, exchange_->path,
+                                                     exchange_->request, &queue_);
     attempt_->reader->StartCall();
     attempt_->reader->Finish(&reply_.bytes, &attempt_->status, static_cast<Waiter*>(this));
   }
@@ -318,15 +359,13 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     pause_.emplace().Set(&queue_, ToGrpcTime(time), static_cast<Waiter*>(this));
   }
 
-  const char* const path_;
   const absl::Time deadline_;
   grpc::CompletionQueue& queue_;
 
   Mutex mutex_;
   std::shared_ptr<UnaryCall> self_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
-  grpc::ByteBuffer request_ ABSL_GUARDED_BY(mutex_);
-  RetrySchedule retries_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Exchange> exchange_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Attempt> attempt_ ABSL_GUARDED_BY(mutex_);
   std::optional<grpc::Alarm> pause_ ABSL_GUARDED_BY(mutex_);
   bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
@@ -434,6 +473,8 @@ class BlockingStream final : public Stream {
 
 }  // namespace
 
+const absl::Status& StatusOf(const Reply& reply) { return reply.status; }
+
 absl::Status ParseReply(const Reply& reply, google::protobuf::MessageLite& message) {
   RETURN_IF_ERROR(reply.status);
   return Parse(reply.bytes, message);
@@ -461,6 +502,10 @@ std::shared_ptr<PendingCall> RunCall(const Route& route, Request request) {
 
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request) {
   return UnaryCall::Start(route, std::move(request), route.transport->async_queue());
+}
+
+std::shared_ptr<PendingCall> FailedCall(absl::Status failure) {
+  return std::make_shared<UnsentCall>(std::move(failure));
 }
 
 std::shared_ptr<PendingCall> StartOnThread(

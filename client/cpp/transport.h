@@ -3,7 +3,9 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include <functional>
 #include <memory>
+#include <optional>
 
 #include "client/cpp/retry.h"
 #include "core/runtime/cancellation.h"
@@ -22,7 +24,13 @@ struct Method {
 struct Request {
   Method method;
   wire::MessageWriter message;
+  // For a call of several exchanges, which share its deadline and its Cancel. Takes this one's
+  // reply, and gives the next request, a failure to end the call with, or nothing if the reply is
+  // the call's.
+  std::function<absl::StatusOr<std::optional<Request>>(const Reply&)> follow_up = {};
 };
+
+const absl::Status& StatusOf(const Reply& reply);
 
 // The call's failure, or else whether its reply was a well-formed `message`.
 absl::Status ParseReply(const Reply& reply, google::protobuf::MessageLite& message);
@@ -54,6 +62,8 @@ RetrySchedule ScheduleRetries(const Route& route, Effect effect);
 // Does all the work on the calling thread, which saves two hand-offs a call. The result has ended.
 std::shared_ptr<PendingCall> RunCall(const Route& route, Request request);
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request);
+// Has ended with `failure`, without having been sent.
+std::shared_ptr<PendingCall> FailedCall(absl::Status failure);
 // Runs `work` on a new thread. What it gives is the reply; Cancel reaches it through its argument.
 std::shared_ptr<PendingCall> StartOnThread(
     std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work);

@@ -18,6 +18,7 @@
 #include "tensorops/client_streams.h"
 #include "tensorops/map_types.h"
 #include "tensorops/op_types.h"
+#include "tensorops/pipeline.h"
 #include "tensorops/reason.h"
 #include "tensorops/tensor.h"
 
@@ -44,6 +45,7 @@ struct BatchLookupOptions {
   // Stands in for each absent key: a whole value, or a scalar that fills one. Without it, an
   // absent key fails the call.
   std::optional<Tensor> default_value = {};
+  std::optional<Pooling> pooling = {};
 };
 
 struct SwapMapsOptions {
@@ -52,11 +54,13 @@ struct SwapMapsOptions {
 
 namespace client_internal {
 
+class DeclaredInputs;
 class Transport;
 struct Request;
 
 struct Route {
   std::shared_ptr<Transport> transport;
+  std::shared_ptr<DeclaredInputs> declared_inputs;
   absl::Duration timeout;
   absl::Time deadline = absl::InfiniteFuture();
 };
@@ -110,6 +114,18 @@ class Calls {
   Returns<std::vector<MapInfo>> ListMaps() const;
   // An `expected_map_id` of zero matches any.
   Returns<void> DeleteMap(std::string_view map_name, uint64_t expected_map_id = 0) const;
+
+  // Numbers are converted to the dtypes that the pipeline declares. Floats are rounded to narrower
+  // floats; any other change of value is INVALID_ARGUMENT, which names the input.
+  //
+  // The client learns a named pipeline's dtypes when the server refuses those that were sent, and
+  // then sends the call again. So only the first call, or the first after a reload, can take more
+  // than one round trip to succeed.
+  Returns<PipelineResult> RunPipeline(std::string_view pipeline_name,
+                                      const ByName<Tensor>& inputs) const;
+  // Sends the pipeline along, for the server to check and prepare on every call.
+  Returns<PipelineResult> RunPipeline(const Pipeline& pipeline, const ByName<Tensor>& inputs) const;
+  Returns<std::vector<PipelineInfo>> ListPipelines() const;
 
   Returns<ServerInfo> GetServerInfo() const;
   // gRPC's health check. False while the server that answers is starting or shutting down.

@@ -5,12 +5,12 @@
 #include <numeric>
 #include <random>
 
-#include "client/cli/io/floats.h"
 #include "client/cli/io/literal.h"
 #include "client/cli/io/map_files.h"
 #include "client/cli/io/tensor_files.h"
 #include "client/cli/io/text.h"
 #include "client/cli/io/type_names.h"
+#include "client/cpp/floats.h"
 #include "tests/support/matchers.h"
 #include "tests/support/temp_dir.h"
 

@@ -8,8 +8,8 @@
 #include <charconv>
 #include <vector>
 
-#include "client/cli/io/floats.h"
 #include "client/cli/io/type_names.h"
+#include "client/cpp/floats.h"
 #include "core/base/status.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/visit.h"
@@ -41,13 +41,6 @@ std::optional<T> ParseReal(std::string_view text, bool& overflow) {
   if (end != text.data() + text.size()) return std::nullopt;
   overflow = error == std::errc::result_out_of_range && std::abs(value) > 1;
   return value;
-}
-
-template <typename T>
-std::optional<T> NarrowWithinRange(double value) {
-  const T narrow = Narrow<T>(value);
-  if (std::isinf(Widen(narrow)) && !std::isinf(value)) return std::nullopt;
-  return narrow;
 }
 
 template <typename T>

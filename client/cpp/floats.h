@@ -4,12 +4,13 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <type_traits>
 
 #include "tensorops/dtype.h"
 
 // Conversions between double and the four real floating-point element types.
-namespace tensorops::cli {
+namespace tensorops {
 
 template <typename T>
 constexpr bool kIsFloat =
@@ -23,6 +24,11 @@ struct Float16Layout {
   static constexpr int kInfinity = (2 * kBias + 1) << kFractionBits;
   static constexpr int kNan = kInfinity | 1 << (kFractionBits - 1);
 };
+
+// Counting the implicit one.
+template <typename T>
+constexpr int kSignificandBits = std::is_floating_point_v<T> ? std::numeric_limits<T>::digits
+                                                             : Float16Layout<T>::kFractionBits + 1;
 
 // Exact.
 template <typename T>
@@ -59,4 +65,12 @@ T Narrow(double value) {
   }
 }
 
-}  // namespace tensorops::cli
+// Nothing if a finite number would become infinite.
+template <typename T>
+std::optional<T> NarrowWithinRange(double value) {
+  const T narrow = Narrow<T>(value);
+  if (std::isinf(Widen(narrow)) && !std::isinf(value)) return std::nullopt;
+  return narrow;
+}
+
+}  // namespace tensorops

@@ -1,0 +1,257 @@
+#include "client/cpp/pipelines.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/text_format.h>
+#include <google/protobuf/util/json_util.h>
+#include <google/protobuf/util/type_resolver_util.h>
+#include <google/protobuf/wrappers.pb.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "client/cpp/conversion.h"
+#include "core/base/mutex.h"
+#include "core/base/status.h"
+#include "tensorops/v1/pipeline.pb.h"
+#include "wire/tensor_decoder.h"
+
+namespace tensorops {
+namespace client_internal {
+
+using Specs = ByName<TensorSpec>;
+
+class PipelineDefinition {
+ public:
+  static absl::StatusOr<Pipeline> Wrap(v1::Pipeline message) {
+    auto definition = std::make_shared<PipelineDefinition>();
+    for (const auto& [name, spec] : message.inputs()) {
+      ASSIGN_OR_RETURN(
+          const DType dtype,
+          wire::DecodeDType(fmt::format("inputs[{}].dtype", Quoted(name)), spec.dtype()));
+      definition->inputs[name] = {dtype, Shape(spec.shape().begin(), spec.shape().end())};
+    }
+    for (const auto& [name, output] : message.outputs()) definition->output_names.push_back(name);
+    std::sort(definition->output_names.begin(), definition->output_names.end());
+    definition->encoded.AddFields(message);
+    definition->message = std::move(message);
+    return Pipeline(std::move(definition));
+  }
+
+  static const PipelineDefinition& Of(const Pipeline& pipeline) { return *pipeline.definition_; }
+
+  v1::Pipeline message;
+  wire::MessageWriter encoded;
+  Specs inputs;
+  std::vector<std::string> output_names;
+};
+
+// The inputs of the servers' pipelines, as they were last listed. Thread-safe.
+class DeclaredInputs {
+ public:
+  // Null if there was no such pipeline.
+  std::shared_ptr<const Specs> Find(std::string_view name) {
+    const Lock lock(mutex_);
+    const auto found = by_pipeline_.find(name);
+    return found == by_pipeline_.end() ? nullptr : found->second;
+  }
+
+  void Replace(const std::vector<PipelineInfo>& pipelines) {
+    ByName<std::shared_ptr<const Specs>> fresh;
+    for (const auto& [name, pipeline] : pipelines) {
+      fresh[name] = std::make_shared<Specs>(pipeline.inputs());
+    }
+    const Lock lock(mutex_);
+    by_pipeline_.swap(fresh);
+  }
+
+ private:
+  Mutex mutex_;
+  ByName<std::shared_ptr<const Specs>> by_pipeline_ ABSL_GUARDED_BY(mutex_);
+};
+
+namespace {
+
+constexpr Method kRunPipeline{"/tensorops.v1.PipelineService/RunPipeline", Effect::kRead};
+constexpr Method kListPipelines{"/tensorops.v1.PipelineService/ListPipelines", Effect::kRead};
+
+using NextRequest = absl::StatusOr<std::optional<Request>>;
+
+DType DTypeToSend(const Specs* declared, std::string_view name, const Tensor& input) {
+  if (declared == nullptr) return input.dtype();
+  // It is for the server to refuse an input that is not declared.
+  const auto found = declared->find(name);
+  return found == declared->end() ? input.dtype() : found->second.dtype;
+}
+
+absl::StatusOr<Request> RunRequest(wire::MessageWriter source, const Specs* declared,
+                                   const ByName<Tensor>& inputs) {
+  Request request{kRunPipeline, std::move(source)};
+  for (const auto& [name, input] : inputs) {
+    const absl::StatusOr<Tensor> tensor = ConvertNumbers(input, DTypeToSend(declared, name, input));
+    if (!tensor.ok()) return WithContext(fmt::format("input {}", Quoted(name)), tensor.status());
+    google::protobuf::BytesValue key;
+    key.set_value(name);
+    wire::MessageWriter entry(key);
+    entry.AddTensor(2, *tensor);
+    request.message.AddMessage(v1::RunPipelineRequest::kInputsFieldNumber, std::move(entry));
+  }
+  return request;
+}
+
+// The exchanges of one call of a named pipeline.
+class NamedRun : public std::enable_shared_from_this<NamedRun> {
+ public:
+  NamedRun(std::shared_ptr<DeclaredInputs> declared, std::string_view name, ByName<Tensor> inputs)
+      : declared_(std::move(declared)), name_(name), inputs_(std::move(inputs)) {}
+
+  Request Begin() {
+    assumed_ = declared_->Find(name_);
+    absl::StatusOr<Request> request = RunAs(assumed_.get());
+    // An input may be at fault only under a declaration that has since been replaced.
+    if (!request.ok()) {
+      assumed_ = nullptr;
+      request = RunAs(nullptr);
+    }
+    request->follow_up = [self = shared_from_this()](const Reply& reply) {
+      return self->AfterRun(reply);
+    };
+    return *std::move(request);
+  }
+
+ private:
+  absl::StatusOr<Request> RunAs(const Specs* declared) const {
+    v1::RunPipelineRequest source;
+    source.set_pipeline_name(name_);
+    return RunRequest(wire::MessageWriter(source), declared, inputs_);
+  }
+
+  NextRequest AfterRun(const Reply& reply) {
+    if (!absl::IsInvalidArgument(StatusOf(reply))) return std::optional<Request>();
+    refusal_ = StatusOf(reply);
+    Request request = ListPipelinesRequest();
+    request.follow_up = [self = shared_from_this()](const Reply& list) {
+      return self->AfterList(list);
+    };
+    return std::optional(std::move(request));
+  }
+
+  NextRequest AfterList(const Reply& reply) const {
+    // Its failure is the call's, because the refusal may have been no fault of the caller's.
+    ASSIGN_OR_RETURN(const std::vector<PipelineInfo> pipelines, DecodePipelineList(reply));
+    declared_->Replace(pipelines);
+    const std::shared_ptr<const Specs> current = declared_->Find(name_);
+    const auto is_unchanged = [&](const auto& input) {
+      return DTypeToSend(current.get(), input.first, input.second) ==
+             DTypeToSend(assumed_.get(), input.first, input.second);
+    };
+    if (std::all_of(inputs_.begin(), inputs_.end(), is_unchanged)) return refusal_;
+    ASSIGN_OR_RETURN(Request request, RunAs(current.get()));
+    return std::optional(std::move(request));
+  }
+
+  const std::shared_ptr<DeclaredInputs> declared_;
+  const std::string name_;
+  const ByName<Tensor> inputs_;
+  // What the first request's inputs were converted to. Null if they went as they were.
+  std::shared_ptr<const Specs> assumed_;
+  absl::Status refusal_;
+};
+
+// MessageToJsonString would list the entries of a map in another order each time.
+absl::StatusOr<std::string> ToJson(const v1::Pipeline& message) {
+  namespace protobuf = google::protobuf;
+  std::string bytes;
+  {
+    protobuf::io::StringOutputStream stream(&bytes);
+    protobuf::io::CodedOutputStream coded(&stream);
+    coded.SetSerializationDeterministic(true);
+    message.SerializeToCodedStream(&coded);
+  }
+  const std::unique_ptr<protobuf::util::TypeResolver> types(
+      protobuf::util::NewTypeResolverForDescriptorPool("",
+                                                       protobuf::DescriptorPool::generated_pool()));
+  std::string json;
+  const auto status = protobuf::util::BinaryToJsonString(
+      types.get(), "/" + std::string(message.GetTypeName()), bytes, &json, [] {
+        protobuf::util::JsonPrintOptions options;
+        options.add_whitespace = true;
+        options.preserve_proto_field_names = true;
+        return options;
+      }());
+  if (!status.ok()) return absl::InternalError(status.ToString());
+  return json;
+}
+
+}  // namespace
+
+std::shared_ptr<DeclaredInputs> MakeDeclaredInputs() { return std::make_shared<DeclaredInputs>(); }
+
+absl::StatusOr<Request> InlinePipelineRequest(const Pipeline& pipeline,
+                                              const ByName<Tensor>& inputs) {
+  const PipelineDefinition& definition = PipelineDefinition::Of(pipeline);
+  wire::MessageWriter source;
+  source.AddMessage(v1::RunPipelineRequest::kPipelineFieldNumber, definition.encoded);
+  return RunRequest(std::move(source), &definition.inputs, inputs);
+}
+
+Request NamedPipelineRequest(const std::shared_ptr<DeclaredInputs>& declared, std::string_view name,
+                             const ByName<Tensor>& inputs) {
+  return std::make_shared<NamedRun>(declared, name, inputs)->Begin();
+}
+
+Request ListPipelinesRequest() { return {kListPipelines, {}}; }
+
+absl::StatusOr<PipelineResult> DecodePipelineResult(const Reply& reply) {
+  const auto response = std::make_shared<v1::RunPipelineResponse>();
+  RETURN_IF_ERROR(ParseReply(reply, *response));
+  wire::TensorDecoder decoder(response, wire::ShortLists::kRefuse);
+  PipelineResult result;
+  for (const auto& [name, message] : response->outputs()) {
+    absl::StatusOr<Tensor> output = decoder.Decode("outputs", message);
+    if (!output.ok()) return MalformedReply(output.status());
+    result.outputs.emplace(name, *std::move(output));
+  }
+  for (const auto& [name, id] : response->map_ids()) result.map_ids.emplace(name, id);
+  return result;
+}
+
+absl::StatusOr<std::vector<PipelineInfo>> DecodePipelineList(const Reply& reply) {
+  v1::ListPipelinesResponse response;
+  RETURN_IF_ERROR(ParseReply(reply, response));
+  std::vector<PipelineInfo> pipelines;
+  for (v1::PipelineInfo& info : *response.mutable_pipelines()) {
+    absl::StatusOr<Pipeline> pipeline =
+        PipelineDefinition::Wrap(std::move(*info.mutable_pipeline()));
+    if (!pipeline.ok()) return MalformedReply(pipeline.status());
+    pipelines.push_back({info.name(), *std::move(pipeline)});
+  }
+  return pipelines;
+}
+
+}  // namespace client_internal
+
+absl::StatusOr<Pipeline> Pipeline::Parse(std::string_view text, Format format) {
+  v1::Pipeline message;
+  const bool parsed =
+      format == Format::kJson
+          ? google::protobuf::util::JsonStringToMessage(std::string(text), &message).ok()
+          : google::protobuf::TextFormat::ParseFromString(std::string(text), &message);
+  if (!parsed) return InvalidArgument("it is not a Pipeline");
+  return client_internal::PipelineDefinition::Wrap(std::move(message));
+}
+
+const ByName<TensorSpec>& Pipeline::inputs() const { return definition_->inputs; }
+
+const std::vector<std::string>& Pipeline::output_names() const { return definition_->output_names; }
+
+absl::StatusOr<std::string> Pipeline::ToText(Format format) const {
+  if (format == Format::kJson) return client_internal::ToJson(definition_->message);
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetUseShortRepeatedPrimitives(true);
+  std::string text;
+  printer.PrintToString(definition_->message, &text);
+  return text;
+}
+
+}  // namespace tensorops

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "client/cpp/transport.h"
+#include "tensorops/pipeline.h"
+
+// The requests and replies of PipelineService.
+namespace tensorops::client_internal {
+
+std::shared_ptr<DeclaredInputs> MakeDeclaredInputs();
+
+// Fails if an input does not convert to the dtype that `pipeline` declares.
+absl::StatusOr<Request> InlinePipelineRequest(const Pipeline& pipeline,
+                                              const ByName<Tensor>& inputs);
+
+// Converts the inputs as `declared` last saw the pipeline declare them, or not at all. If that is
+// refused, the call lists the pipelines, and runs once more if the declaration asks for other
+// dtypes.
+Request NamedPipelineRequest(const std::shared_ptr<DeclaredInputs>& declared, std::string_view name,
+                             const ByName<Tensor>& inputs);
+
+Request ListPipelinesRequest();
+
+absl::StatusOr<PipelineResult> DecodePipelineResult(const Reply& reply);
+absl::StatusOr<std::vector<PipelineInfo>> DecodePipelineList(const Reply& reply);
+
+}  // namespace tensorops::client_internal
