@@ -5,7 +5,6 @@
 #include <google/protobuf/text_format.h>
 #include <google/protobuf/util/json_util.h>
 #include <google/protobuf/util/type_resolver_util.h>
-#include <google/protobuf/wrappers.pb.h>
 
 #include <algorithm>
 #include <utility>
@@ -14,6 +13,8 @@
 #include "core/base/mutex.h"
 #include "core/base/status.h"
 #include "tensorops/v1/pipeline.pb.h"
+#include "wire/map_messages.h"
+#include "wire/pipeline_text.h"
 #include "wire/tensor_decoder.h"
 
 namespace tensorops {
@@ -26,10 +27,8 @@ class PipelineDefinition {
   static absl::StatusOr<Pipeline> Wrap(v1::Pipeline message) {
     auto definition = std::make_shared<PipelineDefinition>();
     for (const auto& [name, spec] : message.inputs()) {
-      ASSIGN_OR_RETURN(
-          const DType dtype,
-          wire::DecodeDType(fmt::format("inputs[{}].dtype", Quoted(name)), spec.dtype()));
-      definition->inputs[name] = {dtype, Shape(spec.shape().begin(), spec.shape().end())};
+      ASSIGN_OR_RETURN(definition->inputs[name],
+                       wire::DecodeTensorSpec(fmt::format("inputs[{}].dtype", Quoted(name)), spec));
     }
     for (const auto& [name, output] : message.outputs()) definition->output_names.push_back(name);
     std::sort(definition->output_names.begin(), definition->output_names.end());
@@ -90,11 +89,7 @@ absl::StatusOr<Request> RunRequest(wire::MessageWriter source, const Specs* decl
   for (const auto& [name, input] : inputs) {
     const absl::StatusOr<Tensor> tensor = ConvertNumbers(input, DTypeToSend(declared, name, input));
     if (!tensor.ok()) return WithContext(fmt::format("input {}", Quoted(name)), tensor.status());
-    google::protobuf::BytesValue key;
-    key.set_value(name);
-    wire::MessageWriter entry(key);
-    entry.AddTensor(2, *tensor);
-    request.message.AddMessage(v1::RunPipelineRequest::kInputsFieldNumber, std::move(entry));
+    request.message.AddTensorEntry(v1::RunPipelineRequest::kInputsFieldNumber, name, *tensor);
   }
   return request;
 }
@@ -171,14 +166,12 @@ absl::StatusOr<std::string> ToJson(const v1::Pipeline& message) {
   const std::unique_ptr<protobuf::util::TypeResolver> types(
       protobuf::util::NewTypeResolverForDescriptorPool("",
                                                        protobuf::DescriptorPool::generated_pool()));
+  protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.preserve_proto_field_names = true;
   std::string json;
   const auto status = protobuf::util::BinaryToJsonString(
-      types.get(), "/" + std::string(message.GetTypeName()), bytes, &json, [] {
-        protobuf::util::JsonPrintOptions options;
-        options.add_whitespace = true;
-        options.preserve_proto_field_names = true;
-        return options;
-      }());
+      types.get(), "/" + std::string(message.GetTypeName()), bytes, &json, options);
   if (!status.ok()) return absl::InternalError(status.ToString());
   return json;
 }
@@ -232,12 +225,10 @@ absl::StatusOr<std::vector<PipelineInfo>> DecodePipelineList(const Reply& reply)
 }  // namespace client_internal
 
 absl::StatusOr<Pipeline> Pipeline::Parse(std::string_view text, Format format) {
-  v1::Pipeline message;
-  const bool parsed =
-      format == Format::kJson
-          ? google::protobuf::util::JsonStringToMessage(std::string(text), &message).ok()
-          : google::protobuf::TextFormat::ParseFromString(std::string(text), &message);
-  if (!parsed) return InvalidArgument("it is not a Pipeline");
+  ASSIGN_OR_RETURN(
+      v1::Pipeline message,
+      wire::ParsePipeline(text, format == Format::kJson ? wire::PipelineFormat::kJson
+                                                        : wire::PipelineFormat::kText));
   return client_internal::PipelineDefinition::Wrap(std::move(message));
 }
 
