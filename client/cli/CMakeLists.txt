@@ -9,6 +9,7 @@ add_executable(tensorops_cli
   map_commands.cc
   op_commands.cc
   outputs.cc
+  pipeline_commands.cc
   progress.cc
   reports.cc
   server_commands.cc

@@ -68,8 +68,15 @@ const Parameter& Command::RequiredOption(const std::string& usage, const std::st
 }
 
 const Parameter& Command::Arguments(const std::string& name, const std::string& help) const {
+  const Parameter& parameter = OptionalArguments(name, help);
+  app_->get_option(name)->required();
+  return parameter;
+}
+
+const Parameter& Command::OptionalArguments(const std::string& name,
+                                            const std::string& help) const {
   Parameter& parameter = shared_->parameters.emplace_back(Parameter{.name = name, .given = true});
-  app_->add_option(name, parameter.texts, help)->type_name("")->required();
+  app_->add_option(name, parameter.texts, help)->type_name("");
   return parameter;
 }
 

@@ -47,6 +47,7 @@ class Command {
   const Parameter& Argument(const std::string& name, const std::string& help) const;
   const Parameter& OptionalArgument(const std::string& name, const std::string& help) const;
   const Parameter& Arguments(const std::string& name, const std::string& help) const;
+  const Parameter& OptionalArguments(const std::string& name, const std::string& help) const;
   // `usage` is such as "--seed A,B" or "-o,--output FILE".
   const Parameter& Option(const std::string& usage, const std::string& help,
                           const std::string& variable = "") const;

@@ -12,4 +12,6 @@ void AddMapCommands(const Command& map);
 void AddTransferCommands(const Command& map);
 void AddEntryCommands(const Command& map);
 
+void AddPipelineCommands(const Command& pipeline);
+
 }  // namespace tensorops::cli

@@ -8,6 +8,7 @@
 #include "client/cli/io/display.h"
 #include "client/cli/io/tensor_files.h"
 #include "client/cli/io/text.h"
+#include "client/cli/io/type_names.h"
 #include "client/cli/outputs.h"
 #include "client/cli/side_options.h"
 #include "core/base/status.h"
@@ -63,12 +64,38 @@ absl::StatusOr<std::string> LookupTable(const MapSpec& spec, const Tensor& keys,
   return grid.Take();
 }
 
+struct PoolingOptions {
+  Command command;
+  const Parameter& combiner =
+      command.Option("--combiner NAME", "sum or mean: one row for each bag, the last axis of KEYS");
+  const Parameter& row_splits =
+      command.Option("--row-splits TENSOR", "Where the bags of a flat KEYS start, then its length");
+  const Parameter& skip_key = command.Option("--skip-key KEY", "Padding, to leave out of the bags");
+
+  bool given() const { return combiner.given || row_splits.given || skip_key.given; }
+
+  absl::StatusOr<Pooling> Read(const InputOptions& files, const TensorSpec& key) const {
+    if (!combiner.given) return InvalidArgument("--row-splits and --skip-key need a --combiner");
+    Pooling pooling;
+    ASSIGN_OR_RETURN(pooling.combiner, ParseCombiner(combiner.name, combiner.text));
+    if (row_splits.given) {
+      ASSIGN_OR_RETURN(pooling.row_splits,
+                       files.ReadTensor(row_splits, {{.dtype = DType::kInt64}}));
+    }
+    if (skip_key.given) {
+      ASSIGN_OR_RETURN(pooling.skip_key, files.ReadTensor(skip_key, {{.dtype = key.dtype}}));
+    }
+    return pooling;
+  }
+};
+
 struct Lookup {
   Command command;
   KeyParameters target{command};
   const Parameter& default_value =
       command.Option("--default TENSOR", "For absent keys: a value, or a scalar to fill one");
   const Parameter& found = command.Option("--found FILE", "Also write which keys were there");
+  PoolingOptions pooling{command.Section("Pooling")};
   InputOptions files{command};
   OutputOptions output{command};
 
@@ -80,13 +107,16 @@ struct Lookup {
       ASSIGN_OR_RETURN(options.default_value,
                        files.ReadTensor(default_value, {{.dtype = read.spec->value.dtype}}));
     }
+    if (pooling.given()) {
+      ASSIGN_OR_RETURN(options.pooling, pooling.Read(files, read.spec->key));
+    }
     ASSIGN_OR_RETURN(const LookupResult result,
                      client.BatchLookup(target.name.text, read.keys, options));
 
     Outputs outputs;
     if (found.given) RETURN_IF_ERROR(outputs.Write(found, result.found));
     ASSIGN_OR_RETURN(const Destination destination, output.Open(outputs));
-    if (destination.format == Format::kTable) {
+    if (destination.format == Format::kTable && !options.pooling) {
       ASSIGN_OR_RETURN(const std::string table, LookupTable(*read.spec, read.keys, result));
       RETURN_IF_ERROR(destination.output->Write(table));
     } else {
@@ -96,8 +126,8 @@ struct Lookup {
   }
 
   absl::Status RunUntyped(const Client& client, const Tensor& key) const {
-    if (default_value.given || found.given) {
-      return InvalidArgument("--default and --found need a typed map");
+    if (default_value.given || found.given || pooling.given()) {
+      return InvalidArgument("--default, --found and pooling need a typed map");
     }
     ASSIGN_OR_RETURN(const Tensor value, client.TensorMapLookup(target.name.text, key));
     return output.Write(value);
@@ -176,9 +206,11 @@ struct Keys {
 
 void AddEntryCommands(const Command& map) {
   map.Add<Lookup>("lookup",
-                  {"Give the values of some keys",
+                  {"Give the values of some keys, or pool them",
                    "tensorops map lookup items 3,1,99 --default 0\n"
-                   "tensorops map lookup items clicks.csv --key-columns item_id -o rows.npy"});
+                   "tensorops map lookup items clicks.csv --key-columns item_id -o rows.npy\n"
+                   "tensorops map lookup items '[[1,3],[3,0]]' --combiner mean --skip-key 0\n"
+                   "tensorops map lookup items 1,3,3 --combiner sum --row-splits 0,2,3"});
   map.Add<Insert>("insert", {"Add entries, or replace their values",
                              "tensorops map insert items 7 '[0.5,1.5]'\n"
                              "tensorops map insert items ids.npy vectors.npy"});

@@ -13,7 +13,7 @@ namespace tensorops::cli {
 namespace {
 
 constexpr Help kHelp = {
-    R"(Runs TensorFlow ops on a tensorops server, and manages its maps.
+    R"(Runs TensorFlow ops and pipelines on a tensorops server, and manages its maps.
 
 A tensor is given as one of:
   an inline value   7   apple   0,10,100   '[[1.5, nan], [2, 3]]'
@@ -51,6 +51,10 @@ int Run(int argc, const char* const* argv) {
   AddTransferCommands(map);
   AddEntryCommands(map);
   AddMapCommands(map);
+  AddPipelineCommands(
+      root.AddChild("pipeline", {"Run several ops in one call",
+                                 "tensorops pipeline list\n"
+                                 "tensorops pipeline run ranker price=9.5,120 items=items.npy"}));
   AddServerCommands(root);
   load::AddLoadCommand(root, connection);
 

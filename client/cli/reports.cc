@@ -42,6 +42,22 @@ Record Describe(const MapInfo& map) {
                absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", map.create_time, absl::UTCTimeZone()))};
 }
 
+Record Describe(std::string_view name, const ByName<TensorSpec>& inputs,
+                const std::vector<std::string>& outputs) {
+  std::vector<std::string> inputs_json;
+  for (const auto& [input, spec] : inputs) {
+    inputs_json.push_back(fmt::format("{}: \"{}\"", Text("", input).json, NameOf(spec)));
+  }
+  std::vector<std::string> outputs_json;
+  outputs_json.reserve(outputs.size());
+  for (const std::string& output : outputs) outputs_json.push_back(Text("", output).json);
+  return {Text("name", name),
+          {"inputs", Printable(InputsText(inputs)),
+           fmt::format("{{{}}}", fmt::join(inputs_json, ", "))},
+          {"outputs", Printable(fmt::format("{}", fmt::join(outputs, ", "))),
+           fmt::format("[{}]", fmt::join(outputs_json, ", "))}};
+}
+
 std::string ObjectJson(const Record& record) {
   std::vector<std::string> members;
   for (const Field& field : record) {
@@ -62,6 +78,23 @@ absl::Status PrintRecord(const Parameter& format, const Record& record) {
   return PrintAs(format, std::move(table), ObjectJson(record));
 }
 
+// `blank` gives the headings, which an empty list also has.
+absl::Status PrintRecords(const Parameter& format, const Record& blank,
+                          const std::vector<Record>& records) {
+  Grid table(Grid::Align::kLeft);
+  std::vector<std::string> headings;
+  for (const Field& field : blank) headings.push_back(absl::AsciiStrToUpper(field.name));
+  table.Add(std::move(headings));
+  std::vector<std::string> objects;
+  for (const Record& record : records) {
+    std::vector<std::string> cells;
+    for (const Field& field : record) cells.push_back(field.text);
+    table.Add(std::move(cells));
+    objects.push_back(ObjectJson(record));
+  }
+  return PrintAs(format, std::move(table), fmt::format("[{}]", fmt::join(objects, ",\n ")));
+}
+
 }  // namespace
 
 absl::Status ReportOptions::Print(const MapInfo& map) const {
@@ -69,19 +102,19 @@ absl::Status ReportOptions::Print(const MapInfo& map) const {
 }
 
 absl::Status ReportOptions::Print(const std::vector<MapInfo>& maps) const {
-  Grid table(Grid::Align::kLeft);
-  std::vector<std::string> headings;
-  for (const Field& field : Describe({})) headings.push_back(absl::AsciiStrToUpper(field.name));
-  table.Add(std::move(headings));
-  std::vector<std::string> objects;
-  for (const MapInfo& map : maps) {
-    const Record record = Describe(map);
-    std::vector<std::string> cells;
-    for (const Field& field : record) cells.push_back(field.text);
-    table.Add(std::move(cells));
-    objects.push_back(ObjectJson(record));
+  std::vector<Record> records;
+  records.reserve(maps.size());
+  for (const MapInfo& map : maps) records.push_back(Describe(map));
+  return PrintRecords(format, Describe({}), records);
+}
+
+absl::Status ReportOptions::Print(const std::vector<PipelineInfo>& pipelines) const {
+  std::vector<Record> records;
+  records.reserve(pipelines.size());
+  for (const auto& [name, pipeline] : pipelines) {
+    records.push_back(Describe(name, pipeline.inputs(), pipeline.output_names()));
   }
-  return PrintAs(format, std::move(table), fmt::format("[{}]", fmt::join(objects, ",\n ")));
+  return PrintRecords(format, Describe("", {}, {}), records);
 }
 
 absl::Status ReportOptions::Print(const ServerInfo& server) const {
@@ -97,6 +130,12 @@ std::string Synopsis(const MapInfo& map) {
       "{}: {}, {}\n", Printable(map.name),
       Counted(static_cast<size_t>(map.size), "entry", "entries"),
       map.spec ? NameOf(map.spec->key) + " -> " + NameOf(map.spec->value) : "untyped");
+}
+
+std::string InputsText(const ByName<TensorSpec>& inputs) {
+  std::vector<std::string> texts;
+  for (const auto& [name, spec] : inputs) texts.push_back(name + ": " + NameOf(spec));
+  return texts.empty() ? "nothing" : fmt::format("{}", fmt::join(texts, ", "));
 }
 
 }  // namespace tensorops::cli

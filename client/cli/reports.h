@@ -5,7 +5,7 @@
 
 #include "client/cli/command_line.h"
 
-// Descriptions of maps and servers, as aligned text or as JSON.
+// Descriptions of maps, pipelines and servers, as aligned text or as JSON.
 namespace tensorops::cli {
 
 struct ReportOptions {
@@ -14,10 +14,14 @@ struct ReportOptions {
 
   absl::Status Print(const MapInfo& map) const;
   absl::Status Print(const std::vector<MapInfo>& maps) const;
+  absl::Status Print(const std::vector<PipelineInfo>& pipelines) const;
   absl::Status Print(const ServerInfo& server) const;
 };
 
 // "items: 3 entries, int64 -> float32[2]", on a line.
 std::string Synopsis(const MapInfo& map);
+
+// "ids: int64[-1,8], price: float32[-1]", or "nothing".
+std::string InputsText(const ByName<TensorSpec>& inputs);
 
 }  // namespace tensorops::cli

@@ -9,7 +9,9 @@ target_compile_definitions(cli_files_test PRIVATE
 add_executable(tensorops-quickstart ${PROJECT_SOURCE_DIR}/examples/quickstart.cc)
 target_link_libraries(tensorops-quickstart PRIVATE tensorops_client)
 
-tensorops_test(cli_command_test SOURCES command_test.cc LIBRARIES tensorops_test_server)
+tensorops_test(cli_command_test
+  SOURCES command_test.cc pipeline_test.cc
+  LIBRARIES tensorops_client tensorops_test_server)
 target_compile_definitions(cli_command_test PRIVATE
   TENSOROPS_BINARIES="$<TARGET_FILE_DIR:tensorops_cli>")
 add_dependencies(cli_command_test tensorops_cli tensorops-quickstart)

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "tests/client/ranker_pipeline.h"
 #include "tests/support/server_process.h"
 #include "tests/support/temp_dir.h"
 
@@ -105,6 +106,90 @@ TEST_F(CommandTest, UsesATypedMap) {
             "Erased 2 entries\nfalse\n");
   EXPECT_EQ(Run("tensorops map size items; tensorops map keys items -f csv | sort"),
             "2\n7\n9007199254740993\nvalue:int64\n");
+}
+
+TEST_F(CommandTest, PoolsLookups) {
+  LoadItems();
+  const std::string lookup = "tensorops map lookup items ";
+  EXPECT_EQ(Run(lookup + "'[[1,3],[3,0]]' --combiner mean --skip-key 0 --found f.json; cat f.json"),
+            "float32[2,2]\n1.5  2.5\n2.5  3.5\n[[true, true],\n [true, false]]\n");
+  EXPECT_EQ(Run(lookup + "1,3,99 --combiner sum --row-splits 0,2,2,3 --default 7 -f json"),
+            "[[3.0, 5.0],\n [0.0, 0.0],\n [7.0, 7.0]]\n");
+  EXPECT_THAT(Refusal(lookup + "1 --skip-key 0"), HasSubstr("need a --combiner"));
+  EXPECT_THAT(Refusal(lookup + "1,3 --combiner max"), HasSubstr("sum or mean"));
+  EXPECT_THAT(Refusal("tensorops map create m; tensorops map lookup m 1 --combiner sum"),
+              HasSubstr("need a typed map"));
+}
+
+class PipelineCommandTest : public CommandTest {
+ protected:
+  PipelineCommandTest() {
+    WriteFile(directory_ / "ranker.txtpb", kRankerPipeline);
+    Restart({"--pipelines", directory_.path()});
+    LoadItems();
+  }
+
+  const std::string inputs_ = " price=0.1,50 ids='[[1,3],[9007199254740993,1]]'";
+  const std::string outputs_ = "{\"bucket\": [1, 2],\n \"pooled\": [[3.0, 5.0], [-0.5, 1.5]]}\n";
+};
+
+TEST_F(PipelineCommandTest, ListsPipelinesAndShowsThemAsFilesThatRun) {
+  EXPECT_EQ(Run("tensorops pipeline list"),
+            "NAME    INPUTS                                OUTPUTS\n"
+            "ranker  ids: int64[-1,2], price: float32[-1]  bucket, pooled\n");
+  EXPECT_EQ(Run("tensorops pipeline list -f json"),
+            R"([{"name": "ranker", "inputs": {"ids": "int64[-1,2]", "price": "float32[-1]"}, )"
+            R"("outputs": ["bucket", "pooled"]}])"
+            "\n");
+  Run("tensorops pipeline show ranker >a.txtpb; tensorops pipeline show ranker -f json >a.json\n"
+      "(printf '\\xef\\xbb\\xbf'; sed 's/$/\\r/' a.json) >WINDOWS.JSON");
+  for (const std::string source : {"ranker", "a.txtpb", "a.json", "WINDOWS.JSON"}) {
+    EXPECT_EQ(Run("tensorops pipeline run -f json " + source + inputs_), outputs_);
+  }
+}
+
+TEST_F(PipelineCommandTest, ReadsInputsAsDeclared) {
+  Run("printf 'cost,a,b\\n0.1,1,3\\n50,9007199254740993,1\\n' >rows.csv");
+  EXPECT_EQ(Run("tensorops pipeline run ranker price:cost=rows.csv ids:2-3=rows.csv -f json"),
+            outputs_);
+  EXPECT_EQ(Run("tensorops pipeline run ranker price=3 'ids=[]' -f json"),
+            "{\"bucket\": [1],\n \"pooled\": []}\n");
+  EXPECT_THAT(Refusal("tensorops shuffle '[[1,16777217]]' --dtype float32 --seed 1,2 -o ids.npy\n"
+                      "tensorops pipeline run ranker price=1 ids=ids.npy"),
+              HasSubstr("input \"ids\": element 1 is 16777216, which DT_FLOAT may already"));
+}
+
+TEST_F(PipelineCommandTest, PrintsOrSavesOutputs) {
+  const std::string run = "tensorops pipeline run ranker" + inputs_;
+  EXPECT_EQ(Run(run), "bucket: int32[2]\n1\n2\n\npooled: float32[2,2]\n 3.0  5.0\n-0.5  1.5\n");
+  EXPECT_EQ(Run(run + " --select bucket -o b.json; cat b.json"), "[1, 2]\n");
+  EXPECT_EQ(Run(run + " --output-dir out; ls out"), "bucket.npy\npooled.npy\n");
+  EXPECT_EQ(Run(run + " --output-dir out -f csv; cat out/bucket.csv"), "value:int32\n1\n2\n");
+  EXPECT_THAT(Refusal(run + " -o all.npy"), HasSubstr("--output-dir"));
+  EXPECT_THAT(Refusal(run + " --select rows"), HasSubstr("the pipeline gives bucket, pooled"));
+  Refusal(
+      "sed 's|\"pooled\"|\"../escaped\"|' ranker.txtpb >up.txtpb\n"
+      "tensorops pipeline run up.txtpb --output-dir out" +
+      inputs_);
+  Run("test ! -e escaped.npy -a ! -e all.npy");
+}
+
+TEST_F(PipelineCommandTest, NamesTheMistake) {
+  Run("printf 'steps {\\n  nam: 1 }' >bad.txtpb");
+  const std::pair<std::string, std::string> mistakes[] = {
+      {"rank", "there is no pipeline \"rank\"; the server has ranker"},
+      {"./ranker", "needs to end in .json or .txtpb"},
+      {"absent.json", "absent.json"},
+      {"bad.txtpb", "bad.txtpb: line 2"},
+      {"ranker price=1", "also needs ids: int64[-1,2]"},
+      {"ranker 1", "needs to be NAME=TENSOR"},
+      {"ranker cost=1", "there is no input \"cost\""},
+      {"ranker price=1 price=2", "given twice"},
+      {"ranker price=1 'ids=[[1,2.5]]'", "ids: element [0][1] is \"2.5\""},
+      {"ranker price=1 'ids=[[1,2,3]]'", "ids"}};
+  for (const auto& [arguments, message] : mistakes) {
+    EXPECT_THAT(Refusal("tensorops pipeline run " + arguments), HasSubstr(message));
+  }
 }
 
 TEST_F(CommandTest, UsesAnUntypedMapAndMovesItThroughAPipe) {

@@ -86,6 +86,29 @@ TEST(Transport, BlamesTheServerForAMalformedReply) {
   }
 }
 
+// Refuses a pipeline's inputs, and then stalls when asked what they should be.
+FakeServer::Handler RefuseThenStall() {
+  return [calls = 0](FakeCall& call) mutable {
+    return calls++ == 0 ? absl::InvalidArgumentError("wrong dtype") : Stall(call);
+  };
+}
+
+TEST(Transport, ADeadlineEndsALaterExchange) {
+  const FakeServer server(RefuseThenStall());
+  EXPECT_THAT(ClientOf(server).WithTimeout(absl::Milliseconds(500)).RunPipeline("p", {}),
+              Fails(StatusCode::kDeadlineExceeded, ""));
+}
+
+TEST(Transport, CancelEndsALaterExchange) {
+  const FakeServer server(RefuseThenStall());
+  const Future<PipelineResult> call = ClientOf(server).async().RunPipeline("p", {});
+  const absl::Time limit = absl::Now() + absl::Seconds(20);
+  while (server.calls() < 2 && absl::Now() < limit) absl::SleepFor(absl::Milliseconds(1));
+  call.Cancel();
+  EXPECT_THAT(call.Get(), Fails(StatusCode::kCancelled, ""));
+  EXPECT_EQ(server.calls(), 2);
+}
+
 TEST(Retries, RepeatAReadAfterAnyUnavailable) {
   const FakeServer server(FailFirst(2, absl::UnavailableError("gone")));
   EXPECT_EQ(Must(ClientOf(server).TensorMapSize("m")), 7);

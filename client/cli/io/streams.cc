@@ -18,6 +18,14 @@ absl::StatusOr<Tensor> ShapeRows(const Tensor& batch, const TypeChoice& choice) 
                          choice.option, ShapeText(*shape), needed, given);
 }
 
+Tensor WithDeclaredAxes(const Tensor& tensor, const Shape& declared) {
+  if (tensor.rank() >= declared.size() || tensor.rank() > 2) return tensor;
+  const Shape shape = tensor.rank() == 0
+                          ? Shape(declared.size(), 1)
+                          : BatchShape(CountRows(tensor), RowSpec(tensor.dtype(), declared));
+  return tensor.Reshape(shape).value_or(tensor);
+}
+
 absl::Status BatchFeeder::Feed(const Tensor& keys, const Tensor& values) {
   MapEntries entries;
   ASSIGN_OR_RETURN(entries.keys, ShapeRows(keys, selection_.keys.type));

@@ -84,6 +84,9 @@ TensorSpec RowSpec(DType dtype, const Shape& shape);
 inline TensorSpec RowSpec(const Tensor& tensor) { return RowSpec(tensor.dtype(), tensor.shape()); }
 // Gives each row the chosen shape, or else the expected one if it has as many elements.
 absl::StatusOr<Tensor> ShapeRows(const Tensor& batch, const TypeChoice& choice);
+// Text cannot show every axis. If `declared`, in which -1 is any size, has more of them, this makes
+// a scalar a batch of one and gives flat rows their shape. Anything else is returned as it is.
+Tensor WithDeclaredAxes(const Tensor& tensor, const Shape& declared);
 // The shape of `rows` rows of this spec.
 Shape BatchShape(size_t rows, const TensorSpec& spec);
 

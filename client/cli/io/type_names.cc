@@ -79,6 +79,12 @@ absl::StatusOr<Shape> ParseSizes(std::string_view text) {
   return shape;
 }
 
+absl::StatusOr<Combiner> ParseCombiner(std::string_view place, std::string_view name) {
+  if (name == "sum") return Combiner::kSum;
+  if (name == "mean") return Combiner::kMean;
+  return InvalidArgument("{} is {}, but needs to be sum or mean", place, Quoted(name));
+}
+
 std::vector<std::string> SplitList(std::string_view text, char separator) {
   std::vector<std::string> parts = absl::StrSplit(std::string(text), separator);
   for (std::string& part : parts) absl::StripAsciiWhitespace(&part);

@@ -30,6 +30,9 @@ absl::StatusOr<WrittenType> ParseType(std::string_view text);
 // Sizes between commas, without their brackets. One more comma may follow the last.
 absl::StatusOr<Shape> ParseSizes(std::string_view text);
 
+// "sum" or "mean". The failure names `place`.
+absl::StatusOr<Combiner> ParseCombiner(std::string_view place, std::string_view name);
+
 // The parts of `text` between separators, without the spaces around them.
 std::vector<std::string> SplitList(std::string_view text, char separator = ',');
 

@@ -1,0 +1,173 @@
+// The library's pooled lookups and pipelines, against the real server.
+
+#include <absl/strings/str_replace.h>
+
+#include <csignal>
+#include <limits>
+
+#include "client/cpp/conversion.h"
+#include "tests/client/ranker_pipeline.h"
+#include "tests/server/test_server.h"
+#include "tests/support/matchers.h"
+
+namespace tensorops {
+namespace {
+
+using client_internal::ConvertNumbers;
+using testing::ElementsAre;
+using testing::Pair;
+
+constexpr int64_t kLargeId = (int64_t{1} << 53) + 1;
+
+template <typename To, typename From>
+absl::StatusOr<Tensor> ConvertOne(From value) {
+  return ConvertNumbers(Tensor::Scalar(value), DTypeOf<To>());
+}
+
+TEST(ConversionTest, KeepsValuesAndRoundsOnlyFloats) {
+  EXPECT_EQ(Must(ConvertOne<uint64_t>(kLargeId)), Tensor::Scalar<uint64_t>(kLargeId));
+  EXPECT_EQ(Must(ConvertOne<int8_t>(-128.0)), Tensor::Scalar<int8_t>(-128));
+  EXPECT_EQ(Must(ConvertOne<int64_t>(16777215.f)), Tensor::Scalar<int64_t>(16777215));
+  EXPECT_EQ(Must(ConvertOne<float>(INT64_MIN)), Tensor::Scalar(-0x1p63f));
+  EXPECT_EQ(Must(ConvertOne<float>(0.1)), Tensor::Scalar(0.1f));
+  EXPECT_EQ(Must(ConvertOne<Half>(2048)), Tensor::Scalar(Half{0x6800}));
+  EXPECT_EQ(Must(ConvertOne<float>(Bfloat16{0xff80})), Tensor::Scalar(-INFINITY));
+}
+
+TEST(ConversionTest, RefusesWhatWouldChangeAnId) {
+  const auto does_not_fit = IsInvalid("cannot hold");
+  EXPECT_THAT(ConvertOne<int32_t>(int64_t{1} << 31), does_not_fit);
+  EXPECT_THAT(ConvertOne<uint64_t>(-1), does_not_fit);
+  EXPECT_THAT(ConvertOne<int64_t>(UINT64_MAX), does_not_fit);
+  EXPECT_THAT(ConvertOne<float>(16777217), does_not_fit);
+  EXPECT_THAT(ConvertOne<double>(kLargeId), does_not_fit);
+  EXPECT_THAT(ConvertOne<double>(INT64_MAX), does_not_fit);
+  EXPECT_THAT(ConvertOne<Half>(100'000), does_not_fit);
+  EXPECT_THAT(ConvertOne<uint8_t>(256.0), does_not_fit);
+  EXPECT_THAT(ConvertOne<int64_t>(0.5), does_not_fit);
+  EXPECT_THAT(ConvertOne<int64_t>(NAN), does_not_fit);
+  EXPECT_THAT(ConvertOne<float>(1e300), does_not_fit);
+  EXPECT_THAT(ConvertOne<int64_t>(16777216.f), IsInvalid("may already have rounded"));
+  EXPECT_THAT(ConvertOne<int64_t>(0x1p53), IsInvalid("may already have rounded"));
+  EXPECT_THAT(ConvertOne<int64_t>(std::string_view("7")), IsInvalid("does not convert"));
+}
+
+TEST(PipelineTextTest, ReadsBackWhatItWrites) {
+  const Pipeline pipeline = Must(Pipeline::Parse(kRankerPipeline, Pipeline::Format::kText));
+  EXPECT_THAT(pipeline.inputs(), ElementsAre(Pair("ids", TensorSpec{DType::kInt64, {-1, 2}}),
+                                             Pair("price", TensorSpec{DType::kFloat, {-1}})));
+  EXPECT_THAT(pipeline.output_names(), ElementsAre("bucket", "pooled"));
+  for (const Pipeline::Format format : {Pipeline::Format::kJson, Pipeline::Format::kText}) {
+    const Pipeline copy = Must(Pipeline::Parse(Must(pipeline.ToText(format)), format));
+    EXPECT_EQ(Must(copy.ToText(Pipeline::Format::kText)),
+              Must(pipeline.ToText(Pipeline::Format::kText)));
+  }
+  EXPECT_THAT(Pipeline::Parse(R"({"inputs": {"x": {}}})", Pipeline::Format::kJson),
+              IsInvalid("inputs[\"x\"].dtype"));
+}
+
+class PipelineClientTest : public testing::Test {
+ protected:
+  PipelineClientTest() {
+    EXPECT_OK(
+        client_.BatchInsert("items", Vec<int64_t>({1, 3, kLargeId}), Vec<float>({1, 10, 100})));
+  }
+
+  std::string WriteRanker(const std::string& text) const {
+    WriteFile(directory_ / "ranker.txtpb", text);
+    return directory_.path();
+  }
+
+  void ReloadWithPrice(DType dtype) const {
+    WriteRanker(
+        absl::StrReplaceAll(kRankerPipeline, {{"DT_FLOAT", std::string(DTypeName(dtype))}}));
+    server_.Signal(SIGHUP);
+    ASSERT_TRUE(Eventually([&] {
+      return Must(client_.ListPipelines()).at(0).pipeline.inputs().at("price").dtype == dtype;
+    }));
+  }
+
+  template <typename T>
+  absl::StatusOr<Tensor> BucketOf(T price) const {
+    ASSIGN_OR_RETURN(const PipelineResult result,
+                     client_.RunPipeline("ranker", {{"price", Vec<T>({price})}, {"ids", ids_}}));
+    return result.outputs.at("bucket");
+  }
+
+  const TempDir directory_;
+  const TestServer server_{{"--pipelines", WriteRanker(kRankerPipeline)}};
+  const Client client_ = server_.Connect();
+  const MapInfo items_ =
+      Must(client_.EmptyTensorMap("items", MapSpec{{DType::kInt64}, {DType::kFloat}}));
+  const Tensor ids_ = Shaped<int64_t>({2, 2}, {1, 3, kLargeId, 1});
+};
+
+TEST_F(PipelineClientTest, PoolsLookups) {
+  EXPECT_EQ(Must(client_.BatchLookup("items", ids_, {.pooling = Pooling{}})).values,
+            Vec<float>({11, 101}));
+  const Pooling ragged = {Combiner::kMean, Vec<int32_t>({0, 3, 3, 4}), Tensor::Scalar<int64_t>(0)};
+  const LookupResult result =
+      Must(client_.async()
+               .BatchLookup("items", Vec<int64_t>({1, 0, 3, 99}), {Tensor::Scalar(7.f), ragged})
+               .Get());
+  EXPECT_EQ(result.values, Vec<float>({5.5, 0, 7}));
+  EXPECT_EQ(result.found, Tensor::Vector({true, false, true, false}));
+}
+
+TEST_F(PipelineClientTest, RunsNamedAndInlinePipelinesOnConvertedInputs) {
+  const std::vector<PipelineInfo> listed = Must(client_.async().ListPipelines().Get());
+  ASSERT_EQ(listed.size(), 1);
+  EXPECT_EQ(listed[0].name, "ranker");
+  // As a double, 0.1 would fall below the boundary 0.1f.
+  const ByName<Tensor> inputs = {{"price", Vec<double>({0.1, 50})},
+                                 {"ids", Shaped<uint64_t>({2, 2}, {1, 3, kLargeId, 1})}};
+  for (const absl::StatusOr<PipelineResult>& result :
+       {client_.RunPipeline("ranker", inputs), client_.RunPipeline(listed[0].pipeline, inputs),
+        server_.Connect().async().RunPipeline("ranker", inputs).Get(),
+        client_.async().RunPipeline(listed[0].pipeline, inputs).Get()}) {
+    ASSERT_OK(result);
+    EXPECT_THAT(result->outputs, ElementsAre(Pair("bucket", Vec<int32_t>({1, 2})),
+                                             Pair("pooled", Vec<float>({11, 101}))));
+    EXPECT_THAT(result->map_ids, ElementsAre(Pair("items", items_.map_id)));
+  }
+}
+
+TEST_F(PipelineClientTest, NamesAnInputThatDoesNotConvert) {
+  const Pipeline pipeline = Must(Pipeline::Parse(kRankerPipeline, Pipeline::Format::kText));
+  const ByName<Tensor> inputs = {{"price", Vec<float>({1})},
+                                 {"ids", Shaped<uint64_t>({1, 2}, {1, UINT64_MAX})}};
+  const auto names_it = IsInvalid("input \"ids\": element 1 is 18446744073709551615");
+  EXPECT_THAT(client_.RunPipeline(pipeline, inputs), names_it);
+  EXPECT_THAT(client_.async().RunPipeline(pipeline, inputs).Get(), names_it);
+  // Before the client knows the dtypes, and after.
+  EXPECT_THAT(client_.RunPipeline("ranker", inputs), names_it);
+  EXPECT_THAT(client_.async().RunPipeline("ranker", inputs).Get(), names_it);
+}
+
+TEST_F(PipelineClientTest, ListsPipelinesOnlyToLearnDTypes) {
+  EXPECT_OK(BucketOf(1.f));
+  EXPECT_THAT(client_.RunPipeline("absent", {}), Fails(Code::kNotFound, "absent"));
+  for (int i = 0; i < 5; ++i) EXPECT_OK(BucketOf(1.0));
+  EXPECT_TRUE(server_.HasCounted("RunPipeline", "OK", 6));
+  EXPECT_TRUE(server_.HasCounted("RunPipeline", "INVALID_ARGUMENT", 1));
+  EXPECT_TRUE(server_.HasCounted("ListPipelines", "OK", 1));
+
+  // A refusal that no conversion would cure is the server's own, and the call is not sent again.
+  EXPECT_THAT(client_.RunPipeline("ranker", {{"price", Vec<double>({1})}}), IsInvalid("ids"));
+  EXPECT_TRUE(server_.HasCounted("ListPipelines", "OK", 2));
+  EXPECT_TRUE(server_.HasCounted("RunPipeline", "INVALID_ARGUMENT", 2));
+}
+
+TEST_F(PipelineClientTest, FollowsAReloadThatChangesAnInput) {
+  EXPECT_EQ(Must(BucketOf(0.1)), Vec<int32_t>({1}));
+  ReloadWithPrice(DType::kDouble);
+  EXPECT_EQ(Must(BucketOf(0.1)), Vec<int32_t>({0}));
+  ReloadWithPrice(DType::kInt32);
+  EXPECT_THAT(BucketOf(0.5), IsInvalid("input \"price\""));
+  // The input no longer fits what the client remembers, but it does fit the pipeline.
+  ReloadWithPrice(DType::kFloat);
+  EXPECT_EQ(Must(BucketOf(0.5)), Vec<int32_t>({1}));
+}
+
+}  // namespace
+}  // namespace tensorops
