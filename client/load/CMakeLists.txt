@@ -1,4 +1,5 @@
 add_library(tensorops_load STATIC
+  dlrm.cc
   generator.cc
   maps.cc
   report/chart.cc
@@ -7,6 +8,7 @@ add_library(tensorops_load STATIC
   report/summary.cc
   runner.cc
   scenario.cc
+  server_pipeline.cc
   workload.cc)
 target_link_libraries(tensorops_load
   PUBLIC tensorops_cli_io tensorops_client

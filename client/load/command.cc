@@ -25,6 +25,8 @@ constexpr cli::Help kHelp = {
     "tensorops load\n"
     "tensorops load lookup --concurrency 16 --duration 30s\n"
     "tensorops load bucketize --rate 1000,2000,4000 --html report.html\n"
+    "tensorops load dlrm --concurrency 1,4\n"
+    "tensorops load --pipeline ranker --rate 500\n"
     "tensorops load --find-rate --max-p99 5ms\n"
     "tensorops load scenario.json --rate 2000 --max-p99 10ms --max-errors 0.1% --json -"};
 
@@ -189,6 +191,8 @@ struct LoadCommand {
   const cli::ConnectionOptions& connection;
   const Parameter& scenario = command.OptionalArgument(
       "SCENARIO", "A JSON file, or one of: " + BuiltInScenarioNames() + " [ranking]");
+  const Parameter& pipeline =
+      command.Option("--pipeline NAME", "In its place, one of the server's, with generated inputs");
   LoadOptions load{command.Section("Load")};
   ThresholdOptions thresholds{command.Section("Thresholds, past which it exits with 1")};
   cli::Command reports = command.Section("Reports");
@@ -202,7 +206,12 @@ struct LoadCommand {
     if (plan.searches() && !plan.thresholds.max_p99) {
       return InvalidArgument("--find-rate needs the latency to hold, such as --max-p99 5ms");
     }
-    ASSIGN_OR_RETURN(plan.scenario, FindScenario(scenario.given ? scenario.text : "ranking"));
+    if (scenario.given && pipeline.given) {
+      return InvalidArgument("give a SCENARIO or --pipeline, not both");
+    }
+    ASSIGN_OR_RETURN(plan.scenario, pipeline.given
+                                        ? PipelineScenario(pipeline.text)
+                                        : FindScenario(scenario.given ? scenario.text : "ranking"));
     return plan;
   }
 

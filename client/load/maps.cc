@@ -20,9 +20,10 @@ absl::Status ShowProgress(std::string_view action, const MapPlan& plan, int64_t 
   return controls.stop ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
 
-Tensor SyntheticKeys(std::span<const uint64_t> rows) {
+Tensor SyntheticKeys(uint64_t first_row, std::span<const uint64_t> rows) {
   TensorBuilder keys(DType::kInt64, {std::ssize(rows)}, rows.size());
-  std::transform(rows.begin(), rows.end(), keys.values<int64_t>().begin(), SyntheticKey);
+  std::transform(rows.begin(), rows.end(), keys.values<int64_t>().begin(),
+                 [&](uint64_t row) { return SyntheticKey(first_row + row); });
   return std::move(keys).Finish();
 }
 
@@ -44,6 +45,8 @@ Tensor SampledKeys(const std::shared_ptr<const KeySample>& sample, std::span<con
   return sample->spec.dtype == DType::kString ? std::move(keys).Finish(sample)
                                               : std::move(keys).Finish();
 }
+
+}  // namespace
 
 absl::StatusOr<TargetMap> SampleExisting(const Client& server, const MapPlan& plan,
                                          const Controls& controls) {
@@ -71,29 +74,31 @@ absl::StatusOr<TargetMap> SampleExisting(const Client& server, const MapPlan& pl
       .keys_of = [sample](std::span<const uint64_t> rows) { return SampledKeys(sample, rows); }};
 }
 
-}  // namespace
-
 absl::StatusOr<TargetMap> Maps::Provide(const MapPlan& plan, const Controls& controls) {
   if (plan.existing) return SampleExisting(servers_.front(), plan, controls);
   std::random_device entropy;
   const std::string name = fmt::format("tensorops-load-{:08x}{:08x}", entropy(), entropy());
-  for (const Client& server : servers_) RETURN_IF_ERROR(Import(server, name, plan, controls));
+  // No two maps share a key, so that a read of the wrong one cannot pass.
+  const int64_t first_row = std::exchange(rows_made_, rows_made_ + plan.rows);
+  for (const Client& server : servers_) {
+    RETURN_IF_ERROR(Import(server, name, plan, first_row, controls));
+  }
   return TargetMap{.name = name,
                    .rows = static_cast<uint64_t>(plan.rows),
                    .row_bytes = sizeof(int64_t) + sizeof(float) * static_cast<size_t>(plan.width),
                    .synthetic_width = plan.width,
-                   .keys_of = SyntheticKeys};
+                   .keys_of = std::bind_front(SyntheticKeys, static_cast<uint64_t>(first_row))};
 }
 
 absl::Status Maps::Import(const Client& server, const std::string& name, const MapPlan& plan,
-                          const Controls& controls) {
+                          int64_t first_row, const Controls& controls) {
   const MapSpec spec{.key = {DType::kInt64}, .value = {DType::kFloat, {plan.width}}};
   ASSIGN_OR_RETURN(ImportStream stream, server.ImportMap({.map_name = name, .spec = spec}));
   const int64_t batch_rows = kFloatsPerBatch / plan.width;
   for (int64_t first = 0; first < plan.rows; first += batch_rows) {
     RETURN_IF_ERROR(ShowProgress("Loading", plan, first, controls));
-    RETURN_IF_ERROR(
-        stream.Write(SyntheticRows(first, std::min(batch_rows, plan.rows - first), plan.width)));
+    RETURN_IF_ERROR(stream.Write(
+        SyntheticRows(first_row + first, std::min(batch_rows, plan.rows - first), plan.width)));
   }
   const absl::StatusOr<MapInfo> info = stream.Commit();
   // A commit whose reply was lost may still have taken effect.

@@ -27,6 +27,10 @@ struct TargetMap {
   std::function<Tensor(std::span<const uint64_t>)> keys_of = {};
 };
 
+// Reads keys from the start of an export of the map.
+absl::StatusOr<TargetMap> SampleExisting(const Client& server, const MapPlan& plan,
+                                         const Controls& controls);
+
 // Provides a scenario's maps, and remembers which of them it made.
 class Maps {
  public:
@@ -49,10 +53,11 @@ class Maps {
   };
 
   absl::Status Import(const Client& server, const std::string& name, const MapPlan& plan,
-                      const Controls& controls);
+                      int64_t first_row, const Controls& controls);
 
   const std::vector<Client> servers_;
   std::vector<Made> made_;
+  int64_t rows_made_ = 0;
 };
 
 }  // namespace tensorops::load

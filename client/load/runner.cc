@@ -113,7 +113,8 @@ absl::Status Measure(Maps& maps, std::span<const Client> connections, const Cont
   for (const MapPlan& plan : report.plan.scenario.maps) {
     ASSIGN_OR_RETURN(targets.emplace_back(), maps.Provide(plan, controls));
   }
-  ASSIGN_OR_RETURN(const Workload workload, Workload::Create(report.plan.scenario, targets));
+  ASSIGN_OR_RETURN(const Workload workload,
+                   Workload::Create(report.plan.scenario, targets, connections.front(), controls));
   Runner(workload, connections, controls, report).Run();
   return report.steps.empty() ? absl::CancelledError("interrupted") : absl::OkStatus();
 }

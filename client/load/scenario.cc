@@ -1,59 +1,69 @@
 #include "client/load/scenario.h"
 
-#include <absl/strings/numbers.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
-#include <set>
+#include <filesystem>
 #include <string_view>
-#include <type_traits>
 
 #include "client/cli/io/json.h"
+#include "client/cli/io/type_names.h"
+#include "client/load/members.h"
 #include "core/base/status.h"
 
 namespace tensorops::load {
 namespace {
 
-using cli::Literal;
 using Kind = Literal::Kind;
 
 constexpr int64_t kMaxRows = 1'000'000'000;
 constexpr int64_t kMaxWidth = 1 << 16;
-// In one tensor of a request or a reply.
-constexpr int64_t kMaxElements = 1 << 24;
+constexpr int64_t kMaxBagSize = 1 << 16;
+constexpr int64_t kMaxBoundaries = 1'000'000;
+constexpr double kMaxZipf = 4;
 constexpr size_t kMaxCalls = 100;
+
+std::string DlrmJson() {
+  std::vector<std::string> names(26);
+  for (size_t i = 0; i < names.size(); ++i) names[i] = fmt::format("\"table{}\"", i);
+  return fmt::format(R"({{"maps": {{{}: {{}}}}, "calls": [
+      {{"op": "dlrm", "maps": [{}], "size": 256, "boundaries": 100, "zipf": 0.99}}]}})",
+                     fmt::join(names, ": {}, "), fmt::join(names, ", "));
+}
 
 struct BuiltIn {
   std::string_view name;
-  std::string_view json;
+  std::string json;
 };
-constexpr BuiltIn kBuiltIns[] = {
-    {"ranking", R"({"maps": {"items": {"rows": 100000, "width": 64}}, "calls": [
+std::vector<BuiltIn> BuiltIns() {
+  return {{"ranking", R"({"maps": {"items": {"rows": 100000, "width": 64}}, "calls": [
         {"op": "lookup", "weight": 50, "map": "items", "size": 128, "zipf": 0.99},
         {"op": "bucketize", "weight": 40, "size": 512, "boundaries": 100},
         {"op": "shuffle", "weight": 8, "size": 128},
         {"op": "insert", "weight": 2, "map": "items", "size": 16}]})"},
-    {"bucketize", R"({"calls": [{"op": "bucketize", "size": 64, "boundaries": 10}]})"},
-    {"shuffle", R"({"calls": [{"op": "shuffle", "size": 1024}]})"},
-    {"dedup", R"({"calls": [{"op": "merge_dedup", "size": 1024},
+          {"bucketize", R"({"calls": [{"op": "bucketize", "size": 64, "boundaries": 10}]})"},
+          {"shuffle", R"({"calls": [{"op": "shuffle", "size": 1024}]})"},
+          {"dedup", R"({"calls": [{"op": "merge_dedup", "size": 1024},
                             {"op": "split_dedup", "size": 1024}]})"},
-    {"lookup", R"({"maps": {"items": {"rows": 1000000, "width": 64}},
-                   "calls": [{"op": "lookup", "map": "items", "size": 1024}]})"}};
+          {"lookup", R"({"maps": {"items": {"rows": 1000000, "width": 64}},
+                   "calls": [{"op": "lookup", "map": "items", "size": 1024}]})"},
+          {"pooled", R"({"maps": {"items": {"rows": 100000, "width": 64}}, "calls": [
+        {"op": "lookup", "map": "items", "size": 256, "combiner": "sum", "zipf": 0.99}]})"},
+          {"dlrm", DlrmJson()}};
+}
 
 struct NamedOp {
   std::string_view name;
   Op op;
 };
-constexpr NamedOp kOps[] = {{"bucketize", Op::kBucketize},    {"shuffle", Op::kShuffle},
-                            {"merge_dedup", Op::kMergeDedup}, {"split_dedup", Op::kSplitDedup},
-                            {"lookup", Op::kLookup},          {"insert", Op::kInsert}};
-
-template <typename Items>
-auto FindNamed(const Items& items, std::string_view name) {
-  return std::find_if(std::begin(items), std::end(items),
-                      [&](const auto& item) { return item.name == name; });
-}
+constexpr NamedOp kOps[] = {{"bucketize", Op::kBucketize},
+                            {"shuffle", Op::kShuffle},
+                            {"merge_dedup", Op::kMergeDedup},
+                            {"split_dedup", Op::kSplitDedup},
+                            {"lookup", Op::kLookup},
+                            {"insert", Op::kInsert},
+                            {"dlrm", Op::kDlrm},
+                            {"pipeline", Op::kPipeline}};
 
 template <typename Items>
 std::string NamesOf(const Items& items) {
@@ -61,89 +71,6 @@ std::string NamesOf(const Items& items) {
   for (const auto& item : items) names += (names.empty() ? "" : ", ") + std::string(item.name);
   return names;
 }
-
-absl::Status Mismatch(std::string_view place, const Literal& value, std::string_view needed) {
-  std::string found = value.kind == Kind::kWord ? value.text : Quoted(value.text);
-  if (value.kind == Kind::kNull) found = "null";
-  if (value.kind == Kind::kList) found = "a list";
-  if (value.kind == Kind::kObject) found = "an object";
-  return InvalidArgument("{} is {}, but needs {}", place, found, needed);
-}
-
-// The members of one object. A target is left alone if its key is absent.
-class Members {
- public:
-  static absl::StatusOr<Members> Of(std::string_view what, const Literal& object) {
-    if (object.kind != Kind::kObject) return Mismatch(what, object, "an object");
-    std::set<std::string_view> seen;
-    for (const Literal& member : object.items) {
-      if (!seen.insert(member.name).second) {
-        return InvalidArgument("{} has {} twice", what, Quoted(member.name));
-      }
-    }
-    return Members(object);
-  }
-
-  // Null if it is absent.
-  const Literal* Find(std::string_view key) {
-    known_.push_back(key);
-    const auto member = FindNamed(object_.items, key);
-    return member == object_.items.end() ? nullptr : &*member;
-  }
-
-  template <typename T>
-  absl::Status Read(std::string_view key, T& target, T least, T most) {
-    const Literal* const value = Find(key);
-    if (value == nullptr) return absl::OkStatus();
-    constexpr bool kWhole = std::is_integral_v<T>;
-    double number = 0;
-    if (value->kind != Kind::kWord || !absl::SimpleAtod(value->text, &number) ||
-        !(number >= static_cast<double>(least) && number <= static_cast<double>(most)) ||
-        (kWhole && number != std::floor(number))) {
-      return Mismatch(key, *value,
-                      fmt::format("a {}number from {} to {}", kWhole ? "whole " : "", least, most));
-    }
-    target = static_cast<T>(number);
-    return absl::OkStatus();
-  }
-
-  absl::Status Read(std::string_view key, std::string& target) {
-    const Literal* const value = Find(key);
-    if (value == nullptr) return absl::OkStatus();
-    if (value->kind != Kind::kString || value->text.empty()) {
-      return Mismatch(key, *value, "a name in quotes");
-    }
-    target = value->text;
-    return absl::OkStatus();
-  }
-
-  absl::Status Read(std::string_view key, bool& target) {
-    const Literal* const value = Find(key);
-    if (value == nullptr) return absl::OkStatus();
-    if (value->kind != Kind::kWord || (value->text != "true" && value->text != "false")) {
-      return Mismatch(key, *value, "true or false");
-    }
-    target = value->text == "true";
-    return absl::OkStatus();
-  }
-
-  // A misspelt key would otherwise run a different test from the one that was meant.
-  absl::Status RefuseOthers() const {
-    for (const Literal& member : object_.items) {
-      if (std::find(known_.begin(), known_.end(), member.name) == known_.end()) {
-        return InvalidArgument("{} is not a key here; the keys are {}", Quoted(member.name),
-                               fmt::join(known_, ", "));
-      }
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  explicit Members(const Literal& object) : object_(object) {}
-
-  const Literal& object_;
-  std::vector<std::string_view> known_;
-};
 
 absl::Status ReadMap(const Literal& object, MapPlan& map) {
   ASSIGN_OR_RETURN(Members members, Members::Of("it", object));
@@ -154,22 +81,128 @@ absl::Status ReadMap(const Literal& object, MapPlan& map) {
   return members.RefuseOthers();
 }
 
-absl::Status ReadMapUse(Members& members, const std::vector<MapPlan>& maps, CallPlan& call) {
-  RETURN_IF_ERROR(members.Read("zipf", call.zipf, 0.0, 4.0));
-  std::string name;
-  RETURN_IF_ERROR(members.Read("map", name));
+absl::Status UseMap(const std::string& name, const std::vector<MapPlan>& maps, CallPlan& call) {
   const auto map = FindNamed(maps, name);
-  if (name.empty()) return InvalidArgument("it needs a \"map\", which names one under \"maps\"");
   if (map == maps.end()) return InvalidArgument("there is no {} under \"maps\"", Quoted(name));
   if (map->existing && call.op == Op::kInsert) {
     return InvalidArgument("{} is an existing map, and those are only read", Quoted(name));
+  }
+  if (map->existing && call.op == Op::kDlrm) {
+    return InvalidArgument("{} is an existing map, which needs the op \"pipeline\"", Quoted(name));
   }
   if (!map->existing && call.size * map->width > kMaxElements) {
     return InvalidArgument("{} rows of {} floats are over the limit of {} floats a call", call.size,
                            map->width, kMaxElements);
   }
-  call.map = static_cast<size_t>(map - maps.begin());
+  call.maps.push_back(static_cast<size_t>(map - maps.begin()));
   return absl::OkStatus();
+}
+
+absl::Status ReadMapUse(Members& members, const std::vector<MapPlan>& maps, CallPlan& call) {
+  RETURN_IF_ERROR(members.Read("zipf", call.zipf, 0.0, kMaxZipf));
+  std::string name;
+  RETURN_IF_ERROR(members.Read("map", name));
+  if (name.empty()) return InvalidArgument("it needs a \"map\", which names one under \"maps\"");
+  return UseMap(name, maps, call);
+}
+
+absl::Status ReadPooling(Members& members, CallPlan& call) {
+  std::string combiner = call.op == Op::kDlrm ? "sum" : "";
+  RETURN_IF_ERROR(members.Read("combiner", combiner));
+  if (combiner.empty()) {
+    if (members.Find("bag_size") == nullptr) return absl::OkStatus();
+    return InvalidArgument("\"bag_size\" needs a \"combiner\": sum or mean");
+  }
+  ASSIGN_OR_RETURN(call.combiner, cli::ParseCombiner("combiner", combiner));
+  RETURN_IF_ERROR(members.Read<int64_t>("bag_size", call.bag_size, 1, kMaxBagSize));
+  if (call.size * call.bag_size <= kMaxElements) return absl::OkStatus();
+  return InvalidArgument("{} bags of {} keys are over the limit of {} keys a call", call.size,
+                         call.bag_size, kMaxElements);
+}
+
+absl::Status ReadDlrm(Members& members, const std::vector<MapPlan>& maps, CallPlan& call) {
+  RETURN_IF_ERROR(ReadPooling(members, call));
+  RETURN_IF_ERROR(members.Read("zipf", call.zipf, 0.0, kMaxZipf));
+  RETURN_IF_ERROR(members.Read<int64_t>("columns", call.columns, 1, kMaxWidth));
+  RETURN_IF_ERROR(
+      members.Read<int64_t>("boundaries", call.boundaries, 1, kMaxBoundaries / call.columns));
+  const Literal* const names = members.Find("maps");
+  if (names == nullptr || names->kind != Kind::kList || names->items.empty()) {
+    return InvalidArgument("it needs \"maps\": a list of names from the scenario's \"maps\"");
+  }
+  int64_t elements = call.size * call.columns;
+  for (const Literal& name : names->items) {
+    if (name.kind != Kind::kString) return Mismatch("one of maps", name, "a name in quotes");
+    RETURN_IF_ERROR(UseMap(name.text, maps, call));
+    elements += call.size * (call.bag_size + maps[call.maps.back()].width);
+  }
+  if (elements <= kMaxElements) return absl::OkStatus();
+  return InvalidArgument("its {} keys and floats are over the limit of {} a call", elements,
+                         kMaxElements);
+}
+
+// The keys that a call and each of its inputs may set.
+template <typename Plan>
+absl::Status ReadDraws(Members& members, Plan& plan) {
+  RETURN_IF_ERROR(members.Read<int64_t>("bag_size", plan.bag_size, 1, kMaxBagSize));
+  return members.Read("zipf", plan.zipf, 0.0, kMaxZipf);
+}
+
+absl::Status ReadInput(const Literal& object, const Scenario& scenario, InputPlan& input) {
+  ASSIGN_OR_RETURN(Members members, Members::Of("it", object));
+  if (const Literal* const value = members.Find("value")) {
+    input.value = *value;
+    return members.RefuseOthers();
+  }
+  RETURN_IF_ERROR(members.Read("file", input.file));
+  if (!input.file.empty()) {
+    input.file = std::filesystem::path(scenario.name).parent_path() / input.file;
+    return members.RefuseOthers();
+  }
+  RETURN_IF_ERROR(members.Read<int64_t>("size", input.size, 1, kMaxElements));
+  RETURN_IF_ERROR(ReadDraws(members, input));
+  if (const Literal* const range = members.Find("range")) {
+    input.range = *range;
+  } else {
+    RETURN_IF_ERROR(members.Read("map", input.map));
+    RETURN_IF_ERROR(members.Read<int64_t>("rows", input.rows, 1, kMaxRows));
+  }
+  return members.RefuseOthers();
+}
+
+absl::Status ReadPipelineUse(Members& members, const Scenario& scenario, CallPlan& call) {
+  RETURN_IF_ERROR(members.Read("pipeline", call.pipeline));
+  if (call.pipeline.empty()) {
+    return InvalidArgument("it needs a \"pipeline\", which names one on the server");
+  }
+  RETURN_IF_ERROR(ReadDraws(members, call));
+  const Literal* const inputs = members.Find("inputs");
+  if (inputs == nullptr) return absl::OkStatus();
+  RETURN_IF_ERROR(Members::Of("inputs", *inputs).status());
+  for (const Literal& input : inputs->items) {
+    RETURN_IF_ERROR(
+        WithContext(fmt::format("inputs[{}]", Quoted(input.name)),
+                    ReadInput(input, scenario, call.inputs[input.name] = call.DefaultInput())));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadOpKeys(Members& members, const Scenario& scenario, CallPlan& call) {
+  switch (call.op) {
+    case Op::kBucketize:
+      return members.Read<int64_t>("boundaries", call.boundaries, 1, kMaxBoundaries);
+    case Op::kLookup:
+      RETURN_IF_ERROR(ReadMapUse(members, scenario.maps, call));
+      return ReadPooling(members, call);
+    case Op::kInsert:
+      return ReadMapUse(members, scenario.maps, call);
+    case Op::kDlrm:
+      return ReadDlrm(members, scenario.maps, call);
+    case Op::kPipeline:
+      return ReadPipelineUse(members, scenario, call);
+    default:
+      return absl::OkStatus();
+  }
 }
 
 absl::Status AddCall(const Literal& object, Scenario& scenario) {
@@ -185,10 +218,7 @@ absl::Status AddCall(const Literal& object, Scenario& scenario) {
   RETURN_IF_ERROR(members.Read("name", call.name));
   RETURN_IF_ERROR(members.Read("weight", call.weight, 1e-6, 1e6));
   RETURN_IF_ERROR(members.Read<int64_t>("size", call.size, 1, kMaxElements));
-  if (call.op == Op::kBucketize) {
-    RETURN_IF_ERROR(members.Read<int64_t>("boundaries", call.boundaries, 1, 1'000'000));
-  }
-  if (call.uses_map()) RETURN_IF_ERROR(ReadMapUse(members, scenario.maps, call));
+  RETURN_IF_ERROR(ReadOpKeys(members, scenario, call));
   RETURN_IF_ERROR(members.RefuseOthers());
   if (FindNamed(scenario.calls, call.name) != scenario.calls.end()) {
     return InvalidArgument("an earlier call is also named {}; give this one another \"name\"",
@@ -200,8 +230,9 @@ absl::Status AddCall(const Literal& object, Scenario& scenario) {
 
 absl::Status CheckMapsAreUsed(const Scenario& scenario) {
   for (size_t i = 0; i < scenario.maps.size(); ++i) {
-    if (std::none_of(scenario.calls.begin(), scenario.calls.end(),
-                     [&](const CallPlan& call) { return call.uses_map() && call.map == i; })) {
+    if (std::none_of(scenario.calls.begin(), scenario.calls.end(), [&](const CallPlan& call) {
+          return std::count(call.maps.begin(), call.maps.end(), i) != 0;
+        })) {
       return InvalidArgument("no call uses the map {}", Quoted(scenario.maps[i].name));
     }
   }
@@ -241,8 +272,9 @@ absl::StatusOr<Scenario> ReadScenario(cli::Input& input) {
 }
 
 absl::StatusOr<Scenario> FindScenario(const std::string& name_or_path) {
-  const BuiltIn* const built_in = FindNamed(kBuiltIns, name_or_path);
-  absl::StatusOr<cli::Input> input = built_in == std::end(kBuiltIns)
+  const std::vector<BuiltIn> built_ins = BuiltIns();
+  const auto built_in = FindNamed(built_ins, name_or_path);
+  absl::StatusOr<cli::Input> input = built_in == built_ins.end()
                                          ? cli::Input::Open(name_or_path)
                                          : cli::Input::FromBytes(name_or_path, built_in->json);
   if (!input.ok()) {
@@ -252,6 +284,11 @@ absl::StatusOr<Scenario> FindScenario(const std::string& name_or_path) {
   return ReadScenario(*input);
 }
 
-std::string BuiltInScenarioNames() { return NamesOf(kBuiltIns); }
+Scenario PipelineScenario(const std::string& pipeline) {
+  return {.name = pipeline,
+          .calls = {{.name = "pipeline", .op = Op::kPipeline, .pipeline = pipeline}}};
+}
+
+std::string BuiltInScenarioNames() { return NamesOf(BuiltIns()); }
 
 }  // namespace tensorops::load

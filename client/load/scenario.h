@@ -3,13 +3,19 @@
 #include <absl/status/statusor.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "client/cli/io/input.h"
+#include "client/cli/io/literal.h"
+#include "tensorops/pipeline.h"
 
 // What a load test sends. docs/load-testing.md describes each field.
 namespace tensorops::load {
+
+// In one tensor of a request or a reply.
+constexpr int64_t kMaxElements = 1 << 24;
 
 struct MapPlan {
   std::string name;
@@ -18,7 +24,29 @@ struct MapPlan {
   bool existing = false;
 };
 
-enum class Op { kBucketize, kShuffle, kMergeDedup, kSplitDedup, kLookup, kInsert };
+// An input of a server's pipeline. At most one of the first four is set.
+struct InputPlan {
+  // These two are read once the input's dtype is known.
+  std::optional<cli::Literal> value = {};
+  std::optional<cli::Literal> range = {};
+  std::string file = {};
+  std::string map = {};
+  int64_t rows = MapPlan().rows;
+  int64_t size = 0;
+  int64_t bag_size = 0;
+  double zipf = 0;
+};
+
+enum class Op {
+  kBucketize,
+  kShuffle,
+  kMergeDedup,
+  kSplitDedup,
+  kLookup,
+  kInsert,
+  kDlrm,
+  kPipeline
+};
 
 struct CallPlan {
   std::string name;
@@ -26,11 +54,17 @@ struct CallPlan {
   double weight = 1;
   int64_t size = 64;
   int64_t boundaries = 10;
-  // An index into Scenario::maps.
-  size_t map = 0;
+  // Indices into Scenario::maps.
+  std::vector<size_t> maps = {};
   double zipf = 0;
+  // With one, `size` counts bags.
+  std::optional<Combiner> combiner = {};
+  int64_t bag_size = 8;
+  int64_t columns = 13;
+  std::string pipeline = {};
+  ByName<InputPlan> inputs = {};
 
-  bool uses_map() const { return op == Op::kLookup || op == Op::kInsert; }
+  InputPlan DefaultInput() const { return {.size = size, .bag_size = bag_size, .zipf = zipf}; }
 };
 
 struct Scenario {
@@ -46,6 +80,9 @@ absl::StatusOr<Scenario> ReadScenario(cli::Input& input);
 
 // The built-in scenario of this name, or else the one in the file.
 absl::StatusOr<Scenario> FindScenario(const std::string& name_or_path);
+
+// Calls only this pipeline of the server's, with generated inputs.
+Scenario PipelineScenario(const std::string& pipeline);
 
 // "bucketize, shuffle, ...".
 std::string BuiltInScenarioNames();

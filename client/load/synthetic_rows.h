@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -16,14 +18,41 @@ constexpr int64_t SyntheticKey(uint64_t row) {
   return static_cast<int64_t>(product ^ (product >> 32));
 }
 
-// One row of `width` floats for each of `keys`. Each is a whole number that a float holds exactly.
+// A whole number that a float holds exactly.
+constexpr float SyntheticElement(int64_t key, int32_t column) {
+  return static_cast<float>(static_cast<int32_t>(key >> 41) + column);
+}
+
+// One row of `width` floats for each of `keys`.
 inline Tensor SyntheticValues(std::span<const int64_t> keys, int64_t width) {
   TensorBuilder values(DType::kFloat, {std::ssize(keys), width},
                        keys.size() * static_cast<size_t>(width));
   float* next = values.values<float>().data();
   for (const int64_t key : keys) {
-    const auto first = static_cast<int32_t>(key >> 41);
-    for (int32_t column = 0; column < width; ++column) *next++ = static_cast<float>(first + column);
+    for (int32_t column = 0; column < width; ++column) *next++ = SyntheticElement(key, column);
+  }
+  return std::move(values).Finish();
+}
+
+// One row for each row of the matrix `bags`. Sums do round, so it adds as the server must: in
+// float, in the order of the keys.
+inline Tensor PooledSyntheticValues(const Tensor& bags, int64_t width, Combiner combiner) {
+  // A fixed count, which the compiler vectorises: a slow check would delay the replies behind it.
+  constexpr int32_t kColumnsAtOnce = 16;
+  const int64_t count = bags.shape()[0];
+  const auto bag_size = static_cast<size_t>(bags.shape()[1]);
+  const float divisor = combiner == Combiner::kMean ? static_cast<float>(bag_size) : 1;
+  TensorBuilder values(DType::kFloat, {count, width}, static_cast<size_t>(count * width));
+  float* next = values.values<float>().data();
+  for (auto keys = bags.values<int64_t>(); !keys.empty(); keys = keys.subspan(bag_size)) {
+    for (int32_t first = 0; first < width; first += kColumnsAtOnce) {
+      std::array<float, kColumnsAtOnce> sums = {};
+      for (const int64_t key : keys.first(bag_size)) {
+        for (int32_t i = 0; i < kColumnsAtOnce; ++i) sums[i] += SyntheticElement(key, first + i);
+      }
+      for (float& sum : sums) sum /= divisor;
+      next = std::copy_n(sums.begin(), std::min<int64_t>(kColumnsAtOnce, width - first), next);
+    }
   }
   return std::move(values).Finish();
 }

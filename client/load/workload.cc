@@ -4,37 +4,19 @@
 #include <memory>
 #include <utility>
 
+#include "client/cli/io/streams.h"
+#include "client/load/dlrm.h"
+#include "client/load/draws.h"
+#include "client/load/server_pipeline.h"
 #include "client/load/synthetic_rows.h"
 #include "core/base/status.h"
 #include "core/ops/bucketize.h"
 #include "core/ops/dedup.h"
 #include "core/ops/shuffle.h"
+#include "core/tensor/shape.h"
 
 namespace tensorops::load {
 namespace {
-
-using Builder = Workload::Builder;
-
-template <typename T, typename IsRight>
-void Watch(const Future<T>& reply, bool check, IsRight is_right, OnOutcome on_outcome) {
-  reply.OnDone([check, is_right = std::move(is_right),
-                on_outcome = std::move(on_outcome)](const ResultOf<T>& result) {
-    Outcome outcome{.time = Clock::now(), .status = result.status()};
-    if (check && result.ok()) outcome.answer = is_right(*result) ? Answer::kRight : Answer::kWrong;
-    on_outcome(outcome);
-  });
-}
-
-template <typename T, typename Distribution>
-std::vector<T> DrawVector(int64_t size, Distribution distribution, Random& random) {
-  std::vector<T> values(static_cast<size_t>(size));
-  for (T& value : values) value = distribution(random);
-  return values;
-}
-
-Tensor DrawFloats(int64_t size, Random& random) {
-  return Tensor::Vector<float>(DrawVector<float>(size, std::normal_distribution<float>(), random));
-}
 
 Tensor DrawIds(int64_t size, Random& random) {
   return Tensor::Vector<int64_t>(
@@ -46,8 +28,7 @@ Tensor DrawIds(int64_t size, Random& random) {
 struct BucketizeExample {
   absl::Status Draw(const CallPlan& plan, Random& random, OpContext& context) {
     input = DrawFloats(plan.size, random);
-    boundaries = DrawVector<float>(plan.boundaries, std::normal_distribution<float>(), random);
-    std::sort(boundaries.begin(), boundaries.end());
+    boundaries = DrawBoundaries(plan.boundaries, random);
     ASSIGN_OR_RETURN(answer, Bucketize(context, input, boundaries));
     return absl::OkStatus();
   }
@@ -112,7 +93,7 @@ struct SplitExample : DedupExample {
 // Requests are drawn in advance, so that building one costs less than serving it. There are
 // several, so that a reply that reaches the wrong caller is a wrong answer.
 template <typename Example>
-absl::StatusOr<Builder> BuildFromExamples(const CallPlan& plan, Random& random) {
+absl::StatusOr<CallKind> BuildFromExamples(const CallPlan& plan, Random& random) {
   constexpr int64_t kElementsInAll = 1 << 20;
   const auto examples = std::make_shared<std::vector<Example>>(
       std::clamp<int64_t>(kElementsInAll / (plan.size + plan.boundaries), 2, 64));
@@ -120,45 +101,36 @@ absl::StatusOr<Builder> BuildFromExamples(const CallPlan& plan, Random& random) 
     OpContext context;
     RETURN_IF_ERROR(example.Draw(plan, random, context));
   }
-  return Builder([examples](Random& random, bool check) -> Send {
+  const auto build = [examples](Random& random, bool check) -> Send {
     const Example* const example = &(*examples)[random() % examples->size()];
     return [example, check](const AsyncClient& client, OnOutcome on_outcome) {
       const auto is_right = [example](const auto& reply) { return example->IsRight(reply); };
       Watch(example->Start(client), check, is_right, std::move(on_outcome));
     };
-  });
+  };
+  return CallKind{build, static_cast<size_t>(plan.size) * sizeof(int64_t) +
+                             static_cast<size_t>(plan.boundaries) * sizeof(float)};
 }
 
 // Keys are drawn afresh for each call: a few stock batches would stay in the server's CPU caches.
-class KeyDrawer {
- public:
-  KeyDrawer(const CallPlan& plan, TargetMap map)
-      : map_(std::move(map)), ranks_(map_.rows, plan.zipf), size_(static_cast<size_t>(plan.size)) {}
-
-  const TargetMap& map() const { return map_; }
-
-  Tensor Draw(Random& random) const {
-    // A prime above any count of rows. It keeps the popular rows from being neighbours in memory.
-    constexpr uint64_t kScatter = 2'654'435'761;
-    std::vector<uint64_t> rows(size_);
-    for (uint64_t& row : rows) row = ranks_.Draw(random) * kScatter % map_.rows;
-    return map_.keys_of(rows);
-  }
-
- private:
-  TargetMap map_;
-  Zipf ranks_;
-  size_t size_;
-};
+Tensor DrawLookupKeys(const CallPlan& plan, const KeyDrawer& drawer, Random& random) {
+  if (!plan.combiner) return drawer.Draw(plan.size, random);
+  const Tensor keys = drawer.Draw(plan.size * plan.bag_size, random);
+  return *keys.Reshape(Concatenate({plan.size, plan.bag_size}, cli::RowSpec(keys).shape));
+}
 
 Builder BuildLookups(const CallPlan& plan, const TargetMap& target) {
-  return [drawer = KeyDrawer(plan, target)](Random& random, bool check) -> Send {
-    return [&map = drawer.map(), keys = drawer.Draw(random), check](const AsyncClient& client,
-                                                                    OnOutcome on_outcome) {
-      const auto is_right = [&map, keys](const LookupResult& reply) {
-        return reply.values == SyntheticValues(keys.values<int64_t>(), *map.synthetic_width);
+  return [plan, drawer = KeyDrawer(target, plan.zipf)](Random& random, bool check) -> Send {
+    return [&map = drawer.map(), keys = DrawLookupKeys(plan, drawer, random),
+            combiner = plan.combiner, check](const AsyncClient& client, OnOutcome on_outcome) {
+      const auto is_right = [&map, keys, combiner](const LookupResult& reply) {
+        const int64_t width = *map.synthetic_width;
+        return reply.values == (combiner ? PooledSyntheticValues(keys, width, *combiner)
+                                         : SyntheticValues(keys.values<int64_t>(), width));
       };
-      Watch(client.BatchLookup(map.name, keys), check && map.synthetic_width, is_right,
+      BatchLookupOptions options;
+      if (combiner) options.pooling = Pooling{*combiner};
+      Watch(client.BatchLookup(map.name, keys, options), check && map.synthetic_width, is_right,
             std::move(on_outcome));
     };
   };
@@ -166,9 +138,9 @@ Builder BuildLookups(const CallPlan& plan, const TargetMap& target) {
 
 // Each writes the values that its keys already have, so lookups beside it can still be checked.
 Builder BuildInserts(const CallPlan& plan, const TargetMap& target) {
-  return [drawer = KeyDrawer(plan, target)](Random& random, bool) -> Send {
+  return [size = plan.size, drawer = KeyDrawer(target, plan.zipf)](Random& random, bool) -> Send {
     const TargetMap& map = drawer.map();
-    const Tensor keys = drawer.Draw(random);
+    const Tensor keys = drawer.Draw(size, random);
     const Tensor values = SyntheticValues(keys.values<int64_t>(), *map.synthetic_width);
     return [&map, keys, values](const AsyncClient& client, OnOutcome on_outcome) {
       client.BatchInsert(map.name, keys, values)
@@ -179,8 +151,13 @@ Builder BuildInserts(const CallPlan& plan, const TargetMap& target) {
   };
 }
 
-absl::StatusOr<Builder> MakeBuilder(const CallPlan& plan, const std::vector<TargetMap>& maps,
-                                    Random& random) {
+size_t MapCallBytes(const CallPlan& plan, const TargetMap& map) {
+  const size_t bag_bytes = plan.combiner ? static_cast<size_t>(plan.bag_size) * sizeof(int64_t) : 0;
+  return static_cast<size_t>(plan.size) * (map.row_bytes + bag_bytes);
+}
+
+absl::StatusOr<CallKind> MakeKind(const CallPlan& plan, const std::vector<TargetMap>& maps,
+                                  const Client& server, const Controls& controls, Random& random) {
   switch (plan.op) {
     case Op::kBucketize:
       return BuildFromExamples<BucketizeExample>(plan, random);
@@ -191,31 +168,33 @@ absl::StatusOr<Builder> MakeBuilder(const CallPlan& plan, const std::vector<Targ
     case Op::kSplitDedup:
       return BuildFromExamples<SplitExample>(plan, random);
     case Op::kLookup:
-      return BuildLookups(plan, maps[plan.map]);
-    case Op::kInsert:
-      return BuildInserts(plan, maps[plan.map]);
+    case Op::kInsert: {
+      const TargetMap& map = maps[plan.maps.front()];
+      return CallKind{plan.op == Op::kLookup ? BuildLookups(plan, map) : BuildInserts(plan, map),
+                      MapCallBytes(plan, map)};
+    }
+    case Op::kDlrm:
+      return BuildDlrmCalls(plan, maps, random);
+    case Op::kPipeline:
+      return BuildServerPipelineCalls(plan, server, controls, random);
   }
   return absl::InternalError("unknown op");
-}
-
-double CallBytes(const CallPlan& plan, const std::vector<TargetMap>& maps) {
-  const size_t bytes_each = plan.uses_map() ? maps[plan.map].row_bytes : sizeof(int64_t);
-  return static_cast<double>(static_cast<size_t>(plan.size) * bytes_each +
-                             static_cast<size_t>(plan.boundaries) * sizeof(float));
 }
 
 }  // namespace
 
 absl::StatusOr<Workload> Workload::Create(const Scenario& scenario,
-                                          const std::vector<TargetMap>& maps) {
+                                          const std::vector<TargetMap>& maps, const Client& server,
+                                          const Controls& controls) {
   Workload workload;
   Random random;
   double weight_sum = 0;
   for (const CallPlan& plan : scenario.calls) {
-    ASSIGN_OR_RETURN(workload.builders_.emplace_back(), MakeBuilder(plan, maps, random));
+    ASSIGN_OR_RETURN(CallKind kind, MakeKind(plan, maps, server, controls, random));
+    workload.builders_.push_back(std::move(kind.build));
     weight_sum += plan.weight;
     workload.weight_sums_.push_back(weight_sum);
-    workload.weighted_bytes_ += plan.weight * CallBytes(plan, maps);
+    workload.weighted_bytes_ += plan.weight * static_cast<double>(kind.bytes);
   }
   return workload;
 }

@@ -2,29 +2,15 @@
 
 #include <absl/status/statusor.h>
 
-#include <functional>
 #include <vector>
 
-#include "client/load/clock.h"
+#include "client/load/call_kind.h"
 #include "client/load/maps.h"
 #include "client/load/random.h"
 #include "client/load/scenario.h"
 #include "tensorops/client.h"
 
 namespace tensorops::load {
-
-enum class Answer { kUnchecked, kRight, kWrong };
-
-struct Outcome {
-  // Taken before the answer is checked.
-  Clock::time_point time;
-  absl::Status status = {};
-  Answer answer = Answer::kUnchecked;
-};
-
-using OnOutcome = std::function<void(const Outcome&)>;
-// Sends a request that has been built. `on_outcome` runs once, as a Future's callback does.
-using Send = std::function<void(const AsyncClient&, OnOutcome on_outcome)>;
 
 // Makes a scenario's calls, and knows their answers. Thread-safe, and must outlive its calls.
 class Workload {
@@ -38,12 +24,10 @@ class Workload {
     Send send;
   };
 
-  // Builds one request of a kind, whose reply is to be checked or not.
-  using Builder = std::function<Send(Random&, bool check)>;
-
-  // `maps` stand for the scenario's, in order.
+  // `maps` stand for the scenario's, in order. `server` is asked about its own pipelines.
   static absl::StatusOr<Workload> Create(const Scenario& scenario,
-                                         const std::vector<TargetMap>& maps);
+                                         const std::vector<TargetMap>& maps, const Client& server,
+                                         const Controls& controls);
 
   Call Draw(Random& random) const;
 

@@ -118,14 +118,35 @@ TEST(ScenarioTest, ReadsEveryKey) {
   const Scenario scenario = Must(ScenarioOf(R"({
       "calls": [{"op": "bucketize", "name": "ages", "weight": 0.5, "size": 7, "boundaries": 3},
                 {"op": "lookup", "map": "b", "zipf": 1.1},  // a comment
-                {"op": "insert", "map": "a"}],
+                {"op": "insert", "map": "a"},
+                {"op": "lookup", "name": "bags", "map": "b", "combiner": "mean", "bag_size": 5},
+                {"op": "dlrm", "maps": ["a", "a"], "columns": 3, "boundaries": 4, "bag_size": 2,
+                 "zipf": 0.5}],
       "maps": {"a": {"rows": 1e3, "width": 2}, "b": {"existing": true}}})"));
   EXPECT_THAT(scenario.maps, testing::ElementsAre(testing::FieldsAre("a", 1000, 2, false),
                                                   testing::FieldsAre("b", 100'000, 64, true)));
-  EXPECT_THAT(scenario.calls,
-              testing::ElementsAre(testing::FieldsAre("ages", Op::kBucketize, 0.5, 7, 3, 0, 0),
-                                   testing::FieldsAre("lookup", Op::kLookup, 1, 64, 10, 1, 1.1),
-                                   testing::FieldsAre("insert", Op::kInsert, 1, 64, 10, 0, 0)));
+  const auto keys_of = [&](size_t index) {
+    const CallPlan& call = scenario.calls.at(index);
+    return fmt::format("{} {} {} {} [{}] {} {} {} {}", call.name, call.weight, call.size,
+                       call.boundaries, fmt::join(call.maps, " "), call.zipf,
+                       call.combiner ? static_cast<int>(*call.combiner) : 0, call.bag_size,
+                       call.columns);
+  };
+  EXPECT_EQ(keys_of(0), "ages 0.5 7 3 [] 0 0 8 13");
+  EXPECT_EQ(keys_of(1), "lookup 1 64 10 [1] 1.1 0 8 13");
+  EXPECT_EQ(keys_of(2), "insert 1 64 10 [0] 0 0 8 13");
+  EXPECT_EQ(keys_of(3), "bags 1 64 10 [1] 0 2 5 13");
+  EXPECT_EQ(keys_of(4), "dlrm 1 64 4 [0 0] 0.5 1 2 3");
+}
+
+TEST(ScenarioTest, TheBuiltInDlrmHasTheDocumentedShape) {
+  const Scenario scenario = Must(FindScenario("dlrm"));
+  EXPECT_THAT(scenario.maps, AllOf(testing::SizeIs(26), testing::Each(testing::FieldsAre(
+                                                            testing::_, 100'000, 64, false))));
+  const CallPlan& call = scenario.calls.at(0);
+  EXPECT_EQ(std::tuple(call.size, call.columns, call.maps.size(), call.bag_size, call.combiner),
+            std::tuple(256, 13, 26U, 8, Combiner::kSum));
+  EXPECT_OK(FindScenario("pooled"));
 }
 
 TEST(ScenarioTest, NamesTheMistake) {
@@ -149,7 +170,19 @@ TEST(ScenarioTest, NamesTheMistake) {
       {R"({"maps": {"m": {"existing": 1}}})", "existing is 1, but needs true or false"},
       {R"({"maps": {"m": {}}, "calls": [{"op": "lookup", "map": "m", "size": 1e6}]})", "the limit"},
       {R"({"maps": {"m": {"existing": true}}, "calls": [{"op": "insert", "map": "m"}]})",
-       "only read"}};
+       "only read"},
+      {R"({"maps": {"m": {}}, "calls": [{"op": "lookup", "map": "m", "combiner": "max"}]})",
+       "sum or mean"},
+      {R"({"maps": {"m": {}}, "calls": [{"op": "lookup", "map": "m", "bag_size": 2}]})",
+       "needs a \"combiner\""},
+      {R"({"maps": {"m": {}}, "calls": [{"op": "dlrm", "maps": ["m"], "size": 1e4, "bag_size": 1e4}]})",
+       "the limit"},
+      {R"({"calls": [{"op": "dlrm", "maps": []}]})", "needs \"maps\""},
+      {R"({"maps": {"m": {"existing": true}}, "calls": [{"op": "dlrm", "maps": ["m"]}]})",
+       "existing map"},
+      {R"({"calls": [{"op": "pipeline"}]})", "needs a \"pipeline\""},
+      {R"({"calls": [{"op": "pipeline", "pipeline": "p", "inputs": {"x": {"value": 1, "map": "m"}}}]})",
+       R"(inputs["x"]: "map" is not a key here)"}};
   for (const auto& [json, message] : mistakes) EXPECT_THAT(ScenarioOf(json), IsInvalid(message));
   EXPECT_THAT(FindScenario("no/such.json"), IsInvalid("the built-in scenarios are ranking, "));
 }

@@ -48,6 +48,14 @@ class RunTest : public testing::Test {
     };
   }
 
+  // However slow the machine, the run then goes on until each op is sure to have been sampled.
+  void RunUntilServed(const std::string& method, double calls) {
+    plan_.timing.duration = 100s;
+    controls_.show_progress = [this, method, calls](const std::string&) {
+      controls_.stop = Served(server_, method) > calls;
+    };
+  }
+
   void Pause(Duration duration) const {
     server_.Signal(SIGSTOP);
     std::this_thread::sleep_for(duration);
@@ -68,11 +76,7 @@ TEST_F(RunTest, MixesEveryOpByWeightAndChecksItsAnswers) {
       {"op": "bucketize", "weight": 5}, {"op": "shuffle"}, {"op": "merge_dedup", "size": 3},
       {"op": "split_dedup", "size": 101}, {"op": "lookup", "map": "m", "size": 4, "zipf": 0.9},
       {"op": "insert", "map": "m", "size": 4, "zipf": 0.9}]})"));
-  // However slow the machine, it runs until each op is sure to have been sampled.
-  plan_.timing.duration = 100s;
-  controls_.show_progress = [&](const std::string&) {
-    controls_.stop = Served(server_, "Bucketize") > 2000;
-  };
+  RunUntilServed("Bucketize", 2000);
   const Step step = Run().steps.at(0);
   EXPECT_THAT(step.failures, IsEmpty());
   for (size_t kind = 0; kind < step.kinds.size(); ++kind) {
@@ -81,6 +85,87 @@ TEST_F(RunTest, MixesEveryOpByWeightAndChecksItsAnswers) {
     EXPECT_NEAR(share, kind == 0 ? 0.5 : 0.1, 0.05);
     EXPECT_EQ(step.kinds[kind].checked > 0, plan_.scenario.calls[kind].op != Op::kInsert);
   }
+}
+
+TEST_F(RunTest, ChecksPooledLookupsAndDlrmPipelines) {
+  plan_.scenario = Must(ScenarioOf(R"({
+      "maps": {"a": {"rows": 500, "width": 19}, "b": {"rows": 50, "width": 3}}, "calls": [
+      {"op": "lookup", "map": "a", "size": 5, "combiner": "sum", "bag_size": 40},
+      {"op": "lookup", "name": "mean", "map": "b", "size": 2, "combiner": "mean", "bag_size": 7},
+      {"op": "dlrm", "maps": ["a", "b"], "size": 3, "columns": 2, "bag_size": 30, "zipf": 1}]})"));
+  RunUntilServed("RunPipeline", 400);
+  const Step step = Run().steps.at(0);
+  EXPECT_THAT(step.failures, IsEmpty());
+  for (const Tally& kind : step.kinds) EXPECT_GT(kind.checked, 0);
+  EXPECT_THAT(Must(client_.ListMaps()), IsEmpty());
+}
+
+TEST_F(RunTest, AWrongPooledRowIsAWrongAnswer) {
+  plan_.scenario = Must(ScenarioOf(R"({"maps": {"m": {"rows": 1, "width": 1}}, "calls": [
+      {"op": "lookup", "map": "m", "size": 1, "combiner": "sum"},
+      {"op": "dlrm", "maps": ["m"], "size": 1}]})"));
+  plan_.timing.duration = 100s;
+  controls_.show_progress = [&, since = std::optional<double>()](const std::string& text) mutable {
+    if (text.find("replies/s") == text.npos) return;
+    if (!since) {
+      EXPECT_OK(client_.BatchInsert(Must(client_.ListMaps()).at(0).name,
+                                    Tensor::Vector({SyntheticKey(0)}),
+                                    Shaped<float>({1, 1}, {0.5})));
+      since = Served(server_, "RunPipeline");
+    }
+    controls_.stop = Served(server_, "RunPipeline") > *since + 400;
+  };
+  const Step step = Run().steps.at(0);
+  EXPECT_THAT(step.failures, ElementsAre(Key(kWrongAnswer)));
+  for (const Tally& kind : step.kinds) EXPECT_GT(kind.errors, 0);
+}
+
+TEST_F(RunTest, RunsAServersOwnPipeline) {
+  const TempDir directory;
+  // The second lookup succeeds only for the bucket of the prices that the scenario asks for.
+  WriteFile(directory / "p.txtpb", R"(
+      inputs { key: "words" value { dtype: DT_STRING shape: [-1, -1] } }
+      inputs { key: "price" value { dtype: DT_DOUBLE shape: [-1] } }
+      inputs { key: "seed" value { dtype: DT_INT64 shape: [2] } }
+      steps { name: "pool" bind { key: "keys" value: "words" }
+              batch_lookup { map_name: "words" combiner: COMBINER_SUM } }
+      steps { name: "bin" bind { key: "input" value: "price" } bucketize { boundaries: [10, 20] } }
+      steps { name: "row" bind { key: "keys" value: "bin.output" } batch_lookup { map_name: "bins" } }
+      steps { name: "mix" bind { key: "value" value: "pool.values" } bind { key: "seed" value: "seed" }
+              stateless_shuffle {} }
+      outputs { key: "mixed" value { reference: "mix.output" spec { dtype: DT_FLOAT shape: [5] } } }
+      outputs { key: "found" value { reference: "pool.found" spec { dtype: DT_BOOL shape: [5, 3] } } }
+      outputs { key: "rows" value { reference: "row.values" } })");
+  const ServerProcess server({"--pipelines", directory.path()});
+  const Client client = ClientOf(server);
+  ASSERT_OK(client.EmptyTensorMap("words", MapSpec{{DType::kString}, {DType::kFloat}}));
+  ASSERT_OK(client.BatchInsert("words", Vec<std::string_view>({"a", "b"}), Vec<float>({1, 2})));
+  ASSERT_OK(client.EmptyTensorMap("bins", MapSpec{{DType::kInt32}, {DType::kFloat}}));
+  ASSERT_OK(client.BatchInsert("bins", Vec<int32_t>({1}), Vec<float>({1})));
+  options_.addresses = {server.address()};
+  plan_.loads = {{.rate = 100}};
+  plan_.timing = {.warmup = 0s, .duration = 200ms, .arrivals = Arrivals::kFixed};
+  const auto run_with = [&](const std::string& inputs) {
+    WriteFile(directory / "scenario", R"({"calls": [{"op": "pipeline", "pipeline": "p", "size": 5,
+                                          "bag_size": 3, "inputs": {)" +
+                                          inputs + "}}]}");
+    plan_.scenario = Must(FindScenario(directory / "scenario"));
+    return TryRun();
+  };
+
+  WriteFile(directory / "prices.csv", "price\n11\n19.5\n");
+  for (const char* inputs : {R"("seed": {"value": [1, 2]}, "price": {"range": [10, 19]})",
+                             R"("seed": {"range": [0, 9]}, "price": {"file": "prices.csv"},
+                                "words": {"map": "words", "rows": 1})"}) {
+    const Report report = Must(run_with(inputs));
+    EXPECT_THAT(report.problems, IsEmpty());
+    EXPECT_EQ(report.steps.at(0).total.calls, 20);
+  }
+  EXPECT_THAT(run_with(""), IsInvalid(R"(input "seed": it is int64[2], so a scenario needs)"));
+  EXPECT_THAT(run_with(R"("sed": {})"), IsInvalid(R"(no input "sed")"));
+  EXPECT_THAT(run_with(R"("seed": {"range": [2, 1]})"), IsInvalid("the least, then the greatest"));
+  EXPECT_THAT(run_with(R"("seed": {"value": [1, 2]})"), Fails(Reason::kKeyAbsent, "pipeline"));
+  EXPECT_EQ(Must(client.ListMaps()).size(), 2);
 }
 
 TEST_F(RunTest, AFixedRateSendsEveryCallAndMeasuresThoseAfterTheWarmUp) {
@@ -272,7 +357,8 @@ TEST_F(CommandTest, RefusesBadOptionsBeforeItSendsAnything) {
       {"-c 1 -r 1", "only one of"},          {"--find-rate", "needs the latency to hold"},
       {"-c 4,0", "--concurrency has \"0\""}, {"-r nan", "--rate has \"nan\""},
       {"-d 10", "needs a time with a unit"}, {"--max-errors 0.01", "needs a percentage"},
-      {"--arrivals fixed", "needs --rate"},  {"--html missing/page.html", "missing/page.html"}};
+      {"--arrivals fixed", "needs --rate"},  {"--html missing/page.html", "missing/page.html"},
+      {"dlrm --pipeline p", "not both"},     {"--pipeline p", "there is no pipeline \"p\""}};
   for (const auto& [arguments, message] : mistakes) {
     EXPECT_EQ(Load(arguments), 1);
     EXPECT_THAT(output(), HasSubstr(message));

@@ -34,8 +34,12 @@ Row TallyRow(std::string first, std::string second, const Tally& tally, std::str
 
 std::string RequestText(const CallPlan& call) {
   const std::string size = CountText(call.size);
-  if (call.uses_map()) {
-    return size + (call.zipf == 0 ? " uniform keys" : fmt::format(" keys, Zipf {}", call.zipf));
+  if (call.op == Op::kPipeline) return call.pipeline;
+  if (!call.maps.empty()) {
+    std::string keys = call.combiner ? fmt::format("{} bags of {}", size, call.bag_size) : size;
+    keys += call.zipf == 0 ? " uniform keys" : fmt::format(" keys, Zipf {}", call.zipf);
+    if (call.op != Op::kDlrm) return keys;
+    return fmt::format("{} columns, {} x {}", call.columns, call.maps.size(), keys);
   }
   if (call.op != Op::kBucketize) return size + " values";
   return fmt::format("{} values, {} boundaries", size, CountText(call.boundaries));
