@@ -141,13 +141,6 @@ absl::Status ReadDlrm(Members& members, const std::vector<MapPlan>& maps, CallPl
                          kMaxElements);
 }
 
-// The keys that a call and each of its inputs may set.
-template <typename Plan>
-absl::Status ReadDraws(Members& members, Plan& plan) {
-  RETURN_IF_ERROR(members.Read<int64_t>("bag_size", plan.bag_size, 1, kMaxBagSize));
-  return members.Read("zipf", plan.zipf, 0.0, kMaxZipf);
-}
-
 absl::Status ReadInput(const Literal& object, const Scenario& scenario, InputPlan& input) {
   ASSIGN_OR_RETURN(Members members, Members::Of("it", object));
   if (const Literal* const value = members.Find("value")) {
@@ -160,12 +153,13 @@ absl::Status ReadInput(const Literal& object, const Scenario& scenario, InputPla
     return members.RefuseOthers();
   }
   RETURN_IF_ERROR(members.Read<int64_t>("size", input.size, 1, kMaxElements));
-  RETURN_IF_ERROR(ReadDraws(members, input));
+  RETURN_IF_ERROR(members.Read<int64_t>("bag_size", input.bag_size, 1, kMaxBagSize));
   if (const Literal* const range = members.Find("range")) {
     input.range = *range;
   } else {
     RETURN_IF_ERROR(members.Read("map", input.map));
     RETURN_IF_ERROR(members.Read<int64_t>("rows", input.rows, 1, kMaxRows));
+    RETURN_IF_ERROR(members.Read("zipf", input.zipf, 0.0, kMaxZipf));
   }
   return members.RefuseOthers();
 }
@@ -175,7 +169,8 @@ absl::Status ReadPipelineUse(Members& members, const Scenario& scenario, CallPla
   if (call.pipeline.empty()) {
     return InvalidArgument("it needs a \"pipeline\", which names one on the server");
   }
-  RETURN_IF_ERROR(ReadDraws(members, call));
+  RETURN_IF_ERROR(members.Read<int64_t>("bag_size", call.bag_size, 1, kMaxBagSize));
+  RETURN_IF_ERROR(members.Read("zipf", call.zipf, 0.0, kMaxZipf));
   const Literal* const inputs = members.Find("inputs");
   if (inputs == nullptr) return absl::OkStatus();
   RETURN_IF_ERROR(Members::Of("inputs", *inputs).status());
