@@ -12,7 +12,7 @@
 namespace tensorops::cli {
 
 // NOT_FOUND lists the pipelines that there are.
-inline absl::StatusOr<Pipeline> FindPipeline(const Client& client, std::string_view name) {
+inline absl::StatusOr<PipelineSpec> FindPipeline(const Client& client, std::string_view name) {
   ASSIGN_OR_RETURN(const std::vector<PipelineInfo> pipelines, client.ListPipelines());
   std::string names;
   for (const PipelineInfo& info : pipelines) {

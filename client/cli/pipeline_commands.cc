@@ -20,19 +20,20 @@ namespace tensorops::cli {
 namespace {
 
 // By the spelling, so that a mistyped file name is not reported as an absent pipeline.
-absl::StatusOr<std::optional<Pipeline::Format>> FormatOfFile(const std::string& source) {
+absl::StatusOr<std::optional<PipelineSpec::Format>> FormatOfFile(const std::string& source) {
   const std::string lower = absl::AsciiStrToLower(source);
-  if (lower.ends_with(".json")) return std::optional(Pipeline::Format::kJson);
-  if (lower.ends_with(".txtpb")) return std::optional(Pipeline::Format::kText);
-  if (source.find('/') == source.npos && source != "-") return std::optional<Pipeline::Format>();
+  if (lower.ends_with(".json")) return std::optional(PipelineSpec::Format::kJson);
+  if (lower.ends_with(".txtpb")) return std::optional(PipelineSpec::Format::kText);
+  if (source.find('/') == source.npos && source != "-")
+    return std::optional<PipelineSpec::Format>();
   return InvalidArgument("a pipeline's file needs to end in .json or .txtpb, but is {}",
                          Quoted(source));
 }
 
-absl::StatusOr<Pipeline> ReadPipeline(const std::string& path, Pipeline::Format format) {
+absl::StatusOr<PipelineSpec> ReadPipeline(const std::string& path, PipelineSpec::Format format) {
   ASSIGN_OR_RETURN(Input input, Input::Open(path));
   ASSIGN_OR_RETURN(const std::string_view text, input.ReadRest());
-  absl::StatusOr<Pipeline> pipeline = Pipeline::Parse(text, format);
+  absl::StatusOr<PipelineSpec> pipeline = PipelineSpec::Parse(text, format);
   if (!pipeline.ok()) return WithContext(path, pipeline.status());
   return pipeline;
 }
@@ -95,7 +96,7 @@ struct ResultOptions {
   const Parameter& select = output.command.Option(
       "--select LIST", "Only these outputs; one alone is written as a tensor");
 
-  absl::Status Check(const Pipeline& pipeline) const {
+  absl::Status Check(const PipelineSpec& pipeline) const {
     if (directory.given && output.path.given) {
       return InvalidArgument("give --output or --output-dir, not both");
     }
@@ -187,9 +188,9 @@ struct RunOnce {
   ResultOptions results{command};
 
   absl::Status Run(const Client& client) const {
-    ASSIGN_OR_RETURN(const std::optional<Pipeline::Format> format, FormatOfFile(source.text));
-    ASSIGN_OR_RETURN(const Pipeline pipeline, format ? ReadPipeline(source.text, *format)
-                                                     : FindPipeline(client, source.text));
+    ASSIGN_OR_RETURN(const std::optional<PipelineSpec::Format> format, FormatOfFile(source.text));
+    ASSIGN_OR_RETURN(const PipelineSpec pipeline, format ? ReadPipeline(source.text, *format)
+                                                         : FindPipeline(client, source.text));
     RETURN_IF_ERROR(results.Check(pipeline));
     ASSIGN_OR_RETURN(const ByName<Tensor> tensors,
                      ReadInputs(inputs.texts, pipeline.inputs(), files));
@@ -218,10 +219,10 @@ struct Show {
     if (format.given && format.text != "txtpb" && format.text != "json") {
       return InvalidArgument("--format is {}, but needs to be txtpb or json", Quoted(format.text));
     }
-    ASSIGN_OR_RETURN(const Pipeline pipeline, FindPipeline(client, name.text));
-    ASSIGN_OR_RETURN(
-        const std::string text,
-        pipeline.ToText(format.text == "json" ? Pipeline::Format::kJson : Pipeline::Format::kText));
+    ASSIGN_OR_RETURN(const PipelineSpec pipeline, FindPipeline(client, name.text));
+    ASSIGN_OR_RETURN(const std::string text,
+                     pipeline.ToText(format.text == "json" ? PipelineSpec::Format::kJson
+                                                           : PipelineSpec::Format::kText));
     return Print(text);
   }
 };

@@ -417,7 +417,7 @@ auto Calls<kAsync>::RunPipeline(std::string_view pipeline_name, const ByName<Ten
 }
 
 template <bool kAsync>
-auto Calls<kAsync>::RunPipeline(const Pipeline& pipeline, const ByName<Tensor>& inputs) const
+auto Calls<kAsync>::RunPipeline(const PipelineSpec& pipeline, const ByName<Tensor>& inputs) const
     -> Returns<PipelineResult> {
   absl::StatusOr<Request> request = client_internal::InlinePipelineRequest(pipeline, inputs);
   constexpr auto kDecode = client_internal::DecodePipelineResult;

@@ -24,7 +24,7 @@ using Specs = ByName<TensorSpec>;
 
 class PipelineDefinition {
  public:
-  static absl::StatusOr<Pipeline> Wrap(v1::Pipeline message) {
+  static absl::StatusOr<PipelineSpec> Wrap(v1::Pipeline message) {
     auto definition = std::make_shared<PipelineDefinition>();
     for (const auto& [name, spec] : message.inputs()) {
       ASSIGN_OR_RETURN(definition->inputs[name],
@@ -34,10 +34,12 @@ class PipelineDefinition {
     std::sort(definition->output_names.begin(), definition->output_names.end());
     definition->encoded.AddFields(message);
     definition->message = std::move(message);
-    return Pipeline(std::move(definition));
+    return PipelineSpec(std::move(definition));
   }
 
-  static const PipelineDefinition& Of(const Pipeline& pipeline) { return *pipeline.definition_; }
+  static const PipelineDefinition& Of(const PipelineSpec& pipeline) {
+    return *pipeline.definition_;
+  }
 
   v1::Pipeline message;
   wire::MessageWriter encoded;
@@ -180,7 +182,7 @@ absl::StatusOr<std::string> ToJson(const v1::Pipeline& message) {
 
 std::shared_ptr<DeclaredInputs> MakeDeclaredInputs() { return std::make_shared<DeclaredInputs>(); }
 
-absl::StatusOr<Request> InlinePipelineRequest(const Pipeline& pipeline,
+absl::StatusOr<Request> InlinePipelineRequest(const PipelineSpec& pipeline,
                                               const ByName<Tensor>& inputs) {
   const PipelineDefinition& definition = PipelineDefinition::Of(pipeline);
   wire::MessageWriter source;
@@ -214,7 +216,7 @@ absl::StatusOr<std::vector<PipelineInfo>> DecodePipelineList(const Reply& reply)
   RETURN_IF_ERROR(ParseReply(reply, response));
   std::vector<PipelineInfo> pipelines;
   for (v1::PipelineInfo& info : *response.mutable_pipelines()) {
-    absl::StatusOr<Pipeline> pipeline =
+    absl::StatusOr<PipelineSpec> pipeline =
         PipelineDefinition::Wrap(std::move(*info.mutable_pipeline()));
     if (!pipeline.ok()) return MalformedReply(pipeline.status());
     pipelines.push_back({info.name(), *std::move(pipeline)});
@@ -224,7 +226,7 @@ absl::StatusOr<std::vector<PipelineInfo>> DecodePipelineList(const Reply& reply)
 
 }  // namespace client_internal
 
-absl::StatusOr<Pipeline> Pipeline::Parse(std::string_view text, Format format) {
+absl::StatusOr<PipelineSpec> PipelineSpec::Parse(std::string_view text, Format format) {
   ASSIGN_OR_RETURN(
       v1::Pipeline message,
       wire::ParsePipeline(text, format == Format::kJson ? wire::PipelineFormat::kJson
@@ -232,11 +234,13 @@ absl::StatusOr<Pipeline> Pipeline::Parse(std::string_view text, Format format) {
   return client_internal::PipelineDefinition::Wrap(std::move(message));
 }
 
-const ByName<TensorSpec>& Pipeline::inputs() const { return definition_->inputs; }
+const ByName<TensorSpec>& PipelineSpec::inputs() const { return definition_->inputs; }
 
-const std::vector<std::string>& Pipeline::output_names() const { return definition_->output_names; }
+const std::vector<std::string>& PipelineSpec::output_names() const {
+  return definition_->output_names;
+}
 
-absl::StatusOr<std::string> Pipeline::ToText(Format format) const {
+absl::StatusOr<std::string> PipelineSpec::ToText(Format format) const {
   if (format == Format::kJson) return client_internal::ToJson(definition_->message);
   google::protobuf::TextFormat::Printer printer;
   printer.SetUseShortRepeatedPrimitives(true);

@@ -15,7 +15,7 @@ namespace tensorops::client_internal {
 std::shared_ptr<DeclaredInputs> MakeDeclaredInputs();
 
 // Fails if an input does not convert to the dtype that `pipeline` declares.
-absl::StatusOr<Request> InlinePipelineRequest(const Pipeline& pipeline,
+absl::StatusOr<Request> InlinePipelineRequest(const PipelineSpec& pipeline,
                                               const ByName<Tensor>& inputs);
 
 // Converts the inputs as `declared` last saw the pipeline declare them, or not at all. If that is

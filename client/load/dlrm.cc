@@ -107,8 +107,8 @@ absl::StatusOr<CallKind> BuildDlrmCalls(const CallPlan& plan, const std::vector<
                                    {plan.size, plan.bag_size})});
     bytes += static_cast<size_t>(plan.size) * map.row_bytes;
   }
-  ASSIGN_OR_RETURN(const Pipeline pipeline,
-                   Pipeline::Parse(model->PipelineText(), Pipeline::Format::kText));
+  ASSIGN_OR_RETURN(const PipelineSpec pipeline,
+                   PipelineSpec::Parse(model->PipelineText(), PipelineSpec::Format::kText));
 
   const auto build = [model, pipeline](Random& random, bool check) -> Send {
     const auto inputs = std::make_shared<const ByName<Tensor>>(model->DrawInputs(random));

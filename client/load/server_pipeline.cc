@@ -33,8 +33,8 @@ const Literal* Follow(const Literal& root, std::initializer_list<std::string_vie
 }
 
 // From each reference that a step looks up, to the map of the first such step.
-absl::StatusOr<ByName<std::string>> MapsByKeys(const Pipeline& pipeline) {
-  ASSIGN_OR_RETURN(const std::string json, pipeline.ToText(Pipeline::Format::kJson));
+absl::StatusOr<ByName<std::string>> MapsByKeys(const PipelineSpec& pipeline) {
+  ASSIGN_OR_RETURN(const std::string json, pipeline.ToText(PipelineSpec::Format::kJson));
   cli::Input input = cli::Input::FromBytes("", json);
   ASSIGN_OR_RETURN(const Literal root, cli::ParseJson(input));
   ByName<std::string> maps;
@@ -141,7 +141,7 @@ struct InputMaker {
   Random& random;
 };
 
-absl::StatusOr<ByName<Stock>> MakeStocks(const CallPlan& call, const Pipeline& pipeline,
+absl::StatusOr<ByName<Stock>> MakeStocks(const CallPlan& call, const PipelineSpec& pipeline,
                                          const Client& server, const Controls& controls,
                                          Random& random) {
   for (const auto& [name, plan] : call.inputs) {
@@ -174,8 +174,8 @@ size_t BytesOf(const ByName<Tensor>& tensors) {
   return bytes;
 }
 
-absl::StatusOr<CallKind> Build(const CallPlan& plan, const Pipeline& pipeline, const Client& server,
-                               const Controls& controls, Random& random) {
+absl::StatusOr<CallKind> Build(const CallPlan& plan, const PipelineSpec& pipeline,
+                               const Client& server, const Controls& controls, Random& random) {
   ASSIGN_OR_RETURN(ByName<Stock> stocks, MakeStocks(plan, pipeline, server, controls, random));
   const ByName<Tensor> trial = TakeEach(stocks, random);
   ASSIGN_OR_RETURN(const PipelineResult result, server.RunPipeline(plan.pipeline, trial));
@@ -196,7 +196,7 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const Pipeline& pipeline, c
 
 absl::StatusOr<CallKind> BuildServerPipelineCalls(const CallPlan& plan, const Client& server,
                                                   const Controls& controls, Random& random) {
-  ASSIGN_OR_RETURN(const Pipeline pipeline, cli::FindPipeline(server, plan.pipeline));
+  ASSIGN_OR_RETURN(const PipelineSpec pipeline, cli::FindPipeline(server, plan.pipeline));
   absl::StatusOr<CallKind> kind = Build(plan, pipeline, server, controls, random);
   if (!kind.ok()) return WithContext("pipeline " + Quoted(plan.pipeline), kind.status());
   return kind;

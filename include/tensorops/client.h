@@ -124,7 +124,8 @@ class Calls {
   Returns<PipelineResult> RunPipeline(std::string_view pipeline_name,
                                       const ByName<Tensor>& inputs) const;
   // Sends the pipeline along, for the server to check and prepare on every call.
-  Returns<PipelineResult> RunPipeline(const Pipeline& pipeline, const ByName<Tensor>& inputs) const;
+  Returns<PipelineResult> RunPipeline(const PipelineSpec& pipeline,
+                                      const ByName<Tensor>& inputs) const;
   Returns<std::vector<PipelineInfo>> ListPipelines() const;
 
   Returns<ServerInfo> GetServerInfo() const;

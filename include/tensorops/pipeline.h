@@ -25,14 +25,14 @@ class PipelineDefinition;
 }
 
 // A Pipeline message. It is immutable, cheap to copy and safe to read from any thread.
-class Pipeline {
+class PipelineSpec {
  public:
   // Protobuf's JSON mapping and its text format.
   enum class Format { kJson, kText };
 
   // INVALID_ARGUMENT unless `text` is a Pipeline whose inputs have dtypes. Its steps are checked by
   // the server that runs it.
-  static absl::StatusOr<Pipeline> Parse(std::string_view text, Format format);
+  static absl::StatusOr<PipelineSpec> Parse(std::string_view text, Format format);
 
   // A dimension of -1 takes any size.
   const ByName<TensorSpec>& inputs() const;
@@ -44,7 +44,7 @@ class Pipeline {
 
  private:
   friend class client_internal::PipelineDefinition;
-  explicit Pipeline(std::shared_ptr<const client_internal::PipelineDefinition> definition)
+  explicit PipelineSpec(std::shared_ptr<const client_internal::PipelineDefinition> definition)
       : definition_(std::move(definition)) {}
 
   std::shared_ptr<const client_internal::PipelineDefinition> definition_;
@@ -52,7 +52,7 @@ class Pipeline {
 
 struct PipelineInfo {
   std::string name;
-  Pipeline pipeline;
+  PipelineSpec pipeline;
 };
 
 struct PipelineResult {

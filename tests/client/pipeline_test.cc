@@ -53,16 +53,18 @@ TEST(ConversionTest, RefusesWhatWouldChangeAnId) {
 }
 
 TEST(PipelineTextTest, ReadsBackWhatItWrites) {
-  const Pipeline pipeline = Must(Pipeline::Parse(kRankerPipeline, Pipeline::Format::kText));
+  const PipelineSpec pipeline =
+      Must(PipelineSpec::Parse(kRankerPipeline, PipelineSpec::Format::kText));
   EXPECT_THAT(pipeline.inputs(), ElementsAre(Pair("ids", TensorSpec{DType::kInt64, {-1, 2}}),
                                              Pair("price", TensorSpec{DType::kFloat, {-1}})));
   EXPECT_THAT(pipeline.output_names(), ElementsAre("bucket", "pooled"));
-  for (const Pipeline::Format format : {Pipeline::Format::kJson, Pipeline::Format::kText}) {
-    const Pipeline copy = Must(Pipeline::Parse(Must(pipeline.ToText(format)), format));
-    EXPECT_EQ(Must(copy.ToText(Pipeline::Format::kText)),
-              Must(pipeline.ToText(Pipeline::Format::kText)));
+  for (const PipelineSpec::Format format :
+       {PipelineSpec::Format::kJson, PipelineSpec::Format::kText}) {
+    const PipelineSpec copy = Must(PipelineSpec::Parse(Must(pipeline.ToText(format)), format));
+    EXPECT_EQ(Must(copy.ToText(PipelineSpec::Format::kText)),
+              Must(pipeline.ToText(PipelineSpec::Format::kText)));
   }
-  EXPECT_THAT(Pipeline::Parse(R"({"inputs": {"x": {}}})", Pipeline::Format::kJson),
+  EXPECT_THAT(PipelineSpec::Parse(R"({"inputs": {"x": {}}})", PipelineSpec::Format::kJson),
               IsInvalid("inputs[\"x\"].dtype"));
 }
 
@@ -133,7 +135,8 @@ TEST_F(PipelineClientTest, RunsNamedAndInlinePipelinesOnConvertedInputs) {
 }
 
 TEST_F(PipelineClientTest, NamesAnInputThatDoesNotConvert) {
-  const Pipeline pipeline = Must(Pipeline::Parse(kRankerPipeline, Pipeline::Format::kText));
+  const PipelineSpec pipeline =
+      Must(PipelineSpec::Parse(kRankerPipeline, PipelineSpec::Format::kText));
   const ByName<Tensor> inputs = {{"price", Vec<float>({1})},
                                  {"ids", Shaped<uint64_t>({1, 2}, {1, UINT64_MAX})}};
   const auto names_it = IsInvalid("input \"ids\": element 1 is 18446744073709551615");
