@@ -1,5 +1,7 @@
 // The parts of the load tester that need no server and no clock.
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
