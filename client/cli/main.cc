@@ -32,7 +32,7 @@ std::string OptionAdvice(const absl::Status& failure) {
     case Reason::kSpecChange:
       return "If that is meant, give --allow-spec-change.";
     case Reason::kKeyAbsent:
-      return "In a typed map, lookup --default stands in for absent keys.";
+      return "For map lookup in a typed map, --default stands in for absent keys.";
     case Reason::kMapAbsent:
       return "To see the maps: tensorops map list";
     default:

@@ -35,6 +35,8 @@ absl::StatusOr<PipelineSpec> ReadPipeline(const std::string& path, PipelineSpec:
   ASSIGN_OR_RETURN(const std::string_view text, input.ReadRest());
   absl::StatusOr<PipelineSpec> pipeline = PipelineSpec::Parse(text, format);
   if (!pipeline.ok()) return WithContext(path, pipeline.status());
+  // Such as an empty file, whose inputs would otherwise get the blame.
+  if (pipeline->output_names().empty()) return InvalidArgument("{}: it has no outputs", path);
   return pipeline;
 }
 

@@ -175,12 +175,13 @@ TEST_F(PipelineCommandTest, PrintsOrSavesOutputs) {
 }
 
 TEST_F(PipelineCommandTest, NamesTheMistake) {
-  Run("printf 'steps {\\n  nam: 1 }' >bad.txtpb");
+  Run("printf 'steps {\\n  nam: 1 }' >bad.txtpb; : >empty.txtpb");
   const std::pair<std::string, std::string> mistakes[] = {
       {"rank", "there is no pipeline \"rank\"; the server has ranker"},
       {"./ranker", "needs to end in .json or .txtpb"},
       {"absent.json", "absent.json"},
       {"bad.txtpb", "bad.txtpb: line 2"},
+      {"empty.txtpb price=1", "empty.txtpb: it has no outputs"},
       {"ranker price=1", "also needs ids: int64[-1,2]"},
       {"ranker 1", "needs to be NAME=TENSOR"},
       {"ranker cost=1", "there is no input \"cost\""},
