@@ -1,6 +1,7 @@
 """Records what TensorFlow computes, as the JSON files in this directory. Run ./generate."""
 
 import base64
+import itertools
 import json
 import zlib
 from collections.abc import Iterator
@@ -193,6 +194,57 @@ def map_key_cases() -> Iterator[Case]:
         yield {"name": name, "stored": encode(stored), "probe": encode(probe), "found": found}
 
 
+def pooling(name: str, table: Array, bags: list[Any]) -> Case:
+    """Bags of row numbers, reduced over a ragged axis. 16-bit rows are widened first."""
+    keys = tf.ragged.constant(bags, tf.int32, ragged_rank=1)
+    rows = tf.gather(tf.cast(table, tf.float32), keys)
+    arrays = {
+        "table": table,
+        "keys": keys.values.numpy(),
+        "row_splits": keys.row_splits.numpy(),
+        "sum": tf.reduce_sum(rows, axis=1).numpy(),
+        "mean": tf.reduce_mean(rows, axis=1).numpy(),
+    }
+    return {"name": name} | {field: encode(array) for field, array in arrays.items()}
+
+
+def pooling_cases(rng: np.random.Generator) -> Iterator[Case]:
+    def column(*values: float) -> Array:
+        return np.array(values, np.float32)[:, None]
+
+    def every_order(rows: int) -> list[Any]:
+        return list(itertools.permutations(range(rows)))
+
+    tiny, largest = float(FLOAT32.tiny), float(FLOAT32.max)
+    yield pooling("cancellation", column(1e8, 1, -1e8, 0.25), every_order(4))
+    yield pooling("rounding to even", column(2**24, 1, 1, 3), every_order(4))
+    yield pooling("overflow", column(largest, largest, -largest), every_order(3))
+    yield pooling("negative zeros", column(-0.0, 0.0), [[0], [0, 0], [0, 1]])
+    yield pooling("subnormal rows", column(tiny * 0.75, -tiny / 2, tiny), [[0], [0, 0], [2, 1]])
+    yield pooling("subnormal sums", column(tiny * 1.5, -tiny, tiny * 2), every_order(3))
+    yield pooling("subnormal means", column(tiny, -tiny, 0), [[0, 2], [1, 2], [0, 0, 2]])
+    yield pooling("one division", column(5, 0), [[0] + [1] * zeros for zeros in range(50)])
+    yield pooling("empty bags", column(1, 2), [[], [0, 1], [], [], [1], []])
+
+    def bags(*lengths: int) -> list[Any]:
+        return [rng.integers(6, size=length).tolist() for length in lengths]
+
+    # Widths on both sides of a vector, and of several.
+    for shape in ((), (3,), (2, 4), (19,), (67,), (131,)):
+        table = rng.standard_normal((6, *shape)) * 10 ** rng.uniform(-3, 3, (6, *shape))
+        yield pooling(f"rows of {shape}", table.astype(np.float32), bags(1, 8, 300))
+    near_zero = rng.uniform(-3, 3, (6, 35)) * tiny
+    yield pooling("wide rows near zero", near_zero.astype(np.float32), bags(1, 2, 9))
+    for dtype, scale in (
+        (tf.float16, 1e-4),
+        (tf.float16, 1e4),
+        (tf.bfloat16, tiny),
+        (tf.bfloat16, 1),
+    ):
+        table = (rng.uniform(-3, 3, (6, 19)) * scale).astype(dtype.as_numpy_dtype)
+        yield pooling(f"{dtype.name} near {scale:.0e}", table, bags(1, 3, 40))
+
+
 def write(name: str, cases: Iterator[Case]) -> None:
     lines = ",\n".join(json.dumps(case) for case in cases)
     text = f'{{"tensorflow": "{tf.__version__}", "cases": [\n{lines}\n]}}\n'
@@ -204,6 +256,7 @@ def main() -> None:
     write("shuffle", shuffle_cases(np.random.default_rng(SEED)))
     write("long_shuffle", long_shuffle_cases())
     write("map_keys", map_key_cases())
+    write("pooling", pooling_cases(np.random.default_rng(SEED)))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,13 @@ def wait_until(condition):
 @contextmanager
 def real_server(*flags, listen="127.0.0.1:0"):
     """Runs the server binary, and gives its address."""
+    with server_process(*flags, listen=listen) as (address, _):
+        yield address
+
+
+@contextmanager
+def server_process(*flags, listen="127.0.0.1:0"):
+    """Runs the server binary, and gives its address and its process."""
     with tempfile.TemporaryDirectory() as directory:
         ready = Path(directory, "addresses")
         command = [ROOT / "build/bin/tensorops-server", "--listen", listen, "--address-file", ready]
@@ -31,7 +38,8 @@ def real_server(*flags, listen="127.0.0.1:0"):
         with subprocess.Popen([*command, "--log-level", "error", *flags]) as process:
             try:
                 wait_until(lambda: ready.exists() or process.poll() is not None)
-                yield dict(line.split() for line in ready.read_text().splitlines())["grpc"]
+                addresses = dict(line.split() for line in ready.read_text().splitlines())
+                yield addresses["grpc"], process
             finally:
                 process.kill()
 

@@ -45,3 +45,19 @@ def test_damaged_replies_raise_nothing_but_our_error():
         except tensorops.Error:
             refused += 1
     assert 0 < refused < 5000
+
+
+def test_a_map_of_tensors_agrees_with_protobuf_both_ways():
+    response = _contract.RUN_PIPELINE.response_type
+    # Names of each length put the content at each alignment.
+    outputs = {"é" * 100: FIELDS["found"], "": VALUES[:0]} | {"x" * n: VALUES for n in range(1, 5)}
+    ours = _wire.encode(response, {"outputs": outputs, "map_ids": {"m": 7}})
+    message = _contract.message_class(response).FromString(ours)
+    assert message.outputs["xx"].tensor_content == VALUES.tobytes()
+    for data in (ours, message.SerializeToString()):
+        reply = _wire.decode(response, data)
+        assert reply.plain.map_ids == {"m": 7}
+        assert reply.named_tensors("outputs").keys() == outputs.keys()
+        for name, array in reply.named_tensors("outputs").items():
+            assert_same(array, outputs[name])
+            assert array.flags.aligned and not array.flags.writeable

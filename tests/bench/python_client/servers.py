@@ -35,11 +35,11 @@ def _running(*command: str | Path) -> Iterator[subprocess.Popen[str]]:
 
 
 @contextmanager
-def tensorops_server(binary: Path) -> Iterator[Server]:
+def tensorops_server(binary: Path, *options: str | Path) -> Iterator[Server]:
     flags = "--listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0 --store memory --log-level warn"
     with tempfile.TemporaryDirectory() as directory:
         addresses = Path(directory, "addresses")
-        with _running(binary, *flags.split(), "--address-file", addresses) as process:
+        with _running(binary, *flags.split(), *options, "--address-file", addresses) as process:
             while not addresses.exists():
                 if process.poll() is not None:
                     raise RuntimeError(f"{binary} did not start")

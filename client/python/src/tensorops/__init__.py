@@ -24,12 +24,15 @@ from ._errors import (
 )
 from ._import_stream import AsyncImportStream
 from ._options import Tls
+from ._pipeline import Pipeline, PipelineMap
+from ._pipeline_values import LookupValues, Value
 from ._types import (
     DedupVectors,
     LookupResult,
     MapEntries,
     MapInfo,
     MapSpec,
+    PipelineResult,
     ServerInfo,
     ShuffleResult,
     SwapPair,
@@ -49,6 +52,7 @@ __all__ = [
     "InvalidArgumentError",
     "KeyAbsentError",
     "LookupResult",
+    "LookupValues",
     "Map",
     "MapAbsentError",
     "MapEntries",
@@ -56,6 +60,9 @@ __all__ = [
     "MapIdMismatchError",
     "MapInfo",
     "MapSpec",
+    "Pipeline",
+    "PipelineMap",
+    "PipelineResult",
     "ResourceExhaustedError",
     "ServerInfo",
     "ShuffleResult",
@@ -63,6 +70,7 @@ __all__ = [
     "TensorSpec",
     "Tls",
     "UnavailableError",
+    "Value",
 ]
 
 # Tracebacks and pickles then carry the public names, which leaves the modules free to move.

@@ -1,12 +1,12 @@
 """Every call of the client. The blocking Client is made from these."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _contract, _op_requests
+from . import _contract, _op_requests, _pipeline_calls
 from ._async_channel import AsyncChannel
 from ._async_map import AsyncMap
 from ._dtypes import Array
@@ -14,8 +14,17 @@ from ._import_stream import AsyncImportStream
 from ._map_messages import as_entries, decode_info, encode_spec, infer_spec
 from ._op_requests import RngAlgorithm
 from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, Tls
+from ._pipeline import Pipeline
 from ._transport import Transport
-from ._types import DedupVectors, MapInfo, MapSpec, ServerInfo, ShuffleResult, SwapPair
+from ._types import (
+    DedupVectors,
+    MapInfo,
+    MapSpec,
+    PipelineResult,
+    ServerInfo,
+    ShuffleResult,
+    SwapPair,
+)
 
 
 class AsyncClient:
@@ -133,6 +142,24 @@ class AsyncClient:
         )
         reply = await self._transport.call(_contract.SPLIT_DEDUP_DATA, request)
         return DedupVectors(reply.tensor("integer_tensor"), reply.tensor("float_tensor"))
+
+    async def run_pipeline(
+        self, pipeline: str | Pipeline, inputs: Mapping[str, ArrayLike]
+    ) -> PipelineResult:
+        """Runs a pipeline, or the one that the server has loaded under this name.
+
+        Inputs are converted to the dtypes that it declares. Floats are rounded, but a conversion
+        that would change an integer, or make integers of floats, raises ValueError or TypeError.
+        """
+        if isinstance(pipeline, Pipeline):
+            return await _pipeline_calls.run_inline(self._transport, pipeline, inputs)
+        if not isinstance(pipeline, str):
+            raise TypeError(f"pipeline is {pipeline!r:.80}, but needs to be a Pipeline or a name")
+        return await _pipeline_calls.run_named(self._transport, pipeline, inputs)
+
+    async def list_pipelines(self) -> dict[str, Pipeline]:
+        """The pipelines that the server has loaded, by name."""
+        return await _pipeline_calls.list_pipelines(self._transport)
 
     async def open_map(self, name: str) -> AsyncMap:
         """The map of this name, to read and write. Raises MapAbsentError if there is none."""

@@ -12,7 +12,7 @@ from ._dtypes import Array
 from ._errors import KeyAbsentError, ResourceExhaustedError
 from ._export_stream import ExportStream
 from ._import_stream import AsyncImportStream
-from ._map_messages import as_entries, as_keys, as_values, decode_info
+from ._map_messages import Combiner, as_entries, as_keys, as_values, batch_lookup, decode_info
 from ._transport import Transport
 from ._types import LookupResult, MapEntries, MapInfo, MapSpec
 from ._wire import Reply
@@ -92,20 +92,26 @@ class AsyncMap:
         return (await self._call(_contract.STACK_KEYS)).tensor("keys")
 
     async def batch_lookup(
-        self, keys: ArrayLike, *, default_value: ArrayLike | None = None
+        self,
+        keys: ArrayLike,
+        *,
+        default_value: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        row_splits: ArrayLike | None = None,
+        skip_key: ArrayLike | None = None,
     ) -> LookupResult:
         """The values of a batch of keys, of any batch shape, from a typed map.
 
-        `default_value`, a whole value or a scalar that fills one, stands in for each absent key.
-        Without it, an absent key raises KeyAbsentError.
+        Args:
+            default_value: A whole value, or a scalar that fills one, for each absent key. Without
+                it, an absent key raises KeyAbsentError.
+            combiner: Pools each bag of keys into one float32 row. The bags are the batch's last
+                axis, unless `row_splits` is given.
+            row_splits: Bag `i` is `keys[row_splits[i]:row_splits[i + 1]]`.
+            skip_key: Padding, which is left out of its bag and reported as not found.
         """
-        if default_value is not None:
-            default_value = as_values("default_value", default_value, self._spec)
-        reply = await self._call(
-            _contract.BATCH_LOOKUP,
-            keys=as_keys("keys", keys, self._spec),
-            default_value=default_value,
-        )
+        request = batch_lookup(self._spec, keys, default_value, combiner, row_splits, skip_key)
+        reply = await self._call(_contract.BATCH_LOOKUP, **request)
         return LookupResult(
             values=reply.tensor("values"), found=reply.tensor("found"), map_id=reply.plain.map_id
         )

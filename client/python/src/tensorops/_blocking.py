@@ -199,6 +199,9 @@ class Client:
     merge_dedup_data = _blocking(AsyncClient.merge_dedup_data)
     split_dedup_data = _blocking(AsyncClient.split_dedup_data)
 
+    run_pipeline = _blocking(AsyncClient.run_pipeline)
+    list_pipelines = _blocking(AsyncClient.list_pipelines)
+
     empty_tensor_map = _blocking(AsyncClient.empty_tensor_map)
     load_map = _blocking(AsyncClient.load_map)
     copy_map = _blocking(AsyncClient.copy_map)

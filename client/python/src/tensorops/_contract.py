@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 
 def _load_pool() -> Any:
-    pool = descriptor_pool.DescriptorPool()
+    pool: Any = descriptor_pool.DescriptorPool()
     compiled = resources.files(__package__).joinpath("contract.binpb").read_bytes()
     for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
         pool.AddSerializedFile(file.SerializeToString())
@@ -71,6 +71,10 @@ SWAP_MAPS = _method(_MAPS, "SwapMaps", writes=True)
 GET_MAP = _method(_MAPS, "GetMap")
 LIST_MAPS = _method(_MAPS, "ListMaps")
 DELETE_MAP = _method(_MAPS, "DeleteMap", writes=True)
+
+_PIPELINES = "tensorops.v1.PipelineService"
+RUN_PIPELINE = _method(_PIPELINES, "RunPipeline")
+LIST_PIPELINES = _method(_PIPELINES, "ListPipelines")
 
 GET_SERVER_INFO = _method("tensorops.v1.InfoService", "GetServerInfo")
 HEALTH_CHECK = _method("grpc.health.v1.Health", "Check")

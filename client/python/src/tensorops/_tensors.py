@@ -26,8 +26,57 @@ def as_tensor(field: str, value: ArrayLike, dtype: DType | None = None) -> Array
     try:
         return _convert(value, dtype)
     except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{field}: {error}") from None
+        raise _naming(field, error) from None
+
+
+def cast_tensor(field: str, value: ArrayLike, dtype: DType) -> Array:
+    """`value` as an array of `dtype`, whatever dtype it has.
+
+    Floats are rounded. Integers may be ids, so they must come through unchanged, and floats are
+    never taken for them: an id that has been through a float may have lost its low bits.
+    """
+    if type(value) is np.ndarray and value.dtype == dtype != STRING:
+        return value
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = _convert(value, dtype)
+            # Python integers that became floats are checked as an array of them would be.
+            if array.dtype == dtype and _kind_of_dtype(dtype) in "fc":
+                own = np.asarray(value)
+                own = np.array(own.tolist()) if own.dtype == object else own
+                array = own if own.dtype.kind in "iu" else array
+            return array if array.dtype == dtype else _cast(array, dtype)
+    except (TypeError, ValueError) as error:
+        raise _naming(field, error) from None
+
+
+def _naming(field: str, error: Exception) -> Exception:
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{field}: {error}")
+
+
+def _cast(array: Array, dtype: DType) -> Array:
+    if array.size == 0:
+        return np.empty(array.shape, dtype)
+    kind = _kind_of_dtype(array.dtype)
+    if kind not in _kinds_that_fit(dtype):
+        raise TypeError(f"the array is {array.dtype}, but {_describe(dtype)} is needed")
+    converted = array.astype(dtype)
+    if kind == "i" and dtype.kind in "iu":
+        _check_range([int(array.min()), int(array.max())], dtype)
+    elif kind == "i":
+        _check_exact(array, converted)
+    return converted
+
+
+def _check_exact(integers: Array, floats: Array) -> None:
+    doubles = floats.real.astype(np.float64)
+    # A float that has been rounded out of the integers' range converts back to anything at all.
+    too_large = np.isinf(doubles) | (doubles >= float(np.iinfo(integers.dtype).max + 1))
+    if (changed := too_large | (doubles.astype(integers.dtype) != integers)).any():
+        raise ValueError(
+            f"{floats.dtype} cannot hold {integers[changed][0]} exactly; if it is no id, "
+            "cast it first"
+        )
 
 
 def _convert(value: Any, dtype: DType | None) -> Array:
@@ -69,14 +118,10 @@ def _from_objects(cells: Array, dtype: DType | None) -> Array:
     if dtype is None:
         dtype = _infer_dtype(items, types, kinds)
 
-    if dtype == STRING:
-        allowed = "S"
-    else:
-        widest = "f" if dtype == BFLOAT16 else dtype.kind.replace("u", "i")
-        allowed = _KINDS[: _KINDS.index(widest) + 1]
+    allowed = _kinds_that_fit(dtype)
     if not kinds.issubset(allowed):
         misfit = next(item for item in items if _kind_of(type(item)) not in allowed)
-        needed = "a string" if dtype == STRING else dtype.name
+        needed = _describe(dtype)
         raise TypeError(f"{misfit!r:.80} is {type(misfit).__name__}, but {needed} is needed")
 
     if dtype == STRING:
@@ -87,6 +132,19 @@ def _from_objects(cells: Array, dtype: DType | None) -> Array:
     elif dtype == BFLOAT16:
         items = list(map(float, items))
     return np.array(items, dtype).reshape(cells.shape)
+
+
+def _describe(dtype: DType) -> str:
+    return "a string" if dtype == STRING else dtype.name
+
+
+def _kinds_that_fit(dtype: DType) -> str:
+    kind = _kind_of_dtype(dtype)
+    return kind if kind == "S" else _KINDS[: _KINDS.index(kind) + 1]
+
+
+def _kind_of_dtype(dtype: DType) -> str:
+    return "S" if dtype == STRING else _kind_of(dtype.type)
 
 
 def _kind_of(item_type: type) -> str:

@@ -3,8 +3,8 @@
 import itertools
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 import grpc
@@ -14,6 +14,7 @@ from ._channel import Channel, Download, Upload
 from ._contract import Method
 from ._errors import DeadlineExceededError, Error
 from ._options import ChannelSettings, Tls
+from ._types import TensorSpec
 
 T = TypeVar("T")
 
@@ -67,6 +68,8 @@ class Transport:
     timeout: float | None
     # On the clock of time.monotonic().
     deadline: float = math.inf
+    # What each named pipeline declared when a server was last asked. Copies share it.
+    pipeline_inputs: dict[str, Mapping[str, TensorSpec]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.max_attempts < 1:

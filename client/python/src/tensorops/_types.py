@@ -67,6 +67,14 @@ class LookupResult:
     map_id: int
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PipelineResult:
+    """The outputs by name, and by map name the id of each map that answered."""
+
+    outputs: dict[str, Array]
+    map_ids: dict[str, int]
+
+
 class MapEntries(NamedTuple):
     """For a typed map, a batch. For an untyped map, one key and its value."""
 

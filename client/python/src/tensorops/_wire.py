@@ -6,8 +6,9 @@ the fields of a message may come in any order. A request's arrays are copied onc
 that grpcio insists on; a reply's arrays are views of the `bytes` that grpcio delivers.
 """
 
+import math
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
@@ -15,16 +16,23 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from ._contract import message_class
-from ._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, STRING, Array
+from ._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, STRING, Array, DType
 from ._errors import Error
 
 # By field name. A Tensor is an array, any other message a mapping, and None leaves a field unset.
+# A map of Tensors is a mapping too.
 Fields: TypeAlias = Mapping[str, Any]
 _Pieces: TypeAlias = list[bytes | memoryview]
 
 _TENSOR = "tensorops.v1.Tensor"
 _Tensor = message_class(_TENSOR)
 _CONTENT: int = _Tensor.TENSOR_CONTENT_FIELD_NUMBER
+# Its tensors are small constants, so it is left to protobuf whole.
+_PIPELINE = "tensorops.v1.Pipeline"
+# The fields of a map's entry.
+_KEY, _VALUE = 1, 2
+# A model's tensors have the same few dtypes and shapes in call after call.
+_CACHED_HEADERS = 1024
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -36,6 +44,7 @@ class _TensorField(NamedTuple):
     number: int
     type_name: str
     repeated: bool
+    is_map: bool
 
 
 class _Layout(NamedTuple):
@@ -52,6 +61,7 @@ def _layout(type_name: str) -> _Layout:
             field.number,
             field.message_type.full_name,
             repeated=not field.has_presence,
+            is_map=field.message_type.GetOptions().map_entry,
         )
         for field in message.DESCRIPTOR.fields
         if field.message_type and _holds_tensors(field.message_type.full_name)
@@ -60,6 +70,8 @@ def _layout(type_name: str) -> _Layout:
 
 
 def _holds_tensors(type_name: str) -> bool:
+    if type_name == _PIPELINE:
+        return False
     return type_name == _TENSOR or bool(_layout(type_name).tensor_fields)
 
 
@@ -74,6 +86,10 @@ def _encode_message(type_name: str, fields: Fields) -> _Pieces:
     for field in layout.tensor_fields.values():
         if (value := plain.pop(field.name, None)) is None:
             continue
+        if field.is_map:
+            for key, array in value.items():
+                pieces += _encode_entry(field.number, key, array)
+            continue
         for item in value if field.repeated else [value]:
             is_tensor = field.type_name == _TENSOR
             body = _encode_tensor(item) if is_tensor else _encode_message(field.type_name, item)
@@ -81,16 +97,36 @@ def _encode_message(type_name: str, fields: Fields) -> _Pieces:
     return [layout.message_class(**plain).SerializeToString(), *pieces]
 
 
+def _encode_entry(field_number: int, key: str, array: Array) -> _Pieces:
+    header, content = _encode_tensor(array)
+    return [_entry_prefix(field_number, key, len(header) + len(content)), header, content]
+
+
+@lru_cache(_CACHED_HEADERS)
+def _entry_prefix(field_number: int, key: str, value_length: int) -> bytes:
+    text = str.encode(key)
+    start = _prefix(_KEY, len(text)) + text + _prefix(_VALUE, value_length)
+    return _prefix(field_number, len(start) + value_length) + start
+
+
 def _encode_tensor(array: Array) -> _Pieces:
-    header = _Tensor(dtype=NUMBER_OF_DTYPE[array.dtype])
-    for size in array.shape:
-        header.tensor_shape.dim.add(size=size)
+    header = _encode_header(array.dtype, array.shape)
     if array.dtype == STRING:
-        header.string_val.extend(array.ravel().tolist())
-        return [header.SerializeToString()]
+        return [header, _Tensor(string_val=array.ravel().tolist()).SerializeToString()]
     # As bytes, since the buffer protocol has no code for bfloat16.
-    content = array.ravel().view(np.uint8).data
-    return [header.SerializeToString(), _prefix(_CONTENT, len(content)), content]
+    return [header, array.ravel().view(np.uint8).data]
+
+
+@lru_cache(_CACHED_HEADERS)
+def _encode_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
+    """All of a tensor that comes before its elements."""
+    header = _Tensor(dtype=NUMBER_OF_DTYPE[dtype])
+    for size in shape:
+        header.tensor_shape.dim.add(size=size)
+    encoded: bytes = header.SerializeToString()
+    if dtype == STRING:
+        return encoded
+    return encoded + _prefix(_CONTENT, dtype.itemsize * math.prod(shape))
 
 
 def _prefix(field_number: int, length: int) -> bytes:
@@ -118,6 +154,9 @@ class Reply:
 
     def tensors(self, name: str) -> list[Array]:
         return list(self._tensors.get(name, ()))
+
+    def named_tensors(self, name: str) -> dict[str, Array]:
+        return dict(self._tensors.get(name, ()))
 
     def message(self, name: str) -> "Reply":
         nested: Reply = self._last(name)
@@ -149,34 +188,53 @@ def _decode_message(type_name: str, data: memoryview) -> Reply:
             plain += data[start:end]
         elif field.type_name == _TENSOR:
             tensors.setdefault(field.name, []).append(_decode_tensor(data[body:end]))
+        elif field.is_map:
+            tensors.setdefault(field.name, []).append(_decode_entry(data[body:end]))
         else:
             nested = _decode_message(field.type_name, data[body:end])
             tensors.setdefault(field.name, []).append(nested)
     return Reply(layout.message_class.FromString(bytes(plain)), tensors)
 
 
+def _decode_entry(data: memoryview) -> tuple[str, Array]:
+    fields = {number: data[body:end] for number, _, body, end in _scan(data)}
+    return str(fields.get(_KEY, b""), "utf-8"), _decode_tensor(fields.get(_VALUE, data[:0]))
+
+
 def _decode_tensor(data: memoryview) -> Array:
-    rest, content = data, data[:0]
     for number, start, body, end in _scan(data):
-        if number == _CONTENT:
-            rest, content = memoryview(b"".join([data[:start], data[end:]])), data[body:end]
+        if number == _CONTENT and end == len(data):
+            return _view(data[body:], *_decode_header(bytes(data[:start])))
         # A typed list is for protobuf to parse, being far too slow to walk here.
         if number >= _CONTENT:
             break
-    header = _Tensor.FromString(bytes(rest))
-    shape = [dim.size for dim in header.tensor_shape.dim]
-    if (dtype := DTYPE_OF_NUMBER.get(header.dtype)) is None or min(shape, default=0) < 0:
-        raise ValueError(f"a tensor has dtype {header.dtype} and shape {shape}")
-
-    if dtype == STRING:
-        array = np.fromiter(header.string_val, STRING, len(header.string_val))
-    else:
-        array = np.frombuffer(content or header.tensor_content, dtype)
-        # Content lies wherever the fields before it end. NumPy copes with that slowly, and
-        # libraries that borrow its memory may not cope at all.
-        if not array.flags.aligned:
-            array = array.copy()
+    tensor = _Tensor.FromString(bytes(data))
+    dtype, shape = _dtype_and_shape(tensor)
+    if dtype != STRING:
+        return _view(tensor.tensor_content, dtype, shape)
+    array = np.fromiter(tensor.string_val, STRING, len(tensor.string_val))
     array.flags.writeable = False
+    return array.reshape(shape)
+
+
+@lru_cache(_CACHED_HEADERS)
+def _decode_header(header: bytes) -> tuple[DType, tuple[int, ...]]:
+    return _dtype_and_shape(_Tensor.FromString(header))
+
+
+def _dtype_and_shape(tensor: Any) -> tuple[DType, tuple[int, ...]]:
+    shape = tuple(dim.size for dim in tensor.tensor_shape.dim)
+    if (dtype := DTYPE_OF_NUMBER.get(tensor.dtype)) is None or min(shape, default=0) < 0:
+        raise ValueError(f"a tensor has dtype {tensor.dtype} and shape {list(shape)}")
+    return dtype, shape
+
+
+def _view(content: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
+    array = np.frombuffer(content, dtype)
+    # Content lies wherever the fields before it end. NumPy copes with that slowly, and
+    # libraries that borrow its memory may not cope at all.
+    if not array.flags.aligned:
+        array = np.frombuffer(bytes(content), dtype)
     return array.reshape(shape)
 
 
