@@ -38,7 +38,6 @@ def every_op(ops, items, cuts, dense, ids, splits, seed, floats):
         "constant_input": ops.bucketize([5, 500], cuts["age"]),
         "columns": ops.bucketize_columns(dense, [[0, 50], [1]]),
         "bound_columns": ops.bucketize_columns(dense, [cuts["price"], cuts["age"]]),
-        "mixed_columns": ops.bucketize_columns(dense, [cuts["price"], [1]]),
         "price_rows": items.batch_lookup(prices).values,
         "one_of_them": items.batch_lookup(prices).values[..., 1],
         "filled": items.batch_lookup(ids, default_value=items[0]).values,
@@ -50,7 +49,7 @@ def every_op(ops, items, cuts, dense, ids, splits, seed, floats):
         "merged": merged[2],
         "sharded": sharded[-1],
         "split": ops.split_dedup_data(merged, MASK)[0],
-        "mixed_split": ops.split_dedup_data([merged[0], [8, 9], merged[2]], MASK)[1],
+        "constant_split": ops.split_dedup_data([[1, 2], [8, 9], [3, 4]], MASK)[1],
     }
 
 
@@ -238,6 +237,7 @@ def test_the_servers_errors_name_the_step_or_the_input(client):
         (lambda p, x: x[..., 0][..., 0], ValueError, "a column already"),
         (lambda p, x: p.bucketize([x, x], [0]), TypeError, "pass it whole"),
         (lambda p, x: p.bucketize_columns(x, x), TypeError, "pass it whole"),
+        (lambda p, x: p.bucketize_columns(x, [x, [0]]), TypeError, "mixes values and constants"),
         (lambda p, x: p.merge_dedup_data(x, x, x), TypeError, "tuple_mask: .*pass it whole"),
         (lambda p, x: Pipeline().bucketize(x, [0]), ValueError, "another pipeline"),
         (lambda p, x: p.input("x", np.int32), ValueError, "'x' already"),

@@ -93,7 +93,7 @@ class Pipeline:
     ) -> Value:
         """As Client.bucketize_columns."""
         bind = Bindings(self)
-        columns = [bind(f"column_boundaries.{i}", column) for i, column in enumerate(boundaries)]
+        columns = bind.each("column_boundaries", boundaries)
         if not columns:
             raise ValueError("boundaries is empty, but needs a list for each column")
         request = _op_requests.bucketize_columns(bind("input", input), columns)
@@ -163,9 +163,8 @@ class Pipeline:
     ) -> tuple[Value, Value]:
         """As Client.split_dedup_data. The mask is a constant, as it is in TensorFlow."""
         bind = Bindings(self)
-        elements = [bind(f"input.{i}", element) for i, element in enumerate(input)]
         request = _op_requests.split_dedup_data(
-            elements, tuple_mask, spmd_cores, integer_type, float_type
+            bind.each("input", input), tuple_mask, spmd_cores, integer_type, float_type
         )
         results = ["integer_tensor", "float_tensor"]
         integers, floats = self._add_step("split_dedup_data", name, request, bind, results)

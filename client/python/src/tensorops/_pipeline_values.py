@@ -1,6 +1,7 @@
 """Stand-ins for the tensors of a pipeline, which exist only while a server runs it."""
 
 import operator
+from collections.abc import Iterable
 from types import EllipsisType
 from typing import NamedTuple, NoReturn, SupportsIndex, TypeAlias
 
@@ -76,12 +77,13 @@ class Bindings:
     def optional(self, field: str, operand: Operand | None) -> ArrayLike | None:
         return None if operand is None else self(field, operand)
 
+    def each(self, field: str, operands: Iterable[Operand]) -> list[ArrayLike]:
+        """The elements of a repeated field, which is bound or constant as a whole."""
+        listed = list(operands)
+        if len({isinstance(operand, Value) for operand in listed}) > 1:
+            raise TypeError(f"{field} mixes values and constants, but needs all of one kind")
+        return [self(f"{field}.{i}", operand) for i, operand in enumerate(listed)]
+
     def remove_from(self, request: Fields) -> Fields:
-        """The request's constants. A bound element of a repeated field keeps its place, empty."""
-        constants = dict(request)
-        for field in self.references:
-            name, _, index = field.partition(".")
-            constants[name] = constants[name].copy() if index else None
-            if index:
-                constants[name][int(index)] = {}
-        return constants
+        """The request's constants."""
+        return {**request, **{field.partition(".")[0]: None for field in self.references}}

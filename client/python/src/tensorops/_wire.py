@@ -240,12 +240,17 @@ def _view(content: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -> 
 
 def _scan(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number, and the offsets of its tag, its value and its end."""
-    end = 0
-    while (start := end) < len(data):
-        tag, body = _read_varint(data, start)
+    end, size = 0, len(data)
+    while (start := end) < size:
+        # Most tags and lengths take one byte, and a call for each would be most of the cost.
+        tag, body = data[start], start + 1
+        if tag > 0x7F:
+            tag, body = _read_varint(data, start)
         wire_type = tag & 7
         if wire_type == _DELIMITED:
-            length, body = _read_varint(data, body)
+            length, body = data[body], body + 1
+            if length > 0x7F:
+                length, body = _read_varint(data, body - 1)
             end = body + length
         elif wire_type == _VARINT:
             _, end = _read_varint(data, body)
@@ -253,7 +258,7 @@ def _scan(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
             end = body + (4 if wire_type == _FIXED32 else 8)
         else:
             raise ValueError(f"field {tag >> 3} has wire type {wire_type}")
-        if end > len(data):
+        if end > size:
             raise ValueError(f"field {tag >> 3} is cut short")
         yield tag >> 3, start, body, end
 

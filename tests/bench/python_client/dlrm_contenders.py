@@ -1,0 +1,157 @@
+"""The ways to compute a DLRM's features. Each gives them in the order of Model.features."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorops
+from dlrm_model import CANDIDATES, DENSE_COLUMNS, KEYS_A_BAG, ROWS, WIDTH, Array, Batch, Model
+
+PIPELINE_NAME = "dlrm"
+
+PIPELINE = "pipeline"
+UNPOOLED = "unpooled RPCs"
+POOLED = "pooled RPCs"
+TF_BY_KEY = "tf.function, by key"
+TF_BY_ROW = "tf.function, by row number"
+
+
+@dataclass(frozen=True)
+class Contender:
+    family: str
+    variant: str
+    run: Callable[[Any], Sequence[Any]]
+    # Gives a batch the form that `run` likes best, off the clock.
+    prepare: Callable[[Batch], Any] = dict
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}: {self.variant}"
+
+
+def make_pipeline(model: Model) -> tensorops.Pipeline:
+    pipeline = tensorops.Pipeline()
+    dense = pipeline.input("dense", np.float32, [-1, DENSE_COLUMNS])
+    pipeline.output("buckets", pipeline.bucketize_columns(dense, model.boundaries))
+    for name in model.tables:
+        keys = pipeline.input(name, np.int64, [-1, KEYS_A_BAG])
+        pipeline.output(name, pipeline.open_map(name).batch_lookup(keys, combiner="sum").values)
+    return pipeline
+
+
+def pipelines(model: Model, client: tensorops.Client) -> Iterator[Contender]:
+    names = ["buckets", *model.tables]
+
+    def running(pipeline: str | tensorops.Pipeline) -> Callable[[Batch], list[Array]]:
+        def run(batch: Batch) -> list[Array]:
+            outputs = client.run_pipeline(pipeline, batch).outputs
+            return [outputs[name] for name in names]
+
+        return run
+
+    yield Contender(PIPELINE, "named", running(PIPELINE_NAME))
+    yield Contender(PIPELINE, "inline", running(make_pipeline(model)))
+
+
+def single_rpcs(
+    model: Model, client: tensorops.Client, looped: tensorops.AsyncClient, loop: asyncio.Runner
+) -> Iterator[Contender]:
+    boundaries = model.boundaries.tolist()
+    maps = [client.open_map(name) for name in model.tables]
+    async_maps = [loop.run(looped.open_map(name)) for name in model.tables]
+    ones = np.ones(KEYS_A_BAG, np.float32)
+
+    def contenders(
+        family: str, prepare: Callable[[Batch], Batch], pool: Callable[[Array], Array], **how: Any
+    ) -> Iterator[Contender]:
+        def in_turn(batch: Batch) -> list[Array]:
+            buckets = client.bucketize_columns(batch["dense"], boundaries)
+            return [buckets, *(pool(m.batch_lookup(batch[m.name], **how).values) for m in maps)]
+
+        async def sums(table: tensorops.AsyncMap, keys: Array) -> Array:
+            return pool((await table.batch_lookup(keys, **how)).values)
+
+        async def at_once(batch: Batch) -> list[Array]:
+            buckets = looped.bucketize_columns(batch["dense"], boundaries)
+            return await asyncio.gather(buckets, *(sums(m, batch[m.name]) for m in async_maps))
+
+        yield Contender(family, "in turn", in_turn, prepare)
+        # Runner.run would add the cost of setting a signal handler.
+        run = loop.get_loop().run_until_complete
+        yield Contender(family, "all at once", lambda batch: run(at_once(batch)), prepare)
+
+    # NumPy sums fastest over the first axis, and by a product with ones.
+    def with_bags_first(batch: Batch) -> Batch:
+        return batch | {name: batch[name].T.copy() for name in model.tables}
+
+    def add_up(rows: Array) -> Array:
+        return (ones @ rows.reshape(KEYS_A_BAG, -1)).reshape(CANDIDATES, WIDTH)
+
+    yield from contenders(UNPOOLED, with_bags_first, add_up)
+    yield from contenders(POOLED, dict, lambda sums: sums, combiner="sum")
+
+
+def tensorflow(model: Model) -> Iterator[Contender]:
+    """TensorFlow is spared the conversion of its inputs and outputs, and knows the batch's size."""
+    variables = [tf.Variable(table) for table in model.tables.values()]
+    ids = tf.range(ROWS, dtype=tf.int64)
+    bag_of_key = tf.repeat(tf.range(CANDIDATES), KEYS_A_BAG)
+    signature = [tf.TensorSpec([CANDIDATES, DENSE_COLUMNS], tf.float32)]
+    signature += [tf.TensorSpec([CANDIDATES, KEYS_A_BAG], tf.int64)] * len(variables)
+
+    def gather_and_sum(table: Any, rows: Any) -> Any:
+        return tf.reduce_sum(tf.gather(table, rows), axis=1)
+
+    def segment_sum(table: Any, rows: Any) -> Any:
+        return tf.sparse.segment_sum(table, tf.reshape(rows, [-1]), bag_of_key)
+
+    def contender(
+        family: str, variant: str, pool: Callable[[int, Any], Any], xla: bool = False
+    ) -> Contender:
+        def features(dense: Any, *bags: Any) -> list[Any]:
+            buckets = [
+                tf.raw_ops.Bucketize(input=column, boundaries=cuts.tolist())
+                for column, cuts in zip(tf.unstack(dense, axis=1), model.boundaries, strict=True)
+            ]
+            return [tf.stack(buckets, axis=1), *(pool(i, keys) for i, keys in enumerate(bags))]
+
+        traced = tf.function(features, jit_compile=xla).get_concrete_function(*signature)
+        return Contender(
+            family,
+            variant,
+            lambda tensors: traced(*tensors),
+            lambda batch: [tf.constant(column) for column in batch.values()],
+        )
+
+    def dense_hash_table(values: Any, default: Any) -> Any:
+        table = tf.lookup.experimental.DenseHashTable(
+            tf.int64, values.dtype, default, empty_key=-1, deleted_key=-2
+        )
+        table.insert(ids, values)
+        return table
+
+    maps = [dense_hash_table(table, tf.zeros(WIDTH)) for table in variables]
+    yield contender(
+        TF_BY_KEY, "DenseHashTable of rows", lambda i, keys: tf.reduce_sum(maps[i][keys], axis=1)
+    )
+    dense = [dense_hash_table(ids, -1) for _ in variables]
+    yield contender(
+        TF_BY_KEY,
+        "DenseHashTable, segment_sum",
+        lambda i, keys: segment_sum(variables[i], dense[i][keys]),
+    )
+    static = [
+        tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(ids, ids), -1)
+        for _ in variables
+    ]
+    yield contender(
+        TF_BY_KEY,
+        "StaticHashTable, segment_sum",
+        lambda i, keys: segment_sum(variables[i], static[i][keys]),
+    )
+    yield contender(TF_BY_ROW, "gather", lambda i, keys: gather_and_sum(variables[i], keys))
+    yield contender(TF_BY_ROW, "segment_sum", lambda i, keys: segment_sum(variables[i], keys))
+    yield contender(TF_BY_ROW, "XLA", lambda i, keys: gather_and_sum(variables[i], keys), xla=True)
