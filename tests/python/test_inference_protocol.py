@@ -12,8 +12,8 @@ from harness import assert_same, real_server
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-NUMBERS = [np.bool_, np.float16, np.float32, np.float64]
-NUMBERS += [np.dtype(f"{sign}int{bits}").type for sign in ("", "u") for bits in (8, 16, 32, 64)]
+NUMBERS = [np.dtype(name) for name in ("bool", "float16", "float32", "float64")]
+NUMBERS += [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 INPUTS = {
     "price": np.array([-5, 150], np.float32),
     "tags": np.array([[b"a\0", b"\xff"], [b"a\0", b""]], object),
@@ -85,7 +85,7 @@ def refusal(call):
 
 def test_the_server_is_live_and_ready(models, served):
     assert models.is_server_live() and models.is_server_ready()
-    assert models.is_model_ready("rank")
+    assert models.is_model_ready("rank") and not models.is_model_ready("other")
     with tensorops.Client(served) as client:
         assert models.get_server_metadata().version == client.get_server_info().version
 

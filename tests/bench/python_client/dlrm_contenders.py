@@ -26,6 +26,8 @@ class Contender:
     run: Callable[[Any], Sequence[Any]]
     # Gives a batch the form that `run` likes best, off the clock.
     prepare: Callable[[Batch], Any] = dict
+    # A traced function does not keep its tables alive.
+    resources: object = None
 
     @property
     def name(self) -> str:
@@ -100,13 +102,19 @@ def tensorflow(model: Model) -> Iterator[Contender]:
     ids = tf.range(ROWS, dtype=tf.int64)
     bag_of_key = tf.repeat(tf.range(CANDIDATES), KEYS_A_BAG)
     signature = [tf.TensorSpec([CANDIDATES, DENSE_COLUMNS], tf.float32)]
-    signature += [tf.TensorSpec([CANDIDATES, KEYS_A_BAG], tf.int64)] * len(variables)
+    signature += [tf.TensorSpec([CANDIDATES * KEYS_A_BAG], tf.int64)] * len(variables)
+
+    def sum_bags(rows: Any) -> Any:
+        return tf.reduce_sum(tf.reshape(rows, [CANDIDATES, KEYS_A_BAG, WIDTH]), axis=1)
 
     def gather_and_sum(table: Any, rows: Any) -> Any:
-        return tf.reduce_sum(tf.gather(table, rows), axis=1)
+        return sum_bags(tf.gather(table, rows))
 
     def segment_sum(table: Any, rows: Any) -> Any:
-        return tf.sparse.segment_sum(table, tf.reshape(rows, [-1]), bag_of_key)
+        return tf.sparse.segment_sum(table, rows, bag_of_key)
+
+    def as_tensors(batch: Batch) -> list[Any]:
+        return [tf.constant(batch["dense"]), *(tf.constant(batch[n].ravel()) for n in model.tables)]
 
     def contender(
         family: str, variant: str, pool: Callable[[int, Any], Any], xla: bool = False
@@ -123,7 +131,8 @@ def tensorflow(model: Model) -> Iterator[Contender]:
             family,
             variant,
             lambda tensors: traced(*tensors),
-            lambda batch: [tf.constant(column) for column in batch.values()],
+            as_tensors,
+            resources=pool,
         )
 
     def dense_hash_table(values: Any, default: Any) -> Any:
@@ -134,9 +143,7 @@ def tensorflow(model: Model) -> Iterator[Contender]:
         return table
 
     maps = [dense_hash_table(table, tf.zeros(WIDTH)) for table in variables]
-    yield contender(
-        TF_BY_KEY, "DenseHashTable of rows", lambda i, keys: tf.reduce_sum(maps[i][keys], axis=1)
-    )
+    yield contender(TF_BY_KEY, "DenseHashTable of rows", lambda i, keys: sum_bags(maps[i][keys]))
     dense = [dense_hash_table(ids, -1) for _ in variables]
     yield contender(
         TF_BY_KEY,
