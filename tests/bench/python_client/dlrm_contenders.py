@@ -98,11 +98,12 @@ def single_rpcs(
 
 def tensorflow(model: Model) -> Iterator[Contender]:
     """TensorFlow is spared the conversion of its inputs and outputs, and knows the batch's size."""
-    variables = [tf.Variable(table) for table in model.tables.values()]
+    # A variable that has been gathered from is copied whole by every other kind of read.
+    tables = [tf.constant(table) for table in model.tables.values()]
     ids = tf.range(ROWS, dtype=tf.int64)
     bag_of_key = tf.repeat(tf.range(CANDIDATES), KEYS_A_BAG)
     signature = [tf.TensorSpec([CANDIDATES, DENSE_COLUMNS], tf.float32)]
-    signature += [tf.TensorSpec([CANDIDATES * KEYS_A_BAG], tf.int64)] * len(variables)
+    signature += [tf.TensorSpec([CANDIDATES * KEYS_A_BAG], tf.int64)] * len(tables)
 
     def sum_bags(rows: Any) -> Any:
         return tf.reduce_sum(tf.reshape(rows, [CANDIDATES, KEYS_A_BAG, WIDTH]), axis=1)
@@ -142,23 +143,22 @@ def tensorflow(model: Model) -> Iterator[Contender]:
         table.insert(ids, values)
         return table
 
-    maps = [dense_hash_table(table, tf.zeros(WIDTH)) for table in variables]
+    maps = [dense_hash_table(table, tf.zeros(WIDTH)) for table in tables]
     yield contender(TF_BY_KEY, "DenseHashTable of rows", lambda i, keys: sum_bags(maps[i][keys]))
-    dense = [dense_hash_table(ids, -1) for _ in variables]
+    dense = [dense_hash_table(ids, -1) for _ in tables]
     yield contender(
         TF_BY_KEY,
         "DenseHashTable, segment_sum",
-        lambda i, keys: segment_sum(variables[i], dense[i][keys]),
+        lambda i, keys: segment_sum(tables[i], dense[i][keys]),
     )
     static = [
-        tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(ids, ids), -1)
-        for _ in variables
+        tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(ids, ids), -1) for _ in tables
     ]
     yield contender(
         TF_BY_KEY,
         "StaticHashTable, segment_sum",
-        lambda i, keys: segment_sum(variables[i], static[i][keys]),
+        lambda i, keys: segment_sum(tables[i], static[i][keys]),
     )
-    yield contender(TF_BY_ROW, "gather", lambda i, keys: gather_and_sum(variables[i], keys))
-    yield contender(TF_BY_ROW, "segment_sum", lambda i, keys: segment_sum(variables[i], keys))
-    yield contender(TF_BY_ROW, "XLA", lambda i, keys: gather_and_sum(variables[i], keys), xla=True)
+    yield contender(TF_BY_ROW, "gather", lambda i, keys: gather_and_sum(tables[i], keys))
+    yield contender(TF_BY_ROW, "segment_sum", lambda i, keys: segment_sum(tables[i], keys))
+    yield contender(TF_BY_ROW, "XLA", lambda i, keys: gather_and_sum(tables[i], keys), xla=True)
