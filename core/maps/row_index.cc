@@ -5,8 +5,12 @@
 namespace tensorops {
 
 size_t RowIndex::CapacityFor(size_t rows) {
+  // An index just too small for a huge page would cost each lookup a page walk as well.
+  const auto is_awkward = [](size_t slots) {
+    return slots * sizeof(Slot) > kHugePageBytes / 2 && slots * sizeof(Slot) < kHugePageBytes;
+  };
   size_t capacity = 16;
-  while (rows > capacity / 4 * 3) capacity += capacity / 2;
+  while (rows > capacity / 4 * 3 || is_awkward(capacity)) capacity += capacity / 2;
   return capacity;
 }
 

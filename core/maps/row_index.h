@@ -23,7 +23,8 @@ class RowIndex {
 
   static constexpr size_t kMaxRows = 2'000'000'000;
 
-  // Steps of 1.5 keep the load between a half and three quarters: 11 to 16 bytes a row.
+  // Steps of 1.5 keep the load between a half and three quarters: 11 to 16 bytes a row. The step
+  // just below a huge page is left out.
   static size_t CapacityFor(size_t rows);
 
   explicit RowIndex(size_t capacity = CapacityFor(0))
