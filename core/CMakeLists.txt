@@ -18,6 +18,7 @@ add_library(tensorops_runtime STATIC
 target_link_libraries(tensorops_runtime PUBLIC tensorops_tensor)
 
 add_subdirectory(cpu)
+add_subdirectory(cuda)
 add_subdirectory(ops)
 add_subdirectory(maps)
 add_subdirectory(pipeline)

@@ -9,6 +9,7 @@
 #include "core/base/status.h"
 #include "core/cpu/bucketize.h"
 #include "core/cpu/float_keys.h"
+#include "core/offload/jobs.h"
 #include "core/ops/scratch.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
@@ -32,6 +33,9 @@ template <typename T>
 absl::Status Search(const OpContext& context, const Tensor& input,
                     std::span<const BoundaryIndex> indexes, std::span<int32_t> buckets) {
   const std::span<const T> values = input.values<T>();
+  ASSIGN_OR_RETURN(const bool done, offload::TryBucketize(context, values, indexes, buckets));
+  if (done) return absl::OkStatus();
+
   const size_t columns = indexes.size();
   const size_t rows = values.size() / columns;
   const size_t tile_rows = std::min(rows, columns == 1 ? kValuesPerPiece : kRowsPerTile);

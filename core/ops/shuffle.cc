@@ -4,10 +4,12 @@
 #include <array>
 #include <limits>
 #include <numeric>
+#include <optional>
 
 #include "core/base/status.h"
 #include "core/cpu/gather.h"
 #include "core/cpu/swap.h"
+#include "core/offload/jobs.h"
 #include "core/ops/copy.h"
 #include "core/ops/random_stream.h"
 #include "core/ops/scratch.h"
@@ -43,20 +45,46 @@ absl::Status FillWithIdentity(const OpContext& context, std::span<Index> order) 
   });
 }
 
-// Shuffles the row numbers, and then moves each row once. `permutation` is empty if unwanted.
-absl::Status ShuffleByGathering(OpContext& context, const cpu::RandomStream& stream,
-                                std::span<const char> table, size_t row_bytes,
-                                std::span<char> output, std::span<int64_t> permutation) {
+// Shuffles the row numbers. `permutation` gets them too, unless it is empty.
+absl::Status DrawOrder(const OpContext& context, const cpu::RandomStream& stream,
+                       std::span<uint32_t> order, std::span<int64_t> permutation) {
+  RETURN_IF_ERROR(FillWithIdentity(context, order));
+  const std::span bytes(reinterpret_cast<char*>(order.data()), order.size_bytes());
+  RETURN_IF_ERROR(ShuffleInPlace(context, stream, bytes, sizeof(uint32_t)));
+  return context.ForRanges(permutation.size(), kIndicesPerPiece, [&](size_t begin, size_t end) {
+    std::copy(&order[begin], order.data() + end, &permutation[begin]);
+  });
+}
+
+// Narrow rows are swapped themselves. Others, and all on a device, move once, when their order is
+// known. `permutation` is empty if unwanted.
+absl::Status ShuffleRows(OpContext& context, const cpu::RandomStream& stream,
+                         std::span<const char> table, size_t row_bytes, std::span<char> output,
+                         std::span<int64_t> permutation) {
   const size_t rows = table.size() / row_bytes;
-  ASSIGN_OR_RETURN(auto scratch,
-                   Scratch<uint32_t>::Create("the order of value's rows", rows, context.budget()));
-  RETURN_IF_ERROR(FillWithIdentity(context, scratch.values()));
-  RETURN_IF_ERROR(ShuffleInPlace(context, stream, scratch.bytes(), sizeof(uint32_t)));
+  const bool swap = permutation.empty() && cpu::CanSwapRows(row_bytes);
+  std::optional<Scratch<uint32_t>> scratch;
+  if (!swap) {
+    ASSIGN_OR_RETURN(
+        scratch, Scratch<uint32_t>::Create("the order of value's rows", rows, context.budget()));
+  }
+  const auto draw_order = [&](std::span<uint32_t> order) {
+    return DrawOrder(context, stream, order, permutation);
+  };
+  ASSIGN_OR_RETURN(const bool done,
+                   offload::TryGather(context, table, row_bytes, draw_order, output));
+  if (done) return absl::OkStatus();
+
+  if (swap) {
+    const Copy whole = {table.data(), output.data(), output.size()};
+    RETURN_IF_ERROR(RunCopies(context, {&whole, 1}));
+    return ShuffleInPlace(context, stream, output, row_bytes);
+  }
+  RETURN_IF_ERROR(draw_order(scratch->values()));
   return context.ForRanges(
       rows, DivideRoundingUp(kBytesPerPiece, row_bytes), [&](size_t begin, size_t end) {
-        const std::span order = scratch.values().subspan(begin, end - begin);
-        cpu::GatherRows(table, row_bytes, order, output.subspan(begin * row_bytes));
-        if (!permutation.empty()) std::copy(order.begin(), order.end(), &permutation[begin]);
+        cpu::GatherRows(table, row_bytes, scratch->values().subspan(begin, end - begin),
+                        output.subspan(begin * row_bytes));
       });
 }
 
@@ -70,15 +98,8 @@ absl::StatusOr<Tensor> Shuffled(OpContext& context, const cpu::RandomStream& str
   ASSIGN_OR_RETURN(TensorBuilder output,
                    TensorBuilder::Create("output", value.dtype(), value.shape(), context.budget()));
   const std::span table(output.data(), value.bytes().size());
-  const size_t row_bytes = table.size() / rows;
-  if (permutation.empty() && cpu::CanSwapRows(row_bytes)) {
-    const Copy whole = {value.bytes().data(), table.data(), table.size()};
-    RETURN_IF_ERROR(RunCopies(context, {&whole, 1}));
-    RETURN_IF_ERROR(ShuffleInPlace(context, stream, table, row_bytes));
-  } else {
-    RETURN_IF_ERROR(
-        ShuffleByGathering(context, stream, value.bytes(), row_bytes, table, permutation));
-  }
+  RETURN_IF_ERROR(
+      ShuffleRows(context, stream, value.bytes(), table.size() / rows, table, permutation));
   if (value.dtype() != DType::kString) return std::move(output).Finish();
   return std::move(output).Finish(std::make_shared<Tensor>(value));
 }

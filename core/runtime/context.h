@@ -11,6 +11,16 @@
 namespace tensorops {
 
 class ThreadPool;
+namespace offload {
+class Offload;
+}
+
+// Has the last word on whether a thread may wait: a server's RPC threads may not. Thread-safe.
+class WaitGate {
+ public:
+  virtual ~WaitGate() = default;
+  virtual absl::Status AllowWaiting() = 0;
+};
 
 // What one call of an op may use. The pointers may be null, and must otherwise outlive it.
 class OpContext {
@@ -25,6 +35,18 @@ class OpContext {
   Budget& budget() { return budget_; }
 
   size_t threads() const;
+
+  // Lets ops use a device. Without one they run on the CPU, uncounted.
+  void set_offload(offload::Offload* offload, WaitGate* wait_gate = nullptr) {
+    offload_ = offload;
+    wait_gate_ = wait_gate;
+  }
+  offload::Offload* offload() const { return offload_; }
+
+  // An op asks before it first waits for the device, and gives up with the status if refused.
+  absl::Status AskToWait() const {
+    return wait_gate_ == nullptr ? absl::OkStatus() : wait_gate_->AllowWaiting();
+  }
 
   absl::Status CheckWanted() const {
     return cancellation_ == nullptr ? absl::OkStatus() : cancellation_->Check();
@@ -42,6 +64,8 @@ class OpContext {
   ThreadPool* pool_ = nullptr;
   Budget budget_;
   const Cancellation* cancellation_ = nullptr;
+  offload::Offload* offload_ = nullptr;
+  WaitGate* wait_gate_ = nullptr;
 };
 
 }  // namespace tensorops

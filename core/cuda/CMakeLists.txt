@@ -1,0 +1,16 @@
+# Each library defines cuda::OpenDevice, and a program links one. The first is always built, so that
+# one build tree checks both.
+add_library(tensorops_cuda_absent STATIC open_absent.cc)
+target_link_libraries(tensorops_cuda_absent PUBLIC tensorops_tensor)
+
+if(NOT TENSOROPS_HAS_CUDA)
+  add_library(tensorops_cuda ALIAS tensorops_cuda_absent)
+  return()
+endif()
+
+add_library(tensorops_cuda STATIC enqueue.cu open.cc)
+target_link_libraries(tensorops_cuda PUBLIC tensorops_tensor PRIVATE CUDA::cudart_static)
+set_target_properties(tensorops_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+if(TENSOROPS_WERROR)
+  target_compile_options(tensorops_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+endif()
