@@ -7,16 +7,38 @@
 #include "core/cpu/target.h"
 #include "core/runtime/context.h"
 #include "core/runtime/thread_pool.h"
+#include "tests/cuda/devices.h"
 #include "tests/support/matchers.h"
 
 namespace tensorops {
 
-// Runs `check` on every instruction set that this machine has, with one thread and with several.
+// Runs `check` on the emulated device, and on the GPU if there is one.
+inline void OnEveryDevice(ThreadPool& pool, const std::function<void(OpContext&)>& check) {
+  // The cap makes chunks of 512 KiB. They are never destroyed, since CUDA shuts down first.
+  static constexpr size_t kDeviceBytes = 64 * kMiB;
+  static auto* const emulated =
+      offload::OffloadTo(std::make_shared<offload::EmulatedDevice>(), kDeviceBytes).release();
+  static auto* const real = offload::RealGpu().ok()
+                                ? offload::OffloadTo(*offload::RealGpu(), kDeviceBytes).release()
+                                : nullptr;
+  for (offload::Offload* const device : {emulated, real}) {
+    if (device == nullptr) continue;
+    SCOPED_TRACE(device == real ? "the GPU" : "the emulated GPU");
+    device->ResetCounts();
+    OpContext context = offload::ContextOn(*device, &pool);
+    check(context);
+    EXPECT_EQ(device->counts().cpu_calls, 0) << device->last_fallback();
+  }
+}
+
+// Runs `check` on every device, and on every instruction set that this machine has, with one thread
+// and with several.
 inline void OnEveryBackend(const std::function<void(OpContext&)>& check) {
   struct RestoreTargets {
     ~RestoreTargets() { hwy::SetSupportedTargetsForTest(0); }
   } const restore;
   ThreadPool pool("test", 3);
+  OnEveryDevice(pool, check);
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
     ASSERT_EQ(cpu::SimdTargetName(), hwy::TargetName(target));

@@ -19,7 +19,10 @@ namespace {
 using nlohmann::json;
 
 void ForEachCase(const std::string& file, const std::function<void(const json&)>& check) {
-  const json cases = json::parse(std::ifstream(GOLDEN_DIRECTORY "/" + file)).at("cases");
+  // Set where the test has been carried away from the source tree.
+  const char* const moved = std::getenv("GOLDEN_DIRECTORY");
+  const std::string directory = moved != nullptr ? moved : GOLDEN_DIRECTORY;
+  const json cases = json::parse(std::ifstream(directory + "/" + file)).at("cases");
   ASSERT_FALSE(cases.empty());
   for (const json& golden : cases) {
     SCOPED_TRACE(golden.at("name").get<std::string>());

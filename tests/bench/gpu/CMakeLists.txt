@@ -1,0 +1,9 @@
+add_library(tensorops_gpu_bench OBJECT EXCLUDE_FROM_ALL main.cc)
+target_link_libraries(tensorops_gpu_bench PUBLIC tensorops_ops)
+
+add_executable(gpu_bench EXCLUDE_FROM_ALL)
+target_link_libraries(gpu_bench PRIVATE tensorops_gpu_bench tensorops_cuda)
+add_executable(gpu_bench_emulated EXCLUDE_FROM_ALL)
+target_link_libraries(gpu_bench_emulated PRIVATE tensorops_gpu_bench tensorops_cuda_emulated)
+set_target_properties(gpu_bench gpu_bench_emulated
+  PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
