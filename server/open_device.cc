@@ -29,7 +29,7 @@ absl::StatusOr<std::string> Prepare(const Config& config, Offload& offload, Thre
   if (config.device == "cuda") return "every Bucketize and StatelessShuffle";
   ASSIGN_OR_RETURN(auto crossovers, offload::MeasureCrossovers(offload, &compute));
   std::string wins = offload::DescribeWins(crossovers);
-  if (wins.empty()) return absl::NotFoundError("it was faster than the CPU at no size measured");
+  if (wins.empty()) return absl::NotFoundError("faster than the CPU at no size measured");
   offload.OffloadOnlyPast(std::move(crossovers));
   return wins;
 }

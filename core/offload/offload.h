@@ -98,8 +98,8 @@ class Offload {
   std::atomic<uint64_t> downloaded_bytes_ = 0;
 
   mutable Mutex mutex_;
-  Arena device_memory_ ABSL_GUARDED_BY(mutex_);
   Arena pinned_memory_ ABSL_GUARDED_BY(mutex_);
+  Arena device_memory_ ABSL_GUARDED_BY(mutex_);
   std::vector<Lane*> free_lanes_ ABSL_GUARDED_BY(mutex_);
   std::vector<Abandoned> abandoned_ ABSL_GUARDED_BY(mutex_);
   absl::Status last_fallback_ ABSL_GUARDED_BY(mutex_);

@@ -114,9 +114,9 @@ absl::StatusOr<Tensor> Trial::Run(OpContext context) const {
 absl::StatusOr<Tensor> Trial::RunOn(Offload& offload, ThreadPool* pool) const {
   OpContext context(pool);
   context.set_offload(&offload);
-  const uint64_t cpu_calls = offload.counts().cpu_calls;
+  const uint64_t device_calls = offload.counts().device_calls;
   absl::StatusOr<Tensor> output = Run(context);
-  if (offload.counts().cpu_calls == cpu_calls) return output;
+  if (!output.ok() || offload.counts().device_calls != device_calls) return output;
   return Error(absl::StatusCode::kInternal, "{} did not run on the device: {}", name,
                MessageOf(offload.last_fallback()));
 }

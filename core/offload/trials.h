@@ -18,7 +18,7 @@ struct Trial {
   std::vector<std::vector<float>> boundaries;
 
   absl::StatusOr<Tensor> Run(OpContext context) const;
-  // Fails, with the cause, if the op fell back on the CPU. No other op may use `offload` meanwhile.
+  // Fails, with the cause, unless the op ran on the device. No other may use `offload` meanwhile.
   absl::StatusOr<Tensor> RunOn(Offload& offload, ThreadPool* pool) const;
 };
 

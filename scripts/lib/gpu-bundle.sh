@@ -13,10 +13,10 @@ unset "${!TENSOROPS_@}"
 # Besides 0 and failures, a stage can give these.
 readonly missed_target=2 not_run=77
 
-rehearsal=false server=tensorops-server bench=gpu_bench largest_mib=512 torch_device=cuda
+rehearsal=false server=tensorops-server bench=gpu_bench largest_mib=128 torch_device=cuda
 case $* in
   --rehearse)
-    rehearsal=true server=server_cuda_emulated bench=gpu_bench_emulated largest_mib=1 torch_device=cpu
+    rehearsal=true server=server_cuda_emulated bench=gpu_bench_emulated largest_mib=2 torch_device=cpu
     echo "A rehearsal: the GPU is emulated, and no figure below means anything."
     ;;
   "") export REQUIRE_GPU=1 ;;
