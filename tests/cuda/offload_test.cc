@@ -4,6 +4,7 @@
 
 #include "core/offload/startup.h"
 #include "core/offload/trials.h"
+#include "core/ops/bucketize.h"
 #include "core/ops/shuffle.h"
 #include "tests/cuda/devices.h"
 
@@ -89,6 +90,15 @@ TEST_F(OffloadTest, ChunksOverlapOnEveryStreamAndTheirBytesAreCounted) {
   EXPECT_EQ(offload_->counts().downloaded_bytes, 48'000);
 }
 
+TEST_F(OffloadTest, PreparedBoundariesUseTheDeviceToo) {
+  OpContext context = ContextOn(*offload_);
+  const auto prepared = Must(PreparedBoundaries::Flat(search_.boundaries[0], context.budget()));
+  OpContext cpu;
+  EXPECT_EQ(Must(prepared.Bucketize(context, search_.input)),
+            Must(Bucketize(cpu, search_.input, search_.boundaries[0])));
+  EXPECT_EQ(offload_->counts().device_calls, 1);
+}
+
 TEST_F(OffloadTest, MemoryIsTakenOnceAndWithinTheCap) {
   const Trial larger_than_the_cap = AwkwardSearch(DType::kDouble, 200'000, 1, 20);
   EXPECT_TRUE(RanOnDevice(larger_than_the_cap));
@@ -120,7 +130,9 @@ TEST_F(OffloadTest, AnOpDoesNotQueueBehindOneThatWaitsForTheDevice) {
 }
 
 TEST_F(OffloadTest, AFailureAtAnyCallSpoilsNeitherThatAnswerNorTheNext) {
-  for (const auto& [trial, next] : {std::pair{search_, shuffle_}, {shuffle_, search_}}) {
+  // Its buffers lie otherwise, so the order within a stream would not shield it from stale work.
+  const Trial next = AwkwardSearch(DType::kDouble, 700, 1, 3000);
+  for (const Trial& trial : {search_, shuffle_}) {
     size_t calls = 0;
     for (;; ++calls) {
       SCOPED_TRACE(fmt::format("{} fails after {} calls", trial.name, calls));

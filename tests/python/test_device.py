@@ -6,6 +6,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import grpc
 import numpy as np
 import pytest
 import tensorops
@@ -49,6 +50,16 @@ class Server:
         metrics = self.scrape()
         names = ['calls_total{device="cuda"}', 'calls_total{device="cpu"}', "fallbacks_total"]
         return tuple(metrics[f"device_{name}"] for name in names)
+
+    def run_pipeline(self, text):
+        encode = [
+            "protoc",
+            "--encode=tensorops.v1.RunPipelineRequest",
+            "tensorops/v1/pipeline.proto",
+        ]
+        request = subprocess.check_output(encode, input=text.encode(), cwd=ROOT / "proto")
+        with grpc.insecure_channel(self._addresses["grpc"]) as channel:
+            return channel.unary_unary("/tensorops.v1.PipelineService/RunPipeline")(request)
 
     def check_bucketize(self, count):
         values = np.random.default_rng(count).normal(size=count).astype(np.float32)
@@ -133,6 +144,22 @@ def test_a_small_call_leaves_the_rpc_thread_only_for_the_gpu(start, device):
     wait_until(lambda: server.scrape()['call_seconds_count{method="Bucketize"}'] == 1)
     queued = server.scrape()['queue_seconds_sum{method="Bucketize"}'] > 0
     assert queued == (device == "cuda")
+
+
+def test_the_steps_of_a_pipeline_run_on_the_gpu(start):
+    server = start(EMULATED, "--device=cuda")
+    reply = server.run_pipeline("""
+        pipeline {
+          steps { name: "buckets" bucketize {
+            input { dtype: DT_FLOAT tensor_shape { dim { size: 10 } }
+                    float_val: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9] }
+            boundaries: [1, 2, 3, 4, 5, 6, 7, 8, 9] } }
+          steps { name: "mixed" bind { key: "value" value: "buckets.output" }
+                  stateless_shuffle { seed: [1, 2] } }
+          outputs { key: "order" value { reference: "mixed.output" } }
+        }""")
+    assert np.array([0, 3, 8, 1, 5, 4, 9, 7, 6, 2], np.int32).tobytes() in reply
+    assert server.calls() == (2, 0, 0)
 
 
 def test_concurrent_calls_share_the_gpu(start):
