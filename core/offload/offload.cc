@@ -36,18 +36,19 @@ absl::StatusOr<std::unique_ptr<Offload>> Offload::Create(std::shared_ptr<Device>
   }
   const size_t pinned_bytes = std::min(options.device_bytes / 4, kMostPinnedBytes);
   auto offload = std::make_unique<Offload>();
-  offload->device_ = device;
+  offload->device_ = std::move(device);
   offload->most_chunk_bytes_ = pinned_bytes / (kLargeCallsAtOnce * kStreamsPerCall * 2) /
                                kDeviceAlignment * kDeviceAlignment;
   offload->lanes_.resize(options.lanes);
   {
     Lock lock(offload->mutex_);
     ASSIGN_OR_RETURN(offload->device_memory_,
-                     NewArena(*device, Memory::kDevice, options.device_bytes));
-    ASSIGN_OR_RETURN(offload->pinned_memory_, NewArena(*device, Memory::kPinned, pinned_bytes));
+                     NewArena(*offload->device_, Memory::kDevice, options.device_bytes));
+    ASSIGN_OR_RETURN(offload->pinned_memory_,
+                     NewArena(*offload->device_, Memory::kPinned, pinned_bytes));
     for (Lane& lane : offload->lanes_) {
       for (std::unique_ptr<Stream>& stream : lane) {
-        ASSIGN_OR_RETURN(stream, device->NewStream());
+        ASSIGN_OR_RETURN(stream, offload->device_->NewStream());
       }
       offload->free_lanes_.push_back(&lane);
     }
