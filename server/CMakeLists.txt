@@ -36,9 +36,9 @@ target_link_libraries(tensorops_transport
   PUBLIC tensorops_services tensorops_grpc_bridge
   PRIVATE civetweb::civetweb OpenSSL::SSL)
 
-add_executable(tensorops-server flags.cc logging.cc main.cc)
+add_executable(tensorops-server flags.cc logging.cc main.cc open_device.cc)
 target_link_libraries(tensorops-server
-  PRIVATE tensorops_disk tensorops_transport CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE tensorops_cuda tensorops_disk tensorops_transport CLI11::CLI11 nlohmann_json::nlohmann_json)
 # No symbol of it is named here, so the linker must be told to keep it.
 target_link_options(tensorops-server PRIVATE LINKER:--no-as-needed)
 target_link_libraries(tensorops-server PRIVATE PkgConfig::jemalloc)

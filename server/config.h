@@ -36,6 +36,7 @@ struct Config {
   size_t max_bulk_calls = 16;
   size_t max_map_bytes = 1024 * kMiB;
   size_t max_maps = 1024;
+  size_t max_device_bytes = 1024 * kMiB;
 
   Seconds stall_timeout{60};
   Seconds max_connection_age{300};

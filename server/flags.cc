@@ -91,6 +91,8 @@ void AddLimitFlags(CLI::App& app, Config& config) {
            "Imports, exports and copies in flight");
   AddBytes(app, "--max-map-bytes", config.max_map_bytes, kVast, "Of all maps and imports");
   AddCount(app, "--max-maps", config.max_maps, 100'000, "Maps");
+  AddBytes(app, "--max-device-bytes", config.max_device_bytes, kVast,
+           "GPU memory, all taken at the start");
   AddSeconds(app, "--stall-timeout", config.stall_timeout, 0.1,
              "Cancel a call whose client takes this long to send or take a message");
 }

@@ -12,6 +12,7 @@
 #include "core/maps/local_store.h"
 #include "server/flags.h"
 #include "server/logging.h"
+#include "server/open_device.h"
 #include "server/transport/address.h"
 #include "server/transport/metrics_endpoint.h"
 #include "server/transport/rpc_server.h"
@@ -126,15 +127,12 @@ int KeepHouse(const Signals& signals, AccessControl& access, Tls& tls, Dispatche
 }
 
 absl::Status Run(const Config& config, const Signals& signals) {
-  if (config.device == "cuda") {
-    return InvalidArgument(
-        "--device cuda needs CUDA kernels, and this build has none; use cpu or auto");
-  }
   ASSIGN_OR_RETURN(const std::unique_ptr<AccessControl> access, AccessControl::Create(config));
   RETURN_IF_ERROR(CheckListenAddress(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<Tls> tls, Tls::Create(config.tls));
   Backend backend(config);
   RETURN_IF_ERROR(LoadPipelines(backend));
+  ASSIGN_OR_RETURN(backend.device, OpenDevice(config, backend.compute));
   Metrics metrics(backend);
   Dispatcher dispatcher(backend, *access, metrics);
   ASSIGN_OR_RETURN(ClaimedStore claimed, ClaimStore(config));

@@ -133,6 +133,24 @@ void CollectServer(const Backend& backend, std::vector<MetricFamily>& families) 
   gauge("store_limit_bytes", "--max-map-bytes.", backend.config.max_map_bytes);
 }
 
+void CollectDevice(const offload::Offload& device, std::vector<MetricFamily>& families) {
+  const offload::Counts counts = device.counts();
+  MetricFamily calls = NewFamily("device_calls_total", MetricType::Counter,
+                                 "Runs of Bucketize and StatelessShuffle, by where they ran.");
+  AddSample(calls, counts.cpu_calls, {{"device", "cpu"}});
+  AddSample(calls, counts.device_calls, {{"device", "cuda"}});
+  MetricFamily bytes =
+      NewFamily("device_bytes_total", MetricType::Counter, "Bytes copied to and from the GPU.");
+  AddSample(bytes, counts.uploaded_bytes, {{"direction", "to_device"}});
+  AddSample(bytes, counts.downloaded_bytes, {{"direction", "to_host"}});
+  MetricFamily fallbacks = NewFamily("device_fallbacks_total", MetricType::Counter,
+                                     "Ops that ran on the CPU because the GPU was full or failed.");
+  AddSample(fallbacks, counts.fallbacks);
+  MetricFamily usable = NewFamily("device_usable", MetricType::Gauge, "1 while a GPU is in use.");
+  AddSample(usable, device.usable());
+  families.insert(families.end(), {calls, bytes, fallbacks, usable});
+}
+
 // Reads the store at each scrape, so that a map's series come and go with it.
 void CollectMaps(Backend& backend, std::vector<MetricFamily>& families) {
   const absl::StatusOr<MapStore*> store = backend.store();
@@ -196,6 +214,7 @@ MethodMetrics& Metrics::ForMethod(const std::string& name) {
 std::string Metrics::Render() const {
   std::vector<MetricFamily> families = state_->families.registry.Collect();
   CollectServer(backend_, families);
+  CollectDevice(*backend_.device, families);
   CollectMaps(backend_, families);
   CollectPipelines(backend_.pipelines, families);
   return prometheus::TextSerializer().Serialize(families);

@@ -40,6 +40,7 @@ target_link_libraries(tensorops_test_server PRIVATE civetweb::civetweb)
 add_dependencies(tensorops_test_server tensorops-server)
 
 add_subdirectory(core)
+add_subdirectory(cuda)
 add_subdirectory(wire)
 add_subdirectory(pipeline)
 add_subdirectory(server)

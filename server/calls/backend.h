@@ -8,6 +8,7 @@
 
 #include "core/base/status.h"
 #include "core/maps/store.h"
+#include "core/offload/offload.h"
 #include "core/runtime/quota.h"
 #include "core/runtime/thread_pool.h"
 #include "server/calls/map_counters.h"
@@ -54,6 +55,8 @@ class Backend {
   Quota inflight_bytes;
   MapCounters map_counters;
   PipelineDirectory pipelines;
+  // Replaced, if at all, before any other thread uses the backend.
+  std::unique_ptr<offload::Offload> device = std::make_unique<offload::Offload>();
   ThreadPool compute;
 
  private:

@@ -54,6 +54,8 @@ absl::Status Call::Foresee(size_t bytes) {
   return absl::OkStatus();
 }
 
+absl::Status Call::AllowWaiting() { return on_rpc_thread_ ? LeaveRpcThread() : absl::OkStatus(); }
+
 absl::Status Call::LeaveRpcThread() {
   outgrew_rpc_thread_ = true;
   return absl::AbortedError("too large for the RPC thread");
@@ -91,6 +93,7 @@ absl::StatusOr<Turn> Call::RunTurn(bool on_rpc_thread) {
   // Bulk work keeps to its own threads, and so to its share of the processors.
   const bool parallel = !on_rpc_thread && method_.lane != Lane::kBulk;
   context_ = OpContext(parallel ? &backend_.compute : nullptr, Budget(limit, this), &cancellation_);
+  context_.set_offload(backend_.device.get(), this);
   reply_budget_ = Budget(limit, this);
 
   absl::StatusOr<Turn> turn = request_ ? handler_->OnRequest(*this) : handler_->OnContinue(*this);

@@ -17,7 +17,7 @@ namespace tensorops::server {
 // One call's handler, with the memory that it holds. Each turn has its own budgets, for the parsed
 // request, its tensors, the results and the encoded reply, and all four draw on the server's bytes
 // in flight. Not thread-safe, but for cancellation().
-class Call final : private MemoryGate {
+class Call final : private MemoryGate, private WaitGate {
  public:
   Call(Backend& backend, const Method& method, wire::Encoding encoding);
 
@@ -63,6 +63,7 @@ class Call final : private MemoryGate {
  private:
   absl::Status Admit(size_t bytes) override;
   absl::Status Foresee(size_t bytes) override;
+  absl::Status AllowWaiting() override;
   absl::Status LeaveRpcThread();
   absl::Status ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
                             wire::ShortLists short_lists);

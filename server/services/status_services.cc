@@ -140,7 +140,7 @@ absl::Status HandleInfo(Call& call, const v1::GetServerInfoRequest&, MessageWrit
   const Config& config = call.backend().config;
   v1::GetServerInfoResponse response;
   response.set_version(TENSOROPS_VERSION);
-  response.set_device("cpu");
+  response.set_device(call.backend().device->usable() ? "cuda" : "cpu");
   response.set_simd_target(std::string(cpu::SimdTargetName()));
   response.set_threads(static_cast<int32_t>(config.threads));
   response.set_store(config.store.substr(0, config.store.find(':')));

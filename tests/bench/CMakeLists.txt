@@ -4,4 +4,5 @@ target_link_libraries(tensorops_bench_bridge PRIVATE tensorops_maps tensorops_op
 # TensorFlow brings its own Abseil, and no symbol of ours may stand in for one of its.
 target_link_options(tensorops_bench_bridge PRIVATE LINKER:-Bsymbolic LINKER:--exclude-libs,ALL)
 
+add_subdirectory(gpu)
 add_subdirectory(wire)

@@ -35,7 +35,7 @@ TEST(Start, AMistakeIsNamed) {
   ExpectRefusal({"--drain-delay=nan"}, "--drain-delay");
   ExpectRefusal({"--listen=50051"}, "HOST:PORT");
   ExpectRefusal({"--store=data"}, "dir:PATH or memory");
-  ExpectRefusal({"--device=cuda"}, "CUDA");
+  ExpectRefusal({"--device=cuda"}, "CUDA", {"CUDA_VISIBLE_DEVICES="});
 }
 
 TEST(Start, NothingOfARunningServerCanBeTakenOver) {
