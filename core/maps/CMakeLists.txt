@@ -24,3 +24,17 @@ add_library(tensorops_disk STATIC
 target_link_libraries(tensorops_disk
   PUBLIC tensorops_maps RocksDB::rocksdb-shared
   PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
+
+add_library(tensorops_redis STATIC
+  redis/address.cc
+  redis/catalog.cc
+  redis/cluster.cc
+  redis/layout.cc
+  redis/monitor.cc
+  redis/node.cc
+  redis/reclaimer.cc
+  redis/redis_map.cc
+  redis/redis_store.cc
+  redis/shards.cc
+  redis/waiting.cc)
+target_link_libraries(tensorops_redis PUBLIC tensorops_maps PkgConfig::hiredis)

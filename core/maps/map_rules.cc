@@ -1,9 +1,12 @@
 #include "core/maps/map_rules.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/time/clock.h>
 
 #include <algorithm>
+#include <random>
 #include <set>
+#include <utility>
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
@@ -62,6 +65,13 @@ absl::Status CheckMapSpec(const std::optional<MapSpec>& spec) {
   return CheckTensorSpec("spec.value", spec->value);
 }
 
+MapIdentity NewIdentity(std::optional<MapSpec> spec) {
+  std::random_device entropy;
+  // The time is to the microsecond, which is what stores keep.
+  return {std::uniform_int_distribution<uint64_t>(1)(entropy), std::move(spec),
+          absl::FromUnixMicros(absl::ToUnixMicros(absl::Now()))};
+}
+
 absl::Status MapAbsent(std::string_view name) {
   return Error(Reason::kMapAbsent, "there is no map named {}", Quoted(name));
 }
@@ -86,8 +96,7 @@ absl::Status CheckPublish(const ImportHeader& header, const MapIdentity* current
   return CheckSameSpec(header.map_name, current->spec, header.spec);
 }
 
-absl::Status CheckSwap(std::span<const SwapPair> pairs, bool allow_spec_change,
-                       absl::FunctionRef<const MapIdentity*(std::string_view)> find) {
+absl::StatusOr<std::vector<std::string>> NamesToSwap(std::span<const SwapPair> pairs) {
   std::set<std::string_view> names;
   const auto check_name = [&](size_t index, std::string_view member, std::string_view name) {
     const std::string field = fmt::format("pairs[{}].{}", index, member);
@@ -99,6 +108,12 @@ absl::Status CheckSwap(std::span<const SwapPair> pairs, bool allow_spec_change,
     RETURN_IF_ERROR(check_name(i, "first_name", pairs[i].first_name));
     RETURN_IF_ERROR(check_name(i, "second_name", pairs[i].second_name));
   }
+  return std::vector<std::string>(names.begin(), names.end());
+}
+
+absl::Status CheckSwap(std::span<const SwapPair> pairs, bool allow_spec_change,
+                       absl::FunctionRef<const MapIdentity*(std::string_view)> find) {
+  RETURN_IF_ERROR(NamesToSwap(pairs).status());
   for (const SwapPair& pair : pairs) {
     const MapIdentity* const first = find(pair.first_name);
     const MapIdentity* const second = find(pair.second_name);

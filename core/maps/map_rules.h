@@ -1,10 +1,12 @@
 #pragma once
 
 #include <absl/functional/function_ref.h>
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/maps/journal.h"
 #include "tensorops/map_types.h"
@@ -15,6 +17,9 @@ namespace tensorops {
 absl::Status CheckMapName(std::string_view field, std::string_view name);
 absl::Status CheckMapSpec(const std::optional<MapSpec>& spec);
 
+// For a map that is being made now.
+MapIdentity NewIdentity(std::optional<MapSpec> spec);
+
 absl::Status MapAbsent(std::string_view name);
 
 // `current` is what `name` holds, or null. An `expected_id` of zero accepts anything.
@@ -23,6 +28,9 @@ absl::Status CheckExpectedId(std::string_view name, const MapIdentity* current,
 
 // Whether an import may be published over `current`, which is null if the name is free.
 absl::Status CheckPublish(const ImportHeader& header, const MapIdentity* current);
+
+// The names in the pairs, if all are valid and none is there twice.
+absl::StatusOr<std::vector<std::string>> NamesToSwap(std::span<const SwapPair> pairs);
 
 // `find` gives what a name holds, or null.
 absl::Status CheckSwap(std::span<const SwapPair> pairs, bool allow_spec_change,

@@ -1,0 +1,238 @@
+#include "core/maps/redis/catalog.h"
+
+#include <set>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/maps/redis/layout.h"
+
+namespace tensorops::redis {
+namespace {
+
+constexpr std::string_view kNamePrefix = "map:";
+constexpr std::string_view kUnnamedPrefix = "unnamed:";
+
+// Every script takes the format and the length of a lease first, and gives the stored format and a
+// result. All leases go by this one node's clock.
+constexpr std::string_view kPrelude = R"(
+local catalog = KEYS[1]
+local format = redis.call('HGET', catalog, 'format')
+if format and format ~= ARGV[1] then return {format, false} end
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+-- A script that starts with a deletion may write even past maxmemory, and it takes a write to
+-- delete a map.
+redis.call('HDEL', catalog, '')
+local function put(field, value) redis.call('HSET', catalog, field, value, 'format', ARGV[1]) end
+local function expiry(id) return tonumber(redis.call('HGET', catalog, 'lease:' .. id)) or 0 end
+local function renew(id) put('lease:' .. id, math.max(expiry(id), now + ARGV[2])) end
+)";
+
+// Takes the most maps allowed, then triples of a field, the value that it must have and its next
+// value, with '' for none. Gives 'done', 'full', or the field that has another value.
+constexpr std::string_view kApply = R"(
+local added = 0
+for i = 4, #ARGV, 3 do
+  local field, old, new = ARGV[i], ARGV[i + 1], ARGV[i + 2]
+  if (redis.call('HGET', catalog, field) or '') ~= old then return {format, field} end
+  if field:find('^map:') then added = added + (old == '' and 1 or 0) - (new == '' and 1 or 0) end
+end
+local maps = (redis.call('HGET', catalog, 'maps') or 0) + added
+if added > 0 and maps > tonumber(ARGV[3]) then return {format, 'full'} end
+put('maps', maps)
+for i = 4, #ARGV, 3 do
+  local field, new = ARGV[i], ARGV[i + 2]
+  local id = field:match('^unnamed:(.*)')
+  if new == '' then
+    redis.call('HDEL', catalog, field)
+  else
+    put(field, new)
+    if id then renew(id) end
+  end
+end
+return {format, 'done'}
+)";
+
+// Takes the ids whose leases to renew, and gives those that it has condemned.
+constexpr std::string_view kSweep = R"(
+for i = 3, #ARGV do renew(ARGV[i]) end
+local condemned = {}
+for _, field in ipairs(redis.call('HKEYS', catalog)) do
+  local kind, id = field:match('^(%a+):(%d+)$')
+  if kind == 'lease' and expiry(id) <= now then
+    redis.call('HDEL', catalog, field)
+  elseif kind == 'unnamed' and expiry(id) <= now then
+    put(field, 'condemned')
+    condemned[#condemned + 1] = id
+  end
+end
+return {format, condemned}
+)";
+
+// Redis has no catalogue until the first map is made.
+absl::Status CheckFormat(const redisReply& format) {
+  if (IsNil(format) || TextOf(format) == kFormat) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "the maps in Redis have format version {}, but this server reads up to {}; run a "
+               "newer server",
+               Quoted(TextOf(format)), kFormat);
+}
+
+absl::Status Garbled() {
+  return Error(Reason::kStoreUnavailable, "Redis gave a reply of an unexpected form");
+}
+
+// Gives the format's value, and then those of `prefix` with each of the names.
+absl::StatusOr<Reply> ReadFields(Cluster& cluster, std::string_view prefix,
+                                 std::span<const std::string> names) {
+  Command command({"HMGET", CatalogKey().name, "format"}, CatalogKey().slot);
+  for (const std::string& name : names) command.Add(prefix, name);
+  ASSIGN_OR_RETURN(Reply reply, cluster.RunOne(command));
+  if (reply->elements != 1 + names.size()) return Garbled();
+  RETURN_IF_ERROR(CheckFormat(*reply->element[0]));
+  return reply;
+}
+
+std::string UnnamedField(uint64_t map_id) { return fmt::format("{}{}", kUnnamedPrefix, map_id); }
+
+std::string RecordOf(const Catalog::Entries& entries, std::string_view name) {
+  const auto entry = entries.find(name);
+  return entry == entries.end() ? "" : EncodeIdentity(entry->second);
+}
+
+std::set<uint64_t> IdsOnlyIn(const Catalog::Entries& entries, const Catalog::Entries& others) {
+  std::set<uint64_t> ids;
+  for (const auto& [name, identity] : entries) ids.insert(identity.id);
+  for (const auto& [name, identity] : others) ids.erase(identity.id);
+  return ids;
+}
+
+}  // namespace
+
+// An empty value stands for an absent field.
+struct Catalog::Edit {
+  std::string field;
+  std::string expected;
+  std::string next;
+};
+
+absl::StatusOr<Catalog::Entries> Catalog::Find(std::span<const std::string> names) const {
+  ASSIGN_OR_RETURN(const Reply reply, ReadFields(cluster_, kNamePrefix, names));
+  Entries entries;
+  for (size_t i = 0; i < names.size(); ++i) {
+    const redisReply& record = *reply->element[1 + i];
+    if (IsNil(record)) continue;
+    ASSIGN_OR_RETURN(entries[names[i]], DecodeIdentity(TextOf(record)));
+  }
+  return entries;
+}
+
+absl::StatusOr<Catalog::Entries> Catalog::List() const {
+  ASSIGN_OR_RETURN(const Reply reply,
+                   cluster_.RunOne({{"HGETALL", CatalogKey().name}, CatalogKey().slot}));
+  const auto items = ElementsOf(*reply);
+  for (size_t i = 0; i + 1 < items.size(); i += 2) {
+    if (TextOf(*items[i]) == "format") RETURN_IF_ERROR(CheckFormat(*items[i + 1]));
+  }
+  Entries entries;
+  for (size_t i = 0; i + 1 < items.size(); i += 2) {
+    const std::string_view field = TextOf(*items[i]);
+    if (!field.starts_with(kNamePrefix)) continue;
+    ASSIGN_OR_RETURN(entries[std::string(field.substr(kNamePrefix.size()))],
+                     DecodeIdentity(TextOf(*items[i + 1])));
+  }
+  return entries;
+}
+
+absl::Status Catalog::CheckRoom() const {
+  const std::string field = "maps";
+  ASSIGN_OR_RETURN(const Reply reply, ReadFields(cluster_, "", {&field, 1}));
+  return NumberIn(TextOf(*reply->element[1])) < options_.max_maps ? absl::OkStatus()
+                                                                  : TooManyMaps();
+}
+
+absl::Status Catalog::AnnounceImport(uint64_t map_id) {
+  const Edit edit{UnnamedField(map_id), "", "importing"};
+  return Apply({&edit, 1}).status();
+}
+
+absl::Status Catalog::Change(std::span<const std::string> names,
+                             absl::FunctionRef<absl::Status(Entries&)> edit) {
+  const Clock::time_point give_up = Clock::now() + options_.timeout;
+  do {
+    ASSIGN_OR_RETURN(const Entries before, Find(names));
+    Entries after = before;
+    RETURN_IF_ERROR(edit(after));
+    std::vector<Edit> edits;
+    edits.reserve(names.size());
+    for (const std::string& name : names) {
+      edits.push_back(
+          {std::string(kNamePrefix) + name, RecordOf(before, name), RecordOf(after, name)});
+    }
+    for (const uint64_t id : IdsOnlyIn(after, before)) {
+      edits.push_back({UnnamedField(id), "importing", ""});
+    }
+    for (const uint64_t id : IdsOnlyIn(before, after)) {
+      edits.push_back({UnnamedField(id), "", "retired"});
+    }
+    ASSIGN_OR_RETURN(const bool applied, Apply(edits));
+    if (applied) return absl::OkStatus();
+  } while (Clock::now() < give_up);
+  return Error(Reason::kStoreUnavailable, "other calls kept changing the same maps");
+}
+
+// False, with nothing changed, if a name no longer has the expected entry.
+absl::StatusOr<bool> Catalog::Apply(std::span<const Edit> edits) {
+  Command script = Script(kApply);
+  script.Add(std::to_string(options_.max_maps));
+  for (const Edit& edit : edits) {
+    script.Add(edit.field);
+    script.Add(edit.expected);
+    script.Add(edit.next);
+  }
+  ASSIGN_OR_RETURN(const Reply reply, RunScript(script));
+  const std::string_view outcome = TextOf(*reply->element[1]);
+  if (outcome == "full") return TooManyMaps();
+  if (outcome.starts_with(kUnnamedPrefix)) {
+    return Error(Reason::kStoreUnavailable,
+                 "the import was given up while Redis was out of reach, so nothing was changed");
+  }
+  return outcome == "done";
+}
+
+absl::StatusOr<std::vector<uint64_t>> Catalog::Sweep(std::span<const uint64_t> in_use) {
+  Command script = Script(kSweep);
+  for (const uint64_t id : in_use) script.Add(std::to_string(id));
+  ASSIGN_OR_RETURN(const Reply reply, RunScript(script));
+  std::vector<uint64_t> condemned;
+  for (const redisReply* id : ElementsOf(*reply->element[1])) {
+    condemned.push_back(NumberIn(TextOf(*id)));
+  }
+  return condemned;
+}
+
+absl::Status Catalog::Forget(uint64_t map_id) {
+  return cluster_.RunOne({{"HDEL", CatalogKey().name, UnnamedField(map_id)}, CatalogKey().slot})
+      .status();
+}
+
+Command Catalog::Script(std::string_view body) const {
+  return {{"EVAL", std::string(kPrelude).append(body), "1", CatalogKey().name, kFormat,
+           std::to_string(options_.lease.count())},
+          CatalogKey().slot};
+}
+
+// Even a sweep waits for a replica, or a failover could give a name back to rows that are gone.
+absl::StatusOr<Reply> Catalog::RunScript(const Command& script) {
+  ASSIGN_OR_RETURN(Reply reply, cluster_.RunOne(script, Ack::kReplica));
+  if (reply->elements != 2) return Garbled();
+  RETURN_IF_ERROR(CheckFormat(*reply->element[0]));
+  return reply;
+}
+
+absl::Status Catalog::TooManyMaps() const {
+  return Error(Reason::kStoreFull, "the limit of {} maps has been reached (--max-maps)",
+               options_.max_maps);
+}
+
+}  // namespace tensorops::redis

@@ -1,0 +1,165 @@
+#include "core/maps/redis/cluster.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/status.h"
+
+namespace tensorops::redis {
+namespace {
+
+// A slot that has moved and is moving again takes this many; more means that nodes disagree.
+constexpr int kPromptRounds = 3;
+
+absl::Status RunExchanges(std::span<Exchange> exchanges) {
+  Exchange::RunAll(exchanges);
+  for (const Exchange& exchange : exchanges) RETURN_IF_ERROR(exchange.status());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+// A command that has yet to run, and where to send it.
+struct Cluster::Errand {
+  size_t index;
+  std::shared_ptr<Node> node;
+  // Whether the node is only importing the slot, and so has to be asked specially.
+  bool asking = false;
+};
+
+absl::Status Cluster::Run(std::span<const Command> commands, Ack ack, std::vector<Reply>& replies) {
+  replies.clear();
+  replies.resize(commands.size());
+  absl::Status status = Route(commands, ack, replies);
+  // Our caller's own credentials are not at fault.
+  if (absl::IsUnauthenticated(status)) {
+    status = MakeStatus(Reason::kStoreUnavailable, MessageOf(status));
+  }
+  if (absl::IsUnavailable(status)) monitor_.Hurry();
+  return status;
+}
+
+absl::StatusOr<std::vector<Reply>> Cluster::RunAll(std::span<const Command> commands, Ack ack) {
+  std::vector<Reply> replies;
+  RETURN_IF_ERROR(Run(commands, ack, replies));
+  return replies;
+}
+
+absl::StatusOr<Reply> Cluster::RunOne(const Command& command, Ack ack) {
+  ASSIGN_OR_RETURN(std::vector<Reply> replies, RunAll({&command, 1}, ack));
+  return std::move(replies.front());
+}
+
+absl::Status Cluster::Route(std::span<const Command> commands, Ack ack,
+                            std::vector<Reply>& replies) {
+  const std::shared_ptr<const Topology> topology = monitor_.topology();
+  std::vector<Errand> errands;
+  errands.reserve(commands.size());
+  for (size_t i = 0; i < commands.size(); ++i) {
+    errands.push_back({i, topology->OwnerOf(commands[i].slot())});
+    if (errands.back().node == nullptr) {
+      return Error(Reason::kStoreUnavailable, "no Redis node serves slot {}", commands[i].slot());
+    }
+  }
+
+  absl::Status full;
+  Clock::time_point give_up;
+  for (int round = 0; !errands.empty(); ++round) {
+    if (round <= kPromptRounds) {
+      give_up = Clock::now() + options_.timeout;
+    } else if (Clock::now() > give_up) {
+      return Error(Reason::kStoreUnavailable, "the Redis nodes disagree on who serves slot {}",
+                   commands[errands.front().index].slot());
+    }
+    if (round >= kPromptRounds) RETURN_IF_ERROR(Pause(kWaitSlice));
+    RETURN_IF_ERROR(Deliver(commands, errands, ack, replies));
+
+    std::vector<Errand> redirected;
+    for (Errand& errand : errands) {
+      if (!IsError(*replies[errand.index])) continue;
+      const Reply refusal = std::move(replies[errand.index]);
+      const std::string_view error = TextOf(*refusal);
+      if (Redirect(errand, error)) {
+        redirected.push_back(std::move(errand));
+      } else if (error.find("OOM command not allowed") != std::string_view::npos) {
+        full = Error(Reason::kStoreFull, "Redis at {} has reached its maxmemory",
+                     errand.node->address().text());
+      } else {
+        return Error(Reason::kStoreUnavailable, "Redis at {} says {}",
+                     errand.node->address().text(), Quoted(error));
+      }
+    }
+    errands = std::move(redirected);
+  }
+  return full;
+}
+
+absl::Status Cluster::Deliver(std::span<const Command> commands, std::span<const Errand> errands,
+                              Ack ack, std::vector<Reply>& replies) const {
+  struct Place {
+    size_t exchange;
+    size_t position;
+  };
+  std::vector<Exchange> exchanges;
+  std::vector<Place> places;
+  places.reserve(errands.size());
+  for (const Errand& errand : errands) {
+    size_t i = 0;
+    while (i < exchanges.size() && exchanges[i].node() != errand.node) ++i;
+    if (i == exchanges.size()) {
+      RETURN_IF_ERROR(errand.node->fault());
+      exchanges.emplace_back(errand.node);
+    }
+    if (errand.asking) exchanges[i].Add({{"ASKING"}});
+    places.push_back({i, exchanges[i].Add(commands[errand.index])});
+  }
+  std::vector<size_t> infos;
+  if (ack == Ack::kReplica) {
+    for (Exchange& exchange : exchanges) infos.push_back(exchange.Add({{"INFO", "replication"}}));
+  }
+  RETURN_IF_ERROR(RunExchanges(exchanges));
+  if (ack == Ack::kReplica) RETURN_IF_ERROR(AwaitReplicas(exchanges, infos));
+  for (size_t i = 0; i < errands.size(); ++i) {
+    replies[errands[i].index] = std::move(exchanges[places[i].exchange].reply(places[i].position));
+  }
+  return absl::OkStatus();
+}
+
+// WAIT covers the writes of its own connection, and all that the node took before them.
+absl::Status Cluster::AwaitReplicas(std::span<Exchange> exchanges,
+                                    std::span<const size_t> infos) const {
+  // Short enough for the node's answer to come before it counts as down. Zero would be for ever.
+  const Command wait({"WAIT", "1", std::to_string(options_.timeout.count() / 2 + 1)});
+  std::vector<std::pair<Exchange*, size_t>> waits;
+  for (size_t i = 0; i < exchanges.size(); ++i) {
+    const redisReply& info = *exchanges[i].reply(infos[i]);
+    if (InfoField(info, "role") == "master" &&
+        TextOf(info).find("state=online") != std::string_view::npos) {
+      waits.emplace_back(&exchanges[i], exchanges[i].Add(wait));
+    }
+  }
+  RETURN_IF_ERROR(RunExchanges(exchanges));
+  for (const auto& [exchange, position] : waits) {
+    if (exchange->reply(position)->integer < 1) {
+      return Error(Reason::kStoreUnavailable, "no replica of Redis at {} confirmed the write",
+                   exchange->node()->address().text());
+    }
+  }
+  return absl::OkStatus();
+}
+
+// The errors are `MOVED SLOT HOST:PORT`, `ASK SLOT HOST:PORT` and `TRYAGAIN ...`.
+bool Cluster::Redirect(Errand& errand, std::string_view error) {
+  if (error.starts_with("TRYAGAIN")) return true;
+  const bool moved = error.starts_with("MOVED ");
+  if (!moved && !error.starts_with("ASK ")) return false;
+  std::optional<Address> target = Address::Parse(error.substr(error.rfind(' ') + 1));
+  if (!target) return false;
+  if (target->host.empty()) target->host = errand.node->address().host;
+  errand.node = monitor_.NodeAt(*target);
+  errand.asking = !moved;
+  if (moved) monitor_.Hurry();
+  return true;
+}
+
+}  // namespace tensorops::redis

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <span>
+#include <vector>
+
+#include "core/maps/redis/monitor.h"
+
+namespace tensorops::redis {
+
+// Who must have a write before it counts as done.
+enum class Ack {
+  kPrimary,
+  // Also one replica, of each primary that has any in service.
+  kReplica,
+};
+
+// Sends commands to the nodes that serve their slots, and follows slots that move. A command is
+// repeated only if Redis says that it did not run it. Thread-safe.
+class Cluster {
+ public:
+  // The options must outlive it.
+  explicit Cluster(const RedisOptions& options) : options_(options), monitor_(options) {}
+
+  // As Monitor::Start.
+  absl::Status Start() { return monitor_.Start(); }
+
+  // One pipelined exchange with each node, all at once. Commands may run in any order. Fails with
+  // STORE_UNAVAILABLE, as the thread's WaitScope does, or with STORE_FULL if lack of memory was the
+  // only trouble; in that case `replies` is null for just those commands that did not run.
+  absl::Status Run(std::span<const Command> commands, Ack ack, std::vector<Reply>& replies);
+  absl::StatusOr<std::vector<Reply>> RunAll(std::span<const Command> commands,
+                                            Ack ack = Ack::kPrimary);
+  absl::StatusOr<Reply> RunOne(const Command& command, Ack ack = Ack::kPrimary);
+
+ private:
+  struct Errand;
+
+  absl::Status Route(std::span<const Command> commands, Ack ack, std::vector<Reply>& replies);
+  absl::Status Deliver(std::span<const Command> commands, std::span<const Errand> errands, Ack ack,
+                       std::vector<Reply>& replies) const;
+  absl::Status AwaitReplicas(std::span<Exchange> exchanges, std::span<const size_t> infos) const;
+  bool Redirect(Errand& errand, std::string_view error);
+
+  const RedisOptions& options_;
+  Monitor monitor_;
+};
+
+}  // namespace tensorops::redis

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "core/maps/journal.h"
+
+// The keys and values in Redis, as docs/redis.md describes them. Every later version must go on
+// reading these.
+namespace tensorops::redis {
+
+constexpr std::string_view kFormat = "1";
+constexpr size_t kShardCount = 64;
+
+// The field that every shard has, so that a lost shard differs from one that lacks a key. It counts
+// the writes to the shard.
+constexpr std::string_view kMarkerField = "w";
+// A row's field is this and then its key.
+constexpr std::string_view kRowPrefix = "k";
+
+struct Key {
+  std::string name;
+  uint16_t slot;
+};
+
+const Key& CatalogKey();
+// A map's shards lie at even distances over the slots, so each node has its fair share of them.
+Key ShardKey(uint64_t map_id, size_t shard);
+
+// FNV-1a, whose upper bits are then mixed by a multiplication.
+inline size_t ShardOf(std::string_view key) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char byte : key) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
+  static_assert(kShardCount == 1 << 6);
+  return (hash * 0x9e3779b97f4a7c15) >> (64 - 6);
+}
+
+std::string EncodeIdentity(const MapIdentity& identity);
+// DATA_LOSS for any text that EncodeIdentity would not write.
+absl::StatusOr<MapIdentity> DecodeIdentity(std::string_view record);
+
+}  // namespace tensorops::redis

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "core/maps/redis/node.h"
+
+namespace tensorops::redis {
+
+// Which primary serves each slot. A standalone Redis serves them all.
+class Topology {
+ public:
+  void Assign(size_t first_slot, size_t last_slot, std::shared_ptr<Node> node) {
+    ranges_[last_slot] = {first_slot, std::move(node)};
+  }
+  // Null if none does.
+  std::shared_ptr<Node> OwnerOf(size_t slot) const;
+
+ private:
+  struct Range {
+    size_t first_slot;
+    std::shared_ptr<Node> node;
+  };
+  // By last slot.
+  std::map<size_t, Range> ranges_;
+};
+
+// Follows which nodes there are, which of them answer, and what each serves, so that calls never
+// have to ask. Thread-safe.
+class Monitor {
+ public:
+  // The options must outlive it.
+  explicit Monitor(const RedisOptions& options) : options_(options) {}
+
+  // Learns the topology, and from its first success on keeps it current. It must succeed before
+  // any other call. UNAUTHENTICATED if the password is wrong.
+  absl::Status Start();
+
+  std::shared_ptr<const Topology> topology() const;
+  std::shared_ptr<Node> NodeAt(const Address& address);
+  // For a caller that has seen a sign of change.
+  void Hurry() { routine_->Hurry(); }
+
+ private:
+  using Nodes = std::vector<std::shared_ptr<Node>>;
+
+  absl::Status Refresh();
+  absl::Status Examine(Node& node, const redisReply& info);
+  void Record(Node& node, const absl::Status& health);
+  absl::Status LearnSlots(const Nodes& members);
+  void Adopt(Topology topology, Nodes known);
+
+  const RedisOptions& options_;
+  // Only for the thread that refreshes.
+  Nodes known_;
+  std::set<Address> may_evict_;
+
+  mutable Mutex mutex_;
+  std::map<Address, std::weak_ptr<Node>> nodes_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const Topology> topology_ ABSL_GUARDED_BY(mutex_);
+
+  // Last, because its task uses everything above.
+  std::optional<Routine> routine_;
+};
+
+}  // namespace tensorops::redis
