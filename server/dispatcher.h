@@ -23,10 +23,11 @@ class Dispatcher {
     // Null if there is no such method.
     const Method* method;
     MethodMetrics* metrics;
+    // The method's own, unless a remote store would make it wait where nothing may.
+    Lane lane = Lane::kQuick;
   };
 
   Dispatcher(Backend& backend, const AccessControl& access, Metrics& metrics);
-  ~Dispatcher();
 
   Backend& backend() { return backend_; }
   const Route& Find(std::string_view path) const;
@@ -44,7 +45,24 @@ class Dispatcher {
   bool TakeIdle();
 
  private:
+  // The turns of one pool, queued or running, and a moving average of their run time.
+  class Backlog {
+   public:
+    explicit Backlog(ThreadPool& pool) : pool_(pool) {}
+    ~Backlog();
+
+    size_t turns() const { return turns_; }
+    absl::Status Check(Cancellation::Clock::time_point deadline) const;
+    void Submit(std::function<void()> turn);
+
+   private:
+    ThreadPool& pool_;
+    std::atomic<size_t> turns_ = 0;
+    std::atomic<int64_t> mean_turn_nanoseconds_ = 0;
+  };
+
   Backend& backend_;
+  const bool remote_store_;
   const AccessControl& access_;
   std::map<std::string, Route, std::less<>> routes_;
   const Route unknown_;
@@ -54,12 +72,10 @@ class Dispatcher {
   Quota watches_;
   std::atomic<bool> admitted_any_ = false;
 
-  // Turns on the compute pool, queued or running, and a moving average of their run time.
-  std::atomic<size_t> compute_turns_ = 0;
-  std::atomic<int64_t> mean_turn_nanoseconds_ = 0;
-
   ThreadPool storage_;
   ThreadPool bulk_;
+  Backlog compute_backlog_;
+  Backlog storage_backlog_{storage_};
 };
 
 }  // namespace tensorops::server

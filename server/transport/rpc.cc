@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/runtime/wait_scope.h"
 #include "wire/grpc_bridge.h"
 
 namespace tensorops::server {
@@ -96,7 +97,7 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
   absl::Status status = Admit();
   grpc::ByteBuffer message;
   for (Turn::Then next = Turn::Then::kRead; status.ok() && next != Turn::Then::kFinish;) {
-    const Lane lane = route_->method->lane;
+    const Lane lane = route_->lane;
     call_->EndTurn();
     if (next == Turn::Then::kRead) {
       const bool read = co_await ClientOperation([&](void* tag) { stream_.Read(&message, tag); });
@@ -121,6 +122,7 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
         co_await MoveTo(lane);
       }
       const Stopwatch stopwatch(record_.compute);
+      const WaitScope scope(call_->context());
       turn = call_->TakeTurn();
     }
     status = turn->status();
@@ -136,7 +138,7 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
   }
 
   // Before the status, so that a client who hears of a failed import finds its room free.
-  if (call_ && route_->method->lane == Lane::kBulk) {
+  if (call_ && route_->lane == Lane::kBulk) {
     co_await MoveTo(Lane::kBulk);
     call_->Close();
   }
