@@ -1,7 +1,8 @@
 tensorops_test(core_test SOURCES runtime_test.cc tensor_test.cc LIBRARIES tensorops_runtime)
 tensorops_test(maps_test
   SOURCES maps/contract_test.cc maps/disk_fault_test.cc maps/disk_format_test.cc maps/model_test.cc
-  LIBRARIES tensorops_disk)
+          maps/redis_test.cc
+  LIBRARIES tensorops_disk tensorops_redis tensorops_test_redis)
 target_compile_definitions(maps_test
   PRIVATE TENSOROPS_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/maps/fixtures")
 

@@ -187,9 +187,58 @@ TEST_P(MapContract, SwapsAreAllOrNothing) {
   EXPECT_THAT(store_->Delete("b", 0), Fails(Reason::kMapAbsent, ""));
 }
 
-TEST_P(MapContract, PastALimitWritesFailAndOldDataServes) {
-  store_.options.max_bytes = 5 * kMiB;
+TEST_P(MapContract, OpenAllGivesNullForAnUnusedName) {
+  const MapInfo a = Must(store_.Import({"a", FloatRows(1)}));
+  const auto maps = Must(store_->OpenAll(std::vector<std::string>{"none", "a", "a"}));
+  ASSERT_EQ(maps.size(), 3);
+  EXPECT_EQ(maps[0], nullptr);
+  EXPECT_EQ(maps[1]->id(), a.map_id);
+  EXPECT_EQ(maps[2]->spec(), a.spec);
+  EXPECT_TRUE(Must(store_->OpenAll({})).empty());
+}
+
+TEST_P(MapContract, TheNumberOfMapsIsLimited) {
   store_.options.max_maps = 2;
+  if (store_.redis) store_.redis->max_maps = 2;
+  ASSERT_OK(store_.Open());
+  ASSERT_OK(store_.Import({"first"}));
+  const auto late = Must(store_->BeginImport({"late"}));
+  ASSERT_OK(store_.Import({"second"}));
+  EXPECT_THAT(late->Commit(), Fails(Reason::kStoreFull, "--max-maps"));
+  EXPECT_THAT(store_->BeginImport({"third"}), Fails(Reason::kStoreFull, "--max-maps"));
+  EXPECT_OK(store_.Import({"second", {}, /*replace=*/true}));
+  EXPECT_OK(store_->Swap(std::vector<SwapPair>{{"second", "renamed"}}, false));
+  EXPECT_OK(store_->Delete("first", 0));
+  EXPECT_OK(store_.Import({"third"}));
+  EXPECT_THAT(store_.Import({"fourth"}), Fails(Reason::kStoreFull, "--max-maps"));
+}
+
+TEST_P(MapContract, ABatchMayBeLargeAndRepeatItsKeys) {
+  constexpr int64_t kRows = 40'000;
+  std::vector<int64_t> keys(kRows);
+  std::vector<float> values(kRows);
+  for (int64_t i = 0; i < kRows; ++i) keys[i] = i % 2 == 0 ? 0 : i;
+  std::iota(values.begin(), values.end(), 0);
+  ASSERT_OK(store_.Import({"m", FloatRows(1)}));
+  ASSERT_OK(store_.On("m", BatchInsert, MapEntries{Vec(keys), Shaped({kRows, 1}, values)}));
+  for (int64_t i = 0; i < kRows; i += 2) values[i] = kRows - 2;
+  EXPECT_EQ(Must(store_.GetAll("m", Vec(keys))).values, Shaped({kRows, 1}, values));
+  EXPECT_EQ(Must(store_.On("m", BatchErase, Vec(keys))), kRows / 2 + 1);
+}
+
+TEST_P(MapContract, AnEmptyKeyOrValueIsLikeAnyOther) {
+  ASSERT_OK(store_.Import({"m", MapSpec{{DType::kString}, {DType::kString}}}));
+  const Tensor empty = Tensor::Scalar(Text());
+  EXPECT_FALSE(Must(store_.On("m", HasKey, empty)));
+  ASSERT_OK(store_.Put("m", empty, empty));
+  EXPECT_TRUE(Must(store_.On("m", HasKey, empty)));
+  EXPECT_EQ(Must(store_.Get("m", empty)), empty);
+  EXPECT_EQ(store_.Everything().begin()->second, TestStore::Cells({{"", ""}}));
+}
+
+TEST_P(MapContract, PastALimitWritesFailAndOldDataServes) {
+  if (store_.redis) GTEST_SKIP() << "The limit is Redis's own; see RedisStore.AFullRedis...";
+  store_.options.max_bytes = 5 * kMiB;
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Import({"m", FloatRows(64)}, {Filled(0, 10'000, 64, 1)}));
   const size_t used = store_->bytes_in_use();
@@ -204,8 +253,6 @@ TEST_P(MapContract, PastALimitWritesFailAndOldDataServes) {
   EXPECT_OK(store_.On("m", BatchInsert, Filled(0, 10'000, 64, 3)));
 
   ASSERT_OK(store_.Import({"second"}));
-  EXPECT_THAT(store_.Import({"third"}), Fails(Reason::kStoreFull, "--max-maps"));
-  EXPECT_OK(store_.Import({"second", {}, /*replace=*/true}));
   EXPECT_THAT(store_.Put("second", Tensor(), Vec(std::vector<float>(kMiB))),
               Fails(Reason::kStoreFull, ""));
 
@@ -214,6 +261,7 @@ TEST_P(MapContract, PastALimitWritesFailAndOldDataServes) {
 }
 
 TEST_P(MapContract, AScanSharesTheTableAndCopiesOnlyWhatIsWritten) {
+  if (store_.redis) GTEST_SKIP() << "A scan of Redis keeps no old values.";
   store_.options.fold_slack_bytes.reset();
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Import({"m", FloatRows(1024)}, {Filled(0, 2'000, 1024, 1)}));
@@ -232,6 +280,7 @@ TEST_P(MapContract, AScanSharesTheTableAndCopiesOnlyWhatIsWritten) {
 }
 
 TEST_P(MapContract, ScansCannotPileUpCopiesPastTheLimit) {
+  if (store_.redis) GTEST_SKIP() << "A scan of Redis keeps no old values.";
   store_.options = {.max_bytes = 3 * kMiB};
   ASSERT_OK(store_.Open());
   const auto put = [&](char letter) {

@@ -79,10 +79,12 @@ TEST_P(MapModel, RandomWritesScansAndRestartsMatchAPlainMap) {
       ASSERT_EQ(Must(map->Write(mutation)), erased);
       ASSERT_EQ(Must(map->Describe()).size, model.size());
 
-      if (step % 20 == 10) {
+      // A scan of Redis keeps no old values, so it has to end before the next write.
+      if (step % 20 == (store_.redis ? 19 : 10)) {
         cursor = Must(map->Scan());
         model_at_cursor = model;
-      } else if (step % 20 == 19) {
+      }
+      if (step % 20 == 19) {
         ASSERT_TRUE(TestStore::ReadAll(*cursor) == model_at_cursor);
         cursor.reset();
         map.reset();
@@ -118,6 +120,7 @@ TEST_P(MapModel, ReadersSeeWholeValuesAndScansWholeBatches) {
     for (size_t row = 0; row < kSteady; ++row) {
       ASSERT_TRUE(IsUniform(values.Rows(row, 1)));
     }
+    if (store_.redis) return;  // There a batch is atomic only within each shard.
     std::map<std::string, int64_t> rows_by_value;
     for (const auto& [key, value] : TestStore::ReadAll(*Must(Must(store_->Open("m"))->Scan()))) {
       if (LoadUnaligned<int64_t>(key.data()) < kSteady) ++rows_by_value[value];
@@ -161,6 +164,30 @@ TEST_P(MapModel, AReaderSeesOneVersionOfAReplacedOrSwappedMap) {
         }
       });
   EXPECT_EQ(Must(store_.Get("live", Tensor::Scalar(0))).values<float>()[0], 20);
+}
+
+TEST_P(MapModel, ConcurrentSwapsAreEachSeenWhole) {
+  std::map<uint64_t, uint64_t> partners;
+  for (const std::string side : {"", ".next"}) {
+    const uint64_t a = Must(store_.Import({"a" + side})).map_id;
+    partners[a] = Must(store_.Import({"b" + side})).map_id;
+  }
+  const auto before = store_.Everything();
+  const auto swap_often = [&] {
+    for (int round = 0; round < 25; ++round) {
+      EXPECT_OK(store_->Swap(std::vector<SwapPair>{{"a.next", "a"}, {"b.next", "b"}}, false));
+    }
+  };
+  WhileReading(
+      [&] {
+        const auto maps = Must(store_->OpenAll(std::vector<std::string>{"a", "b"}));
+        ASSERT_EQ(partners.at(maps[0]->id()), maps[1]->id());
+      },
+      [&] {
+        const std::jthread other(swap_often);
+        swap_often();
+      });
+  EXPECT_EQ(store_.Everything(), before);
 }
 
 }  // namespace

@@ -7,20 +7,28 @@
 #include "core/maps/disk/disk_journal.h"
 #include "core/maps/local_store.h"
 #include "core/maps/map_ops.h"
+#include "core/maps/redis/redis_store.h"
+#include "tests/redis/redis_process.h"
 #include "tests/support/tables.h"
 #include "tests/support/temp_dir.h"
 
 namespace tensorops {
 
-// A store, in memory or in a directory, with the map calls by name.
+// A store, in memory, in a directory or in Redis, with the map calls by name.
 class TestStore {
  public:
   LocalStoreOptions options;
   // Without a path, the store is in memory.
   DiskOptions disk;
+  // If set, the store is in Redis, and the two above do not count.
+  std::optional<RedisOptions> redis;
 
   absl::Status Open() {
     Close();
+    if (redis) {
+      ASSIGN_OR_RETURN(store_, OpenRedisStore(*redis));
+      return absl::OkStatus();
+    }
     std::unique_ptr<Journal> journal = NoJournal();
     if (!disk.path.empty()) {
       ASSIGN_OR_RETURN(journal, OpenDiskJournal(disk));
@@ -88,6 +96,18 @@ class TestStore {
   std::unique_ptr<MapStore> store_;
 };
 
+// Patient enough for a loaded machine.
+inline RedisOptions OptionsFor(const RedisProcess& redis) {
+  return {.address = {"127.0.0.1", redis.port()}, .timeout = std::chrono::seconds(30)};
+}
+
+// Forming a cluster takes seconds, so tests share one. Each gets it empty.
+inline RedisCluster& EmptyRedisCluster() {
+  static RedisCluster cluster;
+  for (const RedisProcess& node : cluster.nodes()) node.Ask({"FLUSHALL"});
+  return cluster;
+}
+
 // Runs a suite on every store.
 class EveryStore : public ::testing::TestWithParam<std::string> {
  protected:
@@ -95,22 +115,27 @@ class EveryStore : public ::testing::TestWithParam<std::string> {
     if (GetParam() == "disk") {
       store_.disk.path = directory_.path();
       store_.options.fold_slack_bytes = 10'000;
+    } else if (GetParam() == "redis") {
+      store_.redis = OptionsFor(redis_.emplace());
+    } else if (GetParam() == "redis_cluster") {
+      store_.redis = OptionsFor(EmptyRedisCluster().nodes().front());
     }
     ASSERT_OK(store_.Open());
   }
   // Does nothing to a store that would forget.
   void Restart() {
-    if (!store_.disk.path.empty()) {
+    if (GetParam() != "memory") {
       ASSERT_OK(store_.Open());
     }
   }
 
   TempDir directory_;
+  std::optional<RedisProcess> redis_;
   TestStore store_;
 };
 
-#define RUN_ON_EVERY_STORE(suite)                                        \
-  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("memory", "disk"), \
+#define RUN_ON_EVERY_STORE(suite)                                                                  \
+  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("memory", "disk", "redis", "redis_cluster"), \
                            [](const auto& test) { return test.param; })
 
 }  // namespace tensorops
