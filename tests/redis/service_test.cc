@@ -109,6 +109,29 @@ TEST(RedisOutage, HoldsUpOnlyTheCallsThatNeedRedis) {
   EXPECT_EQ(server.AwaitExit(), 0);
 }
 
+TEST(RedisOutage, TheLookupsOfAPipelineWaitAtOnceAndOnNoComputeThread) {
+  const RedisProcess redis;
+  const TestServer server({StoreFlag(redis), "--threads=2", "--redis-timeout=600"});
+  const Client client = server.Connect();
+  ASSERT_OK(client.EmptyTensorMap("m"));
+  ASSERT_OK(client.TensorMapInsert("m", Tensor::Scalar(1), Tensor::Scalar(42)));
+  std::string steps;
+  for (int i = 0; i < 5; ++i) {
+    steps += fmt::format(R"(steps {{ name: "s{}" tensor_map_lookup {{
+                              map_name: "m" key {{ dtype: DT_INT32 int_val: 1 }} }} }})",
+                         i);
+  }
+  // This holds up the script that reads a value's size, but not the reading of names.
+  redis.Ask({"CLIENT", "PAUSE", "600000", "WRITE"});
+  RawCall call(server.address(), "PipelineService/RunPipeline",
+               {.metadata = {{"tensorops-encoding", "typed"}}});
+  call.Send("pipeline {" + steps + R"(outputs { key: "o" value { reference: "s4.value" } } })");
+  Await("five waits", [&] { return redis.Says({"INFO", "clients"}, "blocked_clients:5"); });
+  EXPECT_OK(client.Bucketize(Vec(std::vector<float>(kMiB)), {0}));
+  redis.Ask({"CLIENT", "UNPAUSE"});
+  EXPECT_THAT(call.Receive().value_or(""), HasSubstr("int_val: 42"));
+}
+
 absl::Status Transfer(const Client& from, const Client& to, const std::string& name) {
   ASSIGN_OR_RETURN(ExportStream source, from.ExportMap(name));
   ASSIGN_OR_RETURN(ImportStream target, to.ImportMap({name, source.info().spec}));

@@ -110,12 +110,13 @@ absl::Status Cluster::Deliver(std::span<const Command> commands, std::span<const
       RETURN_IF_ERROR(errand.node->fault());
       exchanges.emplace_back(errand.node);
     }
-    if (errand.asking) exchanges[i].Add({{"ASKING"}});
+    if (errand.asking) exchanges[i].Add({{"ASKING"}, kAnySlot});
     places.push_back({i, exchanges[i].Add(commands[errand.index])});
   }
   std::vector<size_t> infos;
   if (ack == Ack::kReplica) {
-    for (Exchange& exchange : exchanges) infos.push_back(exchange.Add({{"INFO", "replication"}}));
+    const Command info({"INFO", "replication"}, kAnySlot);
+    for (Exchange& exchange : exchanges) infos.push_back(exchange.Add(info));
   }
   RETURN_IF_ERROR(RunExchanges(exchanges));
   if (ack == Ack::kReplica) RETURN_IF_ERROR(AwaitReplicas(exchanges, infos));
@@ -129,7 +130,7 @@ absl::Status Cluster::Deliver(std::span<const Command> commands, std::span<const
 absl::Status Cluster::AwaitReplicas(std::span<Exchange> exchanges,
                                     std::span<const size_t> infos) const {
   // Short enough for the node's answer to come before it counts as down. Zero would be for ever.
-  const Command wait({"WAIT", "1", std::to_string(options_.timeout.count() / 2 + 1)});
+  const Command wait({"WAIT", "1", std::to_string(options_.timeout.count() / 2 + 1)}, kAnySlot);
   std::vector<std::pair<Exchange*, size_t>> waits;
   for (size_t i = 0; i < exchanges.size(); ++i) {
     const redisReply& info = *exchanges[i].reply(infos[i]);

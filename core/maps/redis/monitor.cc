@@ -35,7 +35,7 @@ void AddOnce(std::vector<std::shared_ptr<Node>>& nodes, const std::shared_ptr<No
 std::shared_ptr<Node> BestInformed(std::span<const std::shared_ptr<Node>> members) {
   std::shared_ptr<Node> best = members.front();
   std::pair<bool, uint64_t> best_rank;
-  for (Exchange& exchange : AskAll(members, {{"CLUSTER", "INFO"}})) {
+  for (Exchange& exchange : AskAll(members, {{"CLUSTER", "INFO"}, kAnySlot})) {
     const absl::StatusOr<const redisReply*> info = AnswerOf(exchange);
     if (!info.ok()) continue;
     const std::pair rank(InfoField(**info, "cluster_state") == "ok",
@@ -89,7 +89,7 @@ absl::Status Monitor::Refresh() {
   absl::Status failure = seeds.status();
   Nodes members;
   std::shared_ptr<Node> standalone;
-  std::vector<Exchange> probes = AskAll(candidates, {{"INFO"}});
+  std::vector<Exchange> probes = AskAll(candidates, {{"INFO"}, kAnySlot});
   RETURN_IF_ERROR(WaitScope::CheckWanted());
   for (size_t i = 0; i < candidates.size(); ++i) {
     const absl::StatusOr<const redisReply*> info = AnswerOf(probes[i]);
@@ -146,7 +146,7 @@ void Monitor::Record(Node& node, const absl::Status& health) {
 
 absl::Status Monitor::LearnSlots(const Nodes& members) {
   const Nodes informant = {BestInformed(members)};
-  std::vector<Exchange> exchanges = AskAll(informant, {{"CLUSTER", "SLOTS"}});
+  std::vector<Exchange> exchanges = AskAll(informant, {{"CLUSTER", "SLOTS"}, kAnySlot});
   ASSIGN_OR_RETURN(const redisReply* const ranges, AnswerOf(exchanges.front()));
   Topology topology;
   Nodes known;

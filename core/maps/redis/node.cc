@@ -121,7 +121,7 @@ absl::Status Exchange::Connect() {
   connection_->reader->maxbuf = kReceiveBytes;
   if (!options.password.empty()) {
     std::string greeting;
-    Command({"AUTH", options.password}).AppendTo(greeting);
+    Command({"AUTH", options.password}, kAnySlot).AppendTo(greeting);
     output_.insert(0, greeting);
     authenticating_ = true;
   }
@@ -167,8 +167,9 @@ absl::Status Exchange::Receive() {
 
 absl::Status Exchange::Parse(std::string_view bytes) {
   redisReader* const reader = connection_->reader;
-  if (redisReaderFeed(reader, bytes.data(), bytes.size()) != REDIS_OK)
+  if (redisReaderFeed(reader, bytes.data(), bytes.size()) != REDIS_OK) {
     return Broken(reader->errstr);
+  }
   while (true) {
     void* parsed = nullptr;
     if (redisReaderGetReply(reader, &parsed) != REDIS_OK) return Broken(reader->errstr);

@@ -14,12 +14,14 @@
 namespace tensorops::redis {
 
 constexpr size_t kSlotCount = 16384;
+// For a command that is sent to a chosen node.
+constexpr uint16_t kAnySlot = 0;
 
 // One command, encoded as it grows. hiredis's own encoder would print each length with snprintf.
 class Command {
  public:
-  // `slot` is that of the command's one key, if it has any.
-  Command(std::initializer_list<std::string_view> arguments, uint16_t slot = 0) : slot_(slot) {
+  // `slot` is that of the command's one key.
+  Command(std::initializer_list<std::string_view> arguments, uint16_t slot) : slot_(slot) {
     for (const std::string_view argument : arguments) Add(argument);
   }
 

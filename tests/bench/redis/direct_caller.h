@@ -34,7 +34,7 @@ class DirectCaller final : public LookupCaller {
       request_.clear();
       for (const Shard& shard : shards_) {
         if (shard.node != node.get() || shard.rows.empty()) continue;
-        redis::Command command({"HMGET", shard.key});
+        redis::Command command({"HMGET", shard.key}, redis::kAnySlot);
         for (const size_t row : shard.rows) command.Add(redis::kRowPrefix, KeyAt(row));
         command.AppendTo(request_);
       }

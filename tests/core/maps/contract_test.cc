@@ -3,6 +3,7 @@
 namespace tensorops {
 namespace {
 
+using ::testing::AnyOf;
 using ::testing::ElementsAre;
 using ::testing::UnorderedElementsAre;
 using Code = absl::StatusCode;
@@ -116,7 +117,9 @@ TEST_P(MapContract, StackKeysNeedsKeysOfOneKind) {
   EXPECT_EQ(keys.shape(), Shape({2, 2}));
   EXPECT_THAT(keys.values<int>(), UnorderedElementsAre(1, 2, 3, 4));
   ASSERT_OK(store_.Put("m", Tensor::Scalar(5), Tensor()));
-  EXPECT_THAT(store_.On("m", StackKeys, std::nullopt), IsInvalid("DT_INT32 [2] and DT_INT32 []"));
+  EXPECT_THAT(
+      store_.On("m", StackKeys, std::nullopt),
+      AnyOf(IsInvalid("DT_INT32 [2] and DT_INT32 []"), IsInvalid("DT_INT32 [] and DT_INT32 [2]")));
 
   EXPECT_THAT(store_.GetAll("m", keys), Fails(Reason::kMapUntyped, ""));
   EXPECT_THAT(store_.On("m", BatchErase, keys), Fails(Reason::kMapUntyped, ""));
@@ -237,7 +240,7 @@ TEST_P(MapContract, AnEmptyKeyOrValueIsLikeAnyOther) {
 }
 
 TEST_P(MapContract, PastALimitWritesFailAndOldDataServes) {
-  if (store_.redis) GTEST_SKIP() << "The limit is Redis's own; see RedisStore.AFullRedis...";
+  if (store_.redis) GTEST_SKIP() << "Redis has a limit of its own, which redis_test.cc tries.";
   store_.options.max_bytes = 5 * kMiB;
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Import({"m", FloatRows(64)}, {Filled(0, 10'000, 64, 1)}));

@@ -67,7 +67,7 @@ class TestStore {
   absl::StatusOr<LookupResult> GetAll(const std::string& name, const Tensor& keys,
                                       const std::optional<Tensor>& fallback = {}) const {
     LookupCounts counts;
-    return On(name, BatchLookup, keys, fallback, counts);
+    return On(name, BatchLookup, keys, fallback, counts, std::nullopt);
   }
   MapInfo Info(const std::string& name) const { return Must(Must(store_->Open(name))->Describe()); }
 
