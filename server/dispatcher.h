@@ -40,8 +40,6 @@ class Dispatcher {
   // queue would start each call just before it expires, and finish none.
   absl::Status CheckQueue(Lane lane, Cancellation::Clock::time_point deadline) const;
   void Schedule(Lane lane, std::function<void()> turn);
-  // As WaitScope::waiters.
-  ThreadPool* waiters() { return remote_store_ ? &storage_ : nullptr; }
 
   // Whether no call has been admitted since this was last asked, and none is in flight.
   bool TakeIdle();

@@ -29,6 +29,7 @@ add_library(tensorops_redis STATIC
   redis/address.cc
   redis/catalog.cc
   redis/cluster.cc
+  redis/connection.cc
   redis/layout.cc
   redis/monitor.cc
   redis/node.cc

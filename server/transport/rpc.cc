@@ -122,7 +122,7 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
         co_await MoveTo(lane);
       }
       const Stopwatch stopwatch(record_.compute);
-      const WaitScope scope(call_->context(), dispatcher_.waiters());
+      const WaitScope scope(call_->context());
       turn = call_->TakeTurn();
     }
     status = turn->status();

@@ -123,13 +123,13 @@ TEST(RedisOutage, TheLookupsOfAPipelineWaitAtOnceAndOnNoComputeThread) {
   }
   // This holds up the script that reads a value's size, but not the reading of names.
   redis.Ask({"CLIENT", "PAUSE", "600000", "WRITE"});
-  RawCall call(server.address(), "PipelineService/RunPipeline",
-               {.metadata = {{"tensorops-encoding", "typed"}}});
-  call.Send("pipeline {" + steps + R"(outputs { key: "o" value { reference: "s4.value" } } })");
+  const std::string text = steps + R"(outputs { key: "o" value { reference: "s4.value" } })";
+  const auto run =
+      client.async().RunPipeline(Must(PipelineSpec::Parse(text, PipelineSpec::Format::kText)), {});
   Await("five waits", [&] { return redis.Says({"INFO", "clients"}, "blocked_clients:5"); });
   EXPECT_OK(client.Bucketize(Vec(std::vector<float>(kMiB)), {0}));
   redis.Ask({"CLIENT", "UNPAUSE"});
-  EXPECT_THAT(call.Receive().value_or(""), HasSubstr("int_val: 42"));
+  EXPECT_EQ(Must(run.Get()).outputs.at("o"), Tensor::Scalar(42));
 }
 
 absl::Status Transfer(const Client& from, const Client& to, const std::string& name) {

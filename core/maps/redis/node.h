@@ -8,14 +8,11 @@
 #include <vector>
 
 #include "core/base/mutex.h"
+#include "core/maps/redis/connection.h"
 #include "core/maps/redis/options.h"
-#include "core/maps/redis/protocol.h"
 #include "core/maps/redis/waiting.h"
 
 namespace tensorops::redis {
-
-// Never blocks.
-using Connection = std::unique_ptr<redisContext, decltype(&redisFree)>;
 
 // One Redis process, with the connections to it that are not in use. Thread-safe.
 class Node {
@@ -36,14 +33,14 @@ class Node {
   friend class Exchange;
 
   // Null if there is none.
-  Connection TakeIdleConnection();
-  void KeepConnection(Connection connection);
+  std::unique_ptr<Connection> TakeIdleConnection();
+  void KeepConnection(std::unique_ptr<Connection> connection);
 
   const Address address_;
   const RedisOptions& options_;
   mutable Mutex mutex_;
   absl::Status fault_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Connection> idle_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<Connection>> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Pipelined commands to one node, and their replies. It keeps one connection for its whole life,
@@ -54,7 +51,7 @@ class Exchange {
   Exchange(Exchange&&) = default;
   ~Exchange();
 
-  // Gives the position of the command's reply.
+  // Gives the position of the command's reply. One that has a sink must outlive the run.
   size_t Add(const Command& command);
 
   // Runs all the exchanges at once, until each has its replies or has failed.
@@ -68,21 +65,24 @@ class Exchange {
   Reply& reply(size_t position) { return replies_[position]; }
 
  private:
-  bool pending() const { return status_.ok() && replies_.size() < expected_; }
+  bool pending() const { return status_.ok() && replies_.size() < sinks_.size(); }
   absl::Status Start();
   absl::Status Connect();
   absl::Status Send();
-  absl::Status Receive();
-  absl::Status Parse(std::string_view bytes);
-  absl::Status Advance(int events);
+  absl::Status Receive(std::span<char> buffer);
+  absl::Status TakeReplies();
+  absl::Status Advance(int events, std::span<char> buffer);
   absl::Status Broken(std::string_view cause) const;
+  // For a failure of the connection.
+  absl::Status Checked(const absl::Status& status) const;
 
   std::shared_ptr<Node> node_;
-  Connection connection_{nullptr, redisFree};
+  std::unique_ptr<Connection> connection_;
   bool authenticating_ = false;
   std::string output_;
   size_t sent_ = 0;
-  size_t expected_ = 0;
+  // One for each command, and mostly null.
+  std::vector<const Command::Sink*> sinks_;
   std::vector<Reply> replies_;
   Clock::time_point last_progress_;
   absl::Status status_;

@@ -2,14 +2,17 @@
 
 #include <hiredis/hiredis.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace tensorops::redis {
 
@@ -20,12 +23,25 @@ constexpr uint16_t kAnySlot = 0;
 // One command, encoded as it grows. hiredis's own encoder would print each length with snprintf.
 class Command {
  public:
+  // Is shown an element of the reply, with its index.
+  using Sink = std::function<void(size_t, const redisReply&)>;
+
   // `slot` is that of the command's one key.
   Command(std::initializer_list<std::string_view> arguments, uint16_t slot) : slot_(slot) {
     for (const std::string_view argument : arguments) Add(argument);
   }
 
   uint16_t slot() const { return slot_; }
+
+  // Has the strings of the reply, which is a flat array, go to `sink` as they are parsed. That
+  // saves two allocations and a copy for each. Their places in the reply are null.
+  void set_sink(Sink sink) { sink_ = std::move(sink); }
+  const Sink* sink() const { return sink_ ? &sink_ : nullptr; }
+
+  // For `count` more arguments of about `bytes_each`.
+  void Reserve(size_t count, size_t bytes_each) {
+    arguments_.reserve(arguments_.size() + count * (bytes_each + 16));
+  }
 
   // One argument, from one part or two.
   void Add(std::string_view head, std::string_view tail = {}) {
@@ -51,6 +67,7 @@ class Command {
   uint16_t slot_;
   size_t count_ = 0;
   std::string arguments_;
+  Sink sink_;
 };
 
 struct ReplyDeleter {

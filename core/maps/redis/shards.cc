@@ -102,6 +102,11 @@ absl::Status Shards::Read(const Column& keys, Reading reading,
                           absl::FunctionRef<absl::Status(size_t, const redisReply&)> take) const {
   for (size_t next = 0; next < keys.size();) {
     const std::vector<Group> groups = TakeWindow(keys, reply_bytes, next);
+    absl::Status taken;
+    const auto answer = [&](const Group& group, size_t index, const redisReply& element) {
+      if (index != 0 && index <= group.rows.size())
+        taken.Update(take(group.rows[index - 1], element));
+    };
     std::vector<Command> commands;
     commands.reserve(groups.size());
     for (const Group& group : groups) {
@@ -109,16 +114,23 @@ absl::Status Shards::Read(const Column& keys, Reading reading,
       Command& command = commands.emplace_back(
           reading == Reading::kValues ? Command({"HMGET", key.name}, key.slot)
                                       : Command({"EVAL", kSizesScript, "1", key.name}, key.slot));
+      command.Reserve(1 + group.rows.size(), keys.width());
       command.Add(kMarkerField);
       for (const size_t row : group.rows) command.Add(kRowPrefix, keys[row]);
+      command.set_sink([&](size_t index, const redisReply& text) { answer(group, index, text); });
     }
     ASSIGN_OR_RETURN(const std::vector<Reply> replies, cluster_.RunAll(commands));
     for (size_t i = 0; i < groups.size(); ++i) {
-      const std::vector<size_t>& rows = groups[i].rows;
-      const auto answers = ElementsOf(*replies[i]);
-      if (answers.size() != 1 + rows.size() || IsNil(*answers[0])) return Missing();
-      for (size_t j = 0; j < rows.size(); ++j) RETURN_IF_ERROR(take(rows[j], *answers[1 + j]));
+      const auto elements = ElementsOf(*replies[i]);
+      if (elements.size() != 1 + groups[i].rows.size() ||
+          (elements[0] != nullptr && IsNil(*elements[0]))) {
+        return Missing();
+      }
+      for (size_t j = 0; j < elements.size(); ++j) {
+        if (elements[j] != nullptr) answer(groups[i], j, *elements[j]);
+      }
     }
+    RETURN_IF_ERROR(taken);
   }
   return absl::OkStatus();
 }
