@@ -27,7 +27,8 @@ TEST(RedisStart, ThePasswordComesFromAFileOrTheEnvironmentAndIsNeverLogged) {
     expect_service(TestServer({StoreFlag(redis), file_flag}, {"TENSOROPS_REDIS_PASSWORD=other"}));
   }
 
-  const auto expect_refusal = [&](const std::vector<std::string>& flags, const std::string& why) {
+  const auto expect_refusal = [&](std::vector<std::string> flags, const std::string& why) {
+    flags.emplace_back("--metrics-listen=off");  // Stopping that takes two seconds.
     TestServer server(flags);
     EXPECT_EQ(server.AwaitExit(), 1);
     EXPECT_THAT(server.log(), HasSubstr(why));
