@@ -36,11 +36,13 @@ target_link_libraries(tensorops_transport
   PUBLIC tensorops_services tensorops_grpc_bridge
   PRIVATE civetweb::civetweb OpenSSL::SSL)
 
-add_executable(tensorops-server flags.cc logging.cc main.cc open_device.cc)
+add_executable(tensorops-server flags.cc logging.cc main.cc open_device.cc open_store.cc)
 target_link_libraries(tensorops-server
-  PRIVATE tensorops_cuda tensorops_disk tensorops_transport CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE tensorops_cuda tensorops_disk tensorops_redis tensorops_transport CLI11::CLI11
+          nlohmann_json::nlohmann_json)
 # No symbol of it is named here, so the linker must be told to keep it.
 target_link_options(tensorops-server PRIVATE LINKER:--no-as-needed)
 target_link_libraries(tensorops-server PRIVATE PkgConfig::jemalloc)
-# These run once, and optimising them would take longer than any other file of the server.
-set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
+# These run once, and full optimisation would take longer than any other file of the server. None at
+# all will not do: the linker gives the whole program this file's copies of std::string's members.
+set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O1)

@@ -26,6 +26,8 @@ struct Config {
   std::string address_file;
   std::string store = "dir:tensorops-data";
   bool sync_writes = true;
+  std::string redis_password_file;
+  Seconds redis_timeout{5};
   std::string pipelines;
   size_t threads = 1;
   std::string device = "cpu";

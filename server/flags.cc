@@ -60,9 +60,15 @@ void AddServingFlags(CLI::App& app, Config& config) {
   app.add_option("--metrics-listen", config.metrics_listen, "Prometheus address: IP:PORT, or off");
   app.add_option("--address-file", config.address_file,
                  "Write the bound addresses here when ready");
-  app.add_option("--store", config.store, "Where maps are kept: dir:PATH or memory");
-  app.add_option("--sync-writes", config.sync_writes, "Make each write survive power loss")
+  app.add_option("--store", config.store,
+                 "Where maps are kept: dir:PATH, memory or redis://HOST:PORT");
+  app.add_option("--sync-writes", config.sync_writes,
+                 "Make each write survive power loss, or a Redis failover")
       ->default_str("true");
+  app.add_option("--redis-password-file", config.redis_password_file,
+                 "File of Redis's password; or set TENSOROPS_REDIS_PASSWORD");
+  AddSeconds(app, "--redis-timeout", config.redis_timeout, 0.1,
+             "A Redis node that is silent for this long counts as down");
   app.add_option("--pipelines", config.pipelines,
                  "Directory of named pipelines (.json, .txtpb), read again on SIGHUP");
   AddCount(app, "--threads", config.threads, 1024, "Compute threads");

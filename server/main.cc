@@ -8,11 +8,10 @@
 
 #include "core/base/memory.h"
 #include "core/cpu/target.h"
-#include "core/maps/disk/disk_journal.h"
-#include "core/maps/local_store.h"
 #include "server/flags.h"
 #include "server/logging.h"
 #include "server/open_device.h"
+#include "server/open_store.h"
 #include "server/transport/address.h"
 #include "server/transport/metrics_endpoint.h"
 #include "server/transport/rpc_server.h"
@@ -55,33 +54,10 @@ class Signals {
   sigset_t with_hangup_{};
 };
 
-// A store whose directory has been claimed, but whose maps are not yet loaded.
-struct ClaimedStore {
-  LocalStoreOptions options;
-  std::unique_ptr<Journal> journal;
-};
-
-absl::StatusOr<ClaimedStore> ClaimStore(const Config& config) {
-  ClaimedStore store{{.max_bytes = config.max_map_bytes, .max_maps = config.max_maps}, NoJournal()};
-  if (config.store == "memory") return store;
-  constexpr std::string_view kDirectory = "dir:";
-  if (!config.store.starts_with(kDirectory) || config.store == kDirectory) {
-    // The rest of an address could hold a password.
-    return InvalidArgument("--store starts with {}, but needs to be dir:PATH or memory",
-                           Quoted(config.store.substr(0, config.store.find(':'))));
-  }
-  ASSIGN_OR_RETURN(store.journal, OpenDiskJournal({.path = config.store.substr(kDirectory.size()),
-                                                   .sync_writes = config.sync_writes}));
-  store.options.fold_slack_bytes = 16 * kMiB;
-  return store;
-}
-
 // Loads on another thread, so that a signal can end a long start-up. That gives CANCELLED.
 absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store, const Signals& signals) {
   Cancellation cancellation;
-  auto loading = std::async(std::launch::async, [&] {
-    return OpenLocalStore(store.options, std::move(store.journal), cancellation);
-  });
+  auto loading = std::async(std::launch::async, [&] { return store.Open(cancellation); });
   while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
     if (signals.AwaitStop(Seconds(0)) != 0) cancellation.Cancel();
   }
@@ -135,7 +111,7 @@ absl::Status Run(const Config& config, const Signals& signals) {
   ASSIGN_OR_RETURN(backend.device, OpenDevice(config, backend.compute));
   Metrics metrics(backend);
   Dispatcher dispatcher(backend, *access, metrics);
-  ASSIGN_OR_RETURN(ClaimedStore claimed, ClaimStore(config));
+  ASSIGN_OR_RETURN(ClaimedStore claimed, ClaimedStore::Claim(config));
   std::unique_ptr<MetricsEndpoint> endpoint;
   if (config.metrics_listen != "off") {
     ASSIGN_OR_RETURN(endpoint, MetricsEndpoint::Start(config.metrics_listen, metrics));
@@ -145,13 +121,12 @@ absl::Status Run(const Config& config, const Signals& signals) {
   const absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
 
   ASSIGN_OR_RETURN(std::unique_ptr<MapStore> store, LoadStore(std::move(claimed), signals));
-  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store->List());
+  const std::string maps = DescribeStore(config, *store);
   backend.SetStore(std::move(store));
   backend.phase = Backend::Phase::kServing;
   const std::string metrics_address = endpoint ? endpoint->address() : "off";
-  spdlog::info("tensorops {} serves on {}, metrics on {}; {} threads, {}; {} maps in {}",
-               TENSOROPS_VERSION, server->address(), metrics_address, config.threads,
-               cpu::SimdTargetName(), maps.size(), config.store);
+  spdlog::info("tensorops {} serves on {}, metrics on {}; {} threads, {}; {}", TENSOROPS_VERSION,
+               server->address(), metrics_address, config.threads, cpu::SimdTargetName(), maps);
   RETURN_IF_ERROR(
       WriteAddressFile(config.address_file,
                        fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address)));

@@ -11,6 +11,7 @@
 #include <map>
 #include <vector>
 
+#include "core/runtime/wait_scope.h"
 #include "server/calls/latency_buckets.h"
 #include "server/pipelines/named_pipeline.h"
 
@@ -155,8 +156,15 @@ void CollectDevice(const offload::Offload& device, std::vector<MetricFamily>& fa
 void CollectMaps(Backend& backend, std::vector<MetricFamily>& families) {
   const absl::StatusOr<MapStore*> store = backend.store();
   if (!store.ok()) return;
+  // The other series matter most just when a remote store does not answer.
+  Cancellation patience;
+  patience.set_deadline(Cancellation::Clock::now() + std::chrono::seconds(2));
+  const OpContext context(nullptr, {}, &patience);
+  const WaitScope scope(context);
   const absl::StatusOr<std::vector<MapInfo>> maps = (*store)->List();
   if (!maps.ok()) return;
+  // Any of the servers that share the store may have deleted a map.
+  if ((*store)->remote()) backend.map_counters.Retain(*maps);
   MetricFamily rows = NewFamily("map_rows", MetricType::Gauge, "Entries in the map.");
   MetricFamily bytes = NewFamily("map_bytes", MetricType::Gauge, "Its memory, index included.");
   MetricFamily hits = NewFamily("map_hits_total", MetricType::Counter, "Keys that lookups found.");

@@ -1,11 +1,9 @@
 #include "core/maps/local_store.h"
 
-#include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
 
 #include <future>
 #include <map>
-#include <random>
 #include <set>
 #include <utility>
 
@@ -34,11 +32,6 @@ Entry* EntryOf(Catalog& catalog, const LocalMap& map) {
     if (entry.map.get() == &map) return &entry;
   }
   return nullptr;
-}
-
-uint64_t NewMapId() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>(1)(entropy);
 }
 
 class LocalStore final : public MapStore {
@@ -91,12 +84,11 @@ class LocalStore final : public MapStore {
 
 class LocalStore::Import final : public MapImport {
  public:
-  Import(LocalStore& store, ImportHeader header, uint64_t id, std::unique_ptr<BaseWriter> base)
+  Import(LocalStore& store, ImportHeader header, MapIdentity identity,
+         std::unique_ptr<BaseWriter> base)
       : store_(store),
         header_(std::move(header)),
-        // To the microsecond, which is what a journal keeps.
-        map_(store.NewMap(
-            {id, header_.spec, absl::FromUnixMicros(absl::ToUnixMicros(absl::Now()))})),
+        map_(store.NewMap(std::move(identity))),
         base_(std::move(base)) {}
 
   ~Import() override {
@@ -209,9 +201,9 @@ absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const ImportH
     ReaderLock lock(catalog_mutex_);
     RETURN_IF_ERROR(CheckRoomFor(header, catalog_));
   }
-  const uint64_t id = NewMapId();
-  ASSIGN_OR_RETURN(std::unique_ptr<BaseWriter> base, journal_->NewBase(id, 0));
-  return std::make_unique<Import>(*this, header, id, std::move(base));
+  MapIdentity identity = NewIdentity(header.spec);
+  ASSIGN_OR_RETURN(std::unique_ptr<BaseWriter> base, journal_->NewBase(identity.id, 0));
+  return std::make_unique<Import>(*this, header, std::move(identity), std::move(base));
 }
 
 absl::Status LocalStore::Swap(std::span<const SwapPair> pairs, bool allow_spec_change) {

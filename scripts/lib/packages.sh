@@ -7,8 +7,9 @@ build_packages=(
   libabsl-dev libcli11-dev libfmt-dev libgrpc++-dev libhwy-dev libprotobuf-dev librocksdb-dev
   libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
   protobuf-compiler-grpc libcivetweb-dev libjemalloc-dev libcurl4-openssl-dev zlib1g-dev libcsv-dev
+  libhiredis-dev
 )
-test_packages=(libgmock-dev libgtest-dev librandom123-dev openssl python3 python3-venv)
-lint_packages=(clang clang-format clang-tidy git libhiredis-dev python3 python3-venv shellcheck)
+test_packages=(libgmock-dev libgtest-dev librandom123-dev openssl python3 python3-venv redis-server)
+lint_packages=(clang clang-format clang-tidy git python3 python3-venv shellcheck)
 sanitizer_packages=(clang libclang-rt-dev)
-wire_bench_packages=(gnuplot-nox libhiredis-dev redis-server)
+wire_bench_packages=(gnuplot-nox)

@@ -28,6 +28,8 @@ absl::StatusOr<KeyInMap> OpenKey(Call& call, const Request& request) {
 }
 
 absl::Status ForgetVanishedNames(Call& call, const MapStore& store) {
+  // There the next scrape does it, since a listing that failed would fail a change that is made.
+  if (store.remote()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store.List());
   call.backend().map_counters.Retain(maps);
   return absl::OkStatus();

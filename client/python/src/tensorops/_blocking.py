@@ -172,7 +172,7 @@ class Client:
 
     Args:
         addresses: Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached,
-            and among the IP addresses of each HOST. Servers do not share their maps.
+            and among the IP addresses of each HOST. Servers share maps only through Redis.
         tls: Without it, nothing is encrypted, the token included.
         token: Sent as a bearer token.
         timeout: Seconds for each call, retries included, and for each step of an import or export.
