@@ -11,6 +11,8 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 # -O3 doubles the compile time, and pays only in the kernels, which ask for it themselves.
+# No file of a program may ask for -O0: the linker could give its copies of inline functions, such
+# as std::string's, to all the rest.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 # Without the last flag, position-independent code would keep calls from being inlined.

@@ -20,5 +20,5 @@ target_link_libraries(tensorops_cli PRIVATE
   tensorops_cli_io tensorops_client tensorops_grpc_bridge CLI11::CLI11)
 set_source_files_properties(main.cc PROPERTIES
   COMPILE_DEFINITIONS TENSOROPS_VERSION="${PROJECT_VERSION}")
-# These files only pass whole tensors along, so optimising them would cost build time for nothing.
-target_compile_options(tensorops_cli PRIVATE -O0)
+# These files only pass whole tensors along, so optimising them fully would only cost build time.
+target_compile_options(tensorops_cli PRIVATE -O1)

@@ -34,7 +34,7 @@ absl::StatusOr<TargetMap> SampleExisting(const Client& server, const MapPlan& pl
 // Provides a scenario's maps, and remembers which of them it made.
 class Maps {
  public:
-  // One client for each server, since servers do not share maps.
+  // One client for each server, since servers need not share maps.
   explicit Maps(std::vector<Client> servers) : servers_(std::move(servers)) {}
 
   // Imports a synthetic map into every server under a random name, or reads keys of an existing one

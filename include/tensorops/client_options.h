@@ -21,7 +21,7 @@ struct ClientOptions {
   };
 
   // Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached, and among
-  // the IP addresses of each HOST. Servers do not share maps: that is up to whoever loads them.
+  // the IP addresses of each HOST. Servers share maps only if they have the same Redis.
   std::vector<std::string> addresses = {"127.0.0.1:50051"};
   // Without it, nothing is encrypted, the token included.
   std::optional<Tls> tls = {};
