@@ -81,6 +81,8 @@ absl::StatusOr<TargetMap> Maps::Provide(const MapPlan& plan, const Controls& con
   // No two maps share a key, so that a read of the wrong one cannot pass.
   const int64_t first_row = std::exchange(rows_made_, rows_made_ + plan.rows);
   for (const Client& server : servers_) {
+    // A replica that shares an earlier one's store has it already.
+    if (&server != &servers_.front() && server.GetMap(name).ok()) continue;
     RETURN_IF_ERROR(Import(server, name, plan, first_row, controls));
   }
   return TargetMap{.name = name,

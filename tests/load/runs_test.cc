@@ -120,6 +120,15 @@ TEST_F(RunTest, AWrongPooledRowIsAWrongAnswer) {
   for (const Tally& kind : step.kinds) EXPECT_GT(kind.errors, 0);
 }
 
+TEST_F(RunTest, ReplicasThatShareAStoreGetOneCopyOfAMap) {
+  options_.addresses = {server_.address(), server_.address()};
+  plan_.scenario = Must(ScenarioOf(kSmallLookups));
+  RunUntilServed("BatchLookup", 10);
+  EXPECT_THAT(Run().steps.at(0).failures, IsEmpty());
+  EXPECT_EQ(Served(server_, "ImportMap"), 1);
+  EXPECT_THAT(Must(client_.ListMaps()), IsEmpty());
+}
+
 TEST_F(RunTest, RunsAServersOwnPipeline) {
   const TempDir directory;
   // The second lookup succeeds only for the bucket of the prices that the scenario asks for.
