@@ -22,7 +22,7 @@ constexpr double kAmbiguousFrom = static_cast<double>(uint64_t{1} << kSignifican
 template <typename T>
 std::optional<T> ToInteger(double value) {
   using Limits = std::numeric_limits<T>;
-  constexpr double kEnd = 2 * static_cast<double>(Limits::max() / 2 + 1);
+  constexpr double kEnd = 2 * static_cast<double>(uint64_t{1} << (Limits::digits - 1));
   if (!(value >= static_cast<double>(Limits::min()) && value < kEnd)) return std::nullopt;
   const auto whole = static_cast<T>(value);
   return static_cast<double>(whole) == value ? std::optional(whole) : std::nullopt;

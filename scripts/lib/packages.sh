@@ -10,6 +10,6 @@ build_packages=(
   libhiredis-dev
 )
 test_packages=(libgmock-dev libgtest-dev librandom123-dev openssl python3 python3-venv redis-server)
-lint_packages=(clang clang-format clang-tidy git python3 python3-venv shellcheck)
+lint_packages=(clang-format clang-tidy-22 git python3 python3-venv shellcheck)
 sanitizer_packages=(clang libclang-rt-dev)
 wire_bench_packages=(gnuplot-nox)

@@ -83,13 +83,15 @@ absl::Status PipelineDirectory::Load(const std::string& path, size_t limit) {
   // Held to the end, so that the old set is not freed under the lock.
   const std::shared_ptr<const Set> running = All();
   absl::StatusOr<Set> set = ReadSet(path, limit, *running);
-  if (set.ok()) {
-    auto next = std::make_shared<const Set>(*std::move(set));
-    Lock lock(mutex_);
-    set_ = std::move(next);
+  if (!set.ok()) {
+    last_load_ok_ = false;
+    return WithContext("--pipelines " + path, set.status());
   }
-  last_load_ok_ = set.ok();
-  return WithContext("--pipelines " + path, set.status());
+  auto next = std::make_shared<const Set>(*std::move(set));
+  Lock lock(mutex_);
+  set_ = std::move(next);
+  last_load_ok_ = true;
+  return absl::OkStatus();
 }
 
 std::shared_ptr<const PipelineDirectory::Set> PipelineDirectory::All() const {
