@@ -1,3 +1,8 @@
 add_subdirectory(cpp)
-add_subdirectory(cli)
-add_subdirectory(load)
+# Its name in the installed package, so that both ways of using it read alike.
+add_library(tensorops::client ALIAS tensorops_client)
+
+if(TENSOROPS_PROGRAMS)
+  add_subdirectory(cli)
+  add_subdirectory(load)
+endif()

@@ -1,14 +1,24 @@
 # Everything comes from the system; scripts/lib/packages.sh lists the Debian packages.
 
+# The client library's. tensoropsConfig.cmake finds the same for an installed copy.
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(fmt CONFIG REQUIRED)
+# gRPC finds Protobuf as its own build did. Only Protobuf's config file knows that recent releases
+# need Abseil, and old ones have no such file.
+find_package(gRPC CONFIG REQUIRED)
+if(NOT TARGET protobuf::libprotobuf OR NOT COMMAND protobuf_generate)
+  find_package(Protobuf REQUIRED)
+endif()
+
+if(NOT TENSOROPS_PROGRAMS)
+  return()
+endif()
+
 find_package(hwy CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(RocksDB CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
-find_package(Protobuf REQUIRED)
-find_package(gRPC CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(civetweb CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)

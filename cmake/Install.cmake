@@ -1,0 +1,26 @@
+# Two components: `programs`, and `development`, which is what find_package(tensorops) finds.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+if(TENSOROPS_PROGRAMS)
+  # Libraries outside the system's directories, such as conda's, are still found once installed.
+  set_target_properties(tensorops-server tensorops_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS tensorops-server tensorops_cli COMPONENT programs)
+endif()
+
+# The client is a static library, so those that it is made of go with it.
+foreach(part client grpc_bridge wire proto tensor)
+  set_target_properties(tensorops_${part} PROPERTIES EXPORT_NAME ${part})
+  install(TARGETS tensorops_${part} EXPORT tensoropsTargets COMPONENT development
+          INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+endforeach()
+install(DIRECTORY include/tensorops TYPE INCLUDE COMPONENT development)
+install(DIRECTORY proto/tensorops TYPE INCLUDE COMPONENT development)
+
+set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/tensorops)
+write_basic_package_version_file(tensoropsConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(EXPORT tensoropsTargets NAMESPACE tensorops:: DESTINATION ${package_directory}
+        COMPONENT development)
+install(FILES cmake/tensoropsConfig.cmake ${PROJECT_BINARY_DIR}/tensoropsConfigVersion.cmake
+        DESTINATION ${package_directory} COMPONENT development)
