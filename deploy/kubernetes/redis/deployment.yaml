@@ -1,0 +1,51 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tensorops
+spec:
+  # The number of replicas is left to the autoscaler.
+  strategy:
+    rollingUpdate:
+      maxUnavailable: 0
+  template:
+    spec:
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: tensorops
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: tensorops
+      containers:
+        - name: server
+          env:
+            - name: TENSOROPS_STORE
+              valueFrom:
+                secretKeyRef:
+                  name: tensorops-redis
+                  key: address
+            - name: TENSOROPS_REDIS_PASSWORD_FILE
+              value: /etc/tensorops/redis/password
+            # A new replica gets its share of the traffic within this many seconds.
+            - name: TENSOROPS_MAX_CONNECTION_AGE
+              value: "60"
+          resources:
+            requests:
+              memory: 2Gi
+            limits:
+              memory: 2Gi
+          volumeMounts:
+            - name: redis
+              mountPath: /etc/tensorops/redis
+              readOnly: true
+      volumes:
+        - name: redis
+          secret:
+            secretName: tensorops-redis
+            defaultMode: 0440

@@ -1,0 +1,94 @@
+# For servers that are scraped as the job `tensorops`.
+groups:
+  - name: tensorops
+    rules:
+      - alert: TensoropsNoServerReady
+        expr: absent(tensorops_ready{job="tensorops"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No server is ready.
+
+      - alert: TensoropsServerNotReady
+        expr: up{job="tensorops"} == 0 or tensorops_ready == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is down, or still loading its maps."
+
+      # A caller's mistake, such as an absent key, is not counted; nor are health checks.
+      - alert: TensoropsCallsFailing
+        expr: |
+          sum by (job) (rate(tensorops_calls_total{
+              status=~"UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|DATA_LOSS|UNKNOWN", method!~"Check|Watch"}[5m]))
+            / sum by (job) (rate(tensorops_calls_total{method!~"Check|Watch"}[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls fail."
+
+      - alert: TensoropsOverloaded
+        expr: sum by (job, instance) (rate(tensorops_failures_total{reason="OVERLOADED"}[2m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing calls for lack of capacity."
+
+      - alert: TensoropsStoreUnavailable
+        expr: sum by (job, instance) (rate(tensorops_failures_total{reason="STORE_UNAVAILABLE"}[2m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its disk or its Redis."
+
+      # One refused import matters. The series begins at 1, which increase() does not see.
+      - alert: TensoropsStoreFull
+        expr: |
+          sum by (job, instance) (
+            increase(tensorops_failures_total{reason="STORE_FULL"}[15m]) > 0
+            or (tensorops_failures_total{reason="STORE_FULL"}
+              unless last_over_time(tensorops_failures_total[1h] offset 15m)))
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a write for lack of room."
+
+      # A replacement is built beside the map that it replaces.
+      - alert: TensoropsNoRoomToReplace
+        expr: |
+          tensorops_store_limit_bytes - (tensorops_store_bytes > 0)
+            < on (job, instance) max by (job, instance) (tensorops_map_bytes)
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no room to replace its largest map."
+
+      - alert: TensoropsSlowCalls
+        expr: |
+          histogram_quantile(0.99, sum by (job, method, le) (rate(tensorops_call_seconds_bucket{
+            method=~"BatchLookup|TensorMapLookup|Bucketize|RunPipeline|ModelInfer"}[5m]))) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The p99 of {{ $labels.method }} is over 50 ms."
+
+      # A table that was loaded short, or with other ids, fails no call that has a default.
+      - record: map:tensorops_map_misses:ratio_rate5m
+        expr: |
+          sum by (job, map) (rate(tensorops_map_misses_total[5m]))
+            / (sum by (job, map) (rate(tensorops_map_misses_total[5m]) + rate(tensorops_map_hits_total[5m])) > 0)
+
+      - alert: TensoropsMissesJumped
+        expr: |
+          map:tensorops_map_misses:ratio_rate5m
+            - avg_over_time(map:tensorops_map_misses:ratio_rate5m[6h] offset 30m) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Lookups in {{ $labels.map }} miss far more keys than they did."
+
+      - alert: TensoropsPipelineReloadFailed
+        expr: tensorops_pipeline_reload_ok == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its pipeline files, and would not start with them."

@@ -1,0 +1,91 @@
+"""Validates deploy/ with Kubernetes's API server and with Compose. Nothing is started from it."""
+
+import json
+import secrets
+from pathlib import Path
+
+import pytest
+import yaml
+from support import DEPLOY, attempt, await_from, free_port, output_of, render, run, running
+
+OVERLAYS = ["durable", "redis"]
+COMPONENTS = sorted(path.name for path in (DEPLOY / "kubernetes/components").iterdir())
+
+
+@pytest.fixture(scope="module")
+def dry_run(tmp_path_factory):
+    """Applies YAML in a namespace that is held to the restricted profile."""
+    directory = tmp_path_factory.mktemp("cluster")
+    token, port = secrets.token_hex(), free_port()
+    store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    (directory / "tokens.csv").write_text(f"{token},check,check,system:masters\n")
+    run("openssl", "genrsa", "-out", directory / "accounts.key", "2048")
+    etcd = f"""etcd --listen-client-urls={store} --advertise-client-urls={store}
+        --listen-peer-urls={peer} --initial-advertise-peer-urls={peer}
+        --initial-cluster=default={peer}"""
+    api = f"""kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port}
+        --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=.
+        --token-auth-file=tokens.csv --authorization-mode=RBAC
+        --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=https://127.0.0.1:{port}
+        --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"""
+    kubectl = f"""kubectl --kubeconfig=/dev/null --cache-dir=cache --token={token}
+        --server=https://127.0.0.1:{port} --certificate-authority=apiserver.crt"""
+
+    def call(arguments, **options):
+        return attempt(*kubectl.split(), *arguments.split(), cwd=directory, **options)
+
+    with running(*etcd.split(), cwd=directory), running(*api.split(), cwd=directory) as server:
+        await_from(server, lambda: call("get --raw /readyz").returncode == 0)
+        output_of(call("create namespace check"))
+        output_of(call("label namespace check pod-security.kubernetes.io/warn=restricted"))
+        apply = "apply -n check -f - --dry-run=server --validate=strict --warnings-as-errors"
+        yield lambda text: call(apply, input=text)
+
+
+@pytest.mark.parametrize("components", [[], *([name] for name in COMPONENTS), COMPONENTS], ids=str)
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_api_server_accepts(dry_run, overlay, components):
+    assert "deployment.apps/tensorops created" in output_of(dry_run(render(overlay, *components)))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("runAsNonRoot: true", "runAsNonRoot: false", "would violate PodSecurity"),
+        ("readinessProbe", "readynessProbe", "unknown field"),
+    ],
+)
+def test_the_api_server_would_notice(dry_run, right, wrong, complaint):
+    result = dry_run(render("durable").replace(right, wrong))
+    assert result.returncode != 0
+    assert complaint in result.stderr
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_everything_selects_the_pods(overlay):
+    """The API server does not mind a selector that matches nothing."""
+    objects = list(yaml.safe_load_all(render(overlay)))
+    (deployment,) = (item for item in objects if item["kind"] == "Deployment")
+    pod = deployment["spec"]["template"]
+    ports = {port["name"] for port in pod["spec"]["containers"][0]["ports"]}
+    for item in objects:
+        spec = item["spec"]
+        if item["kind"] == "Service":
+            assert spec["selector"] == pod["metadata"]["labels"]
+            assert {port["targetPort"] for port in spec["ports"]} <= ports
+        elif item["kind"] == "PodDisruptionBudget":
+            assert spec["selector"]["matchLabels"] == pod["metadata"]["labels"]
+        elif item["kind"] == "HorizontalPodAutoscaler":
+            assert spec["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+            assert "replicas" not in deployment["spec"]
+
+
+def test_compose_mounts_files_that_exist_and_publishes_on_loopback():
+    config = run("docker-compose", "--file", DEPLOY / "compose.yaml", "config", "--format", "json")
+    services = json.loads(config)["services"]
+    assert set(services) == {"tensorops", "prometheus", "grafana"}
+    assert Path(services["tensorops"]["build"]["context"], "Dockerfile").exists()
+    for service in services.values():
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        for volume in service["volumes"]:
+            assert volume["type"] == "volume" or Path(volume["source"]).exists()

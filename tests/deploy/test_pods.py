@@ -1,0 +1,148 @@
+"""The image, run with the environment, volumes and probes that the Kubernetes overlays give it."""
+
+import secrets
+from contextlib import contextmanager
+
+import pytest
+import yaml
+from container import CONFIG, container, new_volume, private_network
+from support import PIPELINES, attempt, await_from, render, run, running
+
+PROBES = ["startupProbe", "readinessProbe", "livenessProbe"]
+TOKEN, REDIS_PASSWORD = secrets.token_hex(), secrets.token_hex()
+AS_WRITER = {"TENSOROPS_TOKEN": TOKEN}
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    """The Secrets and the ConfigMap that docs/deployment.md asks for."""
+    directory = tmp_path_factory.mktemp("tls")
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc"
+    leaf = """-subj /CN=tensorops -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key
+        -addext subjectAltName=DNS:tensorops -addext extendedKeyUsage=serverAuth,clientAuth
+        -addext basicConstraints=CA:FALSE"""
+    for arguments in ("-subj /CN=authority -keyout ca.key -out ca.crt", leaf):
+        run(*request.split(), *arguments.split(), cwd=directory)
+    return {
+        "tensorops-tokens": {"tokens": f"read-write {TOKEN}\n"},
+        "tensorops-redis": {"address": "redis://127.0.0.1:6379", "password": REDIS_PASSWORD},
+        "tensorops-tls": {
+            name: (directory / name).read_text() for name in ("ca.crt", "tls.crt", "tls.key")
+        },
+        "tensorops-pipelines": {path.name: path.read_text() for path in PIPELINES.iterdir()},
+    }
+
+
+def project(directory, files, mode, group):
+    """Lays files out as the kubelet does, behind two links."""
+    (directory / "..2000_01_01").mkdir(parents=True)
+    (directory / "..data").symlink_to("..2000_01_01")
+    for name, text in files.items():
+        path = directory / name
+        path.symlink_to(f"..data/{name}")
+        path.write_text(text)
+        path.chmod(mode)
+        run("chgrp", str(group), path)
+
+
+def environment_of(server, objects):
+    environment = {}
+    for variable in server["env"]:
+        match variable:
+            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
+                value = objects[name][key]
+            case {"valueFrom": {"resourceFieldRef": {"resource": resource}}}:
+                kind, name = resource.split(".")
+                value = server["resources"][kind][name]
+            case _:
+                value = variable["value"]
+        environment[variable["name"]] = value
+    return environment
+
+
+@pytest.fixture
+def network():
+    with private_network() as network:
+        yield network
+
+
+@pytest.fixture
+def start(network, objects, tmp_path):
+    """Starts an overlay's pod, and gives its container once each probe has passed."""
+
+    @contextmanager
+    def start_pod(*kustomization):
+        manifests = yaml.safe_load_all(render(*kustomization))
+        (deployment,) = (item for item in manifests if item["kind"] == "Deployment")
+        pod = deployment["spec"]["template"]["spec"]
+        (server,) = pod["containers"]
+        user = pod["securityContext"]
+        assert f"{user['runAsUser']}:{user['runAsGroup']}" == CONFIG["User"]
+
+        paths = {mount["name"]: mount["mountPath"] for mount in server["volumeMounts"]}
+        mounts = {path: tmp_path / name for name, path in paths.items()}
+        for volume in pod["volumes"]:
+            directory = tmp_path / volume["name"]
+            match volume:
+                case _ if directory.exists():
+                    pass
+                case {"secret": {"secretName": name, "defaultMode": mode}}:
+                    project(directory, objects[name], mode, user["fsGroup"])
+                case {"configMap": {"name": name}}:
+                    project(directory, objects[name], 0o644, user["fsGroup"])
+                case _:
+                    new_volume(directory, paths[volume["name"]])
+
+        with container(network, mounts=mounts, environment=environment_of(server, objects)) as it:
+            it.probes = [server[probe]["exec"]["command"] for probe in PROBES]
+            for probe in it.probes:
+                it.await_success(probe)
+            yield it
+
+    return start_pod
+
+
+@pytest.fixture
+def redis(network, tmp_path):
+    command = ["redis-server", "--bind", "127.0.0.1", "--requirepass", REDIS_PASSWORD]
+    with running(*network, *command, cwd=tmp_path) as process:
+        await_from(process, lambda: attempt(*network, "redis-cli", "ping").returncode == 0)
+        yield process
+
+
+@pytest.mark.parametrize("overlay", ["durable", "redis"])
+def test_maps_outlive_the_pod(start, redis, overlay):
+    with start(overlay) as pod:
+        assert "token" in pod.attempt("tensorops", "map", "list").stderr
+        pod.call_each_op(environment=AS_WRITER)
+        pod.terminate()
+        assert pod.process.wait(60) == 0
+    with start(overlay) as pod:
+        assert pod.run("tensorops", "map", "size", "items", environment=AS_WRITER) == "1\n"
+
+
+def test_probes_pass_where_a_client_without_a_certificate_cannot(start):
+    with start("durable", "mutual-tls") as pod:
+        pod.call_each_op(environment=AS_WRITER)
+        anonymous = ["env", "-u", "TENSOROPS_CLIENT_CERT", "-u", "TENSOROPS_CLIENT_KEY"]
+        for probe in pod.probes:
+            assert pod.attempt(*anonymous, *probe).returncode == 1
+
+
+def test_an_outage_of_redis_restarts_no_replica(start, redis):
+    with start("redis") as pod:
+        redis.kill()
+        assert pod.attempt("tensorops", "map", "list", environment=AS_WRITER).returncode == 1
+        for probe in pod.probes:
+            pod.run(*probe)
+
+
+def test_pipelines_load_from_a_config_map(start):
+    with start("durable", "pipelines") as pod:
+        command = ["tensorops", "pipeline", "list"]
+        assert "bins" in pod.run(*command, environment=AS_WRITER)
+
+
+def test_the_gpu_component_serves_also_without_a_device(start):
+    with start("durable", "gpu") as pod:
+        pod.call_each_op(environment=AS_WRITER)
