@@ -10,14 +10,13 @@ COPY scripts/lib/common.sh scripts/lib/packages.sh scripts/lib/
 RUN source scripts/lib/common.sh; ensure_packages "${build_packages[@]}" dpkg-dev file
 
 # NVIDIA's wheels hold the compiler and the static runtime. The links give them the layout of a
-# toolkit, which is what CMake looks for.
+# toolkit, which is what nvcc expects.
 ARG CUDA=OFF
 COPY scripts/requirements/nvcc.txt scripts/requirements/
 RUN if [[ $CUDA == ON ]]; then \
       source scripts/lib/common.sh; ensure_venv nvcc; \
       ln -s /src/build/venv/nvcc/lib/python3*/site-packages/nvidia/cu13 /usr/local/cuda; \
       ln -s lib /usr/local/cuda/lib64; \
-      ln -s libcudart.so.13 /usr/local/cuda/lib/libcudart.so; \
     fi
 
 FROM tools AS build

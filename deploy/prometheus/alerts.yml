@@ -92,3 +92,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refused its pipeline files, and would not start with them."
+
+      - alert: TensoropsGpuSetAside
+        expr: tensorops_device_usable == 0 and max_over_time(tensorops_device_usable[1d]) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has stopped using its GPU."

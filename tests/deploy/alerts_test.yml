@@ -137,3 +137,16 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "a refused its pipeline files, and would not start with them."}
       - {eval_time: 12m, alertname: TensoropsPipelineReloadFailed}
+
+  - name: losing a GPU counts, and never having had one does not
+    interval: 1m
+    input_series:
+      - {series: 'tensorops_device_usable{instance="lost"}', values: 1x4 0x10}
+      - {series: 'tensorops_device_usable{instance="kept"}', values: 1x15}
+      - {series: 'tensorops_device_usable{instance="none"}', values: 0x15}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: TensoropsGpuSetAside
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: lost}
+            exp_annotations: {summary: lost has stopped using its GPU.}

@@ -2,7 +2,9 @@
 
 import json
 import re
+import time
 from contextlib import suppress
+from functools import partial
 from urllib.error import URLError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
@@ -53,21 +55,23 @@ def query(server, tmp_path_factory):
     """Asks a Prometheus with deploy/'s configuration, which has seen the counters rise."""
     directory = tmp_path_factory.mktemp("prometheus")
     config = (DEPLOY / "prometheus/prometheus.yml").read_text()
-    config = config.replace("tensorops:9464", server["metrics"]).replace("15s", "500ms")
+    config = config.replace("tensorops:9464", server["metrics"]).replace("15s", "1s")
     (directory / "prometheus.yml").write_text(config.replace(ALERTS.name, str(ALERTS)))
     address = f"127.0.0.1:{free_port()}"
 
     def ask(expression):
         return json.loads(fetch(address, "api/v1/query", query=expression))["data"]["result"]
 
-    def has_seen(rounds):
+    def has_scraped_since(moment):
         with suppress(URLError):
-            return ask(f'tensorops_failures_total{{reason="MAP_ABSENT"}} == {rounds}')
+            return ask(f"timestamp(tensorops_ready) > {moment}")
 
-    with running("prometheus", f"--web.listen-address={address}", cwd=directory) as process:
-        for rounds in (1, 2):
+    # Debian's build has other defaults: the system's own configuration and data.
+    files = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    with running("prometheus", f"--web.listen-address={address}", *files, cwd=directory) as process:
+        for _ in range(2):
             make_calls(server["grpc"])
-            await_from(process, lambda rounds=rounds: has_seen(rounds))
+            await_from(process, partial(has_scraped_since, time.time()))
         yield ask
 
 
@@ -101,7 +105,7 @@ def test_rule_reads_real_series_and_is_quiet_on_a_sound_server(query, rule):
 
 def test_rules_name_real_methods_and_reasons(query):
     methods = {series["metric"]["method"] for series in query("tensorops_calls_in_flight")}
-    reasons = re.findall(r"(\w+) = \d+;", (ROOT / "proto/tensorops/v1/errors.proto").read_text())
+    reasons = re.findall(r"REASON_(\w+) =", (ROOT / "proto/tensorops/v1/errors.proto").read_text())
     known = {"method": methods, "reason": set(reasons)}
     for label, values in re.findall(r'(method|reason)[=!]~?"([^"]+)"', ALERTS.read_text()):
         assert set(values.split("|")) <= known[label]
