@@ -13,7 +13,9 @@ set(TENSOROPS_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
-include(cmake/Cuda.cmake)
+if(TENSOROPS_PROGRAMS)
+  include(cmake/Cuda.cmake)
+endif()
 
 add_subdirectory(core)
 add_subdirectory(proto)
