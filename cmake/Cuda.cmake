@@ -19,5 +19,4 @@ if(TENSOROPS_HAS_CUDA)
   # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later GPUs.
   set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for")
   enable_language(CUDA)
-  find_package(CUDAToolkit REQUIRED)
 endif()

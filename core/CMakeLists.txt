@@ -7,9 +7,14 @@ add_library(tensorops_tensor STATIC
   tensor/dtype.cc
   tensor/shape.cc
   tensor/tensor.cc)
-target_include_directories(tensorops_tensor PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(tensorops_tensor PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(tensorops_tensor PUBLIC
   absl::cord absl::inlined_vector absl::statusor absl::strings absl::time fmt::fmt Threads::Threads)
+
+if(NOT TENSOROPS_PROGRAMS)
+  return()
+endif()
 
 add_library(tensorops_runtime STATIC
   runtime/context.cc

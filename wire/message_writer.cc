@@ -83,7 +83,8 @@ class MessageWriter::TensorLayout {
 };
 
 void MessageWriter::AddFields(const google::protobuf::MessageLite& fields) {
-  fields.AppendToString(&open_);
+  // It fails only past 2 GiB, and tensors do not come this way.
+  static_cast<void>(fields.AppendToString(&open_));
 }
 
 void MessageWriter::AddTensor(int field_number, const Tensor& tensor) {

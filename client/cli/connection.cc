@@ -54,8 +54,8 @@ absl::StatusOr<Client> ConnectionOptions::Connect() const {
 std::string ConnectionOptions::Advice(const absl::Status& failure) const {
   if (absl::IsUnavailable(failure) && ReasonOf(failure) == Reason::kUnspecified) {
     return fmt::format(
-        "Cannot connect, or the connection was lost. Start a server with scripts/serve, or name "
-        "one\nwith --address or TENSOROPS_ADDRESS. {}",
+        "Cannot connect, or the connection was lost. Start tensorops-server (scripts/serve in a "
+        "checkout),\nor name a server with --address or TENSOROPS_ADDRESS. {}",
         uses_tls() ? "Check also that it uses TLS, and that the certificates fit."
                    : "If it uses TLS, add --tls or --ca-cert.");
   }

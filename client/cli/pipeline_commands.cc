@@ -1,5 +1,5 @@
 #include <absl/strings/ascii.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <filesystem>

@@ -1,7 +1,7 @@
 #include "client/cli/reports.h"
 
 #include <absl/strings/ascii.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "client/cli/io/display.h"
 #include "client/cli/io/json.h"

@@ -163,7 +163,7 @@ absl::StatusOr<std::string> ToJson(const v1::Pipeline& message) {
     protobuf::io::StringOutputStream stream(&bytes);
     protobuf::io::CodedOutputStream coded(&stream);
     coded.SetSerializationDeterministic(true);
-    message.SerializeToCodedStream(&coded);
+    static_cast<void>(message.SerializeToCodedStream(&coded));
   }
   const std::unique_ptr<protobuf::util::TypeResolver> types(
       protobuf::util::NewTypeResolverForDescriptorPool("",
@@ -245,7 +245,7 @@ absl::StatusOr<std::string> PipelineSpec::ToText(Format format) const {
   google::protobuf::TextFormat::Printer printer;
   printer.SetUseShortRepeatedPrimitives(true);
   std::string text;
-  printer.PrintToString(definition_->message, &text);
+  static_cast<void>(printer.PrintToString(definition_->message, &text));
   return text;
 }
 

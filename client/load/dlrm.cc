@@ -1,6 +1,6 @@
 #include "client/load/dlrm.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <memory>

@@ -2,7 +2,7 @@
 
 #include <absl/status/statusor.h>
 #include <absl/strings/numbers.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>

@@ -9,7 +9,9 @@ if(NOT TENSOROPS_HAS_CUDA)
 endif()
 
 add_library(tensorops_cuda STATIC enqueue.cu open.cc)
-target_link_libraries(tensorops_cuda PUBLIC tensorops_tensor PRIVATE CUDA::cudart_static)
+# Not through FindCUDAToolkit, which in CMake 3.25 fails on a toolkit that has no nvToolsExt.
+target_include_directories(tensorops_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(tensorops_cuda PUBLIC tensorops_tensor)
 set_target_properties(tensorops_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 if(TENSOROPS_WERROR)
   target_compile_options(tensorops_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)

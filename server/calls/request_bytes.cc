@@ -130,7 +130,7 @@ class Meter {
       const auto* const bytes = static_cast<const uint8_t*>(data);
       const auto count = std::count_if(bytes, bytes + size, [](uint8_t b) { return b < 0x80; });
       total_ += static_cast<size_t>(count) * bytes_each;
-      input_.Skip(size);
+      if (!input_.Skip(size)) return false;
       length -= size;
     }
     return true;

@@ -26,7 +26,8 @@ using wire::MessageWriter;
 // Those that have a descriptor, which leaves out reflection's older name.
 const std::set<std::string>& ServiceNames() {
   static const std::set<std::string> names = [] {
-    v1::Reason_descriptor();  // No message uses errors.proto, so nothing else would link it in.
+    // No message uses errors.proto, so nothing else would link it in.
+    static_cast<void>(v1::Reason_descriptor());
     std::set<std::string> described;
     for (const Method& method : AllMethods()) {
       if (DescriptorPool::generated_pool()->FindServiceByName(method.service) != nullptr) {

@@ -1,6 +1,6 @@
 // The parts of the load tester that need no server and no clock.
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "client/cli/io/csv_files.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <numeric>

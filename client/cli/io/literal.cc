@@ -1,6 +1,6 @@
 #include "client/cli/io/literal.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 #include "client/cli/io/npy.h"
 
 #include <absl/strings/numbers.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "client/load/report/summary.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -2,6 +2,7 @@
 
 #include <rocksdb/listener.h>
 #include <rocksdb/table.h>
+#include <rocksdb/version.h>
 #include <spdlog/spdlog.h>
 
 #include <array>
@@ -88,11 +89,19 @@ absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenDatabase(const std::string& pat
     options.env->LowerThreadPoolCPUPriority(pool, rocksdb::CpuPriority::kLow);
   }
   options.create_if_missing = mode == OpenMode::kCreate;
+  const auto open = [&](auto* db) {
+    return ToStatus(mode == OpenMode::kReadOnly ? rocksdb::DB::OpenForReadOnly(options, path, db)
+                                                : rocksdb::DB::Open(options, path, db));
+  };
+#if ROCKSDB_MAJOR >= 10
+  std::unique_ptr<rocksdb::DB> db;
+  RETURN_IF_ERROR(open(&db));
+  return db;
+#else
   rocksdb::DB* db = nullptr;
-  RETURN_IF_ERROR(ToStatus(mode == OpenMode::kReadOnly
-                               ? rocksdb::DB::OpenForReadOnly(options, path, &db)
-                               : rocksdb::DB::Open(options, path, &db)));
+  RETURN_IF_ERROR(open(&db));
   return std::unique_ptr<rocksdb::DB>(db);
+#endif
 }
 
 }  // namespace tensorops::disk
