@@ -29,7 +29,7 @@ uint64_t FoldedProduct(uint64_t left, uint64_t right) {
 }
 
 // Ids are nearly always eight bytes, which need no call to memcmp.
-bool SameKey(std::string_view left, std::string_view right) {
+[[gnu::always_inline]] inline bool SameKey(std::string_view left, std::string_view right) {
   if (left.size() != sizeof(uint64_t) || right.size() != sizeof(uint64_t)) return left == right;
   return LoadUnaligned<uint64_t>(left.data()) == LoadUnaligned<uint64_t>(right.data());
 }
@@ -90,12 +90,23 @@ inline RowIndex::Slot& Table::FindSlot(std::string_view key, uint32_t hash) cons
   return index_.Find(hash, [&](uint32_t row) { return SameKey(format_.key.view(Row(row)), key); });
 }
 
-// Each key costs two cache misses, one after the other: its slot, then its row. So three stages run
-// kLead keys apart, and by the time a key reaches one, what it needs has arrived.
 template <typename Visitor>
 void Table::FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
                      Visitor visit) const {
-  constexpr size_t kLead = 8;
+  if (format_.key.width == sizeof(uint64_t)) {
+    FindRowsOf<sizeof(uint64_t)>(keys, begin, end, prefetch_bytes, visit);
+  } else {
+    FindRowsOf<kVariableWidth>(keys, begin, end, prefetch_bytes, visit);
+  }
+}
+
+// Each key costs two cache misses, one after the other: its slot, then its row. So three stages run
+// kLead keys apart, and by the time a key reaches one, what it needs has arrived. The fewer
+// instructions lie between the misses, the more of them the processor keeps in flight.
+template <size_t kKeyWidth, typename Visitor>
+void Table::FindRowsOf(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
+                       Visitor visit) const {
+  constexpr size_t kLead = 16;
   struct Probe {
     uint32_t hash;
     // The first row with that hash, which is nearly always the key's.
@@ -103,12 +114,19 @@ void Table::FindRows(const Column& keys, size_t begin, size_t end, size_t prefet
     const char* row;
   };
   std::array<Probe, 4 * kLead> probes;
+  const auto key_at = [&, packed = keys.cells().bytes().data()](size_t i) {
+    return kKeyWidth == kVariableWidth ? keys[i]
+                                       : std::string_view(packed + i * kKeyWidth, kKeyWidth);
+  };
+  const auto key_in = [&](const char* row) {
+    return kKeyWidth == kVariableWidth ? format_.key.view(row) : std::string_view(row, kKeyWidth);
+  };
   const auto aim = [&](Probe& probe, const RowIndex::Slot& slot) {
     probe.number = slot.row();
     probe.row = slot.link == 0 ? nullptr : Row(slot.row());
   };
   for (size_t i = begin; i < end + 2 * kLead; ++i) {
-    if (i < end) index_.Prefetch(probes[i % probes.size()].hash = Hash(keys[i]));
+    if (i < end) index_.Prefetch(probes[i % probes.size()].hash = Hash(key_at(i)));
     if (i >= begin + kLead && i < end + kLead) {
       Probe& probe = probes[(i - kLead) % probes.size()];
       aim(probe, index_.Find(probe.hash, [](uint32_t) { return true; }));
@@ -122,8 +140,8 @@ void Table::FindRows(const Column& keys, size_t begin, size_t end, size_t prefet
     if (i >= begin + 2 * kLead) {
       const size_t ready = i - 2 * kLead;
       Probe& probe = probes[ready % probes.size()];
-      if (probe.row != nullptr && !SameKey(format_.key.view(probe.row), keys[ready])) {
-        aim(probe, FindSlot(keys[ready], probe.hash));
+      if (probe.row != nullptr && !SameKey(key_in(probe.row), key_at(ready))) {
+        aim(probe, FindSlot(key_at(ready), probe.hash));
       }
       visit(ready, probe.number, probe.row);
     }

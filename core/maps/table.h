@@ -60,6 +60,10 @@ class Table {
   template <typename Visitor>
   void FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
                 Visitor visit) const;
+  // `kKeyWidth` is that of the table's keys, or kVariableWidth for any.
+  template <size_t kKeyWidth, typename Visitor>
+  void FindRowsOf(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
+                  Visitor visit) const;
 
   size_t PageCapacityFor(size_t rows) const;
   void ReserveRows(size_t rows);
