@@ -61,13 +61,13 @@ class BufferCache {
   }
 
   void Return(Pages pages) {
-    if (pages.size() > kBufferCacheBytes) return;
+    const size_t limit = std::max(kBufferCacheBytes, pages.size());
     {
       Lock lock(mutex_);
       idle_bytes_ += pages.size();
       idle_.push_front(std::move(pages));
     }
-    TrimTo(kBufferCacheBytes);
+    TrimTo(limit);
   }
 
   void TrimTo(size_t limit) {

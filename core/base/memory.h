@@ -27,7 +27,7 @@ class Pages {
   std::unique_ptr<char, Release> data_{nullptr, Release{0}};
 };
 
-// The most that freed buffers hold while they wait to be reused.
+// The most that freed buffers hold while they wait to be reused. One that is larger waits alone.
 constexpr size_t kBufferCacheBytes = 256 * kMiB;
 
 // Uninitialised memory for short-lived data, aligned for any element. Large buffers are recycled,

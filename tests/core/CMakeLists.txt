@@ -1,5 +1,5 @@
 tensorops_test(core_test SOURCES runtime_test.cc tensor_test.cc LIBRARIES tensorops_runtime)
-tensorops_test(maps_test
+tensorops_test(maps_test SHARDS 3
   SOURCES maps/contract_test.cc maps/disk_fault_test.cc maps/disk_format_test.cc maps/model_test.cc
           maps/redis_test.cc
   LIBRARIES tensorops_disk tensorops_redis tensorops_test_redis)

@@ -60,6 +60,7 @@ void MeasureLookupsDuringImport() {
           popen(fmt::format("'{}' churn {} 3 {}", self, server.address(), grow).c_str(), "r");
       look_up(3, busy);
       int more = 0;
+      // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): our own child wrote it.
       if (std::fscanf(churn, "%d", &more) != 1 || pclose(churn) != 0) {
         throw std::runtime_error("the importer failed");
       }
