@@ -77,6 +77,15 @@ TEST(Buffers, ALargeOneIsReusedWithoutBeingFaultedInAgain) {
   EXPECT_EQ(*AllocateBuffer(3 * kMiB), 0);
 }
 
+TEST(Buffers, OneThatIsLargerThanTheCacheIsKeptAlone) {
+  *AllocateBuffer(3 * kMiB) = 'x';
+  *AllocateBuffer(2 * kBufferCacheBytes) = 'y';
+  EXPECT_EQ(*AllocateBuffer(2 * kBufferCacheBytes), 'y');
+  EXPECT_EQ(*AllocateBuffer(3 * kMiB), 0);
+  EXPECT_EQ(*AllocateBuffer(2 * kBufferCacheBytes), 0);
+  ReleaseCachedBuffers();
+}
+
 TEST(Quoted, KeepsCallersTextShortAndPrintable) {
   EXPECT_EQ(Quoted("a\n\"\x1b\xff"), R"("a\n\"\x1b\xff")");
   EXPECT_EQ(Quoted(std::string(1000, 'k')), "\"" + std::string(128, 'k') + "\"... (1000 bytes)");
