@@ -148,8 +148,10 @@ std::variant<Config, int> ParseFlags(int argc, const char* const* argv) {
   config.threads = UsableCpus();
   config.max_map_bytes = UsableMemoryBytes() / 2;
 
-  CLI::App app("Serves Bucketize, StatelessShuffle, the dedup ops and tensor maps over gRPC.",
-               "tensorops-server");
+  CLI::App app(
+      "Serves Bucketize, StatelessShuffle, the dedup ops, tensor maps and pipelines of them over "
+      "gRPC.",
+      "tensorops-server");
   app.footer(
       "Each flag is also an environment variable (TENSOROPS_LISTEN) and a key in the config file\n"
       "(listen = \"127.0.0.1:50051\"). A flag beats a variable, which beats the file.");

@@ -13,10 +13,11 @@ namespace tensorops::cli {
 
 // NOT_FOUND lists the pipelines that there are.
 inline absl::StatusOr<PipelineSpec> FindPipeline(const Client& client, std::string_view name) {
+  ASSIGN_OR_RETURN(const std::vector<PipelineInfo> matches, client.ListPipelines(name));
+  if (!matches.empty() && matches[0].name == name) return matches[0].pipeline;
   ASSIGN_OR_RETURN(const std::vector<PipelineInfo> pipelines, client.ListPipelines());
   std::string names;
   for (const PipelineInfo& info : pipelines) {
-    if (info.name == name) return info.pipeline;
     names += (names.empty() ? "" : ", ") + info.name;
   }
   return Error(absl::StatusCode::kNotFound, "there is no pipeline {}; the server has {}",

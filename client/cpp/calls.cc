@@ -430,8 +430,9 @@ auto Calls<kAsync>::RunPipeline(const PipelineSpec& pipeline, const ByName<Tenso
 }
 
 template <bool kAsync>
-auto Calls<kAsync>::ListPipelines() const -> Returns<std::vector<PipelineInfo>> {
-  return Send<std::vector<PipelineInfo>>(client_internal::ListPipelinesRequest(),
+auto Calls<kAsync>::ListPipelines(std::string_view pipeline_name) const
+    -> Returns<std::vector<PipelineInfo>> {
+  return Send<std::vector<PipelineInfo>>(client_internal::ListPipelinesRequest(pipeline_name),
                                          client_internal::DecodePipelineList);
 }
 

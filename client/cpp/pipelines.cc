@@ -57,13 +57,12 @@ class DeclaredInputs {
     return found == by_pipeline_.end() ? nullptr : found->second;
   }
 
-  void Replace(const std::vector<PipelineInfo>& pipelines) {
-    ByName<std::shared_ptr<const Specs>> fresh;
-    for (const auto& [name, pipeline] : pipelines) {
-      fresh[name] = std::make_shared<Specs>(pipeline.inputs());
-    }
+  void Replace(const std::string& name, const std::vector<PipelineInfo>& listed) {
     const Lock lock(mutex_);
-    by_pipeline_.swap(fresh);
+    by_pipeline_.erase(name);
+    for (const PipelineInfo& info : listed) {
+      by_pipeline_[info.name] = std::make_shared<Specs>(info.pipeline.inputs());
+    }
   }
 
  private:
@@ -126,7 +125,7 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
   NextRequest AfterRun(const Reply& reply) {
     if (!absl::IsInvalidArgument(StatusOf(reply))) return std::optional<Request>();
     refusal_ = StatusOf(reply);
-    Request request = ListPipelinesRequest();
+    Request request = ListPipelinesRequest(name_);
     request.follow_up = [self = shared_from_this()](const Reply& list) {
       return self->AfterList(list);
     };
@@ -136,7 +135,7 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
   NextRequest AfterList(const Reply& reply) const {
     // Its failure is the call's, because the refusal may have been no fault of the caller's.
     ASSIGN_OR_RETURN(const std::vector<PipelineInfo> pipelines, DecodePipelineList(reply));
-    declared_->Replace(pipelines);
+    declared_->Replace(name_, pipelines);
     const std::shared_ptr<const Specs> current = declared_->Find(name_);
     const auto is_unchanged = [&](const auto& input) {
       return DTypeToSend(current.get(), input.first, input.second) ==
@@ -195,7 +194,11 @@ Request NamedPipelineRequest(const std::shared_ptr<DeclaredInputs>& declared, st
   return std::make_shared<NamedRun>(declared, name, inputs)->Begin();
 }
 
-Request ListPipelinesRequest() { return {kListPipelines, {}}; }
+Request ListPipelinesRequest(std::string_view name) {
+  v1::ListPipelinesRequest request;
+  request.set_pipeline_name(std::string(name));
+  return {kListPipelines, wire::MessageWriter(request)};
+}
 
 absl::StatusOr<PipelineResult> DecodePipelineResult(const Reply& reply) {
   const auto response = std::make_shared<v1::RunPipelineResponse>();

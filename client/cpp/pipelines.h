@@ -19,12 +19,12 @@ absl::StatusOr<Request> InlinePipelineRequest(const PipelineSpec& pipeline,
                                               const ByName<Tensor>& inputs);
 
 // Converts the inputs as `declared` last saw the pipeline declare them, or not at all. If that is
-// refused, the call lists the pipelines, and runs once more if the declaration asks for other
+// refused, the call fetches the pipeline, and runs once more if the declaration asks for other
 // dtypes.
 Request NamedPipelineRequest(const std::shared_ptr<DeclaredInputs>& declared, std::string_view name,
                              const ByName<Tensor>& inputs);
 
-Request ListPipelinesRequest();
+Request ListPipelinesRequest(std::string_view name);
 
 absl::StatusOr<PipelineResult> DecodePipelineResult(const Reply& reply);
 absl::StatusOr<std::vector<PipelineInfo>> DecodePipelineList(const Reply& reply);

@@ -42,6 +42,9 @@ class Column {
     return {data_ + index * width_, width_};
   }
 
+  // A view of `count` cells, which must exist.
+  Column Slice(size_t first, size_t count) const;
+
   // The length of all cells together.
   size_t bytes() const;
 

@@ -11,19 +11,23 @@ namespace tensorops {
 absl::Status Map::Visit(OpContext& context, const Column& keys,
                         std::span<const size_t> /*piece_ends*/, ValueVisitor visit) const {
   const size_t width = RowLayout::Of(spec()).value_width;
-  ASSIGN_OR_RETURN(auto found, Scratch<bool>::Create("found", keys.size(), context.budget()));
-  RETURN_IF_ERROR(context.budget().Charge("values", keys.size(), width));
-  const std::shared_ptr<char> copies = AllocateBuffer(keys.size() * width);
-  RETURN_IF_ERROR(
-      Lookup(context, keys, {.found = found.values().data(), .fixed_values = copies.get()}));
-
+  // Large enough to make few round trips to a remote store.
+  const size_t window = std::min(keys.size(), std::max<size_t>(1, 4 * kMiB / width));
+  ASSIGN_OR_RETURN(auto found, Scratch<bool>::Create("found", window, context.budget()));
+  ASSIGN_OR_RETURN(auto copies, Scratch<char>::Create("values", window * width, context.budget()));
   std::array<const char*, 64> values;
-  for (size_t first = 0; first < keys.size(); first += values.size()) {
-    const size_t count = std::min(values.size(), keys.size() - first);
-    for (size_t i = 0; i < count; ++i) {
-      values[i] = found.values()[first + i] ? copies.get() + (first + i) * width : nullptr;
+  for (size_t start = 0; start < keys.size(); start += window) {
+    const size_t rows = std::min(window, keys.size() - start);
+    RETURN_IF_ERROR(
+        Lookup(context, keys.Slice(start, rows),
+               {.found = found.values().data(), .fixed_values = copies.bytes().data()}));
+    for (size_t first = 0; first < rows; first += values.size()) {
+      const size_t count = std::min(values.size(), rows - first);
+      for (size_t i = 0; i < count; ++i) {
+        values[i] = found.values()[first + i] ? &copies.bytes()[(first + i) * width] : nullptr;
+      }
+      visit(start + first, std::span(values).first(count));
     }
-    visit(first, std::span(values).first(count));
   }
   return absl::OkStatus();
 }

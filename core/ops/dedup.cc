@@ -119,6 +119,14 @@ absl::StatusOr<std::vector<Tensor>> MergeDedupData(OpContext& context, const Ded
   return tuple;
 }
 
+absl::Status CheckDedupDTypes(std::optional<DType> integers, std::optional<DType> floats) {
+  const auto check = [](Kind kind, std::optional<DType> dtype) {
+    return dtype ? CheckDType(kRules[kind].tensor_field, kind, *dtype) : absl::OkStatus();
+  };
+  RETURN_IF_ERROR(check(TupleMask::kInteger, integers));
+  return check(TupleMask::kFloat, floats);
+}
+
 absl::StatusOr<DedupVectors> SplitDedupData(OpContext& context, std::span<const Tensor> input,
                                             const Tensor& tuple_mask, const DedupOptions& options) {
   ASSIGN_OR_RETURN(const TupleMask mask, TupleMask::Create(tuple_mask, options.spmd_cores));

@@ -15,6 +15,9 @@ absl::StatusOr<std::vector<Tensor>> MergeDedupData(OpContext& context, const Ded
                                                    const Tensor& tuple_mask,
                                                    const DedupOptions& options);
 
+// INVALID_ARGUMENT unless the two vectors can have these dtypes.
+absl::Status CheckDedupDTypes(std::optional<DType> integers, std::optional<DType> floats);
+
 // Undoes MergeDedupData.
 absl::StatusOr<DedupVectors> SplitDedupData(OpContext& context, std::span<const Tensor> input,
                                             const Tensor& tuple_mask, const DedupOptions& options);

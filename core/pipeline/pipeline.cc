@@ -104,17 +104,11 @@ absl::Status Pipeline::AddOutput(const std::string& name, const std::string& ref
                                  std::optional<TensorSpec> spec) {
   RETURN_IF_ERROR(CheckRoom("outputs", outputs_.size()));
   RETURN_IF_ERROR(CheckPipelineName("an output's name", name));
-  const auto add = [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const Source source, Resolve(reference, /*takes_list=*/false));
-    ASSIGN_OR_RETURN(const ValueSpec inferred, Infer(source, specs_without_maps_, {}));
-    if (spec) {
-      RETURN_IF_ERROR(CheckDeclaration("spec", *spec));
-      RETURN_IF_ERROR(CheckFits(inferred, *spec));
-    }
-    outputs_.push_back({name, std::move(spec), source});
-    return absl::OkStatus();
-  };
-  return WithContext("output " + Quoted(name), add());
+  if (spec) RETURN_IF_ERROR(CheckDeclaration("output " + Quoted(name), *spec));
+  const absl::StatusOr<Source> source = Resolve(reference, /*takes_list=*/false);
+  RETURN_IF_ERROR(WithContext("output " + Quoted(name), source.status()));
+  outputs_.push_back({name, std::move(spec), *source});
+  return Describe(outputs_.back(), specs_without_maps_, {}).status();
 }
 
 StepForecast Pipeline::Forecast(size_t step, const OperandSpecs& specs, Maps maps) const {
@@ -157,12 +151,18 @@ absl::StatusOr<std::vector<ValueSpec>> Pipeline::InferOutputs(Maps maps) const {
   while (specs.size() < steps_.size()) RETURN_IF_ERROR(CheckNextStep(specs, maps));
   std::vector<ValueSpec> outputs;
   for (const Output& output : outputs_) {
-    absl::StatusOr<ValueSpec> spec =
-        output.spec ? ValueSpec::Of(*output.spec) : Infer(output.source, specs, maps);
-    RETURN_IF_ERROR(WithContext("output " + Quoted(output.name), spec.status()));
-    outputs.push_back(*std::move(spec));
+    ASSIGN_OR_RETURN(outputs.emplace_back(), Describe(output, specs, maps));
   }
   return outputs;
+}
+
+absl::StatusOr<ValueSpec> Pipeline::Describe(const Output& output, const OperandSpecs& specs,
+                                             Maps maps) const {
+  absl::StatusOr<ValueSpec> inferred = Infer(output.source, specs, maps);
+  const absl::Status fits =
+      inferred.ok() && output.spec ? CheckFits(*inferred, *output.spec) : inferred.status();
+  RETURN_IF_ERROR(WithContext("output " + Quoted(output.name), fits));
+  return output.spec ? ValueSpec::Of(*output.spec) : *std::move(inferred);
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> Pipeline::OpenMaps(const MapStore& store) const {

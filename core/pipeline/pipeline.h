@@ -71,7 +71,8 @@ class Pipeline {
   // Resolves every map name at once. MAP_ABSENT names the first step that lacks its map.
   absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMaps(const MapStore& store) const;
 
-  // Each output as it is declared, or else as far as it can be inferred.
+  // Each output as it is declared, or else as far as it can be inferred. INVALID_ARGUMENT if the
+  // maps contradict a declaration.
   absl::StatusOr<std::vector<ValueSpec>> InferOutputs(Maps maps) const;
 
   // Takes and gives tensors in the order of inputs() and outputs(). Steps that do not depend on
@@ -107,6 +108,8 @@ class Pipeline {
   // `maps` is empty if they are not known.
   StepForecast Forecast(size_t step, const OperandSpecs& specs, Maps maps) const;
   absl::StatusOr<ValueSpec> Infer(const Source& source, const OperandSpecs& specs, Maps maps) const;
+  absl::StatusOr<ValueSpec> Describe(const Output& output, const OperandSpecs& specs,
+                                     Maps maps) const;
   absl::Status CheckNextStep(OperandSpecs& specs, Maps maps) const;
 
   std::vector<Input> inputs_;

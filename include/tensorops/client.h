@@ -126,7 +126,8 @@ class Calls {
   // Sends the pipeline along, for the server to check and prepare on every call.
   Returns<PipelineResult> RunPipeline(const PipelineSpec& pipeline,
                                       const ByName<Tensor>& inputs) const;
-  Returns<std::vector<PipelineInfo>> ListPipelines() const;
+  // All of them; or only the one with that name, if there is one.
+  Returns<std::vector<PipelineInfo>> ListPipelines(std::string_view pipeline_name = {}) const;
 
   Returns<ServerInfo> GetServerInfo() const;
   // gRPC's health check. False while the server that answers is starting or shutting down.

@@ -10,6 +10,8 @@ namespace {
 
 // Work is roughly proportional to the bytes charged; this many take about a tenth of a millisecond.
 constexpr size_t kQuickTurnBytes = 512 * kKiB;
+// A short request can name a vast row, or a vast string key, over and over.
+constexpr size_t kReadsPerMessageByte = 64;
 // Anyone may call an open method, so it gets no more than a service's name needs.
 constexpr size_t kOpenRequestBytes = 4 * kKiB;
 // A bulk turn of this size is never refused, so that a stream, once admitted, outlasts any load.
@@ -48,9 +50,15 @@ absl::Status Call::Admit(size_t bytes) {
 }
 
 absl::Status Call::Foresee(size_t bytes) {
-  if (!on_rpc_thread_) return absl::OkStatus();
-  if (bytes > kQuickTurnBytes - quick_bytes_read_) return LeaveRpcThread();
-  quick_bytes_read_ += bytes;
+  if (on_rpc_thread_ && bytes > kQuickTurnBytes - bytes_read_) return LeaveRpcThread();
+  const size_t limit = kReadsPerMessageByte * backend_.config.max_message_bytes;
+  if (bytes > limit - bytes_read_) {
+    return Error(Reason::kTooLarge,
+                 "the call would read more than {} bytes of rows and keys ({} times "
+                 "--max-message-bytes); send smaller batches",
+                 limit, kReadsPerMessageByte);
+  }
+  bytes_read_ += bytes;
   return absl::OkStatus();
 }
 
@@ -88,7 +96,7 @@ absl::StatusOr<Turn> Call::TakeTurn() { return RunTurn(false); }
 absl::StatusOr<Turn> Call::RunTurn(bool on_rpc_thread) {
   RETURN_IF_ERROR(cancellation_.Check());
   on_rpc_thread_ = on_rpc_thread;
-  quick_bytes_read_ = 0;
+  bytes_read_ = 0;
   const size_t limit = backend_.config.max_message_bytes;
   // Bulk work keeps to its own threads, and so to its share of the processors.
   const bool parallel = !on_rpc_thread && method_.lane != Lane::kBulk;

@@ -78,7 +78,7 @@ class Call final : private MemoryGate, private WaitGate {
   Reservation memory_;
   std::optional<RequestBytes> request_;
   bool on_rpc_thread_ = false;
-  size_t quick_bytes_read_ = 0;
+  size_t bytes_read_ = 0;
   bool outgrew_rpc_thread_ = false;
   bool limits_waived_ = false;
   std::optional<wire::TensorDecoder> decoder_;

@@ -1,11 +1,13 @@
 #include "server/pipelines/forecasts.h"
 
+#include <algorithm>
 #include <initializer_list>
 #include <optional>
 
 #include "core/base/status.h"
 #include "core/maps/map_rules.h"
 #include "core/ops/bucketize.h"
+#include "core/ops/dedup.h"
 #include "core/ops/random_stream.h"
 #include "core/ops/tuple_mask.h"
 #include "core/tensor/builder.h"
@@ -23,17 +25,16 @@ absl::Status Require(const KnownStep& step, std::initializer_list<std::string_vi
   return absl::OkStatus();
 }
 
-// For a field that is bound to lists of numbers.
+// For a field that takes lists of numbers.
 absl::Status CheckVectors(const KnownStep& step, std::string_view field, bool of_floats) {
   for (const ValueSpec& spec : step.fields.Specs(field, step.forecast)) {
     const std::string_view needed = of_floats ? "a DT_FLOAT vector" : "a vector of integers";
     if (spec.dtype && (of_floats ? spec.dtype != DType::kFloat : !IsInteger(*spec.dtype))) {
-      return InvalidArgument("{} is bound to {}, but needs {}", field, DTypeName(*spec.dtype),
-                             needed);
+      return InvalidArgument("{} is {}, but needs {}", field, DTypeName(*spec.dtype), needed);
     }
     if (spec.shape && spec.shape->size() != 1) {
-      return InvalidArgument("{} is bound to the shape {}, but needs {}", field,
-                             ShapeText(*spec.shape), needed);
+      return InvalidArgument("{} has the shape {}, but needs {}", field, ShapeText(*spec.shape),
+                             needed);
     }
   }
   return absl::OkStatus();
@@ -103,9 +104,14 @@ absl::Status CheckOp(const KnownStep& step, const v1::StatelessShuffleRequest& r
     RETURN_IF_ERROR(CheckVectors(step, field, /*of_floats=*/false));
   }
   // Any numbers will do for the bound lists, to check the constant ones and how they combine.
-  if (step.fields.IsBound("seed")) options.seed = {0, 0};
-  if (step.fields.IsBound("key")) options.key = {0};
-  if (step.fields.IsBound("counter")) options.counter = {0, 0};
+  const auto stand_in = [&](std::string_view field, auto& list, int64_t usual_length) {
+    if (!step.fields.IsBound(field)) return;
+    const int64_t length = step.Spec(field).shape.value_or(Shape{-1}).front();
+    list.resize(static_cast<size_t>(length == -1 ? usual_length : std::min<int64_t>(length, 16)));
+  };
+  stand_in("seed", options.seed, 2);
+  stand_in("key", options.key, 1);
+  stand_in("counter", options.counter, 2);
   return StreamFor(options).status();
 }
 
@@ -122,7 +128,19 @@ absl::StatusOr<ValueSpec> InferOp(const KnownStep& step, const v1::StatelessShuf
 
 absl::Status CheckOp(const KnownStep& step, const v1::MergeDedupDataRequest& request) {
   RETURN_IF_ERROR(Require(step, {"integer_tensor", "float_tensor", "tuple_mask"}));
-  return ConstantMask(step, request.config()).status();
+  const ValueSpec integers = step.Spec("integer_tensor");
+  const ValueSpec floats = step.Spec("float_tensor");
+  RETURN_IF_ERROR(CheckDedupDTypes(integers.dtype, floats.dtype));
+  ASSIGN_OR_RETURN(const std::optional<TupleMask> mask, ConstantMask(step, request.config()));
+  const auto check_length = [&](std::string_view field, const std::optional<Shape>& shape,
+                                TupleMask::Kind kind) {
+    const Shape needed = {mask ? static_cast<int64_t>(mask->total(kind)) : -1};
+    if (CheckFits({.shape = shape}, {.shape = needed}).ok()) return absl::OkStatus();
+    return InvalidArgument("{} has the shape {}, but needs {}", field, ShapeText(*shape),
+                           ShapeText(needed));
+  };
+  RETURN_IF_ERROR(check_length("integer_tensor", integers.shape, TupleMask::kInteger));
+  return check_length("float_tensor", floats.shape, TupleMask::kFloat);
 }
 
 absl::StatusOr<ValueSpec> InferOp(const KnownStep& step, const v1::MergeDedupDataRequest& request,
@@ -140,7 +158,8 @@ absl::StatusOr<ValueSpec> InferOp(const KnownStep& step, const v1::MergeDedupDat
 
 absl::Status CheckOp(const KnownStep& step, const v1::SplitDedupDataRequest& request) {
   RETURN_IF_ERROR(Require(step, {"tuple_mask"}));
-  RETURN_IF_ERROR(DecodeSplitOptions(request).status());
+  ASSIGN_OR_RETURN(const DedupOptions options, DecodeSplitOptions(request));
+  RETURN_IF_ERROR(CheckDedupDTypes(options.integer_type, options.float_type));
   return ConstantMask(step, request.config()).status();
 }
 
@@ -176,6 +195,7 @@ absl::StatusOr<ValueSpec> InferOp(const KnownStep& step, const v1::TensorMapLook
 absl::Status CheckOp(const KnownStep& step, const v1::BatchLookupRequest& request) {
   RETURN_IF_ERROR(CheckMapName("map_name", request.map_name()));
   RETURN_IF_ERROR(Require(step, {"keys"}));
+  RETURN_IF_ERROR(CheckVectors(step, "row_splits", /*of_floats=*/false));
   const bool shapes_bags = step.fields.Has("row_splits") || step.fields.Has("skip_key");
   return DecodeCombiner(request.combiner(), shapes_bags).status();
 }

@@ -53,7 +53,10 @@ absl::Status HandleModelReady(Call& call, const inference::ModelReadyRequest& re
                               MessageWriter& reply) {
   const auto model = FindModel(call, request);
   inference::ModelReadyResponse response;
-  response.set_ready(IsServing(call) && model.ok() && OpenMaps(call, (*model)->pipeline).ok());
+  if (IsServing(call) && model.ok()) {
+    const auto maps = OpenMaps(call, (*model)->pipeline);
+    response.set_ready(maps.ok() && (*model)->pipeline.InferOutputs(*maps).ok());
+  }
   reply.AddFields(response);
   return absl::OkStatus();
 }
@@ -213,7 +216,7 @@ void AddInferenceService(Methods& methods) {
   service.Unary("ServerLive", Role::kNone, Lane::kQuick, HandleLive);
   service.Unary("ServerReady", Role::kNone, Lane::kQuick, HandleReady);
   service.Unary("ServerMetadata", Role::kReadOnly, Lane::kQuick, HandleServerMetadata);
-  service.Unary("ModelReady", Role::kReadOnly, Lane::kQuick, HandleModelReady);
+  service.Unary("ModelReady", Role::kReadOnly, Lane::kCompute, HandleModelReady);
   service.Unary("ModelMetadata", Role::kReadOnly, Lane::kCompute, HandleModelMetadata);
   service.Unary("ModelConfig", Role::kReadOnly, Lane::kQuick, HandleModelConfig);
   service.Unary("ModelInfer", Role::kReadOnly, Lane::kQuick, HandleInfer);

@@ -47,9 +47,10 @@ absl::Status HandleRun(Call& call, const v1::RunPipelineRequest& request, Messag
   });
 }
 
-absl::Status HandleList(Call& call, const v1::ListPipelinesRequest&, MessageWriter& reply) {
+absl::Status HandleList(Call& call, const v1::ListPipelinesRequest& request, MessageWriter& reply) {
   const std::shared_ptr<const PipelineDirectory::Set> set = call.backend().pipelines.All();
   for (const auto& [name, named] : *set) {
+    if (!request.pipeline_name().empty() && name != request.pipeline_name()) continue;
     // It is copied once on its way into the reply.
     RETURN_IF_ERROR(call.reply_budget().Charge("the reply", 2, named->message->ByteSizeLong()));
     v1::PipelineInfo info;

@@ -155,6 +155,13 @@ TEST_F(Inference, MetadataIsInferredThroughStepsAndMaps) {
   EXPECT_FALSE(IsReady("name: 'other'"));
   EXPECT_THAT(Outputs("other"), Fails(Code::kNotFound, "other"));
 
+  ASSERT_OK(LoadPipeline("wrong.txtpb", R"(
+      inputs { key: 'k' value { dtype: DT_INT64 shape: -1 } }
+      steps { name: 'rows' batch_lookup { map_name: 'm' } bind { key: 'keys' value: 'k' } }
+      outputs { key: 'y' value { reference: 'rows.values' spec { dtype: DT_HALF shape: [-1, 9] } } })"));
+  EXPECT_FALSE(IsReady("name: 'wrong'"));
+  EXPECT_THAT(Outputs("wrong"), IsInvalid("output \"y\": it is DT_HALF [-1, 2]"));
+
   backend_.phase = Backend::Phase::kDraining;
   EXPECT_FALSE(IsReady("name: 'rank'"));
   EXPECT_FALSE(

@@ -162,6 +162,7 @@ TEST_F(Pipelines, IsCheckedBeforeItRuns) {
            Output("y", output);
   };
   const std::string bin = "bucketize {}";
+  const std::string merge = fmt::format("merge_dedup_data {{ {} }}", kMask);
   const std::map<std::string, std::string> x = {{"input", "x"}};
   const std::vector<std::pair<std::string, std::string>> cases = {
       {Input("x", "FLOAT", ""), "no outputs"},
@@ -179,7 +180,7 @@ TEST_F(Pipelines, IsCheckedBeforeItRuns) {
       {with(bin, {{"input.0", "x"}}), "bind has \"input.0\""},
       {with(bin, {{"input", "text"}}), "step \"s\": input is DT_STRING"},
       {with(bin, {{"input", "text[...,2]"}}), "has no column 2"},
-      {with(bin, {{"input", "x"}, {"boundaries", "text"}}), "boundaries is bound to DT_STRING"},
+      {with(bin, {{"input", "x"}, {"boundaries", "text"}}), "boundaries is DT_STRING"},
       {with(bin, {{"input", "x"}, {"column_boundaries.1", "x"}}), "but column_boundaries.0 is not"},
       {with(bin, {{"input", "x"}, {"column_boundaries.00", "x"}}), "bind has"},
       {with("bucketize { boundaries: 1 }", {{"input", "x"}, {"boundaries", "x"}}),
@@ -196,6 +197,15 @@ TEST_F(Pipelines, IsCheckedBeforeItRuns) {
        "return_permutation"},
       {with("split_dedup_data {}", {{"input", "x"}, {"input.0", "x"}}),
        "both as a whole and by element"},
+      {Input("n", "INT64", "3") + with("stateless_shuffle {}", {{"value", "x"}, {"seed", "n"}}),
+       "step \"s\": seed"},
+      {with(merge, {{"integer_tensor", "text"}, {"float_tensor", "x"}}),
+       "integer_tensor is DT_STRING"},
+      {Input("n", "INT64", "4") + with(merge, {{"integer_tensor", "n"}, {"float_tensor", "x"}}),
+       "has the shape [4], but needs [3]"},
+      {with("batch_lookup { map_name: 'm' combiner: COMBINER_SUM }",
+            {{"keys", "x"}, {"row_splits", "x"}}),
+       "row_splits is DT_FLOAT"},
       {with("batch_lookup {}", {{"keys", "x"}}), "map_name is \"\""},
       {with("batch_lookup { map_name: 'm' }", {{"keys", "x"}, {"map_name", "x"}}),
        "bind has \"map_name\""},
@@ -261,6 +271,25 @@ TEST_F(Pipelines, StepsShareThePoolAndTheCallsLimit) {
   EXPECT_EQ(backend_.inflight_bytes.used(), 0u);
 }
 
+TEST_F(Pipelines, WorkThatAllocatesNothingIsLimitedToo) {
+  const std::string text(kMiB, 't');
+  LoadMap("text", KeyRange(0, 1), Vec<std::string_view>({text}));
+  LoadMap("by_text", Vec<std::string_view>({text}), Vec<int32_t>({7}));
+  LoadMap("wide", KeyRange(0, 1), Filled(0, 1, kMiB / sizeof(float), 1).values);
+  const std::string hashing =
+      Step("t", "batch_lookup { map_name: 'text' }", {{"keys", "k"}}) +
+      Step("s", "batch_lookup { map_name: 'by_text' }", {{"keys", "t.values"}});
+  const std::string pooling =
+      Step("s", "batch_lookup { map_name: 'wide' combiner: COMBINER_SUM }", {{"keys", "k"}});
+  for (const std::string& steps : {hashing, pooling}) {
+    const std::string pipeline = Input("k", "INT64", "-1") + steps + Output("y", "s.found");
+    EXPECT_OK(Run(pipeline, {{"k", Vec<int64_t>({0, 0})}}));
+    EXPECT_FALSE(was_quick_);
+    EXPECT_THAT(Run(pipeline, {{"k", Vec(std::vector<int64_t>(1000))}}),
+                Fails(Reason::kTooLarge, "would read more than"));
+  }
+}
+
 TEST_F(Pipelines, FilesAreReadAsPeopleSaveThem) {
   WriteFile(directory_ / ".b.json.swp", "x");
   WriteFile(directory_ / "README.md", "x");
@@ -278,6 +307,10 @@ TEST_F(Pipelines, FilesAreReadAsPeopleSaveThem) {
       Must(Send<v1::ListPipelinesResponse>("ListPipelines", v1::ListPipelinesRequest()));
   ASSERT_EQ(list.pipelines_size(), 2);
   EXPECT_EQ(list.pipelines(1).name(), "b.v2");
+  const auto one = Must(Send<v1::ListPipelinesResponse>(
+      "ListPipelines", FromText<v1::ListPipelinesRequest>("pipeline_name: 'a'")));
+  ASSERT_EQ(one.pipelines_size(), 1);
+  EXPECT_EQ(one.pipelines(0).name(), "a");
   EXPECT_EQ(list.pipelines(1).pipeline().steps(0).name(), "s");
 }
 

@@ -204,6 +204,22 @@ TEST_F(PooledLookup, RefusesWhatCannotBePooled) {
   EXPECT_THAT(Pool(KeyRange(0, 2)), IsInvalid("holds DT_DOUBLE"));
 }
 
+TEST_F(PooledLookup, AStoreThatMustCopyRowsHoldsOnlyAWindowOfThem) {
+  constexpr int64_t kWidth = 16 * 1024;
+  std::vector<float> rows(kWidth, 1);
+  rows.resize(2 * kWidth, 1000);
+  Load(Shaped({2, kWidth}, rows));
+  std::vector<int64_t> keys(300);
+  keys[70] = keys[299] = 1;
+  OpContext limited(nullptr, Budget(5 * kMiB));
+  const Tensor sums =
+      Must(BatchLookup(limited, CopyingMap(*map_), Shaped({3, 100}, keys), {}, counts_, Pooling()))
+          .values;
+  EXPECT_EQ(sums.Rows(0, 1), Filled(0, 1, kWidth, 1099).values);
+  EXPECT_EQ(sums.Rows(1, 1), Filled(0, 1, kWidth, 100).values);
+  EXPECT_EQ(sums.Rows(2, 1), Filled(0, 1, kWidth, 1099).values);
+}
+
 TEST_F(PooledLookup, BuildsNoUnpooledRowsAndOneLongBagCanBeCancelled) {
   Load(Filled(0, 2000, 64, 1).values);
   EXPECT_THAT(BatchLookup(limited_, *map_, KeyRange(0, 2000), {}, counts_), IsTooLarge("values"));

@@ -16,14 +16,8 @@ namespace {
 constexpr size_t kFetchRows = 4096;
 constexpr size_t kFetchBytes = kMiB;
 
-// For a column whose tensor is a vector.
-Column Slice(const Column& column, size_t first, size_t count) {
-  const size_t elements_each = column.width() == kVariableWidth ? 1 : column.width();
-  return {column.cells().Rows(first * elements_each, count * elements_each), column.width()};
-}
-
 Column DropFront(const Column& column, size_t count) {
-  return Slice(column, count, column.size() - count);
+  return column.Slice(count, column.size() - count);
 }
 
 // Counts what a string costs to carry beside its text, so that a piece of short ones stays small.
@@ -71,14 +65,14 @@ class Cursor final : public MapCursor {
     if (!with_values) {
       values_ = {};
     } else if (values_.size() == 0) {
-      ASSIGN_OR_RETURN(values_, FetchValues(Slice(keys, 0, std::min(keys.size(), kFetchRows))));
+      ASSIGN_OR_RETURN(values_, FetchValues(keys.Slice(0, std::min(keys.size(), kFetchRows))));
     }
     const size_t count = RowsWithin(bytes, (with_values ? values_ : keys).size(), [&](size_t row) {
       return Weight(keys, row) + (with_values ? Weight(values_, row) : 0);
     });
-    Rows rows{Slice(keys, 0, count)};
+    Rows rows{keys.Slice(0, count)};
     if (with_values) {
-      rows.values = Slice(values_, 0, count);
+      rows.values = values_.Slice(0, count);
       values_ = DropFront(values_, count);
     }
     keys = DropFront(keys, count);
@@ -93,14 +87,14 @@ class Cursor final : public MapCursor {
     if (width != kVariableWidth) {
       const size_t count = std::clamp<size_t>(kFetchBytes / width, 1, keys.size());
       TensorBuilder bytes(DType::kUint8, {static_cast<int64_t>(count * width)}, count * width);
-      RETURN_IF_ERROR(FetchAll(Slice(keys, 0, count), {.fixed_values = bytes.data()}));
+      RETURN_IF_ERROR(FetchAll(keys.Slice(0, count), {.fixed_values = bytes.data()}));
       return Column(std::move(bytes).Finish(), width);
     }
     ASSIGN_OR_RETURN(const std::vector<size_t> sizes, map_->shards().ValueSizes(keys));
     const size_t count =
         RowsWithin(kFetchBytes, keys.size(), [&](size_t row) { return sizes[row]; });
     const auto blobs = std::make_shared<std::vector<Blob>>(count);
-    RETURN_IF_ERROR(FetchAll(Slice(keys, 0, count), {.variable_values = blobs->data()}));
+    RETURN_IF_ERROR(FetchAll(keys.Slice(0, count), {.variable_values = blobs->data()}));
     TensorBuilder views(DType::kString, {static_cast<int64_t>(count)}, count);
     std::transform(blobs->begin(), blobs->end(), views.values<std::string_view>().begin(),
                    std::mem_fn(&Blob::view));

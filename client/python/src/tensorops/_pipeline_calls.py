@@ -15,8 +15,8 @@ from ._transport import Transport
 from ._types import PipelineResult, TensorSpec
 
 
-async def list_pipelines(transport: Transport) -> dict[str, Pipeline]:
-    reply = await transport.call(_contract.LIST_PIPELINES, {})
+async def list_pipelines(transport: Transport, only: str = "") -> dict[str, Pipeline]:
+    reply = await transport.call(_contract.LIST_PIPELINES, {"pipeline_name": only})
     pipelines = {info.name: Pipeline._from_message(info.pipeline) for info in reply.plain.pipelines}
     transport.pipeline_inputs.update({name: each.inputs for name, each in pipelines.items()})
     return pipelines
@@ -42,7 +42,7 @@ async def run_named(
             refusal = error
 
     transport = transport.with_deadline(deadline)
-    pipeline = (await list_pipelines(transport)).get(name)
+    pipeline = (await list_pipelines(transport, name)).get(name)
     # The server is left to say that there is no such pipeline.
     declared = pipeline.inputs if pipeline else {}
     if refusal is not None and declared == known:
