@@ -91,7 +91,7 @@ pytorch() {
   local python=${PYTHON:-python3}
   [[ -s results/benchmark.csv ]] || { echo "The benchmark gave no figures." && return "$not_run"; }
   "$python" -c 'import torch' || { echo "Set PYTHON to one with PyTorch." && return "$not_run"; }
-  "$python" peer.py results/benchmark.csv --device "$torch_device"
+  "$python" torch_peer.py results/benchmark.csv --device "$torch_device"
 }
 
 rm -rf results

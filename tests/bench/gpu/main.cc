@@ -28,11 +28,11 @@ using Action = absl::FunctionRef<absl::Status()>;
 constexpr double kResidentTarget = 0.7;
 constexpr double kTransferTarget = 0.8;
 constexpr int kRounds = 7;
-// Queued at once, so that the wait for them is a small part of a round. peer.py does the same.
+// Queued at once, as in torch_peer.py, so that the wait for them is a small part of a round.
 constexpr int kLaunchesPerRound = 20;
 
 struct Case {
-  // What peer.py calls it.
+  // What torch_peer.py calls it.
   std::string_view op;
   Kind kind;
   size_t weight;
