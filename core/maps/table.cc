@@ -119,7 +119,11 @@ void Table::FindRowsOf(const Column& keys, size_t begin, size_t end, size_t pref
                                        : std::string_view(packed + i * kKeyWidth, kKeyWidth);
   };
   const auto key_in = [&](const char* row) {
-    return kKeyWidth == kVariableWidth ? format_.key.view(row) : std::string_view(row, kKeyWidth);
+    if constexpr (kKeyWidth == kVariableWidth) {
+      return format_.key.view(row);
+    } else {
+      return std::string_view(row, kKeyWidth);
+    }
   };
   const auto aim = [&](Probe& probe, const RowIndex::Slot& slot) {
     probe.number = slot.row();
