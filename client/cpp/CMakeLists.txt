@@ -5,7 +5,10 @@ add_library(tensorops_client STATIC
   pipelines.cc
   retry.cc
   streams.cc
-  transport.cc)
+  transport/blocking_stream.cc
+  transport/connections.cc
+  transport/pending_calls.cc
+  transport/reply.cc)
 target_link_libraries(tensorops_client
   PUBLIC tensorops_tensor
   PRIVATE tensorops_grpc_bridge)

@@ -12,7 +12,8 @@
 #include "tensorops/client.h"
 #include "wire/message_writer.h"
 
-// Moves messages to a server and back. This is the only part of the client that knows gRPC.
+// Moves messages to a server and back. Its sources, in transport/, are the only part of the client
+// that knows gRPC.
 namespace tensorops::client_internal {
 
 struct Method {

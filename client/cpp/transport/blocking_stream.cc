@@ -1,0 +1,123 @@
+#include <absl/time/clock.h>
+
+#include <optional>
+#include <utility>
+
+#include "client/cpp/transport.h"
+#include "client/cpp/transport/connections.h"
+#include "client/cpp/transport/reply.h"
+#include "core/base/status.h"
+#include "wire/grpc_bridge.h"
+
+namespace tensorops::client_internal {
+namespace {
+
+// Runs one operation at a time on a queue of its own.
+class BlockingStream final : public Stream {
+ public:
+  explicit BlockingStream(Route route) : route_(std::move(route)) {}
+
+  ~BlockingStream() override {
+    if (outcome_) return;
+    context_.TryCancel();
+    End().IgnoreError();
+  }
+
+  absl::Status Open(const char* path) {
+    const absl::Time deadline = StepDeadline(route_);
+    // Nothing is due on the queue yet, but waiting on it is what drives the connections.
+    while ((server_ = route_.transport->Pick(deadline)) == nullptr) {
+      NextEvent(absl::Now() + kConnectPollInterval);
+    }
+    route_.transport->Prepare(context_, route_.deadline);
+    call_ = server_->stub.PrepareCall(&context_, path, &queue_);
+    call_->StartCall(this);
+    return Await() ? absl::OkStatus() : EndEarly();
+  }
+
+  absl::Status Write(wire::MessageWriter message) override {
+    return !outcome_ && Send(std::move(message), {}) ? absl::OkStatus() : EndEarly();
+  }
+
+  absl::Status WriteLast(wire::MessageWriter message) override {
+    if (outcome_) return EndEarly();
+    // This also fails if the server has already answered in full, so only reading can tell.
+    Send(std::move(message), grpc::WriteOptions().set_last_message());
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) override {
+    grpc::ByteBuffer bytes;
+    if (!outcome_ && Receive(bytes)) {
+      RETURN_IF_ERROR(Parse(bytes, message));
+      return true;
+    }
+    RETURN_IF_ERROR(End());
+    return false;
+  }
+
+  absl::Status End() override {
+    if (outcome_) return *outcome_;
+    // gRPC holds the status back until every message has been read.
+    for (grpc::ByteBuffer unread; Receive(unread);) {
+    }
+    grpc::Status status;
+    call_->Finish(&status, this);
+    Await();
+    return outcome_.emplace(stalled_ ? Error(absl::StatusCode::kDeadlineExceeded,
+                                             "the stream made no progress for {}",
+                                             absl::FormatDuration(route_.timeout))
+                                     : FromGrpcStatus(status, context_, *server_));
+  }
+
+ private:
+  bool Send(wire::MessageWriter message, grpc::WriteOptions options) {
+    call_->Write(wire::ToByteBuffer(std::move(message)), options, this);
+    return Await();
+  }
+
+  bool Receive(grpc::ByteBuffer& bytes) {
+    call_->Read(&bytes, this);
+    return Await();
+  }
+
+  // Whether the operation succeeded, or nothing if it had not ended by `deadline`.
+  std::optional<bool> NextEvent(absl::Time deadline) {
+    void* tag = nullptr;
+    bool ok = false;
+    const auto result = queue_.AsyncNext(&tag, &ok, ToGrpcTime(deadline));
+    return result == grpc::CompletionQueue::GOT_EVENT ? std::optional(ok) : std::nullopt;
+  }
+
+  bool Await() {
+    if (const std::optional<bool> ok = NextEvent(absl::Now() + route_.timeout)) return *ok;
+    stalled_ = true;
+    context_.TryCancel();
+    NextEvent(absl::InfiniteFuture());
+    return false;
+  }
+
+  // For a step that needed the call to go on.
+  absl::Status EndEarly() {
+    RETURN_IF_ERROR(End());
+    return absl::FailedPreconditionError("the stream has already ended");
+  }
+
+  const Route route_;
+  grpc::CompletionQueue queue_;
+  grpc::ClientContext context_;
+  Server* server_ = nullptr;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
+  bool stalled_ = false;
+  std::optional<absl::Status> outcome_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path) {
+  auto stream = std::make_unique<BlockingStream>(route);
+  RETURN_IF_ERROR(stream->Open(path));
+  return std::unique_ptr<Stream>(std::move(stream));
+}
+
+}  // namespace tensorops::client_internal

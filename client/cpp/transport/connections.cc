@@ -1,0 +1,126 @@
+#include "client/cpp/transport/connections.h"
+
+#include <absl/time/clock.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
+#include <algorithm>
+
+#include "client/cpp/transport.h"
+#include "core/base/status.h"
+#include "wire/grpc_bridge.h"
+
+namespace tensorops::client_internal {
+namespace {
+
+std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
+                                           const ClientOptions& options) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
+  arguments.SetLoadBalancingPolicyName("round_robin");
+  // By default a client shuns a restarted server for up to two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
+  // By default all the clients of a process share one connection to each server.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  if (!options.tls) {
+    return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  }
+  const ClientOptions::Tls& tls = *options.tls;
+  if (!tls.server_name.empty()) arguments.SetSslTargetNameOverride(tls.server_name);
+  const auto credentials = grpc::SslCredentials({.pem_root_certs = tls.root_certificates,
+                                                 .pem_private_key = tls.private_key,
+                                                 .pem_cert_chain = tls.certificate_chain});
+  return grpc::CreateCustomChannel(address, credentials, arguments);
+}
+
+}  // namespace
+
+std::chrono::system_clock::time_point ToGrpcTime(absl::Time time) {
+  return absl::ToChronoTime(std::max(time, absl::UnixEpoch()));
+}
+
+absl::Time StepDeadline(const Route& route) {
+  return std::min(route.deadline, absl::Now() + route.timeout);
+}
+
+Server::Server(const std::string& address, const ClientOptions& options)
+    : address(address), channel(MakeChannel(address, options)), stub(channel) {}
+
+absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
+                            const Server& server) {
+  if (status.ok()) return absl::OkStatus();
+  Reason reason = Reason::kUnspecified;
+  const auto& trailers = context.GetServerTrailingMetadata();
+  if (const auto found = trailers.find(wire::kReasonMetadata); found != trailers.end()) {
+    reason = ReasonFromName({found->second.data(), found->second.size()});
+  }
+  const absl::Status failure = MakeStatus(static_cast<absl::StatusCode>(status.error_code()),
+                                          reason, status.error_message());
+  return absl::IsUnavailable(failure) ? WithContext(server.address, failure) : failure;
+}
+
+bool DeliverNext(grpc::CompletionQueue& queue) {
+  void* tag = nullptr;
+  bool ok = false;
+  if (!queue.Next(&tag, &ok)) return false;
+  static_cast<Waiter*>(tag)->Resume();
+  return true;
+}
+
+Transport::Transport(const ClientOptions& options)
+    : authorization_(options.token.empty() ? "" : "Bearer " + options.token),
+      max_attempts_(options.max_attempts) {
+  for (const std::string& address : options.addresses) servers_.emplace_back(address, options);
+}
+
+Transport::~Transport() {
+  if (!async_queue_) return;
+  async_queue_->Shutdown();
+  // The last call to end may be what destroys this, on that very thread.
+  if (async_thread_.get_id() == std::this_thread::get_id()) {
+    async_thread_.detach();
+  } else {
+    async_thread_.join();
+  }
+}
+
+Server* Transport::Pick(absl::Time deadline) {
+  if (servers_.size() == 1) return &servers_.front();
+  absl::InlinedVector<Server*, 8> connected;
+  bool connecting = false;
+  for (Server& server : servers_) {
+    const grpc_connectivity_state state = server.channel->GetState(/*try_to_connect=*/true);
+    if (state == GRPC_CHANNEL_READY) connected.push_back(&server);
+    connecting |= state == GRPC_CHANNEL_IDLE || state == GRPC_CHANNEL_CONNECTING;
+  }
+  const size_t turn = turn_.fetch_add(1, std::memory_order_relaxed);
+  if (!connected.empty()) return connected[turn % connected.size()];
+  return connecting && absl::Now() < deadline ? nullptr : &servers_[turn % servers_.size()];
+}
+
+void Transport::Prepare(grpc::ClientContext& context, absl::Time deadline) const {
+  context.set_deadline(ToGrpcTime(deadline));
+  if (!authorization_.empty()) context.AddMetadata("authorization", authorization_);
+}
+
+grpc::CompletionQueue& Transport::async_queue() {
+  std::call_once(async_started_, [this] {
+    async_queue_ = std::make_shared<grpc::CompletionQueue>();
+    async_thread_ = std::thread([queue = async_queue_] {
+      while (DeliverNext(*queue)) {
+      }
+    });
+  });
+  return *async_queue_;
+}
+
+std::shared_ptr<Transport> Connect(const ClientOptions& options) {
+  return std::make_shared<Transport>(options);
+}
+
+RetrySchedule ScheduleRetries(const Route& route, Effect effect) {
+  return {effect, route.transport->max_attempts(), StepDeadline(route)};
+}
+
+}  // namespace tensorops::client_internal

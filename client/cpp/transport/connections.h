@@ -1,0 +1,76 @@
+#pragma once
+
+#include <absl/time/time.h>
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "tensorops/client.h"
+
+namespace tensorops::client_internal {
+
+// How often a call looks again while its servers are all still connecting.
+constexpr absl::Duration kConnectPollInterval = absl::Milliseconds(2);
+
+// gRPC takes the largest time point, which this gives for an infinite time, as no deadline.
+std::chrono::system_clock::time_point ToGrpcTime(absl::Time time);
+
+absl::Time StepDeadline(const Route& route);
+
+struct Server {
+  Server(const std::string& address, const ClientOptions& options);
+
+  std::string address;
+  std::shared_ptr<grpc::Channel> channel;
+  grpc::GenericStub stub;
+};
+
+absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
+                            const Server& server);
+
+// What a completion queue's tags point to.
+class Waiter {
+ public:
+  virtual ~Waiter() = default;
+  virtual void Resume() = 0;
+};
+
+// Waits for one event and delivers it. False once the queue has been shut down and is empty.
+bool DeliverNext(grpc::CompletionQueue& queue);
+
+// The connections that a client and its copies share. Thread-safe.
+class Transport {
+ public:
+  explicit Transport(const ClientOptions& options);
+  ~Transport();
+
+  int max_attempts() const { return max_attempts_; }
+
+  // The next connected server. With none connected but some still trying, null until `deadline`:
+  // a write gets one attempt, which must not be spent on a server that turns out to be down.
+  Server* Pick(absl::Time deadline);
+
+  void Prepare(grpc::ClientContext& context, absl::Time deadline) const;
+
+  // Its thread starts on first use, so a client that only blocks has none.
+  grpc::CompletionQueue& async_queue();
+
+ private:
+  const std::string authorization_;
+  const int max_attempts_;
+  std::vector<Server> servers_;
+  std::atomic<size_t> turn_ = 0;
+
+  std::once_flag async_started_;
+  std::shared_ptr<grpc::CompletionQueue> async_queue_;
+  std::thread async_thread_;
+};
+
+}  // namespace tensorops::client_internal

@@ -1,0 +1,236 @@
+#include <absl/time/clock.h>
+#include <grpcpp/alarm.h>
+
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "client/cpp/transport.h"
+#include "client/cpp/transport/connections.h"
+#include "client/cpp/transport/reply.h"
+#include "core/base/mutex.h"
+#include "wire/grpc_bridge.h"
+
+namespace tensorops::client_internal {
+namespace {
+
+// Hands a reply, once, to those who wait for it.
+class AwaitedCall : public PendingCall {
+ public:
+  bool ended() {
+    const Lock lock(end_mutex_);
+    return ended_;
+  }
+
+  const Reply& Wait() override {
+    const Lock lock(end_mutex_);
+    while (!ended_) end_.Wait(end_mutex_);
+    return reply_;
+  }
+
+  void OnDone(std::function<void(const Reply&)> callback) override {
+    {
+      const Lock lock(end_mutex_);
+      if (!ended_) return callbacks_.push_back(std::move(callback));
+    }
+    callback(reply_);
+  }
+
+ protected:
+  // The caller must keep this object alive throughout.
+  void End() {
+    std::vector<std::function<void(const Reply&)>> callbacks;
+    {
+      const Lock lock(end_mutex_);
+      ended_ = true;
+      callbacks = std::move(callbacks_);
+    }
+    end_.WakeAll();
+    for (const auto& callback : callbacks) callback(reply_);
+  }
+
+  // Constant from End on.
+  Reply reply_;
+
+ private:
+  Mutex end_mutex_;
+  Condition end_;
+  std::vector<std::function<void(const Reply&)>> callbacks_ ABSL_GUARDED_BY(end_mutex_);
+  bool ended_ ABSL_GUARDED_BY(end_mutex_) = false;
+};
+
+class UnsentCall final : public AwaitedCall {
+ public:
+  explicit UnsentCall(absl::Status failure) {
+    reply_.status = std::move(failure);
+    End();
+  }
+
+  void Cancel() override {}
+};
+
+class ThreadCall final : public AwaitedCall {
+ public:
+  void Cancel() override { cancellation_.Cancel(); }
+
+  void Run(std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work) {
+    absl::StatusOr<wire::MessageWriter> message = work(cancellation_);
+    work = nullptr;  // Before anyone is woken, so that nothing of theirs outlives their wait.
+    reply_.status = message.status();
+    if (message.ok()) reply_.bytes = wire::ToByteBuffer(*std::move(message));
+    End();
+  }
+
+ private:
+  Cancellation cancellation_;
+};
+
+// A call with one reply, through all its exchanges and their attempts. Until it ends it has exactly
+// one event due on its queue, the end of an attempt or of a pause, and keeps itself alive.
+class UnaryCall final : public AwaitedCall, public Waiter {
+ public:
+  static std::shared_ptr<UnaryCall> Start(const Route& route, Request request,
+                                          grpc::CompletionQueue& queue) {
+    auto call = std::make_shared<UnaryCall>(route, queue);
+    const Lock lock(call->mutex_);
+    call->self_ = call;
+    call->Begin(std::move(request));
+    return call;
+  }
+
+  UnaryCall(const Route& route, grpc::CompletionQueue& queue)
+      : deadline_(StepDeadline(route)), queue_(queue), transport_(route.transport) {}
+
+  void Cancel() override {
+    const Lock lock(mutex_);
+    cancelled_ = true;
+    if (attempt_) attempt_->context.TryCancel();
+    if (pause_) pause_->Cancel();
+  }
+
+  void Resume() override {
+    std::shared_ptr<UnaryCall> self;
+    {
+      const Lock lock(mutex_);
+      if (Advance()) return;
+      // Before anyone is woken, so that a Client's owner is the one who closes its connections.
+      transport_.reset();
+      exchange_.reset();
+      self = std::move(self_);
+    }
+    End();
+  }
+
+ private:
+  struct Exchange {
+    const char* path;
+    grpc::ByteBuffer request;
+    RetrySchedule retries;
+    decltype(Request::follow_up) follow_up;
+  };
+
+  struct Attempt {
+    const Server* server = nullptr;
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
+    grpc::Status status;
+  };
+
+  void Begin(Request request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    exchange_ = std::make_unique<Exchange>(
+        Exchange{request.method.path, wire::ToByteBuffer(std::move(request.message)),
+                 RetrySchedule(request.method.effect, transport_->max_attempts(), deadline_),
+                 std::move(request.follow_up)});
+    SendOrPause();
+  }
+
+  // Takes the step that follows the event. False if there is none, and `reply_` is final.
+  bool Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    pause_.reset();
+    if (attempt_) {
+      reply_.status = FromGrpcStatus(attempt_->status, attempt_->context, *attempt_->server);
+      attempt_.reset();
+      const std::optional<absl::Time> next =
+          exchange_->retries.NextAttempt(reply_.status, absl::Now());
+      if (!next) return FollowUp();
+      if (!cancelled_) PauseUntil(*next);
+    } else if (!cancelled_) {
+      SendOrPause();
+    }
+    return GoesOn();
+  }
+
+  // The same, once an exchange has its final reply.
+  bool FollowUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!exchange_->follow_up) return false;
+    absl::StatusOr<std::optional<Request>> next = exchange_->follow_up(reply_);
+    if (!next.ok()) {
+      reply_.status = next.status();
+      return false;
+    }
+    std::optional<Request>& request = *next;
+    if (!request) return false;
+    reply_.bytes.Clear();
+    if (!cancelled_) Begin(*std::move(request));
+    return GoesOn();
+  }
+
+  bool GoesOn() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (cancelled_) reply_.status = absl::CancelledError("the call was cancelled");
+    return !cancelled_;
+  }
+
+  void SendOrPause() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    Server* const server = transport_->Pick(deadline_);
+    if (server == nullptr) return PauseUntil(absl::Now() + kConnectPollInterval);
+    attempt_ = std::make_unique<Attempt>();
+    attempt_->server = server;
+    transport_->Prepare(attempt_->context, deadline_);
+    attempt_->reader = server->stub.PrepareUnaryCall(&attempt_->context, exchange_->path,
+                                                     exchange_->request, &queue_);
+    attempt_->reader->StartCall();
+    attempt_->reader->Finish(&reply_.bytes, &attempt_->status, static_cast<Waiter*>(this));
+  }
+
+  void PauseUntil(absl::Time time) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    pause_.emplace().Set(&queue_, ToGrpcTime(time), static_cast<Waiter*>(this));
+  }
+
+  const absl::Time deadline_;
+  grpc::CompletionQueue& queue_;
+
+  Mutex mutex_;
+  std::shared_ptr<UnaryCall> self_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Exchange> exchange_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Attempt> attempt_ ABSL_GUARDED_BY(mutex_);
+  std::optional<grpc::Alarm> pause_ ABSL_GUARDED_BY(mutex_);
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace
+
+std::shared_ptr<PendingCall> RunCall(const Route& route, Request request) {
+  grpc::CompletionQueue queue;
+  const std::shared_ptr<UnaryCall> call = UnaryCall::Start(route, std::move(request), queue);
+  while (!call->ended()) DeliverNext(queue);
+  return call;
+}
+
+std::shared_ptr<PendingCall> StartCall(const Route& route, Request request) {
+  return UnaryCall::Start(route, std::move(request), route.transport->async_queue());
+}
+
+std::shared_ptr<PendingCall> FailedCall(absl::Status failure) {
+  return std::make_shared<UnsentCall>(std::move(failure));
+}
+
+std::shared_ptr<PendingCall> StartOnThread(
+    std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work) {
+  auto call = std::make_shared<ThreadCall>();
+  std::thread(&ThreadCall::Run, call, std::move(work)).detach();
+  return call;
+}
+
+}  // namespace tensorops::client_internal
