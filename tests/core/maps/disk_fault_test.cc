@@ -98,6 +98,27 @@ TEST_F(DiskFaults, AFailedWriteChangesNothingAtWhateverStepTheDiskFails) {
   EXPECT_GE(failures, 12);
 }
 
+TEST_F(DiskFaults, AFailedCompactionFailsALaterWriteAndLosesNothing) {
+  disk_->full_for_compactions = true;
+  // Each start leaves a file, and four of them call for a compaction.
+  for (int start = 0; start < 5; ++start) ASSERT_OK(store_.Open());
+  const auto patience = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  int64_t rows = 100;
+  absl::Status status;
+  while ((status = store_.On("m", BatchInsert, Filled(rows, 1, 4, 2))).ok()) {
+    ++rows;
+    ASSERT_LT(std::chrono::steady_clock::now(), patience) << "no compaction has failed";
+  }
+  EXPECT_THAT(MessageOf(status), ::testing::HasSubstr("disk is full"));
+  EXPECT_EQ(store_.Info("m").size, rows);
+
+  disk_->full_for_compactions = false;
+  ASSERT_OK(store_.Import({"marker", {}, true}));
+  const auto served = store_.Everything();
+  ASSERT_OK(store_.Open());
+  EXPECT_TRUE(store_.Everything() == served);
+}
+
 TEST_F(DiskFaults, AReplacementWhoseSyncFailedLeavesEitherMapWhole) {
   const auto import = Must(store_->BeginImport({"m", FloatRows(4), true}));
   disk_->syncs_fail = true;

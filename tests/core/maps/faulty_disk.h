@@ -1,12 +1,15 @@
 #pragma once
 
+#include <pthread.h>
 #include <rocksdb/env.h>
 #include <rocksdb/file_system.h>
 
+#include <array>
 #include <atomic>
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <string_view>
 #include <thread>
 
 namespace tensorops {
@@ -23,7 +26,9 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
   // The bytes reach the file, but its sync fails: the worst case, since they may yet be read.
   std::atomic<bool> syncs_fail = false;
   // Makes the append or sync with this number fail, and all after it. Negative for none.
+  // Compactions are left out, since when they run is a matter of chance.
   std::atomic<int> operations_left = -1;
+  std::atomic<bool> full_for_compactions = false;
   std::atomic<bool> hold_log_syncs = false;
   std::atomic<int> log_syncs = 0;
 
@@ -55,7 +60,8 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
 
     IOStatus Append(const rocksdb::Slice& data, const rocksdb::IOOptions& options,
                     rocksdb::IODebugContext* debug) override {
-      const bool fails = disk_.full || disk_.TakeOperation();
+      const bool fails =
+          disk_.full || (disk_.full_for_compactions && InCompaction()) || disk_.TakeOperation();
       // As a real disk does, it takes the part that fits.
       const rocksdb::Slice taken(data.data(), fails ? data.size() / 2 : data.size());
       size_ += taken.size();
@@ -90,7 +96,14 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
     std::atomic<size_t> size_ = 0;
   };
 
+  static bool InCompaction() {
+    std::array<char, 16> name{};
+    pthread_getname_np(pthread_self(), name.data(), name.size());
+    return std::string_view(name.data()).starts_with("rocksdb:low");
+  }
+
   bool TakeOperation() {
+    if (InCompaction()) return false;
     int left = operations_left;
     while (left > 0 && !operations_left.compare_exchange_weak(left, left - 1)) {
     }
