@@ -3,6 +3,7 @@ add_compile_definitions(TENSOROPS_VERSION="${PROJECT_VERSION}")
 # What requests mean. It needs no gRPC, so tests and fuzzers can drive it directly.
 add_library(tensorops_services STATIC
   calls/call.cc
+  calls/congestion.cc
   calls/map_counters.cc
   calls/request_bytes.cc
   pipelines/compile.cc

@@ -11,6 +11,7 @@
 
 #include "server/access.h"
 #include "server/calls/backend.h"
+#include "server/calls/congestion.h"
 #include "server/calls/method.h"
 #include "server/metrics.h"
 
@@ -30,6 +31,7 @@ class Dispatcher {
   Dispatcher(Backend& backend, const AccessControl& access, Metrics& metrics);
 
   Backend& backend() { return backend_; }
+  Congestion& congestion() { return congestion_; }
   const Route& Find(std::string_view path) const;
 
   // Checks the caller and takes the call's place, before any of its request is read.
@@ -70,6 +72,7 @@ class Dispatcher {
   Quota calls_;
   Quota bulk_calls_;
   Quota watches_;
+  Congestion congestion_;
   std::atomic<bool> admitted_any_ = false;
 
   ThreadPool storage_;

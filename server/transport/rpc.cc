@@ -32,6 +32,11 @@ absl::StatusOr<wire::Encoding> RequestedEncoding(const grpc::ServerContext& cont
                          wire::kEncodingMetadata, Quoted(*value));
 }
 
+// Health checks, streams and transfers must go on however busy their connection is.
+bool YieldsToCongestion(const Method& method) {
+  return method.role != Role::kNone && !method.stepped && method.lane != Lane::kBulk;
+}
+
 // Adds the time until its end to a total.
 class Stopwatch {
  public:
@@ -155,6 +160,7 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
 
 absl::Status Rpc::Admit() {
   arrival_ = Clock::now();
+  peer_ = context_.peer();
   route_ = &dispatcher_.Find(context_.method());
   route_->metrics->Begin();
   if (route_->method == nullptr) {
@@ -164,6 +170,10 @@ absl::Status Rpc::Admit() {
   ASSIGN_OR_RETURN(Reservation place,
                    dispatcher_.Admit(*route_->method, Metadata(context_, "authorization")));
   ASSIGN_OR_RETURN(const wire::Encoding encoding, RequestedEncoding(context_));
+  if (Congestion& congestion = dispatcher_.congestion();
+      congestion.any() && YieldsToCongestion(*route_->method)) {
+    ASSIGN_OR_RETURN(connection_place_, congestion.Admit(peer_, arrival_));
+  }
   place_.emplace(std::move(place));
   call_.emplace(dispatcher_.backend(), *route_->method, encoding);
   call_->cancellation().set_deadline(context_.deadline());
@@ -194,6 +204,7 @@ grpc::Status Rpc::Conclude(const absl::Status& status) {
   if (status.ok()) return {};
   if (call_) call_->EndTurn();
   place_.reset();
+  connection_place_.reset();
   if (const std::string_view reason = ReasonName(ReasonOf(status)); !reason.empty()) {
     context_.AddTrailingMetadata(wire::kReasonMetadata, std::string(reason));
   }
@@ -209,8 +220,16 @@ void Rpc::CancelIfStalled(Clock::time_point now) {
   if (now - since < (open ? std::min(patience, kOpenStallTimeout) : patience)) return;
   waiting_since_.store(Clock::time_point::max(), std::memory_order_relaxed);
   spdlog::warn("cancelling {} from {}: its client has stalled (--stall-timeout)",
-               Quoted(context_.method()), context_.peer());
+               Quoted(context_.method()), peer_);
   context_.TryCancel();
+}
+
+// A client's deadline passes a little before ours, and then it cancels. So what tells an expiry
+// from a change of mind is that most of the time allowed went in receiving and sending.
+bool Rpc::ExpiredInTransit() const {
+  if (!absl::IsCancelled(record_.status) && !absl::IsDeadlineExceeded(record_.status)) return false;
+  const Seconds left = context_.deadline() - std::chrono::system_clock::now();
+  return 2 * (record_.total - record_.queue - record_.compute) > record_.total + left;
 }
 
 void Rpc::OnDone() {
@@ -224,12 +243,15 @@ void Rpc::Release() {
   // What the client saw, which for a cancelled call is not what we tried to send.
   if (call_ && context_.IsCancelled()) record_.status = call_->cancellation().Check();
   route_->metrics->End(record_);
+  if (call_ && ExpiredInTransit() && YieldsToCongestion(*route_->method)) {
+    dispatcher_.congestion().OnExpiredInTransit(peer_, arrival_, Clock::now());
+  }
 
   const bool our_fault = absl::IsInternal(record_.status) || absl::IsDataLoss(record_.status);
   const auto level = our_fault ? spdlog::level::err : spdlog::level::debug;
   if (spdlog::should_log(level)) {
-    spdlog::log(level, "{} from {} took {:.3f} ms: {} {}", Quoted(context_.method()),
-                context_.peer(), Seconds(record_.total).count() * 1e3,
+    spdlog::log(level, "{} from {} took {:.3f} ms: {} {}", Quoted(context_.method()), peer_,
+                Seconds(record_.total).count() * 1e3,
                 absl::StatusCodeToString(record_.status.code()), MessageOf(record_.status));
   }
   std::exchange(events_.on_end, nullptr)();

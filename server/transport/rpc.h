@@ -9,6 +9,7 @@
 #include <exception>
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "server/calls/call.h"
 #include "server/dispatcher.h"
@@ -86,6 +87,7 @@ class Rpc {
   absl::Status Receive(grpc::ByteBuffer& message);
   grpc::ByteBuffer Outgoing(wire::MessageWriter reply);
   grpc::Status Conclude(const absl::Status& status);
+  bool ExpiredInTransit() const;
   void OnDone();
   void Release();
 
@@ -99,8 +101,11 @@ class Rpc {
   // The coroutine and the done notice. Both end on the queue's thread.
   int users_ = 2;
 
+  // Kept, since gRPC forgets it when the call is cancelled.
+  std::string peer_;
   const Dispatcher::Route* route_ = nullptr;
   std::optional<Reservation> place_;
+  Congestion::Place connection_place_;
   std::optional<Call> call_;
   Clock::time_point arrival_;
   std::atomic<Clock::time_point> waiting_since_ = Clock::time_point::max();

@@ -14,10 +14,13 @@ struct RawOptions {
   std::map<std::string, std::string> metadata = {};
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   bool gzip = false;
+  // Such calls use one connection, for as long as any of them lasts.
+  bool shared_connection = false;
 };
 
-// A call on a connection of its own, in whatever bytes and order a test likes. It shares no code
-// with the client library. `method` is "Service/Method", with the package unless it is ours.
+// A call in whatever bytes and order a test likes, by default on a connection of its own. It shares
+// no code with the client library. `method` is "Service/Method", with the package unless it is
+// ours.
 class RawCall {
  public:
   RawCall(const std::string& address, const std::string& method, const RawOptions& options = {});

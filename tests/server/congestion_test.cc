@@ -1,0 +1,129 @@
+#include "server/calls/congestion.h"
+
+#include <algorithm>
+#include <list>
+
+#include "tests/server/test_server.h"
+
+namespace tensorops {
+namespace {
+
+using server::Congestion;
+using namespace std::chrono_literals;
+
+class CongestedConnection : public ::testing::Test {
+ protected:
+  // Holds places for as many of `calls` as are let in.
+  std::vector<Congestion::Place> Enter(size_t calls, const std::string& connection = "a") {
+    std::vector<Congestion::Place> places;
+    for (size_t i = 0; i < calls; ++i) {
+      if (auto place = congestion_.Admit(connection, now_); place.ok()) places.push_back(*place);
+    }
+    return places;
+  }
+
+  size_t Room(const std::string& connection = "a") { return Enter(1000, connection).size(); }
+
+  void Wave(size_t calls, size_t expiring) {
+    const auto admitted = now_;
+    const auto places = Enter(calls);
+    now_ += 10ms;
+    for (size_t i = 0; i < expiring; ++i) congestion_.OnExpiredInTransit("a", admitted, now_);
+  }
+
+  Congestion congestion_;
+  Congestion::Clock::time_point now_ = Congestion::Clock::now();
+};
+
+TEST_F(CongestedConnection, OnePauseSetsNoLimit) {
+  Wave(100, 100);
+  EXPECT_EQ(Room(), 1000);
+}
+
+TEST_F(CongestedConnection, AFewHopelessDeadlinesSetNoLimit) {
+  for (int wave = 0; wave < 300; ++wave) Wave(100, 5);
+  EXPECT_EQ(Room(), 1000);
+}
+
+TEST_F(CongestedConnection, EachFurtherWaveOfExpiriesHalvesItsLimitAlone) {
+  Wave(100, 100);
+  Wave(100, 100);
+  EXPECT_EQ(Room(), 50);
+  Wave(50, 50);
+  EXPECT_EQ(Room(), 25);
+  for (int wave = 0; wave < 20; ++wave) Wave(4, 4);
+  EXPECT_EQ(Room(), Congestion::kLowestLimit);
+  EXPECT_EQ(Room("b"), 1000);
+}
+
+TEST_F(CongestedConnection, ItsLimitDoublesEachSecond) {
+  Wave(128, 128);
+  Wave(128, 128);
+  for (const size_t limit : {128, 256, 512}) {
+    now_ += 1s;
+    EXPECT_EQ(Room(), limit);
+  }
+}
+
+TEST_F(CongestedConnection, ItsLimitNeverWrapsAround) {
+  Wave(8, 8);
+  Wave(8, 8);
+  for (int second = 0; second < 1000; ++second) {
+    now_ += 1s;
+    Wave(1, 1);
+    if (second > 30) {
+      ASSERT_EQ(Room(), 1000) << second;
+    }
+  }
+}
+
+TEST_F(CongestedConnection, ItIsForgottenOnceCalmOrSilent) {
+  for (const auto gap : {100ms, 2500ms}) {
+    Wave(100, 100);
+    Wave(100, 100);
+    ASSERT_EQ(Room(), 50);
+    for (const auto end = now_ + 2500ms; now_ < end;) {
+      now_ += gap;
+      Enter(1);
+    }
+    EXPECT_FALSE(congestion_.any());
+    EXPECT_EQ(Room(), 1000);
+  }
+}
+
+TEST(Admission, AConnectionWhoseCallsExpireInTransitIsLimitedAndRecovers) {
+  constexpr char kBucketize[] = "OpService/Bucketize";
+  const TestServer server;
+  const RawOptions shared{.shared_connection = true};
+  const RawCall keeps_it_open(server.address(), "grpc.health.v1.Health/Watch", shared);
+  // Sends no requests, and gives the last refusal, if there is any.
+  const auto silent_wave = [&] {
+    std::list<RawCall> calls;
+    for (int i = 0; i < 24; ++i) {
+      calls.emplace_back(server.address(), kBucketize,
+                         RawOptions{.timeout = 300ms, .shared_connection = true});
+    }
+    EXPECT_OK(server.Call(kBucketize, PaddedBucketize(1)));
+    EXPECT_OK(server.Call(kHealthCheck, "", shared));
+    absl::Status refusal;
+    for (RawCall& call : calls) {
+      if (absl::Status status = call.AwaitStatus(); absl::IsUnavailable(status)) refusal = status;
+    }
+    return refusal;
+  };
+
+  absl::Status refusal;
+  ASSERT_TRUE(Eventually([&] { return !(refusal = silent_wave()).ok(); }));
+  EXPECT_THAT(refusal, Fails(Reason::kOverloaded, "expiring in transit"));
+
+  EXPECT_TRUE(Eventually([&] {
+    std::list<RawCall> calls;
+    for (int i = 0; i < 24; ++i) calls.emplace_back(server.address(), kBucketize, shared);
+    for (RawCall& call : calls) call.Send(PaddedBucketize(1));
+    return std::ranges::all_of(
+        calls, [](RawCall& call) { return call.Receive() && call.AwaitStatus().ok(); });
+  }));
+}
+
+}  // namespace
+}  // namespace tensorops
