@@ -17,6 +17,7 @@ constexpr size_t kCallsPerExpiryForCut = 10;
 
 absl::StatusOr<Congestion::Place> Congestion::Admit(const std::string& connection,
                                                     Clock::time_point now) {
+  if (!any()) return Place();
   const std::lock_guard lock(mutex_);
   Review(now);
   const auto found = connections_.find(connection);
@@ -37,7 +38,7 @@ void Congestion::OnExpiredInTransit(const std::string& connection, Clock::time_p
                                     Clock::time_point now) {
   const std::lock_guard lock(mutex_);
   Review(now);
-  Connection& known = connections_.try_emplace(connection, Connection{now}).first->second;
+  Connection& known = connections_.try_emplace(connection, now).first->second;
   any_ = true;
   known.troubled = true;
   if (admitted < known.judged_from) return;

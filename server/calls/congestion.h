@@ -26,7 +26,7 @@ class Congestion {
   static constexpr size_t kLowestLimit = 4;
   static constexpr size_t kHighestLimit = 1 << 30;
 
-  // While this is false Admit can be skipped, and with it the cost of naming the connection.
+  // Whether any connection is known. Until one is, Admit takes no lock.
   bool any() const { return any_.load(std::memory_order_relaxed); }
 
   // OVERLOADED if the connection is at its limit.
@@ -36,10 +36,11 @@ class Congestion {
 
  private:
   struct Connection {
+    explicit Connection(Clock::time_point now) : judged_from(now) {}
     size_t in_flight() const { return static_cast<size_t>(place.use_count()) - 1; }
 
     // When it was first noticed, or its limit last cut. Earlier calls say nothing about the present
-    // limit, and ignoring them keeps one pause, which expires many at once, from setting any.
+    // limit, and ignoring them keeps a single burst of expiries from setting any.
     Clock::time_point judged_from;
     Place place = std::make_shared<char>();
     size_t limit = kHighestLimit;

@@ -34,7 +34,7 @@ absl::StatusOr<wire::Encoding> RequestedEncoding(const grpc::ServerContext& cont
 
 // Health checks, streams and transfers must go on however busy their connection is.
 bool YieldsToCongestion(const Method& method) {
-  return method.role != Role::kNone && !method.stepped && method.lane != Lane::kBulk;
+  return method.role != Role::kNone && !method.stepped;
 }
 
 // Adds the time until its end to a total.
@@ -170,9 +170,8 @@ absl::Status Rpc::Admit() {
   ASSIGN_OR_RETURN(Reservation place,
                    dispatcher_.Admit(*route_->method, Metadata(context_, "authorization")));
   ASSIGN_OR_RETURN(const wire::Encoding encoding, RequestedEncoding(context_));
-  if (Congestion& congestion = dispatcher_.congestion();
-      congestion.any() && YieldsToCongestion(*route_->method)) {
-    ASSIGN_OR_RETURN(connection_place_, congestion.Admit(peer_, arrival_));
+  if (YieldsToCongestion(*route_->method)) {
+    ASSIGN_OR_RETURN(connection_place_, dispatcher_.congestion().Admit(peer_, arrival_));
   }
   place_.emplace(std::move(place));
   call_.emplace(dispatcher_.backend(), *route_->method, encoding);

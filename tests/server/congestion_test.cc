@@ -92,8 +92,8 @@ TEST_F(CongestedConnection, ItIsForgottenOnceCalmOrSilent) {
 }
 
 TEST(Admission, AConnectionWhoseCallsExpireInTransitIsLimitedAndRecovers) {
-  constexpr char kBucketize[] = "OpService/Bucketize";
   const TestServer server;
+  ASSERT_OK(LoadTable(server.Connect(), "m", 1, 1, 1));
   const RawOptions shared{.shared_connection = true};
   const RawCall keeps_it_open(server.address(), "grpc.health.v1.Health/Watch", shared);
   // Sends no requests, and gives the last refusal, if there is any.
@@ -105,6 +105,9 @@ TEST(Admission, AConnectionWhoseCallsExpireInTransitIsLimitedAndRecovers) {
     }
     EXPECT_OK(server.Call(kBucketize, PaddedBucketize(1)));
     EXPECT_OK(server.Call(kHealthCheck, "", shared));
+    RawCall transfer(server.address(), "MapService/ExportMap", shared);
+    transfer.Send("map_name: 'm'");
+    EXPECT_TRUE(transfer.Receive().has_value());
     absl::Status refusal;
     for (RawCall& call : calls) {
       if (absl::Status status = call.AwaitStatus(); absl::IsUnavailable(status)) refusal = status;
@@ -123,6 +126,19 @@ TEST(Admission, AConnectionWhoseCallsExpireInTransitIsLimitedAndRecovers) {
     return std::ranges::all_of(
         calls, [](RawCall& call) { return call.Receive() && call.AwaitStatus().ok(); });
   }));
+}
+
+TEST(Admission, CallsCancelledLongBeforeTheirDeadlinesSetNoLimit) {
+  const TestServer server;
+  const RawOptions shared{.timeout = 10min, .shared_connection = true};
+  const RawCall keeps_it_open(server.address(), "grpc.health.v1.Health/Watch", shared);
+  for (int wave = 0; wave < 4; ++wave) {
+    std::list<RawCall> calls;
+    for (int i = 0; i < 24; ++i) calls.emplace_back(server.address(), kBucketize, shared);
+    ASSERT_TRUE(server.HasInFlight("Bucketize", 24));
+    calls.clear();
+    ASSERT_TRUE(server.HasInFlight("Bucketize", 0));
+  }
 }
 
 }  // namespace

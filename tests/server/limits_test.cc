@@ -5,8 +5,6 @@
 namespace tensorops {
 namespace {
 
-constexpr char kBucketize[] = "OpService/Bucketize";
-
 std::string Repeated(const std::string& part, size_t times) {
   std::string whole;
   for (size_t i = 0; i < times; ++i) whole += part;

@@ -14,6 +14,7 @@ using Code = absl::StatusCode;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
+constexpr char kBucketize[] = "OpService/Bucketize";
 constexpr char kHealthCheck[] = "grpc.health.v1.Health/Check";
 
 // The real server, with both ways of calling it.
