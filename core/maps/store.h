@@ -3,7 +3,9 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include <chrono>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -76,6 +78,17 @@ class MapImport {
   virtual absl::StatusOr<MapInfo> Commit() = 0;
 };
 
+// How a store's own disk is doing. The sizes are about a second old, unless the disk has stalled.
+struct DiskHealth {
+  // The age of the oldest disk operation in progress, in the background or not. Zero for none.
+  std::chrono::duration<double> oldest_operation = {};
+  size_t free_bytes = 0;
+  // What the store's files take.
+  size_t used_bytes = 0;
+  // What `used_bytes + free_bytes` must come to for today's maps to take overwrites without end.
+  size_t needed_bytes = 0;
+};
+
 // Thread-safe. It must outlive the maps, cursors and imports that it hands out. maps.proto and
 // errors.proto give the rules and the failures of each call.
 class MapStore {
@@ -98,6 +111,12 @@ class MapStore {
   virtual absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) = 0;
   // `expected_id` may be zero for any.
   virtual absl::Status Delete(std::string_view name, uint64_t expected_id) = 0;
+
+  // None for a store without a disk. It never waits for the disk.
+  virtual std::optional<DiskHealth> disk_health() const { return std::nullopt; }
+  // Ends background work and makes every write durable, which may wait for the disk. Reads go on
+  // afterwards, but writes may fail. Destruction does the same, but can only log a failure.
+  virtual absl::Status Close() { return absl::OkStatus(); }
 };
 
 }  // namespace tensorops
