@@ -5,6 +5,7 @@
 #include <malloc.h>
 
 #include <utility>
+#include <vector>
 
 #include "core/base/bytes.h"
 
@@ -19,6 +20,27 @@ grpc::ByteBuffer ToByteBuffer(MessageWriter message) {
         [](void* owner) { delete static_cast<Owner*>(owner); }, new Owner(std::move(piece.owner)));
   }
   return {slices.data(), slices.size()};
+}
+
+absl::StatusOr<ReceivedBytes> Receive(grpc::ByteBuffer& message) {
+  // Freeing a slice returns its memory to gRPC's quota, which under pressure wakes other work, and
+  // that needs an execution context. Destroying a buffer makes one; destroying a slice does not.
+  // So the buffer is declared first, to be the last holder of the memory.
+  struct Owner {
+    grpc::ByteBuffer buffer;
+    std::vector<grpc::Slice> slices;
+  };
+  const auto owner = std::make_shared<Owner>();
+  owner->buffer.Swap(&message);
+  if (const grpc::Status dumped = owner->buffer.Dump(&owner->slices); !dumped.ok()) {
+    return absl::InternalError(dumped.error_message());
+  }
+  ReceivedBytes bytes{.pieces = {}, .owner = owner};
+  for (const grpc::Slice& slice : owner->slices) {
+    bytes.pieces.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
+    bytes.size += slice.size();
+  }
+  return bytes;
 }
 
 void TuneProcessForGrpc() {

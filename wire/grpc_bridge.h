@@ -1,19 +1,27 @@
 #pragma once
 
+#include <absl/status/statusor.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include "wire/message_writer.h"
+#include "wire/received_bytes.h"
 
 // What the server and the client both need at the edge of gRPC.
 namespace tensorops::wire {
 
 // Trailing metadata: the Reason of a failure.
 constexpr char kReasonMetadata[] = "tensorops-reason";
+// Trailing metadata: present if the request had checked fields (see kFirstCheckedField).
+constexpr char kHonouredMetadata[] = "tensorops-honoured";
 // Request metadata: "typed" asks for replies in typed fields.
 constexpr char kEncodingMetadata[] = "tensorops-encoding";
 
 // Shares the message's pieces; gRPC releases each when it has been sent.
 grpc::ByteBuffer ToByteBuffer(MessageWriter message);
+
+// Takes over the bytes of a received message, and leaves `message` empty. It is the only safe way
+// to look inside one: a grpc::Slice of it, dropped last, can crash the process.
+absl::StatusOr<ReceivedBytes> Receive(grpc::ByteBuffer& message);
 
 // Sets up the process for speed: see the function for what, and why. Call it first in main().
 void TuneProcessForGrpc();

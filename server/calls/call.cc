@@ -69,7 +69,7 @@ absl::Status Call::LeaveRpcThread() {
   return absl::AbortedError("too large for the RPC thread");
 }
 
-absl::Status Call::Receive(RequestBytes request) {
+absl::Status Call::Receive(wire::ReceivedBytes request) {
   const bool open = method_.role == Role::kNone;
   const size_t limit = open ? kOpenRequestBytes : backend_.config.max_message_bytes;
   if (request.size > limit) {

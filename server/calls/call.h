@@ -25,7 +25,7 @@ class Call final : private MemoryGate, private WaitGate {
 
   Cancellation& cancellation() { return cancellation_; }
   // Gives the next turn a message. Fails if that is too large, or the server has no room for it.
-  absl::Status Receive(RequestBytes request);
+  absl::Status Receive(wire::ReceivedBytes request);
   // Runs the next turn, unless it is too large for the RPC thread; then TakeTurn is still due.
   std::optional<absl::StatusOr<Turn>> TryQuickTurn();
   absl::StatusOr<Turn> TakeTurn();
@@ -76,7 +76,7 @@ class Call final : private MemoryGate, private WaitGate {
   std::unique_ptr<Handler> handler_;
 
   Reservation memory_;
-  std::optional<RequestBytes> request_;
+  std::optional<wire::ReceivedBytes> request_;
   bool on_rpc_thread_ = false;
   size_t bytes_read_ = 0;
   bool outgrew_rpc_thread_ = false;

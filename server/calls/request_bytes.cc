@@ -27,7 +27,7 @@ constexpr size_t kStringBytes = 72;
 constexpr size_t kUnknownFieldBytes = 32;
 
 template <typename Use>
-auto WithStream(const RequestBytes& bytes, Use use) {
+auto WithStream(const wire::ReceivedBytes& bytes, Use use) {
   std::deque<io::ArrayInputStream> arrays;
   absl::InlinedVector<io::ZeroCopyInputStream*, 2> streams;
   for (const std::string_view piece : bytes.pieces) {
@@ -143,7 +143,7 @@ class Meter {
 
 }  // namespace
 
-absl::StatusOr<size_t> MeasureParsed(const RequestBytes& bytes, const Descriptor& type,
+absl::StatusOr<size_t> MeasureParsed(const wire::ReceivedBytes& bytes, const Descriptor& type,
                                      size_t limit) {
   return WithStream(bytes, [&](io::ZeroCopyInputStream& stream) -> absl::StatusOr<size_t> {
     io::CodedInputStream input(&stream);
@@ -156,7 +156,7 @@ absl::StatusOr<size_t> MeasureParsed(const RequestBytes& bytes, const Descriptor
   });
 }
 
-absl::Status ParseInto(const RequestBytes& bytes, google::protobuf::Message& message) {
+absl::Status ParseInto(const wire::ReceivedBytes& bytes, google::protobuf::Message& message) {
   const bool parsed = WithStream(bytes, [&](io::ZeroCopyInputStream& stream) {
     return message.ParseFromZeroCopyStream(&stream);
   });

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "core/runtime/wait_scope.h"
 #include "wire/grpc_bridge.h"
@@ -180,15 +179,7 @@ absl::Status Rpc::Admit() {
 }
 
 absl::Status Rpc::Receive(grpc::ByteBuffer& message) {
-  const auto slices = std::make_shared<std::vector<grpc::Slice>>();
-  const grpc::Status dumped = message.Dump(slices.get());
-  message.Clear();
-  if (!dumped.ok()) return absl::InternalError(dumped.error_message());
-  RequestBytes request{.pieces = {}, .owner = slices};
-  for (const grpc::Slice& slice : *slices) {
-    request.pieces.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
-    request.size += slice.size();
-  }
+  ASSIGN_OR_RETURN(wire::ReceivedBytes request, wire::Receive(message));
   record_.received_bytes += request.size;
   return call_->Receive(std::move(request));
 }
