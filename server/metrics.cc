@@ -11,7 +11,6 @@
 #include <map>
 #include <vector>
 
-#include "core/runtime/wait_scope.h"
 #include "server/calls/latency_buckets.h"
 #include "server/pipelines/named_pipeline.h"
 
@@ -160,8 +159,7 @@ void CollectMaps(Backend& backend, std::vector<MetricFamily>& families) {
   Cancellation patience;
   patience.set_deadline(Cancellation::Clock::now() + std::chrono::seconds(2));
   const OpContext context(nullptr, {}, &patience);
-  const WaitScope scope(context);
-  const absl::StatusOr<std::vector<MapInfo>> maps = (*store)->List();
+  const absl::StatusOr<std::vector<MapInfo>> maps = (*store)->List(context);
   if (!maps.ok()) return;
   // Any of the servers that share the store may have deleted a map.
   if ((*store)->remote()) backend.map_counters.Retain(*maps);

@@ -83,7 +83,7 @@ absl::StatusOr<std::unique_ptr<MapStore>> ClaimedStore::Open(const Cancellation&
 
 std::string DescribeStore(const Config& config, const MapStore& store) {
   if (store.remote()) return "maps in " + config.store;
-  return fmt::format("{} maps in {}", store.List().value_or(std::vector<MapInfo>()).size(),
+  return fmt::format("{} maps in {}", store.List({}).value_or(std::vector<MapInfo>()).size(),
                      config.store);
 }
 

@@ -14,7 +14,7 @@ class LocalCursor final : public MapCursor {
       : map_(std::move(map)), info_(std::move(info)), snapshot_(std::move(snapshot)) {}
 
   const MapInfo& info() const override { return info_; }
-  absl::StatusOr<Rows> Next(size_t bytes, Parts parts) override {
+  absl::StatusOr<Rows> Next(const OpContext&, size_t bytes, Parts parts) override {
     return snapshot_.Next(bytes, parts);
   }
 
@@ -95,7 +95,7 @@ void LocalMap::set_next_write(uint64_t number) {
   next_write_ = number;
 }
 
-absl::StatusOr<size_t> LocalMap::Write(const Mutation& mutation) {
+absl::StatusOr<size_t> LocalMap::Write(const OpContext&, const Mutation& mutation) {
   if (mutation.rows.keys.size() == 0) return 0;
   PendingWrite write{mutation};
   std::vector<PendingWrite*> group;

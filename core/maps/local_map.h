@@ -34,13 +34,15 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
 
   uint64_t id() const override { return identity_.id; }
   const std::optional<MapSpec>& spec() const override { return identity_.spec; }
-  absl::StatusOr<MapInfo> Describe() const override { return Info(); }
+  absl::StatusOr<MapInfo> Describe(const OpContext&) const override { return Info(); }
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
   absl::Status Visit(OpContext& context, const Column& keys, std::span<const size_t> piece_ends,
                      ValueVisitor visit) const override;
-  absl::StatusOr<size_t> Write(const Mutation& mutation) override;
-  absl::StatusOr<std::unique_ptr<MapCursor>> Scan() override { return TakeCut().cursor; }
+  absl::StatusOr<size_t> Write(const OpContext&, const Mutation& mutation) override;
+  absl::StatusOr<std::unique_ptr<MapCursor>> Scan(const OpContext&) override {
+    return TakeCut().cursor;
+  }
 
   const MapIdentity& identity() const { return identity_; }
   MapInfo Info() const;

@@ -45,14 +45,16 @@ class LocalStore final : public MapStore {
 
   absl::Status Recover(const Cancellation& cancellation);
 
-  absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const override;
+  absl::StatusOr<std::shared_ptr<Map>> Open(const OpContext&, std::string_view name) const override;
   absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenAll(
-      std::span<const std::string> names) const override;
-  absl::StatusOr<std::vector<MapInfo>> List() const override;
+      const OpContext&, std::span<const std::string> names) const override;
+  absl::StatusOr<std::vector<MapInfo>> List(const OpContext&) const override;
   size_t bytes_in_use() const override { return memory_.used(); }
-  absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) override;
-  absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) override;
-  absl::Status Delete(std::string_view name, uint64_t expected_id) override;
+  absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext&,
+                                                         const ImportHeader& header) override;
+  absl::Status Swap(const OpContext&, std::span<const SwapPair> pairs,
+                    bool allow_spec_change) override;
+  absl::Status Delete(const OpContext&, std::string_view name, uint64_t expected_id) override;
 
  private:
   class Import;
@@ -98,13 +100,13 @@ class LocalStore::Import final : public MapImport {
     store_.AwaitReaper();
   }
 
-  absl::Status Add(const Rows& rows) override {
+  absl::Status Add(const OpContext&, const Rows& rows) override {
     if (rows.keys.size() == 0) return absl::OkStatus();
     RETURN_IF_ERROR(map_->Load(rows));
     return base_->Add(rows);
   }
 
-  absl::StatusOr<MapInfo> Commit() override {
+  absl::StatusOr<MapInfo> Commit(const OpContext&) override {
     ASSIGN_OR_RETURN(const uint64_t chunks, base_->Finish());
     MapInfo info = map_->Info();
     info.name = header_.map_name;
@@ -157,7 +159,8 @@ absl::Status LocalStore::Recover(const Cancellation& cancellation) {
   return journal_->StartWriting();
 }
 
-absl::StatusOr<std::shared_ptr<Map>> LocalStore::Open(std::string_view name) const {
+absl::StatusOr<std::shared_ptr<Map>> LocalStore::Open(const OpContext&,
+                                                      std::string_view name) const {
   {
     ReaderLock lock(catalog_mutex_);
     if (const auto entry = catalog_.find(name); entry != catalog_.end()) return entry->second.map;
@@ -167,7 +170,7 @@ absl::StatusOr<std::shared_ptr<Map>> LocalStore::Open(std::string_view name) con
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> LocalStore::OpenAll(
-    std::span<const std::string> names) const {
+    const OpContext&, std::span<const std::string> names) const {
   std::vector<std::shared_ptr<Map>> maps;
   maps.reserve(names.size());
   ReaderLock lock(catalog_mutex_);
@@ -178,7 +181,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> LocalStore::OpenAll(
   return maps;
 }
 
-absl::StatusOr<std::vector<MapInfo>> LocalStore::List() const {
+absl::StatusOr<std::vector<MapInfo>> LocalStore::List(const OpContext&) const {
   std::vector<MapInfo> maps;
   ReaderLock lock(catalog_mutex_);
   for (const auto& [name, entry] : catalog_) maps.emplace_back(entry.map->Info()).name = name;
@@ -193,7 +196,8 @@ absl::Status LocalStore::CheckRoomFor(const ImportHeader& header, const Catalog&
                catalog.size(), options_.max_maps);
 }
 
-absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const ImportHeader& header) {
+absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const OpContext&,
+                                                                   const ImportHeader& header) {
   RETURN_IF_ERROR(CheckMapName("map_name", header.map_name));
   RETURN_IF_ERROR(CheckMapSpec(header.spec));
   {
@@ -206,7 +210,8 @@ absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const ImportH
   return std::make_unique<Import>(*this, header, std::move(identity), std::move(base));
 }
 
-absl::Status LocalStore::Swap(std::span<const SwapPair> pairs, bool allow_spec_change) {
+absl::Status LocalStore::Swap(const OpContext&, std::span<const SwapPair> pairs,
+                              bool allow_spec_change) {
   return Change([&](Catalog& catalog) {
     RETURN_IF_ERROR(CheckSwap(pairs, allow_spec_change,
                               [&](std::string_view name) { return IdentityOf(catalog, name); }));
@@ -218,7 +223,7 @@ absl::Status LocalStore::Swap(std::span<const SwapPair> pairs, bool allow_spec_c
   });
 }
 
-absl::Status LocalStore::Delete(std::string_view name, uint64_t expected_id) {
+absl::Status LocalStore::Delete(const OpContext&, std::string_view name, uint64_t expected_id) {
   RETURN_IF_ERROR(CheckMapName("map_name", name));
   return Change([&](Catalog& catalog) {
     const auto entry = catalog.find(name);
@@ -297,7 +302,8 @@ absl::Status LocalStore::Fold(LocalMap& map) {
     ASSIGN_OR_RETURN(const auto base, journal_->NewBase(map.id(), next.generation));
     while (true) {
       RETURN_IF_ERROR(map.published ? closing_.Check() : absl::CancelledError());
-      ASSIGN_OR_RETURN(const Rows rows, cut.cursor->Next(kMiB, MapCursor::Parts::kKeysAndValues));
+      ASSIGN_OR_RETURN(const Rows rows,
+                       cut.cursor->Next({}, kMiB, MapCursor::Parts::kKeysAndValues));
       if (rows.keys.size() == 0) break;
       RETURN_IF_ERROR(base->Add(rows));
       base_bytes += StoredBytes(rows);

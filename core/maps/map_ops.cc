@@ -166,13 +166,14 @@ class KeyStack {
 
 absl::Status InsertOne(OpContext& context, Map& map, const MapEntries& entry) {
   ASSIGN_OR_RETURN(Rows rows, EncodeEntry(map.spec(), entry, context.budget()));
-  return map.Write({Mutation::Kind::kInsert, std::move(rows)}).status();
+  return map.Write(context, {Mutation::Kind::kInsert, std::move(rows)}).status();
 }
 
 absl::Status EraseOne(OpContext& context, Map& map, const Tensor& key) {
   ASSIGN_OR_RETURN(Column cell,
                    CellCodec::ForKeys(map.spec()).EncodeOne("key", key, context.budget()));
-  ASSIGN_OR_RETURN(const size_t erased, map.Write({Mutation::Kind::kErase, {std::move(cell)}}));
+  ASSIGN_OR_RETURN(const size_t erased,
+                   map.Write(context, {Mutation::Kind::kErase, {std::move(cell)}}));
   return erased == 0 ? KeyAbsent("key", key) : absl::OkStatus();
 }
 
@@ -201,7 +202,7 @@ absl::StatusOr<Tensor> LookupOne(OpContext& context, const Map& map, const Tenso
 }
 
 absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DType> key_dtype) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<MapCursor> cursor, map.Scan());
+  ASSIGN_OR_RETURN(const std::unique_ptr<MapCursor> cursor, map.Scan(context));
   const std::optional<MapSpec>& spec = map.spec();
   if (!spec && cursor->info().size == 0) {
     return Error(absl::StatusCode::kFailedPrecondition,
@@ -213,7 +214,7 @@ absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DTy
   if (spec) RETURN_IF_ERROR(stack.Start(spec->key));
   while (true) {
     RETURN_IF_ERROR(context.CheckWanted());
-    ASSIGN_OR_RETURN(const Rows rows, cursor->Next(kMiB, MapCursor::Parts::kKeys));
+    ASSIGN_OR_RETURN(const Rows rows, cursor->Next(context, kMiB, MapCursor::Parts::kKeys));
     const size_t count = rows.keys.size();
     if (count == 0) break;
     if (spec && codec.width() == kVariableWidth)
@@ -237,7 +238,7 @@ absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DTy
 absl::Status BatchInsert(OpContext& context, Map& map, const MapEntries& entries) {
   RETURN_IF_ERROR(RequireTyped(map));
   ASSIGN_OR_RETURN(Rows rows, EncodeEntries(map.spec(), entries, context.budget()));
-  return map.Write({Mutation::Kind::kInsert, std::move(rows)}).status();
+  return map.Write(context, {Mutation::Kind::kInsert, std::move(rows)}).status();
 }
 
 absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& keys) {
@@ -245,7 +246,7 @@ absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& ke
   const CellCodec codec = CellCodec::ForKeys(map.spec());
   RETURN_IF_ERROR(codec.BatchShape("keys", keys).status());
   ASSIGN_OR_RETURN(Column cells, codec.EncodeBatch("keys", keys, context.budget()));
-  return map.Write({Mutation::Kind::kErase, {std::move(cells)}});
+  return map.Write(context, {Mutation::Kind::kErase, {std::move(cells)}});
 }
 
 absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, const Tensor& keys,
@@ -294,11 +295,12 @@ absl::StatusOr<Rows> EncodeEntries(const std::optional<MapSpec>& spec, const Map
   return Rows{std::move(keys), std::move(values)};
 }
 
-absl::StatusOr<std::optional<MapEntries>> NextEntries(MapCursor& cursor, size_t bytes,
-                                                      Budget& budget) {
+absl::StatusOr<std::optional<MapEntries>> NextEntries(OpContext& context, MapCursor& cursor,
+                                                      size_t bytes) {
+  Budget& budget = context.budget();
   const std::optional<MapSpec>& spec = cursor.info().spec;
   ASSIGN_OR_RETURN(const Rows rows,
-                   cursor.Next(spec ? bytes : 0, MapCursor::Parts::kKeysAndValues));
+                   cursor.Next(context, spec ? bytes : 0, MapCursor::Parts::kKeysAndValues));
   if (rows.keys.size() == 0) return std::optional<MapEntries>();
   const auto decode = [&](const CellCodec& codec, const Column& column) {
     return spec

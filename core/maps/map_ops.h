@@ -37,7 +37,7 @@ absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, con
 absl::StatusOr<Rows> EncodeEntries(const std::optional<MapSpec>& spec, const MapEntries& entries,
                                    Budget& budget);
 // The next message of an export, of about `bytes`. None at the end.
-absl::StatusOr<std::optional<MapEntries>> NextEntries(MapCursor& cursor, size_t bytes,
-                                                      Budget& budget);
+absl::StatusOr<std::optional<MapEntries>> NextEntries(OpContext& context, MapCursor& cursor,
+                                                      size_t bytes);
 
 }  // namespace tensorops

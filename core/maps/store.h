@@ -18,6 +18,8 @@
 
 // What every place that keeps maps provides. Stores see only bytes; map_ops.h gives them meaning.
 // A write that fails with STORE_UNAVAILABLE may have happened. Any other failure changes nothing.
+// A call that waits on the network gives up once its `context` is unwanted, and fails as that does;
+// such a write too may have happened.
 namespace tensorops {
 
 // Where a lookup puts its answers: one for each key. Absent keys' values are left untouched.
@@ -41,7 +43,7 @@ class MapCursor {
   // Without the name.
   virtual const MapInfo& info() const = 0;
   // About `bytes` of further rows, and at least one. None at the end.
-  virtual absl::StatusOr<Rows> Next(size_t bytes, Parts parts) = 0;
+  virtual absl::StatusOr<Rows> Next(const OpContext& context, size_t bytes, Parts parts) = 0;
 };
 
 // The contents that a name stood for when it was opened. They stay readable through a later swap,
@@ -53,7 +55,7 @@ class Map {
   virtual uint64_t id() const = 0;
   virtual const std::optional<MapSpec>& spec() const = 0;
   // Without the name.
-  virtual absl::StatusOr<MapInfo> Describe() const = 0;
+  virtual absl::StatusOr<MapInfo> Describe(const OpContext& context) const = 0;
 
   // May see part of a concurrent write, but never part of a value.
   virtual absl::Status Lookup(OpContext& context, const Column& keys,
@@ -63,9 +65,9 @@ class Map {
   virtual absl::Status Visit(OpContext& context, const Column& keys,
                              std::span<const size_t> piece_ends, ValueVisitor visit) const;
   // Of repeated keys, the last wins. Gives the number of keys erased. May wait for the disk.
-  virtual absl::StatusOr<size_t> Write(const Mutation& mutation) = 0;
+  virtual absl::StatusOr<size_t> Write(const OpContext& context, const Mutation& mutation) = 0;
   // The cursor sees each write whole or not at all, and so may wait for one to end.
-  virtual absl::StatusOr<std::unique_ptr<MapCursor>> Scan() = 0;
+  virtual absl::StatusOr<std::unique_ptr<MapCursor>> Scan(const OpContext& context) = 0;
 };
 
 // A map that is being built out of sight. Dropping it uncommitted leaves nothing behind, and after
@@ -73,9 +75,9 @@ class Map {
 class MapImport {
  public:
   virtual ~MapImport() = default;
-  virtual absl::Status Add(const Rows& rows) = 0;
+  virtual absl::Status Add(const OpContext& context, const Rows& rows) = 0;
   // Publishes the map in one step, if the header's conditions still hold.
-  virtual absl::StatusOr<MapInfo> Commit() = 0;
+  virtual absl::StatusOr<MapInfo> Commit(const OpContext& context) = 0;
 };
 
 // How a store's own disk is doing. The sizes are about a second old, unless the disk has stalled.
@@ -98,19 +100,23 @@ class MapStore {
   // Whether reads wait on the network, and so must stay off the RPC and compute threads.
   virtual bool remote() const { return false; }
 
-  virtual absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const = 0;
+  virtual absl::StatusOr<std::shared_ptr<Map>> Open(const OpContext& context,
+                                                    std::string_view name) const = 0;
   // What the names all stood for at one moment, or null for one that was unused.
   virtual absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenAll(
-      std::span<const std::string> names) const = 0;
+      const OpContext& context, std::span<const std::string> names) const = 0;
   // Sorted by name.
-  virtual absl::StatusOr<std::vector<MapInfo>> List() const = 0;
+  virtual absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const = 0;
   // What counts against the store's limit: maps, imports, and what exports keep alive.
   virtual size_t bytes_in_use() const = 0;
   // An import without rows creates an empty map.
-  virtual absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) = 0;
-  virtual absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) = 0;
+  virtual absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
+                                                                 const ImportHeader& header) = 0;
+  virtual absl::Status Swap(const OpContext& context, std::span<const SwapPair> pairs,
+                            bool allow_spec_change) = 0;
   // `expected_id` may be zero for any.
-  virtual absl::Status Delete(std::string_view name, uint64_t expected_id) = 0;
+  virtual absl::Status Delete(const OpContext& context, std::string_view name,
+                              uint64_t expected_id) = 0;
 
   // None for a store without a disk. It never waits for the disk.
   virtual std::optional<DiskHealth> disk_health() const { return std::nullopt; }

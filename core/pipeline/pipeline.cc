@@ -165,9 +165,10 @@ absl::StatusOr<ValueSpec> Pipeline::Describe(const Output& output, const Operand
   return output.spec ? ValueSpec::Of(*output.spec) : *std::move(inferred);
 }
 
-absl::StatusOr<std::vector<std::shared_ptr<Map>>> Pipeline::OpenMaps(const MapStore& store) const {
+absl::StatusOr<std::vector<std::shared_ptr<Map>>> Pipeline::OpenMaps(const OpContext& context,
+                                                                     const MapStore& store) const {
   if (map_names_.empty()) return std::vector<std::shared_ptr<Map>>();
-  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, store.OpenAll(map_names_));
+  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, store.OpenAll(context, map_names_));
   for (const Step& step : steps_) {
     if (step.map && maps[*step.map] == nullptr) {
       return InStep(step.name, MapAbsent(map_names_[*step.map]));

@@ -69,7 +69,8 @@ class Pipeline {
   std::span<const std::string> map_names() const { return map_names_; }
 
   // Resolves every map name at once. MAP_ABSENT names the first step that lacks its map.
-  absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMaps(const MapStore& store) const;
+  absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMaps(const OpContext& context,
+                                                             const MapStore& store) const;
 
   // Each output as it is declared, or else as far as it can be inferred. INVALID_ARGUMENT if the
   // maps contradict a declaration.

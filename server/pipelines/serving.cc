@@ -32,7 +32,7 @@ absl::StatusOr<std::vector<Tensor>> PipelineInputs::Finish() && {
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMaps(Call& call, const Pipeline& pipeline) {
   ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  return pipeline.OpenMaps(*store);
+  return pipeline.OpenMaps(call.context(), *store);
 }
 
 absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, PipelineInputs inputs,

@@ -13,13 +13,13 @@ constexpr char kMapService[] = "tensorops.v1.MapService";
 
 inline absl::StatusOr<std::shared_ptr<Map>> OpenMap(Call& call, std::string_view name) {
   ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  return store->Open(name);
+  return store->Open(call.context(), name);
 }
 
 inline absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(Call& call,
                                                               const ImportHeader& header) {
   ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
-  return store->BeginImport(header);
+  return store->BeginImport(call.context(), header);
 }
 
 // From a message with the fields `keys` and `values`.

@@ -30,7 +30,7 @@ absl::StatusOr<KeyInMap> OpenKey(Call& call, const Request& request) {
 absl::Status ForgetVanishedNames(Call& call, const MapStore& store) {
   // There the next scrape does it, since a listing that failed would fail a change that is made.
   if (store.remote()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store.List());
+  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store.List(call.context()));
   call.backend().map_counters.Retain(maps);
   return absl::OkStatus();
 }
@@ -46,7 +46,7 @@ absl::Status HandleCreate(Call& call, const v1::EmptyTensorMapRequest& request,
   ImportHeader header{request.map_name()};
   ASSIGN_OR_RETURN(header.spec, wire::DecodeSpecField(request));
   ASSIGN_OR_RETURN(const std::unique_ptr<MapImport> import, BeginImport(call, header));
-  ASSIGN_OR_RETURN(const MapInfo info, import->Commit());
+  ASSIGN_OR_RETURN(const MapInfo info, import->Commit(call.context()));
   spdlog::info("created map {}", info.name);
   reply = InfoReply<v1::EmptyTensorMapResponse>(info);
   return absl::OkStatus();
@@ -75,7 +75,7 @@ absl::Status HandleHasKey(Call& call, const v1::TensorMapHasKeyRequest& request,
 
 absl::Status HandleSize(Call& call, const v1::TensorMapSizeRequest& request, MessageWriter& reply) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
-  ASSIGN_OR_RETURN(const MapInfo info, map->Describe());
+  ASSIGN_OR_RETURN(const MapInfo info, map->Describe(call.context()));
   v1::TensorMapSizeResponse response;
   response.set_size(info.size);
   reply.AddFields(response);
@@ -129,7 +129,7 @@ absl::Status HandleSwap(Call& call, const v1::SwapMapsRequest& request, MessageW
   for (const auto& pair : request.pairs()) {
     pairs.push_back({pair.first_name(), pair.second_name(), pair.expected_first_id()});
   }
-  RETURN_IF_ERROR(store->Swap(pairs, request.allow_spec_change()));
+  RETURN_IF_ERROR(store->Swap(call.context(), pairs, request.allow_spec_change()));
   for (const SwapPair& pair : pairs) {
     spdlog::info("swapped maps {} and {}", pair.first_name, pair.second_name);
   }
@@ -139,7 +139,7 @@ absl::Status HandleSwap(Call& call, const v1::SwapMapsRequest& request, MessageW
 absl::Status HandleGet(Call& call, const v1::GetMapRequest& request, MessageWriter& reply) {
   const absl::StatusOr<std::shared_ptr<Map>> map = OpenMap(call, request.map_name());
   RETURN_IF_ERROR(AbsentMapIsNotFound(map.status()));
-  ASSIGN_OR_RETURN(MapInfo info, (*map)->Describe());
+  ASSIGN_OR_RETURN(MapInfo info, (*map)->Describe(call.context()));
   info.name = request.map_name();
   reply = InfoReply<v1::GetMapResponse>(info);
   return absl::OkStatus();
@@ -147,7 +147,7 @@ absl::Status HandleGet(Call& call, const v1::GetMapRequest& request, MessageWrit
 
 absl::Status HandleList(Call& call, const v1::ListMapsRequest&, MessageWriter& reply) {
   ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store->List());
+  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store->List(call.context()));
   v1::ListMapsResponse response;
   for (const MapInfo& info : maps) *response.add_maps() = wire::EncodeMapInfo(info);
   reply.AddFields(response);
@@ -156,8 +156,8 @@ absl::Status HandleList(Call& call, const v1::ListMapsRequest&, MessageWriter& r
 
 absl::Status HandleDelete(Call& call, const v1::DeleteMapRequest& request, MessageWriter&) {
   ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
-  RETURN_IF_ERROR(
-      AbsentMapIsNotFound(store->Delete(request.map_name(), request.expected_map_id())));
+  RETURN_IF_ERROR(AbsentMapIsNotFound(
+      store->Delete(call.context(), request.map_name(), request.expected_map_id())));
   spdlog::info("deleted map {}", request.map_name());
   return ForgetVanishedNames(call, *store);
 }

@@ -15,12 +15,12 @@ using Then = Turn::Then;
 
 absl::StatusOr<std::unique_ptr<MapCursor>> ScanMap(Call& call, std::string_view name) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, name));
-  return map->Scan();
+  return map->Scan(call.context());
 }
 
 template <typename Response>
-absl::StatusOr<Turn> Publish(MapImport& import) {
-  ASSIGN_OR_RETURN(const MapInfo info, import.Commit());
+absl::StatusOr<Turn> Publish(Call& call, MapImport& import) {
+  ASSIGN_OR_RETURN(const MapInfo info, import.Commit(call.context()));
   spdlog::info("published map {} with id {}: {} rows in {} bytes", info.name, info.map_id,
                info.size, info.bytes);
   return Turn{InfoReply<Response>(info), Then::kFinish};
@@ -34,7 +34,7 @@ class ImportHandler final : public Handler {
         request->has_header() != (import_ == nullptr)) {
       return InvalidArgument("an import needs one header, then entries, then one commit");
     }
-    if (request->has_commit()) return Commit(request->commit().entry_count());
+    if (request->has_commit()) return Commit(call, request->commit().entry_count());
     RETURN_IF_ERROR(request->has_header() ? Begin(call, request->header())
                                           : Add(call, request->entries()));
     return Turn{std::nullopt, Then::kRead};
@@ -57,11 +57,11 @@ class ImportHandler final : public Handler {
     ASSIGN_OR_RETURN(const MapEntries entries, DecodeEntries(call, message));
     ASSIGN_OR_RETURN(const Rows rows, EncodeEntries(spec_, entries, call.context().budget()));
     received_ += static_cast<int64_t>(rows.keys.size());
-    return import_->Add(rows);
+    return import_->Add(call.context(), rows);
   }
 
-  absl::StatusOr<Turn> Commit(int64_t entry_count) {
-    if (entry_count == received_) return Publish<v1::ImportMapResponse>(*import_);
+  absl::StatusOr<Turn> Commit(Call& call, int64_t entry_count) {
+    if (entry_count == received_) return Publish<v1::ImportMapResponse>(call, *import_);
     return Error(absl::StatusCode::kAborted,
                  "commit.entry_count is {}, but {} entries arrived, so nothing was changed",
                  entry_count, received_);
@@ -87,7 +87,7 @@ class ExportHandler final : public Handler {
     // Small enough to be imported again, even in typed fields, by a server with the same limit.
     const size_t bytes = std::min(kMiB, call.backend().config.max_message_bytes / 16);
     ASSIGN_OR_RETURN(const std::optional<MapEntries> entries,
-                     NextEntries(*cursor_, bytes, call.context().budget()));
+                     NextEntries(call.context(), *cursor_, bytes));
     if (!entries) return Turn{std::nullopt, Then::kFinish};
     wire::MessageWriter part;
     RETURN_IF_ERROR(call.Encode(part, v1::MapEntries::kKeysFieldNumber, entries->keys));
@@ -114,11 +114,12 @@ class CopyHandler final : public Handler {
 
   absl::StatusOr<Turn> OnContinue(Call& call) override {
     call.WaiveLimits();
-    ASSIGN_OR_RETURN(const Rows rows, source_->Next(kMiB, MapCursor::Parts::kKeysAndValues));
+    ASSIGN_OR_RETURN(const Rows rows,
+                     source_->Next(call.context(), kMiB, MapCursor::Parts::kKeysAndValues));
     RETURN_IF_ERROR(
         call.context().budget().Charge("rows", rows.keys.bytes() + rows.values.bytes()));
-    if (rows.keys.size() == 0) return Publish<v1::CopyMapResponse>(*target_);
-    RETURN_IF_ERROR(target_->Add(rows));
+    if (rows.keys.size() == 0) return Publish<v1::CopyMapResponse>(call, *target_);
+    RETURN_IF_ERROR(target_->Add(call.context(), rows));
     return Turn{std::nullopt, Then::kContinue};
   }
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/runtime/wait_scope.h"
 #include "wire/grpc_bridge.h"
 
 namespace tensorops::server {
@@ -126,7 +125,6 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
         co_await MoveTo(lane);
       }
       const Stopwatch stopwatch(record_.compute);
-      const WaitScope scope(call_->context());
       turn = call_->TakeTurn();
     }
     status = turn->status();

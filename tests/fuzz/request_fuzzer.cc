@@ -66,8 +66,8 @@ void Run(ByteReader input) {
   }
   call.reset();
   MapStore& store = **backend.store();
-  const absl::StatusOr<std::vector<MapInfo>> maps = store.List();
-  for (const MapInfo& map : *maps) Require(store.Delete(map.name, 0).ok());
+  const absl::StatusOr<std::vector<MapInfo>> maps = store.List({});
+  for (const MapInfo& map : *maps) Require(store.Delete({}, map.name, 0).ok());
   Require(backend.inflight_bytes.used() == 0 && store.bytes_in_use() == 0);
 }
 

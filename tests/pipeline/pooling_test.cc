@@ -34,13 +34,19 @@ class CopyingMap final : public Map {
   explicit CopyingMap(Map& map) : map_(map) {}
   uint64_t id() const override { return map_.id(); }
   const std::optional<MapSpec>& spec() const override { return map_.spec(); }
-  absl::StatusOr<MapInfo> Describe() const override { return map_.Describe(); }
+  absl::StatusOr<MapInfo> Describe(const OpContext& context) const override {
+    return map_.Describe(context);
+  }
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override {
     return map_.Lookup(context, keys, output);
   }
-  absl::StatusOr<size_t> Write(const Mutation& mutation) override { return map_.Write(mutation); }
-  absl::StatusOr<std::unique_ptr<MapCursor>> Scan() override { return map_.Scan(); }
+  absl::StatusOr<size_t> Write(const OpContext& context, const Mutation& mutation) override {
+    return map_.Write(context, mutation);
+  }
+  absl::StatusOr<std::unique_ptr<MapCursor>> Scan(const OpContext& context) override {
+    return map_.Scan(context);
+  }
 
  private:
   Map& map_;
@@ -53,8 +59,8 @@ class PooledLookup : public OpTest {
     const Tensor all = keys.value_or(KeyRange(0, values.shape()[0]));
     const MapSpec spec = {
         {all.dtype()}, {values.dtype(), Shape(values.shape().begin() + 1, values.shape().end())}};
-    ASSERT_OK(Must(store_->BeginImport({"m", spec, true, 0, true}))->Commit());
-    map_ = Must(store_->Open("m"));
+    ASSERT_OK(Must(store_->BeginImport({}, {"m", spec, true, 0, true}))->Commit({}));
+    map_ = Must(store_->Open({}, "m"));
     ASSERT_OK(BatchInsert(plain_, *map_, {all, values}));
   }
 

@@ -53,10 +53,10 @@ class ServicesTest : public testing::Test {
   uint64_t LoadMap(const std::string& name, const Tensor& keys, const Tensor& values) {
     const MapSpec spec = {
         {keys.dtype()}, {values.dtype(), Shape(values.shape().begin() + 1, values.shape().end())}};
-    const auto import = Must(Must(backend_.store())->BeginImport({name, spec, true, 0, true}));
+    const auto import = Must(Must(backend_.store())->BeginImport({}, {name, spec, true, 0, true}));
     Budget budget;
-    EXPECT_OK(import->Add(Must(EncodeEntries(spec, {keys, values}, budget))));
-    return Must(import->Commit()).map_id;
+    EXPECT_OK(import->Add({}, Must(EncodeEntries(spec, {keys, values}, budget))));
+    return Must(import->Commit({})).map_id;
   }
 
   absl::Status LoadPipeline(const std::string& file, const std::string& text) {

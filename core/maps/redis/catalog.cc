@@ -83,11 +83,11 @@ absl::Status Garbled() {
 }
 
 // Gives the format's value, and then those of `prefix` with each of the names.
-absl::StatusOr<Reply> ReadFields(Cluster& cluster, std::string_view prefix,
-                                 std::span<const std::string> names) {
+absl::StatusOr<Reply> ReadFields(const OpContext& context, Cluster& cluster,
+                                 std::string_view prefix, std::span<const std::string> names) {
   Command command({"HMGET", CatalogKey().name, "format"}, CatalogKey().slot);
   for (const std::string& name : names) command.Add(prefix, name);
-  ASSIGN_OR_RETURN(Reply reply, cluster.RunOne(command));
+  ASSIGN_OR_RETURN(Reply reply, cluster.RunOne(context, command));
   if (reply->elements != 1 + names.size()) return Garbled();
   RETURN_IF_ERROR(CheckFormat(*reply->element[0]));
   return reply;
@@ -116,8 +116,9 @@ struct Catalog::Edit {
   std::string next;
 };
 
-absl::StatusOr<Catalog::Entries> Catalog::Find(std::span<const std::string> names) const {
-  ASSIGN_OR_RETURN(const Reply reply, ReadFields(cluster_, kNamePrefix, names));
+absl::StatusOr<Catalog::Entries> Catalog::Find(const OpContext& context,
+                                               std::span<const std::string> names) const {
+  ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, cluster_, kNamePrefix, names));
   Entries entries;
   for (size_t i = 0; i < names.size(); ++i) {
     const redisReply& record = *reply->element[1 + i];
@@ -127,9 +128,9 @@ absl::StatusOr<Catalog::Entries> Catalog::Find(std::span<const std::string> name
   return entries;
 }
 
-absl::StatusOr<Catalog::Entries> Catalog::List() const {
+absl::StatusOr<Catalog::Entries> Catalog::List(const OpContext& context) const {
   ASSIGN_OR_RETURN(const Reply reply,
-                   cluster_.RunOne({{"HGETALL", CatalogKey().name}, CatalogKey().slot}));
+                   cluster_.RunOne(context, {{"HGETALL", CatalogKey().name}, CatalogKey().slot}));
   const auto items = ElementsOf(*reply);
   for (size_t i = 0; i + 1 < items.size(); i += 2) {
     if (TextOf(*items[i]) == "format") RETURN_IF_ERROR(CheckFormat(*items[i + 1]));
@@ -144,23 +145,23 @@ absl::StatusOr<Catalog::Entries> Catalog::List() const {
   return entries;
 }
 
-absl::Status Catalog::CheckRoom() const {
+absl::Status Catalog::CheckRoom(const OpContext& context) const {
   const std::string field = "maps";
-  ASSIGN_OR_RETURN(const Reply reply, ReadFields(cluster_, "", {&field, 1}));
+  ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, cluster_, "", {&field, 1}));
   return NumberIn(TextOf(*reply->element[1])) < options_.max_maps ? absl::OkStatus()
                                                                   : TooManyMaps();
 }
 
-absl::Status Catalog::AnnounceImport(uint64_t map_id) {
+absl::Status Catalog::AnnounceImport(const OpContext& context, uint64_t map_id) {
   const Edit edit{UnnamedField(map_id), "", "importing"};
-  return Apply({&edit, 1}).status();
+  return Apply(context, {&edit, 1}).status();
 }
 
-absl::Status Catalog::Change(std::span<const std::string> names,
+absl::Status Catalog::Change(const OpContext& context, std::span<const std::string> names,
                              absl::FunctionRef<absl::Status(Entries&)> edit) {
   const Clock::time_point give_up = Clock::now() + options_.timeout;
   do {
-    ASSIGN_OR_RETURN(const Entries before, Find(names));
+    ASSIGN_OR_RETURN(const Entries before, Find(context, names));
     Entries after = before;
     RETURN_IF_ERROR(edit(after));
     std::vector<Edit> edits;
@@ -175,14 +176,14 @@ absl::Status Catalog::Change(std::span<const std::string> names,
     for (const uint64_t id : IdsOnlyIn(before, after)) {
       edits.push_back({UnnamedField(id), "", "retired"});
     }
-    ASSIGN_OR_RETURN(const bool applied, Apply(edits));
+    ASSIGN_OR_RETURN(const bool applied, Apply(context, edits));
     if (applied) return absl::OkStatus();
   } while (Clock::now() < give_up);
   return Error(Reason::kStoreUnavailable, "other calls kept changing the same maps");
 }
 
 // False, with nothing changed, if a name no longer has the expected entry.
-absl::StatusOr<bool> Catalog::Apply(std::span<const Edit> edits) {
+absl::StatusOr<bool> Catalog::Apply(const OpContext& context, std::span<const Edit> edits) {
   Command script = Script(kApply);
   script.Add(std::to_string(options_.max_maps));
   for (const Edit& edit : edits) {
@@ -190,7 +191,7 @@ absl::StatusOr<bool> Catalog::Apply(std::span<const Edit> edits) {
     script.Add(edit.expected);
     script.Add(edit.next);
   }
-  ASSIGN_OR_RETURN(const Reply reply, RunScript(script));
+  ASSIGN_OR_RETURN(const Reply reply, RunScript(context, script));
   const std::string_view outcome = TextOf(*reply->element[1]);
   if (outcome == "full") return TooManyMaps();
   if (outcome.starts_with(kUnnamedPrefix)) {
@@ -200,10 +201,11 @@ absl::StatusOr<bool> Catalog::Apply(std::span<const Edit> edits) {
   return outcome == "done";
 }
 
-absl::StatusOr<std::vector<uint64_t>> Catalog::Sweep(std::span<const uint64_t> in_use) {
+absl::StatusOr<std::vector<uint64_t>> Catalog::Sweep(const OpContext& context,
+                                                     std::span<const uint64_t> in_use) {
   Command script = Script(kSweep);
   for (const uint64_t id : in_use) script.Add(std::to_string(id));
-  ASSIGN_OR_RETURN(const Reply reply, RunScript(script));
+  ASSIGN_OR_RETURN(const Reply reply, RunScript(context, script));
   std::vector<uint64_t> condemned;
   for (const redisReply* id : ElementsOf(*reply->element[1])) {
     condemned.push_back(NumberIn(TextOf(*id)));
@@ -211,8 +213,9 @@ absl::StatusOr<std::vector<uint64_t>> Catalog::Sweep(std::span<const uint64_t> i
   return condemned;
 }
 
-absl::Status Catalog::Forget(uint64_t map_id) {
-  return cluster_.RunOne({{"HDEL", CatalogKey().name, UnnamedField(map_id)}, CatalogKey().slot})
+absl::Status Catalog::Forget(const OpContext& context, uint64_t map_id) {
+  return cluster_
+      .RunOne(context, {{"HDEL", CatalogKey().name, UnnamedField(map_id)}, CatalogKey().slot})
       .status();
 }
 
@@ -223,8 +226,8 @@ Command Catalog::Script(std::string_view body) const {
 }
 
 // Even a sweep waits for a replica, or a failover could give a name back to rows that are gone.
-absl::StatusOr<Reply> Catalog::RunScript(const Command& script) {
-  ASSIGN_OR_RETURN(Reply reply, cluster_.RunOne(script, Ack::kReplica));
+absl::StatusOr<Reply> Catalog::RunScript(const OpContext& context, const Command& script) {
+  ASSIGN_OR_RETURN(Reply reply, cluster_.RunOne(context, script, Ack::kReplica));
   if (reply->elements != 2) return Garbled();
   RETURN_IF_ERROR(CheckFormat(*reply->element[0]));
   return reply;

@@ -24,32 +24,33 @@ class Catalog {
   // Both must outlive it.
   Catalog(Cluster& cluster, const RedisOptions& options) : cluster_(cluster), options_(options) {}
 
-  absl::StatusOr<Entries> Find(std::span<const std::string> names) const;
-  absl::StatusOr<Entries> List() const;
+  absl::StatusOr<Entries> Find(const OpContext& context, std::span<const std::string> names) const;
+  absl::StatusOr<Entries> List(const OpContext& context) const;
   // STORE_FULL if no further name may be added.
-  absl::Status CheckRoom() const;
+  absl::Status CheckRoom(const OpContext& context) const;
 
   // Must come before the map's shards, so that they are never unaccounted for. Starts its lease.
-  absl::Status AnnounceImport(uint64_t map_id);
+  absl::Status AnnounceImport(const OpContext& context, uint64_t map_id);
 
   // Lets `edit` change the entries for `names`, and stores the result in one step. If another
   // server comes between, `edit` is called again. A map that it adds must be an announced import;
   // one that it drops is left to its lease.
-  absl::Status Change(std::span<const std::string> names,
+  absl::Status Change(const OpContext& context, std::span<const std::string> names,
                       absl::FunctionRef<absl::Status(Entries&)> edit);
 
   // Renews the leases of `in_use`. Gives the maps that have neither a name nor a lease, which from
   // now on can never get a name, and whose shards are to be removed.
-  absl::StatusOr<std::vector<uint64_t>> Sweep(std::span<const uint64_t> in_use);
+  absl::StatusOr<std::vector<uint64_t>> Sweep(const OpContext& context,
+                                              std::span<const uint64_t> in_use);
   // For a map that Sweep gave, once its shards are gone.
-  absl::Status Forget(uint64_t map_id);
+  absl::Status Forget(const OpContext& context, uint64_t map_id);
 
  private:
   struct Edit;
 
   Command Script(std::string_view body) const;
-  absl::StatusOr<Reply> RunScript(const Command& script);
-  absl::StatusOr<bool> Apply(std::span<const Edit> edits);
+  absl::StatusOr<Reply> RunScript(const OpContext& context, const Command& script);
+  absl::StatusOr<bool> Apply(const OpContext& context, std::span<const Edit> edits);
   absl::Status TooManyMaps() const;
 
   Cluster& cluster_;

@@ -11,8 +11,8 @@ namespace {
 // A slot that has moved and is moving again takes this many; more means that nodes disagree.
 constexpr int kPromptRounds = 3;
 
-absl::Status RunExchanges(std::span<Exchange> exchanges) {
-  Exchange::RunAll(exchanges);
+absl::Status RunExchanges(const OpContext& context, std::span<Exchange> exchanges) {
+  Exchange::RunAll(context, exchanges);
   for (const Exchange& exchange : exchanges) RETURN_IF_ERROR(exchange.status());
   return absl::OkStatus();
 }
@@ -27,10 +27,11 @@ struct Cluster::Errand {
   bool asking = false;
 };
 
-absl::Status Cluster::Run(std::span<const Command> commands, Ack ack, std::vector<Reply>& replies) {
+absl::Status Cluster::Run(const OpContext& context, std::span<const Command> commands, Ack ack,
+                          std::vector<Reply>& replies) {
   replies.clear();
   replies.resize(commands.size());
-  absl::Status status = Route(commands, ack, replies);
+  absl::Status status = Route(context, commands, ack, replies);
   // Our caller's own credentials are not at fault.
   if (absl::IsUnauthenticated(status)) {
     status = MakeStatus(Reason::kStoreUnavailable, MessageOf(status));
@@ -39,18 +40,19 @@ absl::Status Cluster::Run(std::span<const Command> commands, Ack ack, std::vecto
   return status;
 }
 
-absl::StatusOr<std::vector<Reply>> Cluster::RunAll(std::span<const Command> commands, Ack ack) {
+absl::StatusOr<std::vector<Reply>> Cluster::RunAll(const OpContext& context,
+                                                   std::span<const Command> commands, Ack ack) {
   std::vector<Reply> replies;
-  RETURN_IF_ERROR(Run(commands, ack, replies));
+  RETURN_IF_ERROR(Run(context, commands, ack, replies));
   return replies;
 }
 
-absl::StatusOr<Reply> Cluster::RunOne(const Command& command, Ack ack) {
-  ASSIGN_OR_RETURN(std::vector<Reply> replies, RunAll({&command, 1}, ack));
+absl::StatusOr<Reply> Cluster::RunOne(const OpContext& context, const Command& command, Ack ack) {
+  ASSIGN_OR_RETURN(std::vector<Reply> replies, RunAll(context, {&command, 1}, ack));
   return std::move(replies.front());
 }
 
-absl::Status Cluster::Route(std::span<const Command> commands, Ack ack,
+absl::Status Cluster::Route(const OpContext& context, std::span<const Command> commands, Ack ack,
                             std::vector<Reply>& replies) {
   const std::shared_ptr<const Topology> topology = monitor_.topology();
   std::vector<Errand> errands;
@@ -71,8 +73,8 @@ absl::Status Cluster::Route(std::span<const Command> commands, Ack ack,
       return Error(Reason::kStoreUnavailable, "the Redis nodes disagree on who serves slot {}",
                    commands[errands.front().index].slot());
     }
-    if (round >= kPromptRounds) RETURN_IF_ERROR(Pause(kWaitSlice));
-    RETURN_IF_ERROR(Deliver(commands, errands, ack, replies));
+    if (round >= kPromptRounds) RETURN_IF_ERROR(Pause(context, kWaitSlice));
+    RETURN_IF_ERROR(Deliver(context, commands, errands, ack, replies));
 
     std::vector<Errand> redirected;
     for (Errand& errand : errands) {
@@ -94,8 +96,9 @@ absl::Status Cluster::Route(std::span<const Command> commands, Ack ack,
   return full;
 }
 
-absl::Status Cluster::Deliver(std::span<const Command> commands, std::span<const Errand> errands,
-                              Ack ack, std::vector<Reply>& replies) const {
+absl::Status Cluster::Deliver(const OpContext& context, std::span<const Command> commands,
+                              std::span<const Errand> errands, Ack ack,
+                              std::vector<Reply>& replies) const {
   struct Place {
     size_t exchange;
     size_t position;
@@ -118,8 +121,8 @@ absl::Status Cluster::Deliver(std::span<const Command> commands, std::span<const
     const Command info({"INFO", "replication"}, kAnySlot);
     for (Exchange& exchange : exchanges) infos.push_back(exchange.Add(info));
   }
-  RETURN_IF_ERROR(RunExchanges(exchanges));
-  if (ack == Ack::kReplica) RETURN_IF_ERROR(AwaitReplicas(exchanges, infos));
+  RETURN_IF_ERROR(RunExchanges(context, exchanges));
+  if (ack == Ack::kReplica) RETURN_IF_ERROR(AwaitReplicas(context, exchanges, infos));
   for (size_t i = 0; i < errands.size(); ++i) {
     replies[errands[i].index] = std::move(exchanges[places[i].exchange].reply(places[i].position));
   }
@@ -127,7 +130,7 @@ absl::Status Cluster::Deliver(std::span<const Command> commands, std::span<const
 }
 
 // WAIT covers the writes of its own connection, and all that the node took before them.
-absl::Status Cluster::AwaitReplicas(std::span<Exchange> exchanges,
+absl::Status Cluster::AwaitReplicas(const OpContext& context, std::span<Exchange> exchanges,
                                     std::span<const size_t> infos) const {
   // Short enough for the node's answer to come before it counts as down. Zero would be for ever.
   const Command wait({"WAIT", "1", std::to_string(options_.timeout.count() / 2 + 1)}, kAnySlot);
@@ -139,7 +142,7 @@ absl::Status Cluster::AwaitReplicas(std::span<Exchange> exchanges,
       waits.emplace_back(&exchanges[i], exchanges[i].Add(wait));
     }
   }
-  RETURN_IF_ERROR(RunExchanges(exchanges));
+  RETURN_IF_ERROR(RunExchanges(context, exchanges));
   for (const auto& [exchange, position] : waits) {
     if (exchange->reply(position)->integer < 1) {
       return Error(Reason::kStoreUnavailable, "no replica of Redis at {} confirmed the write",

@@ -24,23 +24,28 @@ class Cluster {
   explicit Cluster(const RedisOptions& options) : options_(options), monitor_(options) {}
 
   // As Monitor::Start.
-  absl::Status Start() { return monitor_.Start(); }
+  absl::Status Start(const OpContext& context) { return monitor_.Start(context); }
 
   // One pipelined exchange with each node, all at once. Commands may run in any order. Fails with
-  // STORE_UNAVAILABLE, as the thread's WaitScope does, or with STORE_FULL if lack of memory was the
-  // only trouble; in that case `replies` is null for just those commands that did not run.
-  absl::Status Run(std::span<const Command> commands, Ack ack, std::vector<Reply>& replies);
-  absl::StatusOr<std::vector<Reply>> RunAll(std::span<const Command> commands,
+  // STORE_UNAVAILABLE, as `context` does, or with STORE_FULL if lack of memory was the only
+  // trouble; in that case `replies` is null for just those commands that did not run.
+  absl::Status Run(const OpContext& context, std::span<const Command> commands, Ack ack,
+                   std::vector<Reply>& replies);
+  absl::StatusOr<std::vector<Reply>> RunAll(const OpContext& context,
+                                            std::span<const Command> commands,
                                             Ack ack = Ack::kPrimary);
-  absl::StatusOr<Reply> RunOne(const Command& command, Ack ack = Ack::kPrimary);
+  absl::StatusOr<Reply> RunOne(const OpContext& context, const Command& command,
+                               Ack ack = Ack::kPrimary);
 
  private:
   struct Errand;
 
-  absl::Status Route(std::span<const Command> commands, Ack ack, std::vector<Reply>& replies);
-  absl::Status Deliver(std::span<const Command> commands, std::span<const Errand> errands, Ack ack,
-                       std::vector<Reply>& replies) const;
-  absl::Status AwaitReplicas(std::span<Exchange> exchanges, std::span<const size_t> infos) const;
+  absl::Status Route(const OpContext& context, std::span<const Command> commands, Ack ack,
+                     std::vector<Reply>& replies);
+  absl::Status Deliver(const OpContext& context, std::span<const Command> commands,
+                       std::span<const Errand> errands, Ack ack, std::vector<Reply>& replies) const;
+  absl::Status AwaitReplicas(const OpContext& context, std::span<Exchange> exchanges,
+                             std::span<const size_t> infos) const;
   bool Redirect(Errand& errand, std::string_view error);
 
   const RedisOptions& options_;

@@ -4,18 +4,18 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/runtime/wait_scope.h"
 
 namespace tensorops::redis {
 namespace {
 
 constexpr Milliseconds kRefreshPeriod(1000);
 
-std::vector<Exchange> AskAll(std::span<const std::shared_ptr<Node>> nodes, const Command& command) {
+std::vector<Exchange> AskAll(const OpContext& context, std::span<const std::shared_ptr<Node>> nodes,
+                             const Command& command) {
   std::vector<Exchange> exchanges;
   exchanges.reserve(nodes.size());
   for (const std::shared_ptr<Node>& node : nodes) exchanges.emplace_back(node).Add(command);
-  Exchange::RunAll(exchanges);
+  Exchange::RunAll(context, exchanges);
   return exchanges;
 }
 
@@ -32,10 +32,11 @@ void AddOnce(std::vector<std::shared_ptr<Node>>& nodes, const std::shared_ptr<No
 }
 
 // A node that is cut off from the rest goes on describing the cluster as it last saw it.
-std::shared_ptr<Node> BestInformed(std::span<const std::shared_ptr<Node>> members) {
+std::shared_ptr<Node> BestInformed(const OpContext& context,
+                                   std::span<const std::shared_ptr<Node>> members) {
   std::shared_ptr<Node> best = members.front();
   std::pair<bool, uint64_t> best_rank;
-  for (Exchange& exchange : AskAll(members, {{"CLUSTER", "INFO"}, kAnySlot})) {
+  for (Exchange& exchange : AskAll(context, members, {{"CLUSTER", "INFO"}, kAnySlot})) {
     const absl::StatusOr<const redisReply*> info = AnswerOf(exchange);
     if (!info.ok()) continue;
     const std::pair rank(InfoField(**info, "cluster_state") == "ok",
@@ -54,13 +55,14 @@ std::shared_ptr<Node> Topology::OwnerOf(size_t slot) const {
   return range == ranges_.end() || slot < range->second.first_slot ? nullptr : range->second.node;
 }
 
-absl::Status Monitor::Start() {
+absl::Status Monitor::Start(const OpContext& context) {
   if (routine_) return absl::OkStatus();
   // The first round finds the other nodes, and the second examines them.
-  RETURN_IF_ERROR(Refresh());
-  RETURN_IF_ERROR(Refresh());
+  RETURN_IF_ERROR(Refresh(context));
+  RETURN_IF_ERROR(Refresh(context));
   // When a round fails, the nodes' faults say why.
-  routine_.emplace("redis-monitor", kRefreshPeriod, [this] { Refresh().IgnoreError(); });
+  routine_.emplace("redis-monitor", kRefreshPeriod,
+                   [this](const OpContext& turn) { Refresh(turn).IgnoreError(); });
   return absl::OkStatus();
 }
 
@@ -76,10 +78,10 @@ std::shared_ptr<Node> Monitor::NodeAt(const Address& address) {
   return node;
 }
 
-absl::Status Monitor::Refresh() {
+absl::Status Monitor::Refresh(const OpContext& context) {
   // The configured name comes first, so that pointing it at another primary moves us there.
   Nodes candidates;
-  const auto seeds = Resolve(options_.address, options_.timeout);
+  const auto seeds = Resolve(context, options_.address, options_.timeout);
   for (const Address& seed : seeds.value_or(std::vector<Address>())) {
     candidates.push_back(NodeAt(seed));
   }
@@ -89,8 +91,8 @@ absl::Status Monitor::Refresh() {
   absl::Status failure = seeds.status();
   Nodes members;
   std::shared_ptr<Node> standalone;
-  std::vector<Exchange> probes = AskAll(candidates, {{"INFO"}, kAnySlot});
-  RETURN_IF_ERROR(WaitScope::CheckWanted());
+  std::vector<Exchange> probes = AskAll(context, candidates, {{"INFO"}, kAnySlot});
+  RETURN_IF_ERROR(context.CheckWanted());
   for (size_t i = 0; i < candidates.size(); ++i) {
     const absl::StatusOr<const redisReply*> info = AnswerOf(probes[i]);
     const absl::Status health = info.ok() ? Examine(*candidates[i], **info) : info.status();
@@ -109,7 +111,7 @@ absl::Status Monitor::Refresh() {
     if (!node->fault().ok()) node->CloseIdleConnections();
   }
 
-  if (!members.empty()) return LearnSlots(members);
+  if (!members.empty()) return LearnSlots(context, members);
   if (standalone == nullptr) return failure;
   Topology topology;
   topology.Assign(0, kSlotCount - 1, standalone);
@@ -144,9 +146,9 @@ void Monitor::Record(Node& node, const absl::Status& health) {
   node.set_fault(health);
 }
 
-absl::Status Monitor::LearnSlots(const Nodes& members) {
-  const Nodes informant = {BestInformed(members)};
-  std::vector<Exchange> exchanges = AskAll(informant, {{"CLUSTER", "SLOTS"}, kAnySlot});
+absl::Status Monitor::LearnSlots(const OpContext& context, const Nodes& members) {
+  const Nodes informant = {BestInformed(context, members)};
+  std::vector<Exchange> exchanges = AskAll(context, informant, {{"CLUSTER", "SLOTS"}, kAnySlot});
   ASSIGN_OR_RETURN(const redisReply* const ranges, AnswerOf(exchanges.front()));
   Topology topology;
   Nodes known;

@@ -39,7 +39,7 @@ class Monitor {
 
   // Learns the topology, and from its first success on keeps it current. It must succeed before
   // any other call. UNAUTHENTICATED if the password is wrong.
-  absl::Status Start();
+  absl::Status Start(const OpContext& context);
 
   std::shared_ptr<const Topology> topology() const;
   std::shared_ptr<Node> NodeAt(const Address& address);
@@ -49,10 +49,10 @@ class Monitor {
  private:
   using Nodes = std::vector<std::shared_ptr<Node>>;
 
-  absl::Status Refresh();
+  absl::Status Refresh(const OpContext& context);
   absl::Status Examine(Node& node, const redisReply& info);
   void Record(Node& node, const absl::Status& health);
-  absl::Status LearnSlots(const Nodes& members);
+  absl::Status LearnSlots(const OpContext& context, const Nodes& members);
   void Adopt(Topology topology, Nodes known);
 
   const RedisOptions& options_;

@@ -6,7 +6,6 @@
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
-#include "core/runtime/wait_scope.h"
 
 namespace tensorops::redis {
 namespace {
@@ -58,9 +57,9 @@ size_t Exchange::Add(const Command& command) {
   return sinks_.size() - 1;
 }
 
-void Exchange::RunAll(std::span<Exchange> exchanges) {
+void Exchange::RunAll(const OpContext& context, std::span<Exchange> exchanges) {
   for (Exchange& exchange : exchanges) {
-    if (exchange.pending()) exchange.status_ = exchange.Start();
+    if (exchange.pending()) exchange.status_ = exchange.Start(context);
   }
   // Not on the stack, which is small on the threads that serve metrics.
   const auto buffer = std::make_unique_for_overwrite<char[]>(kReceiveBytes);
@@ -77,17 +76,18 @@ void Exchange::RunAll(std::span<Exchange> exchanges) {
     auto socket = sockets.begin();
     for (Exchange& exchange : exchanges) {
       if (!exchange.pending()) continue;
-      exchange.status_ = exchange.Advance(socket++->revents, {buffer.get(), kReceiveBytes});
+      exchange.status_ =
+          exchange.Advance(context, socket++->revents, {buffer.get(), kReceiveBytes});
     }
   }
 }
 
-absl::Status Exchange::Start() {
-  RETURN_IF_ERROR(WaitScope::CheckWanted());
+absl::Status Exchange::Start(const OpContext& context) {
+  RETURN_IF_ERROR(context.CheckWanted());
   while (connection_ == nullptr) {
     connection_ = node_->TakeIdleConnection();
     if (connection_ == nullptr) {
-      RETURN_IF_ERROR(Connect());
+      RETURN_IF_ERROR(Connect(context));
     } else if (!connection_->IsQuiet()) {
       // Redis has closed it. Finding that out from a write would leave the write's fate unknown.
       connection_.reset();
@@ -97,10 +97,10 @@ absl::Status Exchange::Start() {
   return Send();
 }
 
-absl::Status Exchange::Connect() {
+absl::Status Exchange::Connect(const OpContext& context) {
   const RedisOptions& options = node_->options_;
   ASSIGN_OR_RETURN(const std::vector<Address> addresses,
-                   Resolve(node_->address(), options.timeout));
+                   Resolve(context, node_->address(), options.timeout));
   absl::StatusOr<std::unique_ptr<Connection>> opened = Connection::Open(addresses.front());
   RETURN_IF_ERROR(Checked(opened.status()));
   connection_ = *std::move(opened);
@@ -113,8 +113,8 @@ absl::Status Exchange::Connect() {
   return absl::OkStatus();
 }
 
-absl::Status Exchange::Advance(int events, std::span<char> buffer) {
-  RETURN_IF_ERROR(WaitScope::CheckWanted());
+absl::Status Exchange::Advance(const OpContext& context, int events, std::span<char> buffer) {
+  RETURN_IF_ERROR(context.CheckWanted());
   const Milliseconds timeout = node_->options_.timeout;
   if (events == 0) {
     if (Clock::now() - last_progress_ < timeout) return absl::OkStatus();

@@ -55,10 +55,10 @@ class Exchange {
   size_t Add(const Command& command);
 
   // Runs all the exchanges at once, until each has its replies or has failed.
-  static void RunAll(std::span<Exchange> exchanges);
+  static void RunAll(const OpContext& context, std::span<Exchange> exchanges);
 
   const std::shared_ptr<Node>& node() const { return node_; }
-  // STORE_UNAVAILABLE, UNAUTHENTICATED, or the failure of the thread's WaitScope. An error reply
+  // STORE_UNAVAILABLE, UNAUTHENTICATED, or the failure of the run's context. An error reply
   // is not a failure.
   const absl::Status& status() const { return status_; }
   // Needs an OK status.
@@ -66,12 +66,12 @@ class Exchange {
 
  private:
   bool pending() const { return status_.ok() && replies_.size() < sinks_.size(); }
-  absl::Status Start();
-  absl::Status Connect();
+  absl::Status Start(const OpContext& context);
+  absl::Status Connect(const OpContext& context);
   absl::Status Send();
   absl::Status Receive(std::span<char> buffer);
   absl::Status TakeReplies();
-  absl::Status Advance(int events, std::span<char> buffer);
+  absl::Status Advance(const OpContext& context, int events, std::span<char> buffer);
   absl::Status Broken(std::string_view cause) const;
   // For a failure of the connection.
   absl::Status Checked(const absl::Status& status) const;

@@ -24,8 +24,8 @@ Reclaimer::Reclaimer(Cluster& cluster, Catalog& catalog, const RedisOptions& opt
     : cluster_(cluster),
       catalog_(catalog),
       options_(options),
-      routine_("redis-reclaimer", options.lease / 5, [this] {
-        const absl::Status status = Sweep();
+      routine_("redis-reclaimer", options.lease / 5, [this](const OpContext& context) {
+        const absl::Status status = Sweep(context);
         const bool failing = !status.ok() && !absl::IsCancelled(status);
         if (!std::exchange(failing_, failing) && failing) {
           options_.warn(fmt::format("cannot reclaim unused rows for now: {}", MessageOf(status)));
@@ -39,13 +39,13 @@ std::vector<uint64_t> Reclaimer::HeldIds() const {
   return ids;
 }
 
-absl::Status Reclaimer::Sweep() {
+absl::Status Reclaimer::Sweep(const OpContext& context) {
   // A long list must not hold up the next renewal. What is left comes up again.
   const Clock::time_point end = Clock::now() + options_.lease / 5;
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> condemned, catalog_.Sweep(HeldIds()));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> condemned, catalog_.Sweep(context, HeldIds()));
   for (const uint64_t id : condemned) {
-    RETURN_IF_ERROR(Shards(cluster_, id).Remove());
-    RETURN_IF_ERROR(catalog_.Forget(id));
+    RETURN_IF_ERROR(Shards(cluster_, id).Remove(context));
+    RETURN_IF_ERROR(catalog_.Forget(context, id));
     if (Clock::now() > end) break;
   }
   return absl::OkStatus();

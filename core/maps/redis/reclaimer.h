@@ -29,7 +29,7 @@ class Reclaimer {
 
  private:
   std::vector<uint64_t> HeldIds() const;
-  absl::Status Sweep();
+  absl::Status Sweep(const OpContext& context);
 
   Cluster& cluster_;
   Catalog& catalog_;

@@ -6,7 +6,6 @@
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
-#include "core/runtime/wait_scope.h"
 #include "core/tensor/builder.h"
 
 namespace tensorops::redis {
@@ -39,11 +38,11 @@ class Cursor final : public MapCursor {
   Cursor(std::shared_ptr<const RedisMap> map, Quota& memory)
       : map_(std::move(map)), memory_(memory) {}
 
-  absl::Status ListKeys() {
-    ASSIGN_OR_RETURN(info_, map_->Describe());
+  absl::Status ListKeys(const OpContext& context) {
+    ASSIGN_OR_RETURN(info_, map_->Describe(context));
     info_.size = 0;
     for (size_t shard = 0; shard < kShardCount; ++shard) {
-      ASSIGN_OR_RETURN(Column keys, map_->shards().Keys(shard));
+      ASSIGN_OR_RETURN(Column keys, map_->shards().Keys(context, shard));
       if (!memory_.TryGrow(keys.cells().bytes().size() + TextBytes(keys.cells()))) {
         return Error(Reason::kStoreFull,
                      "the keys of the maps that are being exported or copied need more than {} "
@@ -58,14 +57,15 @@ class Cursor final : public MapCursor {
 
   const MapInfo& info() const override { return info_; }
 
-  absl::StatusOr<Rows> Next(size_t bytes, Parts parts) override {
+  absl::StatusOr<Rows> Next(const OpContext& context, size_t bytes, Parts parts) override {
     if (keys_.empty()) return Rows();
     Column& keys = keys_.front();
     const bool with_values = parts == Parts::kKeysAndValues;
     if (!with_values) {
       values_ = {};
     } else if (values_.size() == 0) {
-      ASSIGN_OR_RETURN(values_, FetchValues(keys.Slice(0, std::min(keys.size(), kFetchRows))));
+      ASSIGN_OR_RETURN(values_,
+                       FetchValues(context, keys.Slice(0, std::min(keys.size(), kFetchRows))));
     }
     const size_t count = RowsWithin(bytes, (with_values ? values_ : keys).size(), [&](size_t row) {
       return Weight(keys, row) + (with_values ? Weight(values_, row) : 0);
@@ -82,29 +82,29 @@ class Cursor final : public MapCursor {
 
  private:
   // Those of as many of the first keys as are worth fetching at once.
-  absl::StatusOr<Column> FetchValues(const Column& keys) const {
+  absl::StatusOr<Column> FetchValues(const OpContext& context, const Column& keys) const {
     const size_t width = map_->shards().layout().value_width;
     if (width != kVariableWidth) {
       const size_t count = std::clamp<size_t>(kFetchBytes / width, 1, keys.size());
       TensorBuilder bytes(DType::kUint8, {static_cast<int64_t>(count * width)}, count * width);
-      RETURN_IF_ERROR(FetchAll(keys.Slice(0, count), {.fixed_values = bytes.data()}));
+      RETURN_IF_ERROR(FetchAll(context, keys.Slice(0, count), {.fixed_values = bytes.data()}));
       return Column(std::move(bytes).Finish(), width);
     }
-    ASSIGN_OR_RETURN(const std::vector<size_t> sizes, map_->shards().ValueSizes(keys));
+    ASSIGN_OR_RETURN(const std::vector<size_t> sizes, map_->shards().ValueSizes(context, keys));
     const size_t count =
         RowsWithin(kFetchBytes, keys.size(), [&](size_t row) { return sizes[row]; });
     const auto blobs = std::make_shared<std::vector<Blob>>(count);
-    RETURN_IF_ERROR(FetchAll(keys.Slice(0, count), {.variable_values = blobs->data()}));
+    RETURN_IF_ERROR(FetchAll(context, keys.Slice(0, count), {.variable_values = blobs->data()}));
     TensorBuilder views(DType::kString, {static_cast<int64_t>(count)}, count);
     std::transform(blobs->begin(), blobs->end(), views.values<std::string_view>().begin(),
                    std::mem_fn(&Blob::view));
     return Column(std::move(views).Finish(blobs), width);
   }
 
-  absl::Status FetchAll(const Column& keys, LookupOutput output) const {
+  absl::Status FetchAll(const OpContext& context, const Column& keys, LookupOutput output) const {
     std::array<bool, kFetchRows> found{};
     output.found = found.data();
-    RETURN_IF_ERROR(map_->shards().Lookup(keys, output, Budget()));
+    RETURN_IF_ERROR(map_->shards().Lookup(context, keys, output, Budget()));
     if (std::all_of(found.begin(), found.begin() + keys.size(), std::identity())) {
       return absl::OkStatus();
     }
@@ -132,21 +132,20 @@ MapInfo InfoOf(const MapIdentity& identity, const Shards::Extent& extent) {
           .create_time = identity.create_time};
 }
 
-absl::StatusOr<MapInfo> RedisMap::Describe() const {
-  ASSIGN_OR_RETURN(const Shards::Extent extent, shards_.MeasureWhole());
+absl::StatusOr<MapInfo> RedisMap::Describe(const OpContext& context) const {
+  ASSIGN_OR_RETURN(const Shards::Extent extent, shards_.MeasureWhole(context));
   return InfoOf(identity_, extent);
 }
 
 absl::Status RedisMap::Lookup(OpContext& context, const Column& keys,
                               const LookupOutput& output) const {
-  const WaitScope scope(context);
   // A copy of the budget, so that a value which is then decoded does not count twice against it.
-  return shards_.Lookup(keys, output, context.budget());
+  return shards_.Lookup(context, keys, output, context.budget());
 }
 
-absl::StatusOr<size_t> RedisMap::Write(const Mutation& mutation) {
+absl::StatusOr<size_t> RedisMap::Write(const OpContext& context, const Mutation& mutation) {
   Shards::Tally tally{};
-  const absl::StatusOr<size_t> changed = shards_.Write(mutation, host_.write_ack, tally);
+  const absl::StatusOr<size_t> changed = shards_.Write(context, mutation, host_.write_ack, tally);
   if (changed.ok()) return mutation.kind == Mutation::Kind::kErase ? *changed : 0;
   // STORE_FULL would promise that nothing has changed.
   if (ReasonOf(changed.status()) == Reason::kStoreFull && tally != Shards::Tally{}) {
@@ -156,9 +155,9 @@ absl::StatusOr<size_t> RedisMap::Write(const Mutation& mutation) {
   return changed;
 }
 
-absl::StatusOr<std::unique_ptr<MapCursor>> RedisMap::Scan() {
+absl::StatusOr<std::unique_ptr<MapCursor>> RedisMap::Scan(const OpContext& context) {
   auto cursor = std::make_unique<Cursor>(shared_from_this(), host_.memory);
-  RETURN_IF_ERROR(cursor->ListKeys());
+  RETURN_IF_ERROR(cursor->ListKeys(context));
   return cursor;
 }
 

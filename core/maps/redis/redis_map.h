@@ -32,14 +32,14 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
 
   uint64_t id() const override { return identity_.id; }
   const std::optional<MapSpec>& spec() const override { return identity_.spec; }
-  absl::StatusOr<MapInfo> Describe() const override;
+  absl::StatusOr<MapInfo> Describe(const OpContext& context) const override;
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
   // Atomic only within each shard.
-  absl::StatusOr<size_t> Write(const Mutation& mutation) override;
+  absl::StatusOr<size_t> Write(const OpContext& context, const Mutation& mutation) override;
   // The cursor has the keys that the map has now, and reads each value when its turn comes. It
   // fails with ABORTED at a key that has been erased meanwhile.
-  absl::StatusOr<std::unique_ptr<MapCursor>> Scan() override;
+  absl::StatusOr<std::unique_ptr<MapCursor>> Scan(const OpContext& context) override;
 
  private:
   const MapIdentity identity_;

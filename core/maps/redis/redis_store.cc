@@ -5,13 +5,14 @@
 #include "core/base/status.h"
 #include "core/maps/map_rules.h"
 #include "core/maps/redis/redis_map.h"
-#include "core/runtime/wait_scope.h"
 
 namespace tensorops {
 namespace redis {
 namespace {
 
 constexpr Milliseconds kStartRetryPause(200);
+// A dropped import has outlived its call, and so has no deadline but this.
+constexpr Milliseconds kCleanUpPatience(2000);
 
 const MapIdentity* IdentityOf(const Catalog::Entries& entries, std::string_view name) {
   const auto entry = entries.find(name);
@@ -26,23 +27,28 @@ class Import final : public MapImport {
 
   // This only frees the room early. Whatever it leaves goes when the lease ends.
   ~Import() override {
-    if (!may_be_published_) map_.shards().Remove().IgnoreError();
+    if (may_be_published_) return;
+    Cancellation patience;
+    patience.set_deadline(Cancellation::Clock::now() + kCleanUpPatience);
+    map_.shards().Remove(OpContext(nullptr, {}, &patience)).IgnoreError();
   }
 
-  absl::Status Begin() {
-    RETURN_IF_ERROR(catalog_.AnnounceImport(map_.id()));
-    return map_.shards().Create();
+  absl::Status Begin(const OpContext& context) {
+    RETURN_IF_ERROR(catalog_.AnnounceImport(context, map_.id()));
+    return map_.shards().Create(context);
   }
 
-  absl::Status Add(const Rows& rows) override {
-    return map_.shards().Write({Mutation::Kind::kInsert, rows}, Ack::kPrimary, tally_).status();
+  absl::Status Add(const OpContext& context, const Rows& rows) override {
+    return map_.shards()
+        .Write(context, {Mutation::Kind::kInsert, rows}, Ack::kPrimary, tally_)
+        .status();
   }
 
-  absl::StatusOr<MapInfo> Commit() override {
-    RETURN_IF_ERROR(map_.shards().Confirm(tally_));
-    ASSIGN_OR_RETURN(MapInfo info, map_.Describe());
+  absl::StatusOr<MapInfo> Commit(const OpContext& context) override {
+    RETURN_IF_ERROR(map_.shards().Confirm(context, tally_));
+    ASSIGN_OR_RETURN(MapInfo info, map_.Describe(context));
     info.name = header_.map_name;
-    RETURN_IF_ERROR(catalog_.Change({&info.name, 1}, [&](Catalog::Entries& entries) {
+    RETURN_IF_ERROR(catalog_.Change(context, {&info.name, 1}, [&](Catalog::Entries& entries) {
       absl::Status allowed = CheckPublish(header_, IdentityOf(entries, info.name));
       may_be_published_ = allowed.ok();
       entries[info.name] = map_.identity();
@@ -63,14 +69,14 @@ class Import final : public MapImport {
 struct Session {
   explicit Session(RedisOptions settings) : options(std::move(settings)) {}
 
-  absl::Status Start() {
+  absl::Status Start(const OpContext& context) {
     for (std::string last_cause;;) {
-      absl::Status status = cluster.Start();
-      if (status.ok()) status = catalog.Find({}).status();
+      absl::Status status = cluster.Start(context);
+      if (status.ok()) status = catalog.Find(context, {}).status();
       if (!absl::IsUnavailable(status)) return status;
       const std::string cause(MessageOf(status));
       if (std::exchange(last_cause, cause) != cause) options.warn("waiting for Redis: " + cause);
-      RETURN_IF_ERROR(Pause(kStartRetryPause));
+      RETURN_IF_ERROR(Pause(context, kStartRetryPause));
     }
   }
 
@@ -90,14 +96,18 @@ class RedisStore final : public MapStore {
               session_->options.sync_writes ? Ack::kReplica : Ack::kPrimary} {}
 
   bool remote() const override { return true; }
-  absl::StatusOr<std::shared_ptr<Map>> Open(std::string_view name) const override;
+  absl::StatusOr<std::shared_ptr<Map>> Open(const OpContext& context,
+                                            std::string_view name) const override;
   absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenAll(
-      std::span<const std::string> names) const override;
-  absl::StatusOr<std::vector<MapInfo>> List() const override;
+      const OpContext& context, std::span<const std::string> names) const override;
+  absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override;
   size_t bytes_in_use() const override { return memory_.used(); }
-  absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const ImportHeader& header) override;
-  absl::Status Swap(std::span<const SwapPair> pairs, bool allow_spec_change) override;
-  absl::Status Delete(std::string_view name, uint64_t expected_id) override;
+  absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
+                                                         const ImportHeader& header) override;
+  absl::Status Swap(const OpContext& context, std::span<const SwapPair> pairs,
+                    bool allow_spec_change) override;
+  absl::Status Delete(const OpContext& context, std::string_view name,
+                      uint64_t expected_id) override;
 
  private:
   const std::unique_ptr<Session> session_;
@@ -107,19 +117,20 @@ class RedisStore final : public MapStore {
   const RedisMap::Host host_;
 };
 
-absl::StatusOr<std::shared_ptr<Map>> RedisStore::Open(std::string_view name) const {
+absl::StatusOr<std::shared_ptr<Map>> RedisStore::Open(const OpContext& context,
+                                                      std::string_view name) const {
   RETURN_IF_ERROR(CheckMapName("map_name", name));
   const std::string owned(name);
-  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, OpenAll({&owned, 1}));
+  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, OpenAll(context, {&owned, 1}));
   if (maps.front() == nullptr) return MapAbsent(name);
   return std::move(maps.front());
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenAll(
-    std::span<const std::string> names) const {
+    const OpContext& context, std::span<const std::string> names) const {
   std::vector<std::shared_ptr<Map>> maps(names.size());
   if (names.empty()) return maps;
-  ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.Find(names));
+  ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.Find(context, names));
   for (size_t i = 0; i < names.size(); ++i) {
     const MapIdentity* const identity = IdentityOf(entries, names[i]);
     if (identity != nullptr) maps[i] = std::make_shared<RedisMap>(*identity, host_);
@@ -128,12 +139,13 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenAll(
 }
 
 // A map that has lost a shard is listed with what is left, so that it can be found and replaced.
-absl::StatusOr<std::vector<MapInfo>> RedisStore::List() const {
-  ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.List());
+absl::StatusOr<std::vector<MapInfo>> RedisStore::List(const OpContext& context) const {
+  ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.List(context));
   std::vector<uint64_t> ids;
   ids.reserve(entries.size());
   for (const auto& [name, identity] : entries) ids.push_back(identity.id);
-  ASSIGN_OR_RETURN(const std::vector<Shards::Extent> extents, Shards::Measure(host_.cluster, ids));
+  ASSIGN_OR_RETURN(const std::vector<Shards::Extent> extents,
+                   Shards::Measure(context, host_.cluster, ids));
   std::vector<MapInfo> maps;
   maps.reserve(entries.size());
   for (const auto& [name, identity] : entries) {
@@ -143,21 +155,23 @@ absl::StatusOr<std::vector<MapInfo>> RedisStore::List() const {
   return maps;
 }
 
-absl::StatusOr<std::unique_ptr<MapImport>> RedisStore::BeginImport(const ImportHeader& header) {
+absl::StatusOr<std::unique_ptr<MapImport>> RedisStore::BeginImport(const OpContext& context,
+                                                                   const ImportHeader& header) {
   RETURN_IF_ERROR(CheckMapName("map_name", header.map_name));
   RETURN_IF_ERROR(CheckMapSpec(header.spec));
   // The commit decides; this spares the caller an upload that is bound to fail.
-  ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.Find({&header.map_name, 1}));
+  ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.Find(context, {&header.map_name, 1}));
   RETURN_IF_ERROR(CheckPublish(header, IdentityOf(entries, header.map_name)));
-  if (entries.empty()) RETURN_IF_ERROR(catalog_.CheckRoom());
+  if (entries.empty()) RETURN_IF_ERROR(catalog_.CheckRoom(context));
   auto import = std::make_unique<Import>(catalog_, header, host_);
-  RETURN_IF_ERROR(import->Begin());
+  RETURN_IF_ERROR(import->Begin(context));
   return import;
 }
 
-absl::Status RedisStore::Swap(std::span<const SwapPair> pairs, bool allow_spec_change) {
+absl::Status RedisStore::Swap(const OpContext& context, std::span<const SwapPair> pairs,
+                              bool allow_spec_change) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesToSwap(pairs));
-  return catalog_.Change(names, [&](Catalog::Entries& entries) {
+  return catalog_.Change(context, names, [&](Catalog::Entries& entries) {
     RETURN_IF_ERROR(CheckSwap(pairs, allow_spec_change,
                               [&](std::string_view name) { return IdentityOf(entries, name); }));
     for (const SwapPair& pair : pairs) {
@@ -169,10 +183,11 @@ absl::Status RedisStore::Swap(std::span<const SwapPair> pairs, bool allow_spec_c
   });
 }
 
-absl::Status RedisStore::Delete(std::string_view name, uint64_t expected_id) {
+absl::Status RedisStore::Delete(const OpContext& context, std::string_view name,
+                                uint64_t expected_id) {
   RETURN_IF_ERROR(CheckMapName("map_name", name));
   const std::string owned(name);
-  return catalog_.Change({&owned, 1}, [&](Catalog::Entries& entries) {
+  return catalog_.Change(context, {&owned, 1}, [&](Catalog::Entries& entries) {
     if (entries.empty()) return MapAbsent(name);
     RETURN_IF_ERROR(CheckExpectedId(name, IdentityOf(entries, name), expected_id));
     entries.clear();
@@ -186,9 +201,8 @@ absl::Status RedisStore::Delete(std::string_view name, uint64_t expected_id) {
 absl::StatusOr<std::unique_ptr<MapStore>> OpenRedisStore(RedisOptions options,
                                                          const Cancellation& cancellation) {
   const OpContext context(nullptr, {}, &cancellation);
-  const WaitScope scope(context);
   auto session = std::make_unique<redis::Session>(std::move(options));
-  RETURN_IF_ERROR(session->Start());
+  RETURN_IF_ERROR(session->Start(context));
   return std::make_unique<redis::RedisStore>(std::move(session));
 }
 

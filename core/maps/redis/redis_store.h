@@ -11,7 +11,7 @@
 namespace tensorops {
 
 // A store whose maps are in Redis, shared with every other server that uses it. docs/redis.md says
-// where it is weaker than store.h. Its calls wait on the network: see WaitScope.
+// where it is weaker than store.h. Its calls wait on the network.
 //
 // Waits until Redis can be reached, or until `cancellation` ends that. Fails for a wrong password
 // and for a newer format.

@@ -84,20 +84,20 @@ absl::Status WrongWidth(std::string_view cell, size_t size, size_t width) {
 
 }  // namespace
 
-absl::Status Shards::Create() const {
+absl::Status Shards::Create(const OpContext& context) const {
   const auto create = [](const Key& key) {
     return Command({"HSET", key.name, kMarkerField, "0"}, key.slot);
   };
-  return cluster_.RunAll(ForEachShard(map_id_, create)).status();
+  return cluster_.RunAll(context, ForEachShard(map_id_, create)).status();
 }
 
-absl::Status Shards::Remove() const {
+absl::Status Shards::Remove(const OpContext& context) const {
   const auto unlink = [](const Key& key) { return Command({"UNLINK", key.name}, key.slot); };
-  return cluster_.RunAll(ForEachShard(map_id_, unlink), Ack::kReplica).status();
+  return cluster_.RunAll(context, ForEachShard(map_id_, unlink), Ack::kReplica).status();
 }
 
 // Calls `take(row, answer)` for each key, in no particular order.
-absl::Status Shards::Read(const Column& keys, Reading reading,
+absl::Status Shards::Read(const OpContext& context, const Column& keys, Reading reading,
                           absl::FunctionRef<size_t(size_t)> reply_bytes,
                           absl::FunctionRef<absl::Status(size_t, const redisReply&)> take) const {
   for (size_t next = 0; next < keys.size();) {
@@ -119,7 +119,7 @@ absl::Status Shards::Read(const Column& keys, Reading reading,
       for (const size_t row : group.rows) command.Add(kRowPrefix, keys[row]);
       command.set_sink([&](size_t index, const redisReply& text) { answer(group, index, text); });
     }
-    ASSIGN_OR_RETURN(const std::vector<Reply> replies, cluster_.RunAll(commands));
+    ASSIGN_OR_RETURN(const std::vector<Reply> replies, cluster_.RunAll(context, commands));
     for (size_t i = 0; i < groups.size(); ++i) {
       const auto elements = ElementsOf(*replies[i]);
       if (elements.size() != 1 + groups[i].rows.size() ||
@@ -135,7 +135,8 @@ absl::Status Shards::Read(const Column& keys, Reading reading,
   return absl::OkStatus();
 }
 
-absl::Status Shards::Lookup(const Column& keys, const LookupOutput& output, Budget budget) const {
+absl::Status Shards::Lookup(const OpContext& context, const Column& keys,
+                            const LookupOutput& output, Budget budget) const {
   const size_t width = layout_.value_width;
   const auto take = [&](size_t row, const redisReply& answer) {
     output.found[row] = !IsNil(answer);
@@ -151,20 +152,21 @@ absl::Status Shards::Lookup(const Column& keys, const LookupOutput& output, Budg
   if (output.variable_values == nullptr) {
     const bool values = output.fixed_values != nullptr;
     return Read(
-        keys, values ? Reading::kValues : Reading::kSizes,
+        context, keys, values ? Reading::kValues : Reading::kSizes,
         [&](size_t) { return values ? width : 0; }, take);
   }
   // A short request can name one huge value many times, and Redis would buffer the whole reply.
-  ASSIGN_OR_RETURN(const std::vector<size_t> sizes, ValueSizes(keys));
+  ASSIGN_OR_RETURN(const std::vector<size_t> sizes, ValueSizes(context, keys));
   for (const size_t size : sizes) RETURN_IF_ERROR(budget.Charge("values", size));
   return Read(
-      keys, Reading::kValues, [&](size_t row) { return sizes[row]; }, take);
+      context, keys, Reading::kValues, [&](size_t row) { return sizes[row]; }, take);
 }
 
-absl::StatusOr<std::vector<size_t>> Shards::ValueSizes(const Column& keys) const {
+absl::StatusOr<std::vector<size_t>> Shards::ValueSizes(const OpContext& context,
+                                                       const Column& keys) const {
   std::vector<size_t> sizes(keys.size());
   RETURN_IF_ERROR(Read(
-      keys, Reading::kSizes, [](size_t) -> size_t { return 0; },
+      context, keys, Reading::kSizes, [](size_t) -> size_t { return 0; },
       [&](size_t row, const redisReply& size) {
         sizes[row] = static_cast<size_t>(size.integer);
         return absl::OkStatus();
@@ -172,9 +174,9 @@ absl::StatusOr<std::vector<size_t>> Shards::ValueSizes(const Column& keys) const
   return sizes;
 }
 
-absl::StatusOr<Column> Shards::Keys(size_t shard) const {
+absl::StatusOr<Column> Shards::Keys(const OpContext& context, size_t shard) const {
   const Key key = ShardKey(map_id_, shard);
-  ASSIGN_OR_RETURN(const Reply fields, cluster_.RunOne({{"HKEYS", key.name}, key.slot}));
+  ASSIGN_OR_RETURN(const Reply fields, cluster_.RunOne(context, {{"HKEYS", key.name}, key.slot}));
   if (fields->elements == 0) return Missing();
   const size_t width = layout_.key_width;
   std::vector<std::string_view> cells;
@@ -195,7 +197,8 @@ absl::StatusOr<Column> Shards::Keys(size_t shard) const {
   return Column(std::move(bytes), width);
 }
 
-absl::StatusOr<size_t> Shards::Write(const Mutation& mutation, Ack ack, Tally& tally) const {
+absl::StatusOr<size_t> Shards::Write(const OpContext& context, const Mutation& mutation, Ack ack,
+                                     Tally& tally) const {
   const auto& [keys, values] = mutation.rows;
   const bool insert = mutation.kind == Mutation::Kind::kInsert;
   const auto value_bytes = [&](size_t row) {
@@ -215,7 +218,7 @@ absl::StatusOr<size_t> Shards::Write(const Mutation& mutation, Ack ack, Tally& t
       }
     }
     std::vector<Reply> replies;
-    const absl::Status status = cluster_.Run(commands, ack, replies);
+    const absl::Status status = cluster_.Run(context, commands, ack, replies);
     if (!status.ok() && ReasonOf(status) != Reason::kStoreFull) return status;
     for (size_t i = 0; i < groups.size(); ++i) {
       if (replies[i] == nullptr) continue;
@@ -228,11 +231,11 @@ absl::StatusOr<size_t> Shards::Write(const Mutation& mutation, Ack ack, Tally& t
   return changed;
 }
 
-absl::Status Shards::Confirm(const Tally& tally) const {
+absl::Status Shards::Confirm(const OpContext& context, const Tally& tally) const {
   // A write of no rows, which gives WAIT something to wait for.
   const auto touch = [](const Key& key) { return WriteCommand(key, Mutation::Kind::kInsert); };
   ASSIGN_OR_RETURN(const std::vector<Reply> replies,
-                   cluster_.RunAll(ForEachShard(map_id_, touch), Ack::kReplica));
+                   cluster_.RunAll(context, ForEachShard(map_id_, touch), Ack::kReplica));
   for (size_t shard = 0; shard < kShardCount; ++shard) {
     if (replies[shard]->elements != 2) return Missing();
     if (replies[shard]->element[1]->integer != tally[shard] + 1) {
@@ -243,7 +246,8 @@ absl::Status Shards::Confirm(const Tally& tally) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Shards::Extent>> Shards::Measure(Cluster& cluster,
+absl::StatusOr<std::vector<Shards::Extent>> Shards::Measure(const OpContext& context,
+                                                            Cluster& cluster,
                                                             std::span<const uint64_t> map_ids) {
   std::vector<Extent> extents(map_ids.size());
   for (size_t first = 0; first < map_ids.size(); first += kMapsMeasuredAtOnce) {
@@ -255,7 +259,7 @@ absl::StatusOr<std::vector<Shards::Extent>> Shards::Measure(Cluster& cluster,
         commands.push_back({{"MEMORY", "USAGE", key.name}, key.slot});
       }
     }
-    ASSIGN_OR_RETURN(const std::vector<Reply> replies, cluster.RunAll(commands));
+    ASSIGN_OR_RETURN(const std::vector<Reply> replies, cluster.RunAll(context, commands));
     for (size_t i = 0; i < replies.size(); i += 2) {
       Extent& extent = extents[first + i / (2 * kShardCount)];
       const int64_t fields = replies[i]->integer;
@@ -267,8 +271,8 @@ absl::StatusOr<std::vector<Shards::Extent>> Shards::Measure(Cluster& cluster,
   return extents;
 }
 
-absl::StatusOr<Shards::Extent> Shards::MeasureWhole() const {
-  ASSIGN_OR_RETURN(const std::vector<Extent> extents, Measure(cluster_, {&map_id_, 1}));
+absl::StatusOr<Shards::Extent> Shards::MeasureWhole(const OpContext& context) const {
+  ASSIGN_OR_RETURN(const std::vector<Extent> extents, Measure(context, cluster_, {&map_id_, 1}));
   if (!extents.front().whole) return Missing();
   return extents.front();
 }

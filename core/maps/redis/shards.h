@@ -33,31 +33,34 @@ class Shards {
 
   const RowLayout& layout() const { return layout_; }
 
-  absl::Status Create() const;
-  absl::Status Remove() const;
+  absl::Status Create(const OpContext& context) const;
+  absl::Status Remove(const OpContext& context) const;
 
   // As Map::Lookup. Charges `budget` for values of variable width before it fetches them.
-  absl::Status Lookup(const Column& keys, const LookupOutput& output, Budget budget) const;
+  absl::Status Lookup(const OpContext& context, const Column& keys, const LookupOutput& output,
+                      Budget budget) const;
   // The length of each key's value, and zero for an absent one.
-  absl::StatusOr<std::vector<size_t>> ValueSizes(const Column& keys) const;
+  absl::StatusOr<std::vector<size_t>> ValueSizes(const OpContext& context,
+                                                 const Column& keys) const;
   // Those of one shard, at one moment.
-  absl::StatusOr<Column> Keys(size_t shard) const;
+  absl::StatusOr<Column> Keys(const OpContext& context, size_t shard) const;
 
   // Gives the number of keys added or erased, and adds to `tally`. After STORE_FULL, that counts
   // just the writes that were made.
-  absl::StatusOr<size_t> Write(const Mutation& mutation, Ack ack, Tally& tally) const;
+  absl::StatusOr<size_t> Write(const OpContext& context, const Mutation& mutation, Ack ack,
+                               Tally& tally) const;
   // Checks that no write has been lost, and waits until replicas have them all.
-  absl::Status Confirm(const Tally& tally) const;
+  absl::Status Confirm(const OpContext& context, const Tally& tally) const;
 
   // Of what there is of each map.
-  static absl::StatusOr<std::vector<Extent>> Measure(Cluster& cluster,
+  static absl::StatusOr<std::vector<Extent>> Measure(const OpContext& context, Cluster& cluster,
                                                      std::span<const uint64_t> map_ids);
-  absl::StatusOr<Extent> MeasureWhole() const;
+  absl::StatusOr<Extent> MeasureWhole(const OpContext& context) const;
 
  private:
   enum class Reading { kValues, kSizes };
 
-  absl::Status Read(const Column& keys, Reading reading,
+  absl::Status Read(const OpContext& context, const Column& keys, Reading reading,
                     absl::FunctionRef<size_t(size_t)> reply_bytes,
                     absl::FunctionRef<absl::Status(size_t, const redisReply&)> take) const;
   absl::Status Missing() const;

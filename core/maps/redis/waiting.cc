@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/runtime/wait_scope.h"
 
 namespace tensorops::redis {
 namespace {
@@ -40,15 +39,15 @@ Addresses LookUp(const Address& address, int flags) {
 
 }  // namespace
 
-absl::Status Pause(Milliseconds length) {
+absl::Status Pause(const OpContext& context, Milliseconds length) {
   for (Milliseconds left = length; left.count() > 0; left -= kWaitSlice) {
-    RETURN_IF_ERROR(WaitScope::CheckWanted());
+    RETURN_IF_ERROR(context.CheckWanted());
     std::this_thread::sleep_for(std::min(left, kWaitSlice));
   }
-  return WaitScope::CheckWanted();
+  return context.CheckWanted();
 }
 
-Addresses Resolve(const Address& address, Milliseconds timeout) {
+Addresses Resolve(const OpContext& context, const Address& address, Milliseconds timeout) {
   if (Addresses numeric = LookUp(address, AI_NUMERICHOST); numeric.ok()) return numeric;
   // Nothing can interrupt the resolver, so it gets a thread that can be left behind.
   std::packaged_task<Addresses()> task([address] { return LookUp(address, 0); });
@@ -56,7 +55,7 @@ Addresses Resolve(const Address& address, Milliseconds timeout) {
   std::thread(std::move(task)).detach();
   const Clock::time_point end = Clock::now() + timeout;
   while (answer.wait_for(kWaitSlice) != std::future_status::ready) {
-    RETURN_IF_ERROR(WaitScope::CheckWanted());
+    RETURN_IF_ERROR(context.CheckWanted());
     if (Clock::now() > end) {
       return Error(Reason::kStoreUnavailable, "cannot resolve the Redis host {} in time",
                    Quoted(address.host));
@@ -65,12 +64,11 @@ Addresses Resolve(const Address& address, Milliseconds timeout) {
   return answer.get();
 }
 
-Routine::Routine(const char* name, Milliseconds period, std::function<void()> task)
+Routine::Routine(const char* name, Milliseconds period, std::function<void(const OpContext&)> task)
     : thread_([this, name, period, task = std::move(task)] {
         pthread_setname_np(pthread_self(), name);
         const OpContext context(nullptr, {}, &closing_);
-        const WaitScope scope(context);
-        while (AwaitTurn(period)) task();
+        while (AwaitTurn(period)) task(context);
       }) {}
 
 Routine::~Routine() {

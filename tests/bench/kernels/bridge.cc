@@ -146,14 +146,14 @@ void InsertRows(Workload* workload, const Array* keys, const Array* values) {
   if (workload->map == nullptr) {
     const MapSpec spec = {SpecOfRows(entries.keys), SpecOfRows(entries.values)};
     workload->store = OrExit(OpenLocalStore({}));
-    OrExit(OrExit(workload->store->BeginImport({"bench", spec}))->Commit());
-    workload->map = OrExit(workload->store->Open("bench"));
+    OrExit(OrExit(workload->store->BeginImport({}, {"bench", spec}))->Commit({}));
+    workload->map = OrExit(workload->store->Open({}, "bench"));
   }
   OpContext context;
   OrExit(BatchInsert(context, *workload->map, entries));
 }
 
-int64_t MapBytes(const Workload* workload) { return OrExit(workload->map->Describe()).bytes; }
+int64_t MapBytes(const Workload* workload) { return OrExit(workload->map->Describe({})).bytes; }
 
 void AddLookup(Workload* workload, const Array* keys, const Array* default_value) {
   workload->calls.emplace_back([map = workload->map, batch = ToTensor(*keys),

@@ -129,7 +129,7 @@ TEST_P(MapContract, StackKeysNeedsKeysOfOneKind) {
 TEST_P(MapContract, NamesAndSpecsAreChecked) {
   for (const std::string& name : {std::string(), std::string("a/b"), std::string(129, 'a')}) {
     EXPECT_THAT(store_.Import({name}), IsInvalid("1 to 128 of the characters"));
-    EXPECT_THAT(store_->Open(name), IsInvalid("map_name is"));
+    EXPECT_THAT(store_->Open({}, name), IsInvalid("map_name is"));
   }
   EXPECT_OK(store_.Import({std::string(128, 'a')}));
   EXPECT_OK(store_.Import({".."}));
@@ -139,21 +139,21 @@ TEST_P(MapContract, NamesAndSpecsAreChecked) {
   EXPECT_THAT(store_.Import({"m", FloatRows(int64_t{1} << 40)}), IsInvalid("at most"));
   EXPECT_THAT(store_.Import({"m", MapSpec{{DType::kInt8, Shape(254, 1)}, {}}}),
               IsInvalid("none for a batch"));
-  EXPECT_THAT(store_->Open("m"), Fails(Reason::kMapAbsent, "\"m\""));
+  EXPECT_THAT(store_->Open({}, "m"), Fails(Reason::kMapAbsent, "\"m\""));
 }
 
 TEST_P(MapContract, AnImportIsUnseenUntilItsCommitAndChecksAgainThen) {
   const MapInfo first = Must(store_.Import({"m", FloatRows(2)}, {Filled(0, 5, 2, 1)}));
-  const std::shared_ptr<Map> old_map = Must(store_->Open("m"));
+  const std::shared_ptr<Map> old_map = Must(store_->Open({}, "m"));
   ImportHeader header{"m", FloatRows(2), /*replace=*/true, first.map_id};
-  const auto slow = Must(store_->BeginImport(header));
+  const auto slow = Must(store_->BeginImport({}, header));
   EXPECT_EQ(store_.Info("m").map_id, first.map_id);
 
   const MapInfo second = Must(store_.Import(header, {Filled(0, 3, 2, 2), Filled(2, 2, 2, 3)}));
   EXPECT_NE(second.map_id, first.map_id);
   EXPECT_EQ(second.size, 4);
-  EXPECT_THAT(slow->Commit(), Fails(Reason::kMapIdMismatch, std::to_string(first.map_id)));
-  EXPECT_EQ(Must(old_map->Describe()).size, 5);
+  EXPECT_THAT(slow->Commit({}), Fails(Reason::kMapIdMismatch, std::to_string(first.map_id)));
+  EXPECT_EQ(Must(old_map->Describe({})).size, 5);
   EXPECT_EQ(Must(store_.Get("m", Tensor::Scalar(2))), Tensor::Vector({3.F, 3.F}));
 
   header = {"m", FloatRows(3), /*replace=*/true};
@@ -168,7 +168,7 @@ TEST_P(MapContract, SwapsAreAllOrNothing) {
   const MapInfo b = Must(store_.Import({"b", FloatRows(1)}));
   ASSERT_OK(store_.Import({"c"}));
   const auto swap = [&](const std::vector<SwapPair>& pairs, bool allow_spec_change = false) {
-    return store_->Swap(pairs, allow_spec_change);
+    return store_->Swap({}, pairs, allow_spec_change);
   };
   const auto before = store_.Everything();
   EXPECT_THAT(swap({{"a", "b"}, {"none", "c"}}), Fails(Reason::kMapAbsent, "\"none\""));
@@ -182,22 +182,22 @@ TEST_P(MapContract, SwapsAreAllOrNothing) {
   Restart();
   EXPECT_EQ(store_.Info("a").map_id, b.map_id);
   EXPECT_EQ(store_.Info("b").create_time, a.create_time);
-  EXPECT_THAT(store_->Open("c"), Fails(Reason::kMapAbsent, ""));
+  EXPECT_THAT(store_->Open({}, "c"), Fails(Reason::kMapAbsent, ""));
   EXPECT_OK(swap({{"a", "d"}}, /*allow_spec_change=*/true));
 
-  EXPECT_THAT(store_->Delete("b", b.map_id), Fails(Reason::kMapIdMismatch, ""));
-  EXPECT_OK(store_->Delete("b", a.map_id));
-  EXPECT_THAT(store_->Delete("b", 0), Fails(Reason::kMapAbsent, ""));
+  EXPECT_THAT(store_->Delete({}, "b", b.map_id), Fails(Reason::kMapIdMismatch, ""));
+  EXPECT_OK(store_->Delete({}, "b", a.map_id));
+  EXPECT_THAT(store_->Delete({}, "b", 0), Fails(Reason::kMapAbsent, ""));
 }
 
 TEST_P(MapContract, OpenAllGivesNullForAnUnusedName) {
   const MapInfo a = Must(store_.Import({"a", FloatRows(1)}));
-  const auto maps = Must(store_->OpenAll(std::vector<std::string>{"none", "a", "a"}));
+  const auto maps = Must(store_->OpenAll({}, std::vector<std::string>{"none", "a", "a"}));
   ASSERT_EQ(maps.size(), 3);
   EXPECT_EQ(maps[0], nullptr);
   EXPECT_EQ(maps[1]->id(), a.map_id);
   EXPECT_EQ(maps[2]->spec(), a.spec);
-  EXPECT_TRUE(Must(store_->OpenAll({})).empty());
+  EXPECT_TRUE(Must(store_->OpenAll({}, {})).empty());
 }
 
 TEST_P(MapContract, TheNumberOfMapsIsLimited) {
@@ -205,13 +205,13 @@ TEST_P(MapContract, TheNumberOfMapsIsLimited) {
   if (store_.redis) store_.redis->max_maps = 2;
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Import({"first"}));
-  const auto late = Must(store_->BeginImport({"late"}));
+  const auto late = Must(store_->BeginImport({}, {"late"}));
   ASSERT_OK(store_.Import({"second"}));
-  EXPECT_THAT(late->Commit(), Fails(Reason::kStoreFull, "--max-maps"));
-  EXPECT_THAT(store_->BeginImport({"third"}), Fails(Reason::kStoreFull, "--max-maps"));
+  EXPECT_THAT(late->Commit({}), Fails(Reason::kStoreFull, "--max-maps"));
+  EXPECT_THAT(store_->BeginImport({}, {"third"}), Fails(Reason::kStoreFull, "--max-maps"));
   EXPECT_OK(store_.Import({"second", {}, /*replace=*/true}));
-  EXPECT_OK(store_->Swap(std::vector<SwapPair>{{"second", "renamed"}}, false));
-  EXPECT_OK(store_->Delete("first", 0));
+  EXPECT_OK(store_->Swap({}, std::vector<SwapPair>{{"second", "renamed"}}, false));
+  EXPECT_OK(store_->Delete({}, "first", 0));
   EXPECT_OK(store_.Import({"third"}));
   EXPECT_THAT(store_.Import({"fourth"}), Fails(Reason::kStoreFull, "--max-maps"));
 }
@@ -270,15 +270,15 @@ TEST_P(MapContract, AScanSharesTheTableAndCopiesOnlyWhatIsWritten) {
   ASSERT_OK(store_.Import({"m", FloatRows(1024)}, {Filled(0, 2'000, 1024, 1)}));
   const size_t used = store_->bytes_in_use();
   const auto expected = store_.Everything().begin()->second;
-  auto cursor = Must(Must(store_->Open("m"))->Scan());
+  auto cursor = Must(Must(store_->Open({}, "m"))->Scan({}));
   EXPECT_EQ(store_->bytes_in_use(), used);
   ASSERT_OK(store_.On("m", BatchInsert, Filled(0, 1, 1024, 2)));
   EXPECT_EQ(store_->bytes_in_use(), used + 2 * kMiB);
-  ASSERT_OK(store_->Delete("m", 0));
+  ASSERT_OK(store_->Delete({}, "m", 0));
   EXPECT_TRUE(TestStore::ReadAll(*cursor) == expected);
   cursor.reset();
   ASSERT_OK(store_.Import({"other"}));  // Deleting it waits for all earlier freeing.
-  ASSERT_OK(store_->Delete("other", 0));
+  ASSERT_OK(store_->Delete({}, "other", 0));
   EXPECT_EQ(store_->bytes_in_use(), 0);
 }
 
@@ -291,10 +291,10 @@ TEST_P(MapContract, ScansCannotPileUpCopiesPastTheLimit) {
   };
   ASSERT_OK(store_.Import({"m"}));
   ASSERT_OK(put('a'));
-  auto first = Must(Must(store_->Open("m"))->Scan());
+  auto first = Must(Must(store_->Open({}, "m"))->Scan({}));
   EXPECT_OK(put('b'));
   EXPECT_GT(store_->bytes_in_use(), 4 * kMiB);
-  const auto second = Must(Must(store_->Open("m"))->Scan());
+  const auto second = Must(Must(store_->Open({}, "m"))->Scan({}));
   EXPECT_THAT(put('c'), Fails(Reason::kStoreFull, "exports"));
   first.reset();
   EXPECT_OK(put('c'));

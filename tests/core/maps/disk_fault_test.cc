@@ -41,9 +41,9 @@ std::vector<std::function<absl::Status()>> EveryKindOfWrite(TestStore& store) {
         return store.Import({"other", FloatRows(4), true}).status();
       },
       [&] {
-        return store->Swap(std::vector<SwapPair>{{"m", "other"}}, false);
+        return store->Swap({}, std::vector<SwapPair>{{"m", "other"}}, false);
       },
-      [&] { return store->Delete("other", 0); },
+      [&] { return store->Delete({}, "other", 0); },
   };
 }
 
@@ -120,9 +120,9 @@ TEST_F(DiskFaults, AFailedCompactionFailsALaterWriteAndLosesNothing) {
 }
 
 TEST_F(DiskFaults, AReplacementWhoseSyncFailedLeavesEitherMapWhole) {
-  const auto import = Must(store_->BeginImport({"m", FloatRows(4), true}));
+  const auto import = Must(store_->BeginImport({}, {"m", FloatRows(4), true}));
   disk_->syncs_fail = true;
-  EXPECT_THAT(import->Commit(), Fails(Reason::kStoreUnavailable, "injected"));
+  EXPECT_THAT(import->Commit({}), Fails(Reason::kStoreUnavailable, "injected"));
   EXPECT_EQ(store_.Info("m").size, 100);
   // As if the process died now, with the unsynced catalogue in the log.
   TestStore copy;
@@ -163,7 +163,7 @@ TEST_F(DiskFaults, TheLastFreeSpaceIsKeptForDeleting) {
     const std::jthread inserters[] = {std::jthread(keep_inserting), std::jthread(keep_inserting)};
     for (int key = 0; key < 100; ++key) EXPECT_OK(store_.On("m", BatchErase, KeyRange(key, 1)));
   }
-  EXPECT_OK(store_->Delete("m", 0));
+  EXPECT_OK(store_->Delete({}, "m", 0));
 }
 
 TEST_F(DiskFaults, WritersShareASyncThatReadersNeverWaitFor) {

@@ -116,9 +116,9 @@ TEST_F(DiskFormat, AbandonedAndDeletedMapsLeaveNothing) {
   const size_t empty = BytesUnder(store_.disk.path) + 100'000;
   const MapEntries entries = Filled(0, 10'000, 64, 1);
   Budget budget;
-  auto import = Must(store_->BeginImport({"m", FloatRows(64)}));
+  auto import = Must(store_->BeginImport({}, {"m", FloatRows(64)}));
   for (int i = 0; i < 3; ++i)
-    ASSERT_OK(import->Add(Must(EncodeEntries(FloatRows(64), entries, budget))));
+    ASSERT_OK(import->Add({}, Must(EncodeEntries(FloatRows(64), entries, budget))));
   ASSERT_GT(BytesUnder(store_.disk.path), 2 * kMiB);
 
   TestStore killed;
@@ -127,7 +127,7 @@ TEST_F(DiskFormat, AbandonedAndDeletedMapsLeaveNothing) {
   EXPECT_LT(BytesUnder(killed.disk.path), empty);
 
   ASSERT_OK(store_.Import({"m", FloatRows(64)}));
-  EXPECT_THAT(import->Commit(), Fails(Code::kAlreadyExists, ""));
+  EXPECT_THAT(import->Commit({}), Fails(Code::kAlreadyExists, ""));
   killed.disk.path = CopyFiles(store_.disk.path);  // With a base that no catalogue names.
   ASSERT_OK(killed.Open());
   EXPECT_LT(BytesUnder(killed.disk.path), empty);
@@ -136,7 +136,7 @@ TEST_F(DiskFormat, AbandonedAndDeletedMapsLeaveNothing) {
 
   ASSERT_OK(store_.Import({"m", FloatRows(64), true}, {entries}));
   ASSERT_OK(store_.On("m", BatchInsert, entries));
-  ASSERT_OK(store_->Delete("m", 0));
+  ASSERT_OK(store_->Delete({}, "m", 0));
   EXPECT_LT(BytesUnder(store_.disk.path), empty);
 }
 
@@ -166,7 +166,7 @@ TEST_F(DiskFormat, OpensFormatVersion1) {
   for (int start = 0; start < 2; ++start) {
     ASSERT_OK(store_.Open());
     std::vector<std::string> names;
-    for (const MapInfo& info : Must(store_->List())) names.push_back(info.name);
+    for (const MapInfo& info : Must(store_->List({}))) names.push_back(info.name);
     EXPECT_THAT(names,
                 ::testing::ElementsAre("empty", "folded", "items", "pairs", "untyped", "words"));
 

@@ -58,7 +58,7 @@ TEST_P(MapModel, RandomWritesScansAndRestartsMatchAPlainMap) {
     TestStore::Cells model_at_cursor;
     for (int step = 0; step < 120; ++step) {
       SCOPED_TRACE(step);
-      std::shared_ptr<Map> map = Must(store_->Open("m"));
+      std::shared_ptr<Map> map = Must(store_->Open({}, "m"));
       std::vector<std::string> keys(1 + random() % (step % 2 == 0 ? 600 : 3));
       for (std::string& key : keys) key = MakeCell(random() % 4000, layout.key_width);
       ExpectLookupsMatch(*map, keys, model);
@@ -76,12 +76,12 @@ TEST_P(MapModel, RandomWritesScansAndRestartsMatchAPlainMap) {
       } else {
         for (const std::string& key : keys) erased += model.erase(key);
       }
-      ASSERT_EQ(Must(map->Write(mutation)), erased);
-      ASSERT_EQ(Must(map->Describe()).size, model.size());
+      ASSERT_EQ(Must(map->Write({}, mutation)), erased);
+      ASSERT_EQ(Must(map->Describe({})).size, model.size());
 
       // A scan of Redis keeps no old values, so it has to end before the next write.
       if (step % 20 == (store_.redis ? 19 : 10)) {
-        cursor = Must(map->Scan());
+        cursor = Must(map->Scan({}));
         model_at_cursor = model;
       }
       if (step % 20 == 19) {
@@ -122,7 +122,8 @@ TEST_P(MapModel, ReadersSeeWholeValuesAndScansWholeBatches) {
     }
     if (store_.redis) return;  // There a batch is atomic only within each shard.
     std::map<std::string, int64_t> rows_by_value;
-    for (const auto& [key, value] : TestStore::ReadAll(*Must(Must(store_->Open("m"))->Scan()))) {
+    for (const auto& [key, value] :
+         TestStore::ReadAll(*Must(Must(store_->Open({}, "m"))->Scan({})))) {
       if (LoadUnaligned<int64_t>(key.data()) < kSteady) ++rows_by_value[value];
     }
     ASSERT_EQ(rows_by_value.size(), 1);
@@ -159,8 +160,8 @@ TEST_P(MapModel, AReaderSeesOneVersionOfAReplacedOrSwappedMap) {
         for (int version = 1; version < 20; version += 2) {
           import("live", version);
           import("next", version + 1);
-          EXPECT_OK(store_->Swap(std::vector<SwapPair>{{"next", "live"}}, false));
-          EXPECT_OK(store_->Delete("next", 0));
+          EXPECT_OK(store_->Swap({}, std::vector<SwapPair>{{"next", "live"}}, false));
+          EXPECT_OK(store_->Delete({}, "next", 0));
         }
       });
   EXPECT_EQ(Must(store_.Get("live", Tensor::Scalar(0))).values<float>()[0], 20);
@@ -175,12 +176,12 @@ TEST_P(MapModel, ConcurrentSwapsAreEachSeenWhole) {
   const auto before = store_.Everything();
   const auto swap_often = [&] {
     for (int round = 0; round < 25; ++round) {
-      EXPECT_OK(store_->Swap(std::vector<SwapPair>{{"a.next", "a"}, {"b.next", "b"}}, false));
+      EXPECT_OK(store_->Swap({}, std::vector<SwapPair>{{"a.next", "a"}, {"b.next", "b"}}, false));
     }
   };
   WhileReading(
       [&] {
-        const auto maps = Must(store_->OpenAll(std::vector<std::string>{"a", "b"}));
+        const auto maps = Must(store_->OpenAll({}, std::vector<std::string>{"a", "b"}));
         ASSERT_EQ(partners.at(maps[0]->id()), maps[1]->id());
       },
       [&] {

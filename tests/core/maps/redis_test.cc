@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "core/maps/redis/layout.h"
-#include "core/runtime/wait_scope.h"
 #include "tests/core/maps/test_store.h"
 
 namespace tensorops {
@@ -89,7 +88,7 @@ TEST_F(RedisStore, ReadsFormatOne) {
 TEST_F(RedisStore, WritesFormatOne) {
   const uint64_t old_id = Load("m", 1);
   const MapInfo info = Must(store_.Import({"m", FloatRows(2), true}, {Filled(7, 1, 2, 2)}));
-  const auto pending = Must(store_->BeginImport({"other"}));
+  const auto pending = Must(store_->BeginImport({}, {"other"}));
   const std::vector<std::string> fields = redis_.AskAll({"HGETALL", kCatalog});
   std::map<std::string, std::string> catalog;
   for (size_t i = 0; i < fields.size(); i += 2) catalog[fields[i]] = fields[i + 1];
@@ -107,14 +106,14 @@ TEST_F(RedisStore, WritesFormatOne) {
 
 TEST_F(RedisStore, ANewerFormatIsRefusedAndLeftAlone) {
   Load("m", 1);
-  const auto import = Must(store_->BeginImport({"other"}));
+  const auto import = Must(store_->BeginImport({}, {"other"}));
   redis_.Ask({"HSET", kCatalog, "format", "2"});
   const std::vector<std::string> before = redis_.AskAll({"HGETALL", kCatalog});
   const auto refused = Fails(Code::kFailedPrecondition, "version \"2\", but this server reads");
-  EXPECT_THAT(store_->Open("m"), refused);
-  EXPECT_THAT(store_->List(), refused);
-  EXPECT_THAT(store_->Delete("m", 0), refused);
-  EXPECT_THAT(import->Commit(), refused);
+  EXPECT_THAT(store_->Open({}, "m"), refused);
+  EXPECT_THAT(store_->List({}), refused);
+  EXPECT_THAT(store_->Delete({}, "m", 0), refused);
+  EXPECT_THAT(import->Commit({}), refused);
   EXPECT_THAT(OpenRedisStore(*store_.redis), refused);
   EXPECT_EQ(redis_.AskAll({"HGETALL", kCatalog}), before);
 }
@@ -125,7 +124,7 @@ TEST_F(RedisStore, DamageIsAnErrorAndNeverAMiss) {
   EXPECT_THAT(store_.GetAll("m", KeyRange(7, 1)), Fails(Code::kDataLoss, "5 bytes"));
   for (const char* record : {"", "1", "1 2 ", "1 2 9 0", "1 2 99 0 1 0", "1 2 9 0 1 1 -1", "x y"}) {
     redis_.Ask({"HSET", kCatalog, "map:bad", record});
-    EXPECT_THAT(store_->Open("bad"), Fails(Code::kDataLoss, "malformed")) << record;
+    EXPECT_THAT(store_->Open({}, "bad"), Fails(Code::kDataLoss, "malformed")) << record;
   }
   redis_.Ask({"HDEL", kCatalog, "map:bad"});
 
@@ -136,9 +135,9 @@ TEST_F(RedisStore, DamageIsAnErrorAndNeverAMiss) {
   EXPECT_THAT(store_.On("m", EraseOne, key), missing);
   EXPECT_THAT(store_.On("m", HasKey, key), missing);
   EXPECT_THAT(store_.GetAll("m", KeyRange(0, 1000), Tensor::Scalar(0.F)), missing);
-  EXPECT_THAT(Must(store_->Open("m"))->Describe(), missing);
-  EXPECT_THAT(Must(store_->Open("m"))->Scan(), missing);
-  EXPECT_LT(Must(store_->List()).at(0).size, 1000);
+  EXPECT_THAT(Must(store_->Open({}, "m"))->Describe({}), missing);
+  EXPECT_THAT(Must(store_->Open({}, "m"))->Scan({}), missing);
+  EXPECT_LT(Must(store_->List({})).at(0).size, 1000);
   Load("m", 2);
   EXPECT_OK(store_.GetAll("m", KeyRange(0, 1000)));
 }
@@ -157,7 +156,7 @@ TEST_F(RedisStore, AFullRedisRefusesRowsButServesErasesAndDeletes) {
   EXPECT_THAT(store_.Import({"new"}), Fails(Reason::kStoreFull, ""));
   EXPECT_EQ(Must(store_.GetAll("m", KeyRange(0, 1000))).values, Filled(0, 1000, 2, 1).values);
   EXPECT_EQ(Must(store_.On("m", BatchErase, KeyRange(0, 2000))), 1000);
-  EXPECT_OK(store_->Delete("big", 0));
+  EXPECT_OK(store_->Delete({}, "big", 0));
 }
 
 TEST_F(RedisStore, RowsWithoutANameStayJustWhileTheyAreUsed) {
@@ -165,15 +164,15 @@ TEST_F(RedisStore, RowsWithoutANameStayJustWhileTheyAreUsed) {
   ASSERT_OK(store_.Open());
   Load("m", 1);
   const TestStore::Cells rows = store_.Everything().begin()->second;
-  auto cursor = Must(Must(store_->Open("m"))->Scan());
-  auto import = Must(store_->BeginImport({"slow"}));
+  auto cursor = Must(Must(store_->Open({}, "m"))->Scan({}));
+  auto import = Must(store_->BeginImport({}, {"slow"}));
   Load("m", 2);
   Load("m", 3);
   Load("deleted", 1);
-  ASSERT_OK(store_->Delete("deleted", 0));
+  ASSERT_OK(store_->Delete({}, "deleted", 0));
   AwaitMapsWithRows(3);
   EXPECT_EQ(TestStore::ReadAll(*cursor), rows);
-  EXPECT_OK(import->Commit());
+  EXPECT_OK(import->Commit({}));
   cursor.reset();
   import.reset();
   AwaitMapsWithRows(2);
@@ -186,22 +185,22 @@ TEST_F(RedisStore, RowsWithoutANameStayJustWhileTheyAreUsed) {
 TEST_F(RedisStore, AnImportThatLostRowsOrItsLeaseIsNotPublished) {
   const auto begin = [&] {
     redis_.Ask({"FLUSHALL"});
-    return Must(store_->BeginImport({"m", FloatRows(2)}));
+    return Must(store_->BeginImport({}, {"m", FloatRows(2)}));
   };
   auto import = begin();
   const std::string shard = redis_.Ask({"KEYS", "*:46"});
   const std::string lagging_copy = redis_.Ask({"DUMP", shard});
   Budget budget;
-  ASSERT_OK(import->Add(Must(EncodeEntries(FloatRows(2), Filled(7, 1, 2, 1), budget))));
+  ASSERT_OK(import->Add({}, Must(EncodeEntries(FloatRows(2), Filled(7, 1, 2, 1), budget))));
   redis_.Ask({"RESTORE", shard, "0", lagging_copy, "REPLACE"});
-  EXPECT_THAT(import->Commit(), IsUnavailable("lost rows of the import"));
+  EXPECT_THAT(import->Commit({}), IsUnavailable("lost rows of the import"));
 
   import = begin();
   for (const std::string& field : redis_.AskAll({"HKEYS", kCatalog})) {
     if (field.starts_with("unnamed:")) redis_.Ask({"HDEL", kCatalog, field});
   }
-  EXPECT_THAT(import->Commit(), IsUnavailable("given up"));
-  EXPECT_THAT(store_->Open("m"), Fails(Reason::kMapAbsent, ""));
+  EXPECT_THAT(import->Commit({}), IsUnavailable("given up"));
+  EXPECT_THAT(store_->Open({}, "m"), Fails(Reason::kMapAbsent, ""));
 }
 
 TEST_F(RedisStore, OfServersThatRaceForANameOneWins) {
@@ -210,14 +209,14 @@ TEST_F(RedisStore, OfServersThatRaceForANameOneWins) {
   for (TestStore& server : servers) {
     server.redis = store_.redis;
     ASSERT_OK(server.Open());
-    imports.push_back(Must(server->BeginImport({"m"})));
+    imports.push_back(Must(server->BeginImport({}, {"m"})));
   }
   std::atomic<int> winners = 0;
   std::vector<std::jthread> threads;
   threads.reserve(imports.size());
   for (const auto& import : imports) {
     threads.emplace_back([&] {
-      const absl::Status status = import->Commit().status();
+      const absl::Status status = import->Commit({}).status();
       winners += status.ok();
       EXPECT_TRUE(status.ok() || absl::IsAlreadyExists(status)) << status;
     });
@@ -233,18 +232,18 @@ TEST_F(RedisStore, AScanHasTheKeysOfItsStartAndTheLatestValues) {
   ASSERT_OK(store_.Open());
   Load("newer", 2);
   Load("m", 1);
-  auto cursor = Must(Must(store_->Open("m"))->Scan());
+  auto cursor = Must(Must(store_->Open({}, "m"))->Scan({}));
   EXPECT_EQ(store_->bytes_in_use(), 8000);
-  EXPECT_THAT(Must(store_->Open("m"))->Scan(), Fails(Reason::kStoreFull, "--max-map-bytes"));
+  EXPECT_THAT(Must(store_->Open({}, "m"))->Scan({}), Fails(Reason::kStoreFull, "--max-map-bytes"));
   ASSERT_OK(store_.On("m", BatchInsert, Filled(0, 1100, 2, 2)));
   EXPECT_EQ(cursor->info().size, 1000);
   const TestStore::Cells rows = TestStore::ReadAll(*cursor);
   cursor.reset();
-  EXPECT_EQ(rows, TestStore::ReadAll(*Must(Must(store_->Open("newer"))->Scan())));
+  EXPECT_EQ(rows, TestStore::ReadAll(*Must(Must(store_->Open({}, "newer"))->Scan({}))));
 
-  cursor = Must(Must(store_->Open("m"))->Scan());
+  cursor = Must(Must(store_->Open({}, "m"))->Scan({}));
   ASSERT_OK(store_.On("m", BatchErase, KeyRange(0, 1100)));
-  EXPECT_THAT(cursor->Next(kMiB, MapCursor::Parts::kKeysAndValues),
+  EXPECT_THAT(cursor->Next({}, kMiB, MapCursor::Parts::kKeysAndValues),
               Fails(Code::kAborted, "erased"));
 }
 
@@ -252,7 +251,7 @@ TEST_F(RedisStore, ValuesPastTheBudgetAreNeverFetched) {
   ASSERT_OK(store_.Import({"m", MapSpec{{DType::kInt64}, {DType::kString}}}));
   ASSERT_OK(store_.Put("m", Tensor::Scalar(0), Tensor::Scalar<Text>(std::string(kMiB, 'x'))));
   OpContext context(nullptr, Budget(8 * kMiB));
-  const std::shared_ptr<Map> map = Must(store_->Open("m"));
+  const std::shared_ptr<Map> map = Must(store_->Open({}, "m"));
   const Column keys(Vec(std::vector<int64_t>(100)), sizeof(int64_t));
   std::array<bool, 100> found{};
   std::vector<Blob> values(100);
@@ -273,22 +272,20 @@ TEST_F(RedisStore, ASilentRedisCostsBoundedWaitsAndThenNone) {
   };
   ASSERT_OK(impatient.Open());
   redis_.Signal(SIGSTOP);
-  EXPECT_THAT(impatient->Open("m"), IsUnavailable("no answer for 200 ms"));
+  EXPECT_THAT(impatient->Open({}, "m"), IsUnavailable("no answer for 200 ms"));
   Await("the warning", [&] { return told->load(); });
 
   Cancellation soon;
   soon.set_deadline(Cancellation::Clock::now() + 20ms);
-  {
-    const OpContext context(nullptr, {}, &soon);
-    const WaitScope scope(context);
-    EXPECT_THAT(store_->Open("m"), Fails(Code::kDeadlineExceeded, ""));
-    // Any wait at all would now end in the same way.
-    Await("a refusal at once", [&] { return absl::IsUnavailable(impatient->Open("m").status()); });
-  }
+  const OpContext context(nullptr, {}, &soon);
+  EXPECT_THAT(store_->Open(context, "m"), Fails(Code::kDeadlineExceeded, ""));
+  // Any wait at all would now end in the same way.
+  Await("a refusal at once",
+        [&] { return absl::IsUnavailable(impatient->Open(context, "m").status()); });
   redis_.Signal(SIGCONT);
   // The answer to the abandoned question must not be taken for this one's.
-  EXPECT_THAT(store_->Open("other"), Fails(Reason::kMapAbsent, ""));
-  Await("recovery", [&] { return impatient->Open("m").ok(); });
+  EXPECT_THAT(store_->Open({}, "other"), Fails(Reason::kMapAbsent, ""));
+  Await("recovery", [&] { return impatient->Open({}, "m").ok(); });
 }
 
 TEST_F(RedisStore, ClosedConnectionsAndRestartsNeedNoAttention) {
@@ -299,9 +296,9 @@ TEST_F(RedisStore, ClosedConnectionsAndRestartsNeedNoAttention) {
   EXPECT_OK(store_.On("m", BatchInsert, Filled(0, 1000, 2, 2)));
   redis_.Ask({"SAVE"});
   redis_.Kill();
-  EXPECT_THAT(store_->Open("m"), IsUnavailable(redis_.address()));
+  EXPECT_THAT(store_->Open({}, "m"), IsUnavailable(redis_.address()));
   redis_.Restart();
-  Await("recovery", [&] { return store_->Open("m").ok(); });
+  Await("recovery", [&] { return store_->Open({}, "m").ok(); });
   EXPECT_EQ(Must(store_.GetAll("m", KeyRange(0, 1000))).values, Filled(0, 1000, 2, 2).values);
 }
 
@@ -317,14 +314,14 @@ TEST_F(RedisStore, WritesWaitForAReplicaThatIsInService) {
   ASSERT_OK(store_.Open());
   const auto unconfirmed = IsUnavailable("no replica");
   EXPECT_THAT(store_.On("m", BatchInsert, Filled(0, 1, 2, 3)), unconfirmed);
-  EXPECT_THAT(store_->Swap(std::vector<SwapPair>{{"m", "renamed"}}, false), unconfirmed);
+  EXPECT_THAT(store_->Swap({}, std::vector<SwapPair>{{"m", "renamed"}}, false), unconfirmed);
   store_.redis = OptionsFor(redis_);
   store_.redis->sync_writes = false;
   ASSERT_OK(store_.Open());
   EXPECT_OK(store_.On("renamed", BatchInsert, Filled(0, 1, 2, 3)));
   replica.Kill();
   Await("the replica's end", [&] { return redis_.Says({"INFO", "replication"}, "slaves:0"); });
-  EXPECT_OK(store_->Delete("renamed", id));
+  EXPECT_OK(store_->Delete({}, "renamed", id));
 }
 
 TEST(RedisClusterStore, ShardsAreSpreadEvenlyAndServeThroughEachStepOfAMove) {
@@ -342,8 +339,8 @@ TEST(RedisClusterStore, ShardsAreSpreadEvenlyAndServeThroughEachStepOfAMove) {
     const MapEntries rows = Filled(0, 1000, 2, ++version);
     EXPECT_EQ(Must(store.On("m", BatchErase, rows.keys)), 1000);
     EXPECT_OK(store.On("m", BatchInsert, rows));
-    EXPECT_OK(store->Swap(std::vector<SwapPair>{{"m", "moved"}}, false));
-    EXPECT_OK(store->Swap(std::vector<SwapPair>{{"moved", "m"}}, false));
+    EXPECT_OK(store->Swap({}, std::vector<SwapPair>{{"m", "moved"}}, false));
+    EXPECT_OK(store->Swap({}, std::vector<SwapPair>{{"moved", "m"}}, false));
     EXPECT_EQ(Must(store.GetAll("m", rows.keys)).values, rows.values);
     EXPECT_EQ(store.Everything().begin()->second.size(), 1000);
   };

@@ -41,20 +41,20 @@ class TestStore {
 
   absl::StatusOr<MapInfo> Import(const ImportHeader& header,
                                  const std::vector<MapEntries>& batches = {}) const {
-    ASSIGN_OR_RETURN(const auto import, store_->BeginImport(header));
+    ASSIGN_OR_RETURN(const auto import, store_->BeginImport({}, header));
     for (const MapEntries& batch : batches) {
       Budget budget;
       ASSIGN_OR_RETURN(const Rows rows, EncodeEntries(header.spec, batch, budget));
-      RETURN_IF_ERROR(import->Add(rows));
+      RETURN_IF_ERROR(import->Add({}, rows));
     }
-    return import->Commit();
+    return import->Commit({});
   }
 
   // Calls `op(context, map, arguments...)`.
   template <typename Op, typename... Arguments>
   auto On(const std::string& name, Op op, Arguments&&... arguments) const {
     OpContext context;
-    return op(context, *Must(store_->Open(name)), std::forward<Arguments>(arguments)...);
+    return op(context, *Must(store_->Open({}, name)), std::forward<Arguments>(arguments)...);
   }
   absl::Status Put(const std::string& name, const Tensor& key, const Tensor& value) const {
     return On(name, InsertOne, MapEntries{key, value});
@@ -69,13 +69,15 @@ class TestStore {
     LookupCounts counts;
     return On(name, BatchLookup, keys, fallback, counts, std::nullopt);
   }
-  MapInfo Info(const std::string& name) const { return Must(Must(store_->Open(name))->Describe()); }
+  MapInfo Info(const std::string& name) const {
+    return Must(Must(store_->Open({}, name))->Describe({}));
+  }
 
   using Cells = std::map<std::string, std::string>;
   static Cells ReadAll(MapCursor& cursor) {
     Cells cells;
     while (true) {
-      const Rows rows = Must(cursor.Next(100'000, MapCursor::Parts::kKeysAndValues));
+      const Rows rows = Must(cursor.Next({}, 100'000, MapCursor::Parts::kKeysAndValues));
       if (rows.keys.size() == 0) return cells;
       for (size_t i = 0; i < rows.keys.size(); ++i) {
         EXPECT_TRUE(cells.emplace(rows.keys[i], rows.values[i]).second);
@@ -86,8 +88,9 @@ class TestStore {
   using Contents = std::map<std::pair<std::string, uint64_t>, Cells>;
   Contents Everything() const {
     Contents contents;
-    for (const MapInfo& info : Must(store_->List())) {
-      contents[{info.name, info.map_id}] = ReadAll(*Must(Must(store_->Open(info.name))->Scan()));
+    for (const MapInfo& info : Must(store_->List({}))) {
+      contents[{info.name, info.map_id}] =
+          ReadAll(*Must(Must(store_->Open({}, info.name))->Scan({})));
     }
     return contents;
   }

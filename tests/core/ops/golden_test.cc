@@ -116,8 +116,8 @@ TEST(Golden, LongShuffle) {
 TEST(Golden, UntypedMapKeys) {
   ForEachCase("map_keys.json", [](const json& golden) {
     const std::unique_ptr<MapStore> store = Must(OpenLocalStore({}));
-    ASSERT_OK(Must(store->BeginImport({.map_name = "keys"}))->Commit());
-    const std::shared_ptr<Map> map = Must(store->Open("keys"));
+    ASSERT_OK(Must(store->BeginImport({}, {.map_name = "keys"}))->Commit({}));
+    const std::shared_ptr<Map> map = Must(store->Open({}, "keys"));
     OpContext context;
     ASSERT_OK(InsertOne(context, *map, {ToTensor(golden.at("stored")), Tensor::Scalar(1.0F)}));
     EXPECT_EQ(Must(HasKey(context, *map, ToTensor(golden.at("probe")))),
