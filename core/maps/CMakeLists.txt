@@ -36,6 +36,7 @@ add_library(tensorops_redis STATIC
   redis/reclaimer.cc
   redis/redis_map.cc
   redis/redis_store.cc
+  redis/replicas.cc
   redis/shards.cc
   redis/waiting.cc)
 target_link_libraries(tensorops_redis PUBLIC tensorops_maps PkgConfig::hiredis)

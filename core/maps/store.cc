@@ -13,8 +13,10 @@ absl::Status Map::Visit(OpContext& context, const Column& keys,
   const size_t width = RowLayout::Of(spec()).value_width;
   // Large enough to make few round trips to a remote store.
   const size_t window = std::min(keys.size(), std::max<size_t>(1, 4 * kMiB / width));
-  ASSIGN_OR_RETURN(auto found, Scratch<bool>::Create("found", window, context.budget()));
-  ASSIGN_OR_RETURN(auto copies, Scratch<char>::Create("values", window * width, context.budget()));
+  RETURN_IF_ERROR(context.budget().Borrow("values", window, sizeof(bool) + width));
+  Budget borrowed;
+  ASSIGN_OR_RETURN(auto found, Scratch<bool>::Create("found", window, borrowed));
+  ASSIGN_OR_RETURN(auto copies, Scratch<char>::Create("values", window * width, borrowed));
   std::array<const char*, 64> values;
   for (size_t start = 0; start < keys.size(); start += window) {
     const size_t rows = std::min(window, keys.size() - start);

@@ -38,6 +38,14 @@ absl::Status Budget::Charge(std::string_view field, size_t count, size_t bytes_e
   return gate_ == nullptr ? absl::OkStatus() : gate_->Admit(count * bytes_each);
 }
 
+absl::Status Budget::Borrow(std::string_view field, size_t count, size_t bytes_each) const {
+  if (shared_ != nullptr) {
+    Lock lock(*shared_mutex_);
+    return shared_->Borrow(field, count, bytes_each);
+  }
+  return Budget(*this).Charge(field, count, bytes_each);
+}
+
 absl::Status Budget::Foresee(size_t count, size_t bytes_each) {
   if (shared_ != nullptr) {
     Lock lock(*shared_mutex_);

@@ -39,6 +39,10 @@ class Budget {
   // For bytes that count towards the limit but are shared rather than allocated.
   absl::Status Count(std::string_view field, size_t count, size_t bytes_each = 1);
 
+  // For a copy that only serves to make a result, which is charged in its turn. It fails as Charge
+  // would, but uses up none of the limit.
+  absl::Status Borrow(std::string_view field, size_t count, size_t bytes_each = 1) const;
+
   // For bytes that are about to be read, where they far outweigh what the work allocates. They
   // count towards no limit, but tell the gate how long the work will take.
   absl::Status Foresee(size_t count, size_t bytes_each);

@@ -135,6 +135,25 @@ std::vector<std::string> RedisProcess::AskAll(const std::vector<std::string>& co
   return parts;
 }
 
+void RedisProcess::AwaitReplica() const {
+  Await("a replica in service", [&] {
+    Ask({"PUBLISH", "any", "write"});
+    // The role and its offset, and then the replica's host, port and offset.
+    const std::vector<std::string> role = AskAll({"ROLE"});
+    return role.size() > 4 && role[4] != "0";
+  });
+}
+
+std::vector<std::string> ReplicaOf(const RedisProcess& primary) {
+  return {"--replicaof", "127.0.0.1", std::to_string(primary.port())};
+}
+
+std::vector<std::string> LoadingForEver(const RedisProcess& primary) {
+  std::vector<std::string> flags = ReplicaOf(primary);
+  flags.insert(flags.end(), {"--key-load-delay", "600000000"});
+  return flags;
+}
+
 RedisCluster::RedisCluster(size_t replicas_each) {
   std::vector<std::string> arguments = {"create"};
   for (size_t i = 0; i < 3 * (1 + replicas_each); ++i) {

@@ -42,6 +42,8 @@ class RedisProcess {
   bool Says(const std::vector<std::string>& command, const std::string& text) const {
     return Ask(command).find(text) != std::string::npos;
   }
+  // Until its one replica has confirmed a write.
+  void AwaitReplica() const;
 
  private:
   bool Start();
@@ -51,6 +53,10 @@ class RedisProcess {
   uint16_t port_ = 0;
   pid_t pid_ = -1;
 };
+
+// Flags for a replica, and for one that never gets to the end of its primary's snapshot.
+std::vector<std::string> ReplicaOf(const RedisProcess& primary);
+std::vector<std::string> LoadingForEver(const RedisProcess& primary);
 
 // Three primaries, with `replicas_each` in step with each of them.
 class RedisCluster {

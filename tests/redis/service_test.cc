@@ -58,7 +58,7 @@ TEST(RedisStart, WarnsOnlyIfRedisMayEvictOurKeys) {
 
 TEST(RedisStart, WaitsForAPrimary) {
   const RedisProcess primary;
-  const RedisProcess redis({"--replicaof", "127.0.0.1", std::to_string(primary.port())});
+  const RedisProcess redis(ReplicaOf(primary));
   redis.Ask({"CONFIG", "SET", "slowlog-log-slower-than", "0"});
   const std::jthread promotion([&] {
     Await("the server's first question", [&] {
@@ -131,6 +131,44 @@ TEST(RedisOutage, TheLookupsOfAPipelineWaitAtOnceAndOnNoComputeThread) {
   EXPECT_OK(client.Bucketize(Vec(std::vector<float>(kMiB)), {0}));
   redis.Ask({"CLIENT", "UNPAUSE"});
   EXPECT_EQ(Must(run.Get()).outputs.at("o"), Tensor::Scalar(42));
+}
+
+TEST(RedisOutage, AReplicaThatResyncsOrFreezesFailsNoLookupAndUndoesNoSwap) {
+  const RedisProcess primary;
+  const TestServer server({StoreFlag(primary), "--redis-timeout=2"});
+  const Client client = server.Connect();
+  ASSERT_OK(LoadTable(client, "live", 1, 1, 1));
+  ASSERT_OK(LoadTable(client, "next", 1, 1, 2));
+  const auto live = [&] {
+    return Must(client.BatchLookup("live", KeyRange(0, 1))).values.values<float>()[0];
+  };
+  const MapEntries row = Filled(1, 1, 1, 0);
+  {
+    const RedisProcess replica(LoadingForEver(primary));
+    Await("the snapshot", [&] { return primary.Says({"INFO", "replication"}, "state=online"); });
+    EXPECT_OK(client.BatchInsert("next", row.keys, row.values));
+    EXPECT_OK(client.SwapMaps({{"next", "live"}}));
+    EXPECT_EQ(live(), 2);
+  }
+
+  const RedisProcess replica(ReplicaOf(primary));
+  primary.AwaitReplica();
+  replica.Signal(SIGSTOP);
+  std::vector<Future<void>> writes;
+  writes.reserve(100);
+  for (int i = 0; i < 100; ++i) {
+    writes.push_back(client.async().BatchInsert("next", row.keys, row.values));
+  }
+  for (auto& write : writes) {
+    EXPECT_EQ(live(), 2);
+    EXPECT_THAT(write.Get(), Fails(Reason::kStoreUnavailable, "no replica"));
+  }
+  EXPECT_THAT(client.SwapMaps({{"next", "live"}}),
+              Fails(Reason::kStoreUnavailable, "nothing was changed"));
+  EXPECT_THAT(server.log(), HasSubstr("refusing writes: no replica"));
+  replica.Signal(SIGCONT);
+  EXPECT_TRUE(Eventually([&] { return client.SwapMaps({{"next", "live"}}).ok(); }));
+  EXPECT_EQ(live(), 1);
 }
 
 absl::Status Transfer(const Client& from, const Client& to, const std::string& name) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/maps/map_rules.h"
 #include "core/maps/redis/layout.h"
 
 namespace tensorops::redis {
@@ -11,6 +12,7 @@ namespace {
 
 constexpr std::string_view kNamePrefix = "map:";
 constexpr std::string_view kUnnamedPrefix = "unnamed:";
+constexpr Milliseconds kResendPause(50);
 
 // Every script takes the format and the length of a lease first, and gives the stored format and a
 // result. All leases go by this one node's clock.
@@ -28,11 +30,22 @@ local function expiry(id) return tonumber(redis.call('HGET', catalog, 'lease:' .
 local function renew(id) put('lease:' .. id, math.max(expiry(id), now + ARGV[2])) end
 )";
 
-// Takes the most maps allowed, then triples of a field, the value that it must have and its next
-// value, with '' for none. Gives 'done', 'full', or the field that has another value.
+// A write that changes nothing, and gives WAIT something to wait for.
+constexpr std::string_view kTouch = R"(
+put('format', ARGV[1])
+return {format, 'done'}
+)";
+
+// Takes the most maps allowed and a receipt, then triples of a field, the value that it must have
+// and its next value, with '' for none. Gives 'done', 'full', or the field that has another value.
+// The receipt is an id, whose lease shows that the script has run, so that it can be sent again.
 constexpr std::string_view kApply = R"(
+if expiry(ARGV[4]) > 0 then
+  renew(ARGV[4])
+  return {format, 'done'}
+end
 local added = 0
-for i = 4, #ARGV, 3 do
+for i = 5, #ARGV, 3 do
   local field, old, new = ARGV[i], ARGV[i + 1], ARGV[i + 2]
   if (redis.call('HGET', catalog, field) or '') ~= old then return {format, field} end
   if field:find('^map:') then added = added + (old == '' and 1 or 0) - (new == '' and 1 or 0) end
@@ -40,7 +53,8 @@ end
 local maps = (redis.call('HGET', catalog, 'maps') or 0) + added
 if added > 0 and maps > tonumber(ARGV[3]) then return {format, 'full'} end
 put('maps', maps)
-for i = 4, #ARGV, 3 do
+renew(ARGV[4])
+for i = 5, #ARGV, 3 do
   local field, new = ARGV[i], ARGV[i + 2]
   local id = field:match('^unnamed:(.*)')
   if new == '' then
@@ -154,12 +168,13 @@ absl::Status Catalog::CheckRoom(const OpContext& context) const {
 
 absl::Status Catalog::AnnounceImport(const OpContext& context, uint64_t map_id) {
   const Edit edit{UnnamedField(map_id), "", "importing"};
-  return Apply(context, {&edit, 1}).status();
+  return RunScript(context, ApplyScript(map_id, {&edit, 1}), Ack::kReplica).status();
 }
 
 absl::Status Catalog::Change(const OpContext& context, std::span<const std::string> names,
                              absl::FunctionRef<absl::Status(Entries&)> edit) {
   const Clock::time_point give_up = Clock::now() + options_.timeout;
+  const uint64_t receipt = NewIdentity(std::nullopt).id;
   do {
     ASSIGN_OR_RETURN(const Entries before, Find(context, names));
     Entries after = before;
@@ -176,23 +191,31 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
     for (const uint64_t id : IdsOnlyIn(before, after)) {
       edits.push_back({UnnamedField(id), "", "retired"});
     }
-    ASSIGN_OR_RETURN(const bool applied, Apply(context, edits));
+    // Replicas that do not confirm have to be found out while the change can still be refused.
+    RETURN_IF_ERROR(WithContext("nothing was changed",
+                                RunScript(context, Script(kTouch), Ack::kReplica).status()));
+    ASSIGN_OR_RETURN(const bool applied, Apply(context, receipt, edits));
     if (applied) return absl::OkStatus();
   } while (Clock::now() < give_up);
   return Error(Reason::kStoreUnavailable, "other calls kept changing the same maps");
 }
 
 // False, with nothing changed, if a name no longer has the expected entry.
-absl::StatusOr<bool> Catalog::Apply(const OpContext& context, std::span<const Edit> edits) {
-  Command script = Script(kApply);
-  script.Add(std::to_string(options_.max_maps));
-  for (const Edit& edit : edits) {
-    script.Add(edit.field);
-    script.Add(edit.expected);
-    script.Add(edit.next);
+absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
+                                    std::span<const Edit> edits) {
+  const Command script = ApplyScript(receipt, edits);
+  // Well before the receipt's lease can end.
+  const Clock::time_point give_up = Clock::now() + options_.lease / 2;
+  absl::StatusOr<Reply> reply = RunScript(context, script, Ack::kReplicaIfPossible);
+  while (absl::IsUnavailable(reply.status()) && Clock::now() < give_up) {
+    RETURN_IF_ERROR(Pause(context, kResendPause));
+    reply = RunScript(context, script, Ack::kReplicaIfPossible);
   }
-  ASSIGN_OR_RETURN(const Reply reply, RunScript(context, script));
-  const std::string_view outcome = TextOf(*reply->element[1]);
+  if (absl::IsUnavailable(reply.status())) {
+    return WithContext("the change may or may not have been made", reply.status());
+  }
+  RETURN_IF_ERROR(reply.status());
+  const std::string_view outcome = TextOf(*(*reply)->element[1]);
   if (outcome == "full") return TooManyMaps();
   if (outcome.starts_with(kUnnamedPrefix)) {
     return Error(Reason::kStoreUnavailable,
@@ -205,7 +228,12 @@ absl::StatusOr<std::vector<uint64_t>> Catalog::Sweep(const OpContext& context,
                                                      std::span<const uint64_t> in_use) {
   Command script = Script(kSweep);
   for (const uint64_t id : in_use) script.Add(std::to_string(id));
-  ASSIGN_OR_RETURN(const Reply reply, RunScript(context, script));
+  // Leases must be renewed whatever the replicas do. But rows may go only once a replica knows that
+  // they are condemned, or a failover could give them a name again.
+  ASSIGN_OR_RETURN(Reply reply, RunScript(context, script, Ack::kPrimary));
+  if (reply->element[1]->elements != 0) {
+    ASSIGN_OR_RETURN(reply, RunScript(context, script, Ack::kReplica));
+  }
   std::vector<uint64_t> condemned;
   for (const redisReply* id : ElementsOf(*reply->element[1])) {
     condemned.push_back(NumberIn(TextOf(*id)));
@@ -225,9 +253,20 @@ Command Catalog::Script(std::string_view body) const {
           CatalogKey().slot};
 }
 
-// Even a sweep waits for a replica, or a failover could give a name back to rows that are gone.
-absl::StatusOr<Reply> Catalog::RunScript(const OpContext& context, const Command& script) {
-  ASSIGN_OR_RETURN(Reply reply, cluster_.RunOne(context, script, Ack::kReplica));
+Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits) const {
+  Command script = Script(kApply);
+  script.Add(std::to_string(options_.max_maps));
+  script.Add(std::to_string(receipt));
+  for (const Edit& edit : edits) {
+    script.Add(edit.field);
+    script.Add(edit.expected);
+    script.Add(edit.next);
+  }
+  return script;
+}
+
+absl::StatusOr<Reply> Catalog::RunScript(const OpContext& context, const Command& script, Ack ack) {
+  ASSIGN_OR_RETURN(Reply reply, cluster_.RunOne(context, script, ack));
   if (reply->elements != 2) return Garbled();
   RETURN_IF_ERROR(CheckFormat(*reply->element[0]));
   return reply;

@@ -35,6 +35,9 @@ class Catalog {
   // Lets `edit` change the entries for `names`, and stores the result in one step. If another
   // server comes between, `edit` is called again. A map that it adds must be an announced import;
   // one that it drops is left to its lease.
+  //
+  // A caller who repeats a swap undoes it, so a change that has been made fails only if `context`
+  // does, or if Redis cannot be asked about it for half a lease.
   absl::Status Change(const OpContext& context, std::span<const std::string> names,
                       absl::FunctionRef<absl::Status(Entries&)> edit);
 
@@ -49,8 +52,10 @@ class Catalog {
   struct Edit;
 
   Command Script(std::string_view body) const;
-  absl::StatusOr<Reply> RunScript(const OpContext& context, const Command& script);
-  absl::StatusOr<bool> Apply(const OpContext& context, std::span<const Edit> edits);
+  Command ApplyScript(uint64_t receipt, std::span<const Edit> edits) const;
+  absl::StatusOr<Reply> RunScript(const OpContext& context, const Command& script, Ack ack);
+  absl::StatusOr<bool> Apply(const OpContext& context, uint64_t receipt,
+                             std::span<const Edit> edits);
   absl::Status TooManyMaps() const;
 
   Cluster& cluster_;

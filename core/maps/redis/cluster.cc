@@ -11,12 +11,6 @@ namespace {
 // A slot that has moved and is moving again takes this many; more means that nodes disagree.
 constexpr int kPromptRounds = 3;
 
-absl::Status RunExchanges(const OpContext& context, std::span<Exchange> exchanges) {
-  Exchange::RunAll(context, exchanges);
-  for (const Exchange& exchange : exchanges) RETURN_IF_ERROR(exchange.status());
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 // A command that has yet to run, and where to send it.
@@ -111,43 +105,15 @@ absl::Status Cluster::Deliver(const OpContext& context, std::span<const Command>
     while (i < exchanges.size() && exchanges[i].node() != errand.node) ++i;
     if (i == exchanges.size()) {
       RETURN_IF_ERROR(errand.node->fault());
-      exchanges.emplace_back(errand.node);
+      exchanges.emplace_back(errand.node,
+                             ack == Ack::kPrimary ? Purpose::kCall : Purpose::kConfirmedWrite);
     }
     if (errand.asking) exchanges[i].Add({{"ASKING"}, kAnySlot});
     places.push_back({i, exchanges[i].Add(commands[errand.index])});
   }
-  std::vector<size_t> infos;
-  if (ack == Ack::kReplica) {
-    const Command info({"INFO", "replication"}, kAnySlot);
-    for (Exchange& exchange : exchanges) infos.push_back(exchange.Add(info));
-  }
-  RETURN_IF_ERROR(RunExchanges(context, exchanges));
-  if (ack == Ack::kReplica) RETURN_IF_ERROR(AwaitReplicas(context, exchanges, infos));
+  RETURN_IF_ERROR(RunAndConfirm(context, exchanges, ack, options_));
   for (size_t i = 0; i < errands.size(); ++i) {
     replies[errands[i].index] = std::move(exchanges[places[i].exchange].reply(places[i].position));
-  }
-  return absl::OkStatus();
-}
-
-// WAIT covers the writes of its own connection, and all that the node took before them.
-absl::Status Cluster::AwaitReplicas(const OpContext& context, std::span<Exchange> exchanges,
-                                    std::span<const size_t> infos) const {
-  // Short enough for the node's answer to come before it counts as down. Zero would be for ever.
-  const Command wait({"WAIT", "1", std::to_string(options_.timeout.count() / 2 + 1)}, kAnySlot);
-  std::vector<std::pair<Exchange*, size_t>> waits;
-  for (size_t i = 0; i < exchanges.size(); ++i) {
-    const redisReply& info = *exchanges[i].reply(infos[i]);
-    if (InfoField(info, "role") == "master" &&
-        TextOf(info).find("state=online") != std::string_view::npos) {
-      waits.emplace_back(&exchanges[i], exchanges[i].Add(wait));
-    }
-  }
-  RETURN_IF_ERROR(RunExchanges(context, exchanges));
-  for (const auto& [exchange, position] : waits) {
-    if (exchange->reply(position)->integer < 1) {
-      return Error(Reason::kStoreUnavailable, "no replica of Redis at {} confirmed the write",
-                   exchange->node()->address().text());
-    }
   }
   return absl::OkStatus();
 }

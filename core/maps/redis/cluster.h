@@ -6,15 +6,9 @@
 #include <vector>
 
 #include "core/maps/redis/monitor.h"
+#include "core/maps/redis/replicas.h"
 
 namespace tensorops::redis {
-
-// Who must have a write before it counts as done.
-enum class Ack {
-  kPrimary,
-  // Also one replica, of each primary that has any in service.
-  kReplica,
-};
 
 // Sends commands to the nodes that serve their slots, and follows slots that move. A command is
 // repeated only if Redis says that it did not run it. Thread-safe.
@@ -44,8 +38,6 @@ class Cluster {
                      std::vector<Reply>& replies);
   absl::Status Deliver(const OpContext& context, std::span<const Command> commands,
                        std::span<const Errand> errands, Ack ack, std::vector<Reply>& replies) const;
-  absl::Status AwaitReplicas(const OpContext& context, std::span<Exchange> exchanges,
-                             std::span<const size_t> infos) const;
   bool Redirect(Errand& errand, std::string_view error);
 
   const RedisOptions& options_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/maps/redis/replicas.h"
 
 namespace tensorops::redis {
 namespace {
@@ -14,7 +15,9 @@ std::vector<Exchange> AskAll(const OpContext& context, std::span<const std::shar
                              const Command& command) {
   std::vector<Exchange> exchanges;
   exchanges.reserve(nodes.size());
-  for (const std::shared_ptr<Node>& node : nodes) exchanges.emplace_back(node).Add(command);
+  for (const std::shared_ptr<Node>& node : nodes) {
+    exchanges.emplace_back(node, Purpose::kProbe).Add(command);
+  }
   Exchange::RunAll(context, exchanges);
   return exchanges;
 }
@@ -105,6 +108,7 @@ absl::Status Monitor::Refresh(const OpContext& context) {
       standalone = candidates[i];
     }
   }
+  ReviewReplicas(context, probes);
   probes.clear();
   for (const std::shared_ptr<Node>& node : candidates) {
     // Behind a proxy, new connections may reach another process than these did.

@@ -26,28 +26,44 @@ void Node::set_fault(absl::Status fault) {
   fault_ = std::move(fault);
 }
 
+Node::ReplicaFault Node::replica_fault() const {
+  Lock lock(mutex_);
+  return replica_fault_;
+}
+
+void Node::set_replica_fault(const ReplicaFault& fault) {
+  {
+    Lock lock(mutex_);
+    if (std::exchange(replica_fault_, fault).status == fault.status) return;
+  }
+  options_.warn(fault.status.ok()
+                    ? fmt::format("writes to Redis at {} go ahead again", address_.text())
+                    : fmt::format("refusing writes: {}", MessageOf(fault.status)));
+}
+
 void Node::CloseIdleConnections() {
-  std::vector<std::unique_ptr<Connection>> closed;
+  Pools closed;
   Lock lock(mutex_);
   closed.swap(idle_);
 }
 
-std::unique_ptr<Connection> Node::TakeIdleConnection() {
+std::unique_ptr<Connection> Node::TakeIdleConnection(Purpose purpose) {
   Lock lock(mutex_);
-  if (idle_.empty()) return nullptr;
-  std::unique_ptr<Connection> connection = std::move(idle_.back());
-  idle_.pop_back();
+  auto& pool = idle_[static_cast<size_t>(purpose)];
+  if (pool.empty()) return nullptr;
+  std::unique_ptr<Connection> connection = std::move(pool.back());
+  pool.pop_back();
   return connection;
 }
 
-void Node::KeepConnection(std::unique_ptr<Connection> connection) {
+void Node::KeepConnection(Purpose purpose, std::unique_ptr<Connection> connection) {
   Lock lock(mutex_);
-  idle_.push_back(std::move(connection));
+  idle_[static_cast<size_t>(purpose)].push_back(std::move(connection));
 }
 
 Exchange::~Exchange() {
   if (connection_ != nullptr && status_.ok() && !pending()) {
-    node_->KeepConnection(std::move(connection_));
+    node_->KeepConnection(purpose_, std::move(connection_));
   }
 }
 
@@ -85,7 +101,7 @@ void Exchange::RunAll(const OpContext& context, std::span<Exchange> exchanges) {
 absl::Status Exchange::Start(const OpContext& context) {
   RETURN_IF_ERROR(context.CheckWanted());
   while (connection_ == nullptr) {
-    connection_ = node_->TakeIdleConnection();
+    connection_ = node_->TakeIdleConnection(purpose_);
     if (connection_ == nullptr) {
       RETURN_IF_ERROR(Connect(context));
     } else if (!connection_->IsQuiet()) {

@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <array>
 #include <memory>
 #include <span>
 #include <string>
@@ -14,9 +15,20 @@
 
 namespace tensorops::redis {
 
+// Each has connections of its own. So writers that wait for a replica leave lookups theirs, and the
+// node is not taken for dead when calls have used up what Redis allows.
+enum class Purpose { kCall, kConfirmedWrite, kProbe };
+
 // One Redis process, with the connections to it that are not in use. Thread-safe.
 class Node {
  public:
+  // Why a write to the node would go unconfirmed, so that it need not be made to find out; or OK.
+  struct ReplicaFault {
+    absl::Status status = absl::OkStatus();
+    // Where the replicas have stopped, if that is the fault.
+    uint64_t offset = 0;
+  };
+
   // The options must outlive it.
   Node(Address address, const RedisOptions& options)
       : address_(std::move(address)), options_(options) {}
@@ -27,27 +39,36 @@ class Node {
   absl::Status fault() const;
   void set_fault(absl::Status fault);
 
+  ReplicaFault replica_fault() const;
+  // Warns when a fault comes and when it goes.
+  void set_replica_fault(const ReplicaFault& fault);
+
   void CloseIdleConnections();
 
  private:
   friend class Exchange;
 
+  using Pools = std::array<std::vector<std::unique_ptr<Connection>>, 3>;
+
   // Null if there is none.
-  std::unique_ptr<Connection> TakeIdleConnection();
-  void KeepConnection(std::unique_ptr<Connection> connection);
+  std::unique_ptr<Connection> TakeIdleConnection(Purpose purpose);
+  void KeepConnection(Purpose purpose, std::unique_ptr<Connection> connection);
 
   const Address address_;
   const RedisOptions& options_;
   mutable Mutex mutex_;
   absl::Status fault_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::unique_ptr<Connection>> idle_ ABSL_GUARDED_BY(mutex_);
+  ReplicaFault replica_fault_ ABSL_GUARDED_BY(mutex_);
+  // By purpose.
+  Pools idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Pipelined commands to one node, and their replies. It keeps one connection for its whole life,
 // and may be run again with further commands. Not thread-safe.
 class Exchange {
  public:
-  explicit Exchange(std::shared_ptr<Node> node) : node_(std::move(node)) {}
+  Exchange(std::shared_ptr<Node> node, Purpose purpose)
+      : node_(std::move(node)), purpose_(purpose) {}
   Exchange(Exchange&&) = default;
   ~Exchange();
 
@@ -77,6 +98,7 @@ class Exchange {
   absl::Status Checked(const absl::Status& status) const;
 
   std::shared_ptr<Node> node_;
+  Purpose purpose_;
   std::unique_ptr<Connection> connection_;
   bool authenticating_ = false;
   std::string output_;

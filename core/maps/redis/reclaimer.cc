@@ -44,7 +44,7 @@ absl::Status Reclaimer::Sweep(const OpContext& context) {
   const Clock::time_point end = Clock::now() + options_.lease / 5;
   ASSIGN_OR_RETURN(const std::vector<uint64_t> condemned, catalog_.Sweep(context, HeldIds()));
   for (const uint64_t id : condemned) {
-    RETURN_IF_ERROR(Shards(cluster_, id).Remove(context));
+    RETURN_IF_ERROR(Shards(cluster_, id).Remove(context, Ack::kReplica));
     RETURN_IF_ERROR(catalog_.Forget(context, id));
     if (Clock::now() > end) break;
   }

@@ -139,7 +139,6 @@ absl::StatusOr<MapInfo> RedisMap::Describe(const OpContext& context) const {
 
 absl::Status RedisMap::Lookup(OpContext& context, const Column& keys,
                               const LookupOutput& output) const {
-  // A copy of the budget, so that a value which is then decoded does not count twice against it.
   return shards_.Lookup(context, keys, output, context.budget());
 }
 

@@ -30,7 +30,7 @@ class Import final : public MapImport {
     if (may_be_published_) return;
     Cancellation patience;
     patience.set_deadline(Cancellation::Clock::now() + kCleanUpPatience);
-    map_.shards().Remove(OpContext(nullptr, {}, &patience)).IgnoreError();
+    map_.shards().Remove(OpContext(nullptr, {}, &patience), Ack::kPrimary).IgnoreError();
   }
 
   absl::Status Begin(const OpContext& context) {

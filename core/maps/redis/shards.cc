@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
@@ -91,9 +92,9 @@ absl::Status Shards::Create(const OpContext& context) const {
   return cluster_.RunAll(context, ForEachShard(map_id_, create)).status();
 }
 
-absl::Status Shards::Remove(const OpContext& context) const {
+absl::Status Shards::Remove(const OpContext& context, Ack ack) const {
   const auto unlink = [](const Key& key) { return Command({"UNLINK", key.name}, key.slot); };
-  return cluster_.RunAll(context, ForEachShard(map_id_, unlink), Ack::kReplica).status();
+  return cluster_.RunAll(context, ForEachShard(map_id_, unlink), ack).status();
 }
 
 // Calls `take(row, answer)` for each key, in no particular order.
@@ -136,7 +137,7 @@ absl::Status Shards::Read(const OpContext& context, const Column& keys, Reading 
 }
 
 absl::Status Shards::Lookup(const OpContext& context, const Column& keys,
-                            const LookupOutput& output, Budget budget) const {
+                            const LookupOutput& output, const Budget& budget) const {
   const size_t width = layout_.value_width;
   const auto take = [&](size_t row, const redisReply& answer) {
     output.found[row] = !IsNil(answer);
@@ -157,7 +158,7 @@ absl::Status Shards::Lookup(const OpContext& context, const Column& keys,
   }
   // A short request can name one huge value many times, and Redis would buffer the whole reply.
   ASSIGN_OR_RETURN(const std::vector<size_t> sizes, ValueSizes(context, keys));
-  for (const size_t size : sizes) RETURN_IF_ERROR(budget.Charge("values", size));
+  RETURN_IF_ERROR(budget.Borrow("values", std::reduce(sizes.begin(), sizes.end())));
   return Read(
       context, keys, Reading::kValues, [&](size_t row) { return sizes[row]; }, take);
 }

@@ -34,11 +34,11 @@ class Shards {
   const RowLayout& layout() const { return layout_; }
 
   absl::Status Create(const OpContext& context) const;
-  absl::Status Remove(const OpContext& context) const;
+  absl::Status Remove(const OpContext& context, Ack ack) const;
 
-  // As Map::Lookup. Charges `budget` for values of variable width before it fetches them.
+  // As Map::Lookup. Borrows from `budget` for values of variable width before it fetches them.
   absl::Status Lookup(const OpContext& context, const Column& keys, const LookupOutput& output,
-                      Budget budget) const;
+                      const Budget& budget) const;
   // The length of each key's value, and zero for an absent one.
   absl::StatusOr<std::vector<size_t>> ValueSizes(const OpContext& context,
                                                  const Column& keys) const;

@@ -2,6 +2,7 @@
 #include <csignal>
 #include <thread>
 
+#include "core/base/mutex.h"
 #include "core/maps/redis/layout.h"
 #include "tests/core/maps/test_store.h"
 
@@ -53,6 +54,39 @@ TEST(RedisAddress, IsAHostAndAPortAndNoSecret) {
   for (const char* url : {"redis://:secret@a:1", "redis://a:1?password=secret"}) {
     EXPECT_THAT(Address::FromUrl(url), IsInvalid("--redis-password-file"));
   }
+}
+
+// Redis's snapshot of what release 71c3eed wrote before it was killed. Never regenerate it.
+TEST(RedisLayout, OpensVersion1AsItsReleaseWroteIt) {
+  const TempDir files;
+  std::filesystem::copy(TENSOROPS_FIXTURES "/redis-layout-1.rdb", files / "dump.rdb");
+  const RedisProcess redis({"--dir", files.path()});
+  TestStore store;
+  store.redis = OptionsFor(redis);
+  store.redis->lease = 100ms;
+  ASSERT_OK(store.Open());
+
+  std::map<std::string, size_t> sizes;
+  for (const auto& [map, rows] : store.Everything()) sizes[map.first] = rows.size();
+  EXPECT_EQ(sizes, (std::map<std::string, size_t>{
+                       {"empty", 0}, {"items", 4}, {"pairs", 1}, {"untyped", 2}, {"words", 2}}));
+  EXPECT_EQ(store.Info("empty").spec, MapSpec({{DType::kInt32}, {DType::kHalf, {2, 3}}}));
+  EXPECT_EQ(store.Info("items").map_id, 17750032499162108567U);
+  EXPECT_EQ(store.Info("items").create_time, absl::FromUnixMicros(1798367831054048));
+  EXPECT_EQ(Must(store.GetAll("items", Tensor::Vector<int64_t>({1, 3, -4, INT64_MAX}))).values,
+            Shaped<float>({4, 2}, {10, 11, 3, 3.5, 4, 4.5, 5, 5.5}));
+  EXPECT_EQ(Must(store.GetAll("words", Tensor::Vector<Text>({"", Text("a\0b", 3)}))).values,
+            Tensor::Vector<Text>({"nothing", "a value too long to lie inline"}));
+  EXPECT_EQ(Must(store.Get("pairs", Tensor::Vector<Text>({"ab", "c"}))), Tensor::Scalar(true));
+  EXPECT_EQ(Must(store.Get("untyped", Tensor::Scalar(7))), Shaped<Text>({1, 2}, {"x", "yz"}));
+  EXPECT_EQ(Must(store.Get("untyped", Tensor::Scalar(Text("k")))), Tensor::Vector({1.5, -0.0}));
+
+  // It also holds a deleted map. Ending its lease keeps the test apart from the clock.
+  redis.Ask({"HDEL", kCatalog, "lease:3603038801838505924"});
+  Await("reclaiming", [&] { return std::stoul(redis.Ask({"DBSIZE"})) == 1 + 5 * 64; });
+  EXPECT_OK(store->Swap({}, std::vector<SwapPair>{{"items", "renamed"}}, false));
+  EXPECT_EQ(Must(store.On("renamed", BatchErase, KeyRange(0, 4))), 2);
+  EXPECT_EQ(redis.Ask({"HGET", kCatalog, "format"}), "1");
 }
 
 // This and the next hold every later version to format 1. Never change their literals.
@@ -261,6 +295,24 @@ TEST_F(RedisStore, ValuesPastTheBudgetAreNeverFetched) {
   EXPECT_FALSE(redis_.Says({"INFO", "commandstats"}, "hmget"));
 }
 
+TEST_F(RedisStore, FetchedValuesCountOnceAgainstTheBudgetThatStepsShare) {
+  const MapEntries row = Filled(0, 1, kMiB / sizeof(float), 1);
+  ASSERT_OK(store_.Import({"untyped"}, {row}));
+  ASSERT_OK(store_.Import({"typed", FloatRows(256)}, {Filled(0, 1000, 256, 1)}));
+  Budget budget(4 * kMiB + 512 * kKiB);
+  Mutex mutex;
+  OpContext step(nullptr, budget.Share(mutex));
+  LookupCounts counts;
+  // Each reads a megabyte, and gives one row.
+  for (int i = 0; i < 8; ++i) {
+    ASSERT_OK(BatchLookup(step, *Must(store_->Open(step, "typed")), KeyRange(0, 1000), {}, counts,
+                          Pooling{.combiner = Combiner::kSum}));
+  }
+  const std::shared_ptr<Map> map = Must(store_->Open(step, "untyped"));
+  for (int i = 0; i < 4; ++i) ASSERT_OK(LookupOne(step, *map, row.keys, {}, counts));
+  EXPECT_THAT(LookupOne(step, *map, row.keys, {}, counts), Fails(Reason::kTooLarge, "values"));
+}
+
 TEST_F(RedisStore, ASilentRedisCostsBoundedWaitsAndThenNone) {
   Load("m", 1);
   TestStore impatient;
@@ -304,8 +356,8 @@ TEST_F(RedisStore, ClosedConnectionsAndRestartsNeedNoAttention) {
 
 TEST_F(RedisStore, WritesWaitForAReplicaThatIsInService) {
   Load("m", 1);
-  RedisProcess replica({"--replicaof", "127.0.0.1", std::to_string(redis_.port())});
-  Await("the replica", [&] { return redis_.Says({"INFO", "replication"}, "state=online"); });
+  RedisProcess replica(ReplicaOf(redis_));
+  redis_.AwaitReplica();
   const uint64_t id = Load("m", 2);
   EXPECT_EQ(replica.Ask({"HGET", kCatalog, "map:m"}), redis_.Ask({"HGET", kCatalog, "map:m"}));
 
@@ -318,10 +370,10 @@ TEST_F(RedisStore, WritesWaitForAReplicaThatIsInService) {
   store_.redis = OptionsFor(redis_);
   store_.redis->sync_writes = false;
   ASSERT_OK(store_.Open());
-  EXPECT_OK(store_.On("renamed", BatchInsert, Filled(0, 1, 2, 3)));
+  EXPECT_OK(store_.On("m", BatchInsert, Filled(0, 1, 2, 3)));
   replica.Kill();
   Await("the replica's end", [&] { return redis_.Says({"INFO", "replication"}, "slaves:0"); });
-  EXPECT_OK(store_->Delete({}, "renamed", id));
+  EXPECT_OK(store_->Delete({}, "m", id));
 }
 
 TEST(RedisClusterStore, ShardsAreSpreadEvenlyAndServeThroughEachStepOfAMove) {

@@ -1,0 +1,138 @@
+#include "core/maps/redis/replicas.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "core/base/status.h"
+
+namespace tensorops::redis {
+namespace {
+
+// A primary whose replicas are in question.
+struct Watch {
+  Exchange* exchange;
+  // As ConfirmedOffset last gave it.
+  uint64_t offset = 0;
+  // The positions of the latest replies to INFO and WAIT.
+  size_t info = 0;
+  size_t wait = 0;
+};
+
+// How far the furthest replica in service has got, or zero if there is none. A replica's field is
+// `slaveN:ip=...,port=...,state=online,offset=N,lag=N`.
+uint64_t ConfirmedOffset(const redisReply& info) {
+  constexpr std::string_view kOnline = "state=online,offset=";
+  if (InfoField(info, "role") != "master") return 0;
+  uint64_t furthest = 0;
+  std::string_view rest = TextOf(info);
+  for (size_t at = 0; (at = rest.find(kOnline)) != std::string_view::npos;) {
+    rest.remove_prefix(at + kOnline.size());
+    furthest = std::max(furthest, NumberIn(rest));
+  }
+  return furthest;
+}
+
+absl::Status Refused(const Node& node, std::string_view command, const redisReply& error) {
+  return Error(Reason::kStoreUnavailable,
+               "Redis at {} has to allow {} for writes to reach its replicas, but says {}",
+               node.address().text(), command, Quoted(TextOf(error)));
+}
+
+absl::Status RunExchanges(const OpContext& context, std::span<Exchange> exchanges) {
+  Exchange::RunAll(context, exchanges);
+  for (const Exchange& exchange : exchanges) RETURN_IF_ERROR(exchange.status());
+  return absl::OkStatus();
+}
+
+// After a WAIT that came to nothing, and a fresh INFO: whether to wait again.
+absl::StatusOr<bool> IsCatchingUp(Watch& watch, Ack ack) {
+  Node& node = *watch.exchange->node();
+  const redisReply& info = *watch.exchange->reply(watch.info);
+  const redisReply& answer = *watch.exchange->reply(watch.wait);
+  if (InfoField(info, "role") != "master") {
+    return Error(Reason::kStoreUnavailable,
+                 "Redis at {} ceased to be a primary before a replica confirmed the write",
+                 node.address().text());
+  }
+  const uint64_t before = std::exchange(watch.offset, ConfirmedOffset(info));
+  if (watch.offset == 0) return false;
+  if (!IsError(answer) && watch.offset != before) return true;
+  const absl::Status fault =
+      IsError(answer) ? Refused(node, "WAIT", answer)
+                      : Error(Reason::kStoreUnavailable,
+                              "no replica of Redis at {} confirms writes", node.address().text());
+  node.set_replica_fault({fault, IsError(answer) ? 0 : watch.offset});
+  if (ack == Ack::kReplica) return fault;
+  return false;
+}
+
+}  // namespace
+
+absl::Status RunAndConfirm(const OpContext& context, std::span<Exchange> exchanges, Ack ack,
+                           const RedisOptions& options) {
+  if (ack == Ack::kPrimary) return RunExchanges(context, exchanges);
+  const Command info({"INFO", "replication"}, kAnySlot);
+  // Short enough for the node's answer to come before it counts as down. Zero would be for ever.
+  const Command wait({"WAIT", "1", std::to_string(options.timeout.count() / 2 + 1)}, kAnySlot);
+
+  std::vector<Watch> watches;
+  watches.reserve(exchanges.size());
+  for (Exchange& exchange : exchanges) {
+    if (ack == Ack::kReplica) RETURN_IF_ERROR(exchange.node()->replica_fault().status);
+    watches.push_back({.exchange = &exchange, .info = exchange.Add(info)});
+  }
+  RETURN_IF_ERROR(RunExchanges(context, exchanges));
+  for (Watch& watch : watches) {
+    const redisReply& answer = *watch.exchange->reply(watch.info);
+    if (IsError(answer)) return Refused(*watch.exchange->node(), "INFO", answer);
+    watch.offset = ConfirmedOffset(answer);
+  }
+  std::erase_if(watches, [](const Watch& watch) { return watch.offset == 0; });
+
+  while (!watches.empty()) {
+    // WAIT covers the writes of its own connection, and all that the node took before them.
+    for (Watch& watch : watches) watch.wait = watch.exchange->Add(wait);
+    RETURN_IF_ERROR(RunExchanges(context, exchanges));
+    std::erase_if(
+        watches, [](const Watch& watch) { return watch.exchange->reply(watch.wait)->integer > 0; });
+    if (watches.empty()) break;
+
+    for (Watch& watch : watches) watch.info = watch.exchange->Add(info);
+    RETURN_IF_ERROR(RunExchanges(context, exchanges));
+    std::vector<Watch> behind;
+    for (Watch& watch : watches) {
+      ASSIGN_OR_RETURN(const bool catching_up, IsCatchingUp(watch, ack));
+      if (catching_up) behind.push_back(watch);
+    }
+    watches = std::move(behind);
+  }
+  return absl::OkStatus();
+}
+
+void ReviewReplicas(const OpContext& context, std::span<Exchange> probes) {
+  // It asks for no replica, and so only shows whether the command is allowed.
+  const Command trial({"WAIT", "0", "1"}, kAnySlot);
+  std::vector<Watch> watches;
+  for (Exchange& probe : probes) {
+    if (!probe.status().ok()) continue;
+    if (const uint64_t offset = ConfirmedOffset(*probe.reply(0)); offset != 0) {
+      watches.push_back({.exchange = &probe, .offset = offset, .wait = probe.Add(trial)});
+    } else {
+      probe.node()->set_replica_fault({});
+    }
+  }
+  Exchange::RunAll(context, probes);
+  for (const Watch& watch : watches) {
+    if (!watch.exchange->status().ok()) continue;
+    Node& node = *watch.exchange->node();
+    if (const redisReply& answer = *watch.exchange->reply(watch.wait); IsError(answer)) {
+      node.set_replica_fault({Refused(node, "WAIT", answer)});
+    } else if (const Node::ReplicaFault fault = node.replica_fault();
+               !fault.status.ok() && fault.offset != watch.offset) {
+      node.set_replica_fault({});
+    }
+  }
+}
+
+}  // namespace tensorops::redis

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <span>
+
+#include "core/maps/redis/node.h"
+
+// Waiting for replicas, and knowing beforehand when that is futile.
+//
+// A replica is in service from its first report of how far it has got until its primary drops it.
+// Redis already calls one online while it loads the primary's snapshot, but then it can neither
+// confirm a write nor take over, so it counts for nothing.
+namespace tensorops::redis {
+
+// Who must have a write before it counts as done.
+enum class Ack {
+  kPrimary,
+  // Also one replica, of each primary that has any in service. Nothing is sent to a primary whose
+  // replicas are known not to confirm.
+  kReplica,
+  // Waits likewise, but does without a replica that fails to confirm.
+  kReplicaIfPossible,
+};
+
+// Runs the exchanges, and then waits for replicas as `ack` asks, for as long as they make progress.
+absl::Status RunAndConfirm(const OpContext& context, std::span<Exchange> exchanges, Ack ack,
+                           const RedisOptions& options);
+
+// Brings each node's replica_fault up to date. The first reply of each probe is to INFO.
+void ReviewReplicas(const OpContext& context, std::span<Exchange> probes);
+
+}  // namespace tensorops::redis
