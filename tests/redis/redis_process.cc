@@ -35,6 +35,8 @@ pid_t Spawn(const std::vector<std::string>& arguments, const std::string& log_fi
     dup2(log, STDOUT_FILENO);
     dup2(log, STDERR_FILENO);
     execvp(argv[0], argv.data());
+    // Debian's redis-tools has the server under this name, and it goes by its first argument.
+    if (arguments.front() == "redis-server") execvp("redis-check-rdb", argv.data());
     _exit(127);
   }
   close(log);
