@@ -37,7 +37,8 @@ target_link_libraries(tensorops_transport
   PUBLIC tensorops_services tensorops_grpc_bridge
   PRIVATE civetweb::civetweb OpenSSL::SSL)
 
-add_executable(tensorops-server flags.cc logging.cc main.cc open_device.cc open_store.cc)
+add_executable(tensorops-server flags.cc logging.cc main.cc open_device.cc open_store.cc
+  salvage_command.cc)
 target_link_libraries(tensorops-server
   PRIVATE tensorops_cuda tensorops_disk tensorops_redis tensorops_transport CLI11::CLI11
           nlohmann_json::nlohmann_json)

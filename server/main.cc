@@ -12,6 +12,7 @@
 #include "server/logging.h"
 #include "server/open_device.h"
 #include "server/open_store.h"
+#include "server/salvage_command.h"
 #include "server/transport/address.h"
 #include "server/transport/metrics_endpoint.h"
 #include "server/transport/rpc_server.h"
@@ -147,6 +148,8 @@ absl::Status Run(const Config& config, const Signals& signals) {
 
 int main(int argc, char** argv) {
   namespace server = tensorops::server;
+  if (argc > 1 && argv[1] == std::string_view("salvage"))
+    return server::RunSalvage(argc - 1, argv + 1);
   tensorops::wire::TuneProcessForGrpc();
   const std::variant<server::Config, int> flags = server::ParseFlags(argc, argv);
   if (const int* exit_status = std::get_if<int>(&flags)) return *exit_status;

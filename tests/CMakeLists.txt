@@ -45,7 +45,7 @@ add_custom_target(fuzzers)
 add_library(tensorops_test_server STATIC support/server_process.cc)
 target_include_directories(tensorops_test_server PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(tensorops_test_server
-  PRIVATE TENSOROPS_SERVER_BINARY="$<TARGET_FILE:tensorops-server>")
+  PUBLIC TENSOROPS_SERVER_BINARY="$<TARGET_FILE:tensorops-server>")
 target_link_libraries(tensorops_test_server PRIVATE civetweb::civetweb)
 add_dependencies(tensorops_test_server tensorops-server)
 

@@ -1,5 +1,6 @@
 add_library(tensorops_maps STATIC
   cell_codec.cc
+  fold_scheduler.cc
   journal.cc
   local_map.cc
   local_store.cc
@@ -19,8 +20,12 @@ add_library(tensorops_disk STATIC
   disk/database.cc
   disk/directory.cc
   disk/disk_journal.cc
+  disk/files.cc
   disk/ranges.cc
-  disk/records.cc)
+  disk/records.cc
+  disk/salvage.cc
+  disk/volume.cc
+  disk/write_ahead_log.cc)
 target_link_libraries(tensorops_disk
   PUBLIC tensorops_maps RocksDB::rocksdb-shared
   PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)

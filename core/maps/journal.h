@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "core/maps/rows.h"
+#include "core/maps/store.h"
 #include "tensorops/map_types.h"
 
 namespace tensorops {
@@ -44,6 +44,12 @@ class BaseWriter {
   virtual absl::StatusOr<uint64_t> Finish() = 0;
 };
 
+// What a write is for, which decides how near to a full disk it may go.
+enum class RoomFor { kNewRows, kErase, kFold };
+
+// A logged write is for a while both in a write-ahead log and in a table file.
+constexpr size_t kCopiesOfALoggedWrite = 2;
+
 // Makes a LocalStore's changes outlast the process. Thread-safe. A write that fails is undone
 // before any later one is accepted, so what is stored never departs from what is served.
 class Journal {
@@ -66,6 +72,13 @@ class Journal {
   virtual absl::Status SaveCatalog(std::span<const StoredMap> maps) = 0;
   // Frees what is stored for the map, but for what `keep` needs; if that fails, does it later.
   virtual void Discard(uint64_t map_id, std::optional<Checkpoint> keep) = 0;
+  // As MapStore::Close.
+  virtual absl::Status Close() { return absl::OkStatus(); }
+
+  // How many bytes may be stored now.
+  virtual size_t Room(RoomFor /*purpose*/) { return SIZE_MAX; }
+  // As MapStore::disk_health, but `needed_bytes` leaves out the maps.
+  virtual std::optional<DiskHealth> health() const { return std::nullopt; }
 };
 
 // Stores nothing: the maps end with the process.

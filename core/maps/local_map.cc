@@ -25,11 +25,20 @@ class LocalCursor final : public MapCursor {
   TableSnapshot snapshot_;
 };
 
+// A record gives each cell of variable width a length.
+size_t LengthBytes(size_t cells, size_t width) {
+  return width == kVariableWidth ? cells * sizeof(uint32_t) : 0;
+}
+
 }  // namespace
 
 size_t StoredBytes(const Rows& rows) {
   constexpr size_t kRecordOverhead = 40;
-  return kRecordOverhead + rows.keys.bytes() + rows.values.bytes();
+  size_t bytes = kRecordOverhead;
+  for (const Column* column : {&rows.keys, &rows.values}) {
+    bytes += column->bytes() + LengthBytes(column->size(), column->width());
+  }
+  return bytes;
 }
 
 LocalMap::LocalMap(MapIdentity identity, const Host& host)
@@ -47,6 +56,12 @@ MapInfo LocalMap::Info() const {
           .size = static_cast<int64_t>(table_.size()),
           .bytes = static_cast<int64_t>(table_.bytes()),
           .create_time = identity_.create_time};
+}
+
+size_t LocalMap::row_bytes() const {
+  const RowLayout layout = RowLayout::Of(identity_.spec);
+  return table_.cell_bytes() + LengthBytes(table_.size(), layout.key_width) +
+         LengthBytes(table_.size(), layout.value_width);
 }
 
 absl::Status LocalMap::Lookup(OpContext& context, const Column& keys,
@@ -75,7 +90,7 @@ absl::Status LocalMap::Visit(OpContext& context, const Column& keys,
 LocalMap::Cut LocalMap::TakeCut() {
   Lock lock(apply_mutex_);
   return {std::make_unique<LocalCursor>(shared_from_this(), Info(), table_.Snapshot()), next_write_,
-          stored_bytes_};
+          wasted_bytes_};
 }
 
 absl::Status LocalMap::Load(const Rows& rows) {
@@ -144,14 +159,23 @@ absl::Status LocalMap::Reserve(const Rows& rows, Table::Growth& growth) {
 }
 
 size_t LocalMap::Apply(const Mutation& mutation) {
-  stored_bytes_ += StoredBytes(mutation.rows);
-  if (mutation.kind == Mutation::Kind::kErase) return table_.Erase(mutation.rows.keys);
-  table_.Insert(mutation.rows);
-  return 0;
+  const size_t before = row_bytes();
+  size_t erased = 0;
+  if (mutation.kind == Mutation::Kind::kErase) {
+    erased = table_.Erase(mutation.rows.keys);
+  } else {
+    table_.Insert(mutation.rows);
+  }
+  wasted_bytes_ += StoredBytes(mutation.rows) + before - row_bytes();
+  return erased;
 }
 
 // Whatever can refuse a write comes before the journal, so that a logged write always applies.
 void LocalMap::Commit(std::span<PendingWrite* const> group) {
+  size_t bytes = 0;
+  for (const PendingWrite* write : group) bytes += StoredBytes(write->mutation.rows);
+  host_.before_write(*this, kCopiesOfALoggedWrite * bytes);
+
   std::vector<const Mutation*> accepted;
   Table::Growth growth;
   for (PendingWrite* write : group) {

@@ -19,7 +19,8 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   struct Host {
     Journal& journal;
     Quota& memory;
-    // Called after each write, on the writer's thread.
+    // Called around each write to the journal, on the writer's thread, with the room it takes.
+    std::function<void(LocalMap&, size_t bytes)> before_write;
     std::function<void(LocalMap&)> after_write;
   };
 
@@ -27,7 +28,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   struct Cut {
     std::unique_ptr<MapCursor> cursor;
     uint64_t next_write;
-    size_t stored_bytes;
+    size_t wasted_bytes;
   };
 
   LocalMap(MapIdentity identity, const Host& host);
@@ -53,14 +54,15 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   void Restore(const Mutation& mutation);
   void set_next_write(uint64_t number);
 
-  // About what the journal holds for this map, overwritten and erased rows included.
-  size_t stored_bytes() const { return stored_bytes_; }
-  void AdjustStoredBytes(size_t removed, size_t added) { stored_bytes_ += added - removed; }
+  // About the size of a base with the map's rows.
+  size_t row_bytes() const;
+  // About what the journal holds for this map beyond that.
+  size_t wasted_bytes() const { return wasted_bytes_; }
+  // Once a base made from `cut` has replaced all that came before.
+  void ForgetWaste(const Cut& cut) { wasted_bytes_ -= cut.wasted_bytes; }
 
   // Whether the catalogue names this map. One that it does not is discarded with its last user.
   std::atomic<bool> published = false;
-  // Whether a new base for it is queued or being written.
-  std::atomic<bool> folding = false;
 
  private:
   struct PendingWrite {
@@ -88,7 +90,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   uint64_t next_write_ ABSL_GUARDED_BY(apply_mutex_) = 0;
   Reservation memory_;
   Table table_;
-  std::atomic<size_t> stored_bytes_ = 0;
+  std::atomic<size_t> wasted_bytes_ = 0;
 };
 
 // About the size of `rows` as one record of a journal.

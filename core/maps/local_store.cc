@@ -1,13 +1,12 @@
 #include "core/maps/local_store.h"
 
-#include <spdlog/spdlog.h>
-
 #include <future>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/maps/fold_scheduler.h"
 #include "core/maps/local_map.h"
 #include "core/maps/map_rules.h"
 #include "core/runtime/thread_pool.h"
@@ -36,12 +35,8 @@ Entry* EntryOf(Catalog& catalog, const LocalMap& map) {
 
 class LocalStore final : public MapStore {
  public:
-  LocalStore(const LocalStoreOptions& options, std::unique_ptr<Journal> journal)
-      : options_(options),
-        journal_(std::move(journal)),
-        memory_(options.max_bytes),
-        host_{*journal_, memory_, [this](LocalMap& map) { FoldIfWasteful(map); }} {}
-  ~LocalStore() override { closing_.Cancel(); }
+  LocalStore(const LocalStoreOptions& options, std::unique_ptr<Journal> journal);
+  ~LocalStore() override { StopFolding(); }
 
   absl::Status Recover(const Cancellation& cancellation);
 
@@ -55,6 +50,8 @@ class LocalStore final : public MapStore {
   absl::Status Swap(const OpContext&, std::span<const SwapPair> pairs,
                     bool allow_spec_change) override;
   absl::Status Delete(const OpContext&, std::string_view name, uint64_t expected_id) override;
+  std::optional<DiskHealth> disk_health() const override;
+  absl::Status Close() override;
 
  private:
   class Import;
@@ -64,8 +61,11 @@ class LocalStore final : public MapStore {
   absl::Status CheckRoomFor(const ImportHeader& header, const Catalog& catalog) const;
   absl::Status Change(absl::FunctionRef<absl::Status(Catalog&)> edit);
   Catalog CopyCatalog() const;
-  void FoldIfWasteful(LocalMap& map);
-  absl::Status Fold(LocalMap& map);
+  FoldScheduler::Maps AllMaps() const;
+  void MakeRoom(LocalMap* writer, size_t bytes);
+  void FoldIfDue(LocalMap& map);
+  absl::Status Fold(LocalMap& map, std::atomic<size_t>& written);
+  void StopFolding();
 
   const LocalStoreOptions options_;
   const std::unique_ptr<Journal> journal_;
@@ -81,8 +81,20 @@ class LocalStore final : public MapStore {
   Catalog catalog_ ABSL_GUARDED_BY(catalog_mutex_);
 
   // Last, because its tasks use everything above.
-  ThreadPool folder_{"map-folder", 1, ThreadPool::Priority::kBackground};
+  std::optional<FoldScheduler> folds_;
 };
+
+LocalStore::LocalStore(const LocalStoreOptions& options, std::unique_ptr<Journal> journal)
+    : options_(options),
+      journal_(std::move(journal)),
+      memory_(options.max_bytes),
+      host_{*journal_, memory_, [this](LocalMap& map, size_t bytes) { MakeRoom(&map, bytes); },
+            [this](LocalMap& map) { FoldIfDue(map); }} {
+  if (!options.fold_slack_bytes) return;
+  folds_.emplace(*options.fold_slack_bytes,
+                 FoldScheduler::Host{*journal_, memory_, [this] { return AllMaps(); },
+                                     std::bind_front(&LocalStore::Fold, this)});
+}
 
 class LocalStore::Import final : public MapImport {
  public:
@@ -102,6 +114,7 @@ class LocalStore::Import final : public MapImport {
 
   absl::Status Add(const OpContext&, const Rows& rows) override {
     if (rows.keys.size() == 0) return absl::OkStatus();
+    store_.MakeRoom(nullptr, StoredBytes(rows));
     RETURN_IF_ERROR(map_->Load(rows));
     return base_->Add(rows);
   }
@@ -127,8 +140,10 @@ class LocalStore::Import final : public MapImport {
 
 std::shared_ptr<LocalMap> LocalStore::NewMap(MapIdentity identity) {
   const auto reap = [this](LocalMap* map) {
-    if (!map->published) journal_->Discard(map->id(), std::nullopt);
+    const uint64_t id = map->id();
+    const bool published = map->published;
     delete map;
+    if (!published) journal_->Discard(id, std::nullopt);
   };
   return {new LocalMap(std::move(identity), host_),
           [this, reap](LocalMap* map) { reaper_.Submit([reap, map] { reap(map); }); }};
@@ -156,7 +171,9 @@ absl::Status LocalStore::Recover(const Cancellation& cancellation) {
     Lock lock(catalog_mutex_);
     catalog_[stored.name] = {map, stored.checkpoint};
   }
-  return journal_->StartWriting();
+  RETURN_IF_ERROR(journal_->StartWriting());
+  for (const std::shared_ptr<LocalMap>& map : AllMaps()) FoldIfDue(*map);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<Map>> LocalStore::Open(const OpContext&,
@@ -234,6 +251,26 @@ absl::Status LocalStore::Delete(const OpContext&, std::string_view name, uint64_
   });
 }
 
+std::optional<DiskHealth> LocalStore::disk_health() const {
+  std::optional<DiskHealth> health = journal_->health();
+  if (health && folds_) health->needed_bytes += folds_->NeededBytes();
+  return health;
+}
+
+absl::Status LocalStore::Close() {
+  StopFolding();
+  AwaitReaper();
+  return journal_->Close();
+}
+
+FoldScheduler::Maps LocalStore::AllMaps() const {
+  FoldScheduler::Maps maps;
+  ReaderLock lock(catalog_mutex_);
+  maps.reserve(catalog_.size());
+  for (const auto& [name, entry] : catalog_) maps.push_back(entry.map);
+  return maps;
+}
+
 Catalog LocalStore::CopyCatalog() const {
   ReaderLock lock(catalog_mutex_);
   return catalog_;
@@ -241,7 +278,7 @@ Catalog LocalStore::CopyCatalog() const {
 
 // Edits a copy, stores it, and only then shows it, so a failure at any step changes nothing.
 absl::Status LocalStore::Change(absl::FunctionRef<absl::Status(Catalog&)> edit) {
-  bool dropped_a_map = false;
+  std::vector<uint64_t> dropped;
   {
     Lock change_lock(change_mutex_);
     Catalog next = CopyCatalog();
@@ -263,32 +300,30 @@ absl::Status LocalStore::Change(absl::FunctionRef<absl::Status(Catalog&)> edit) 
     for (const auto& [name, previous] : next) {
       if (kept.contains(previous.map.get())) continue;
       previous.map->published = false;
-      dropped_a_map = true;
+      dropped.push_back(previous.map->id());
     }
   }
-  if (dropped_a_map) AwaitReaper();
+  // An export may keep a map in memory for long, but it need not keep it on disk.
+  for (const uint64_t id : dropped) journal_->Discard(id, std::nullopt);
+  if (!dropped.empty()) AwaitReaper();
   return absl::OkStatus();
 }
 
-void LocalStore::FoldIfWasteful(LocalMap& map) {
-  if (!options_.fold_slack_bytes) return;
-  const size_t allowed = 2 * static_cast<size_t>(map.Info().bytes) + *options_.fold_slack_bytes;
-  if (map.stored_bytes() <= allowed || map.folding.exchange(true)) return;
-  folder_.Submit([this, weak = map.weak_from_this()] {
-    const std::shared_ptr<LocalMap> map = weak.lock();
-    if (map == nullptr) return;
-    if (const absl::Status status = Fold(*map); !status.ok() && !absl::IsCancelled(status)) {
-      spdlog::warn("could not fold the log of the map with id {}: {}", map->id(),
-                   status.ToString());
-      // Trying again at the very next write would only keep a full disk busy.
-      map->AdjustStoredBytes(map->stored_bytes() / 4, 0);
-    }
-    map->folding = false;
-  });
+void LocalStore::MakeRoom(LocalMap* writer, size_t bytes) {
+  if (folds_) folds_->MakeRoom(writer, bytes);
+}
+
+void LocalStore::FoldIfDue(LocalMap& map) {
+  if (folds_) folds_->FoldIfDue(map);
+}
+
+void LocalStore::StopFolding() {
+  closing_.Cancel();
+  if (folds_) folds_->Stop();
 }
 
 // Writes the map's rows as a new base, which makes the old base and the log so far needless.
-absl::Status LocalStore::Fold(LocalMap& map) {
+absl::Status LocalStore::Fold(LocalMap& map, std::atomic<size_t>& written) {
   std::optional<Checkpoint> current;
   if (Catalog catalog = CopyCatalog(); const Entry* entry = EntryOf(catalog, map)) {
     current = entry->checkpoint;
@@ -296,7 +331,6 @@ absl::Status LocalStore::Fold(LocalMap& map) {
   if (!current) return absl::CancelledError();
   const LocalMap::Cut cut = map.TakeCut();
   Checkpoint next{.generation = current->generation + 1, .log_start = cut.next_write};
-  size_t base_bytes = 0;
 
   const auto write_base = [&] {
     ASSIGN_OR_RETURN(const auto base, journal_->NewBase(map.id(), next.generation));
@@ -306,7 +340,7 @@ absl::Status LocalStore::Fold(LocalMap& map) {
                        cut.cursor->Next({}, kMiB, MapCursor::Parts::kKeysAndValues));
       if (rows.keys.size() == 0) break;
       RETURN_IF_ERROR(base->Add(rows));
-      base_bytes += StoredBytes(rows);
+      written += StoredBytes(rows);
     }
     ASSIGN_OR_RETURN(next.chunks, base->Finish());
     return Change([&](Catalog& catalog) {
@@ -318,7 +352,7 @@ absl::Status LocalStore::Fold(LocalMap& map) {
   };
   absl::Status status = write_base();
   journal_->Discard(map.id(), status.ok() ? next : *current);
-  if (status.ok()) map.AdjustStoredBytes(cut.stored_bytes, base_bytes);
+  if (status.ok()) map.ForgetWaste(cut);
   return status;
 }
 

@@ -16,8 +16,8 @@ struct LocalStoreOptions {
   // All maps and imports together. What is already stored loads even if it is more.
   size_t max_bytes = std::numeric_limits<size_t>::max();
   size_t max_maps = 1024;
-  // A map's log is folded into a new base once the journal holds this much more than twice the
-  // map's size. Unset for a journal that stores nothing.
+  // A journal may hold this much more than twice a map's rows before the map's writers wait for its
+  // log to be folded into a new base. Unset for a journal that stores nothing.
   std::optional<size_t> fold_slack_bytes = {};
 };
 

@@ -54,12 +54,13 @@ class StagedCells {
     for (size_t i = begin; i < end; ++i) blobs_.emplace_back(column[i]);
   }
 
-  void Store(size_t index, char* row, size_t& heap_bytes) {
+  void Store(size_t index, char* row, size_t& heap_bytes, size_t& text_bytes) {
     if (!cell_.is_blob()) {
       std::memcpy(row + cell_.offset, column_[index].data(), cell_.width);
       return;
     }
     heap_bytes += HeapBytes(cell_, column_[index]) - HeapBytes(cell_, cell_.view(row));
+    text_bytes += column_[index].size() - cell_.view(row).size();
     std::swap(cell_.blob(row), blobs_[index - begin_]);
   }
 
@@ -302,9 +303,9 @@ void Table::InsertPiece(const Rows& rows, size_t begin, size_t end) {
     if (slot.link == 0) {
       slot.hash = hash;
       slot.set_row(count++);
-      keys.Store(i, Row(slot.row()), heap_bytes_);
+      keys.Store(i, Row(slot.row()), heap_bytes_, text_bytes_);
     }
-    values.Store(i, Row(slot.row()), heap_bytes_);
+    values.Store(i, Row(slot.row()), heap_bytes_, text_bytes_);
   }
   size_.store(count, std::memory_order_relaxed);
 }
@@ -329,6 +330,7 @@ size_t Table::ErasePiece(const Column& keys, size_t begin, size_t end) {
     for (const CellFormat& cell : {format_.key, format_.value}) {
       if (cell.is_blob()) {
         heap_bytes_ -= HeapBytes(cell, cell.view(Row(hole)));
+        text_bytes_ -= cell.view(Row(hole)).size();
         std::swap(cell.blob(Row(hole)), cell.blob(Row(last)));
         erased.push_back(std::exchange(cell.blob(Row(last)), Blob()));
       } else {
@@ -359,6 +361,8 @@ size_t Table::StructureBytes(size_t pages, size_t page_capacity, size_t index_ca
 
 void Table::UpdateBytes() {
   bytes_ = StructureBytes(pages_.size(), PageCapacityFor(0), index_.capacity()) + heap_bytes_;
+  static_assert(kVariableWidth == 0);
+  cell_bytes_ = size() * (format_.key.width + format_.value.width) + text_bytes_;
 }
 
 }  // namespace tensorops

@@ -33,6 +33,8 @@ class Table {
   // For any thread.
   size_t size() const { return size_.load(std::memory_order_relaxed); }
   size_t bytes() const { return bytes_.load(std::memory_order_relaxed); }
+  // The length of all keys and values together.
+  size_t cell_bytes() const { return cell_bytes_.load(std::memory_order_relaxed); }
   void Lookup(const Column& keys, size_t begin, size_t end, const LookupOutput& output) const;
   void Visit(const Column& keys, size_t begin, size_t end, ValueVisitor visit) const;
   // How many keys are worth one Lookup or Visit: it holds off the writer for tens of microseconds.
@@ -91,7 +93,10 @@ class Table {
   std::atomic<size_t> size_ = 0;
 
   size_t heap_bytes_ = 0;
+  // The length of the cells of variable width.
+  size_t text_bytes_ = 0;
   std::atomic<size_t> bytes_ = 0;
+  std::atomic<size_t> cell_bytes_ = 0;
 };
 
 }  // namespace tensorops

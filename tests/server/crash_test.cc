@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #include <csignal>
 #include <random>
@@ -9,6 +10,8 @@
 
 namespace tensorops {
 namespace {
+
+using ::testing::Pair;
 
 constexpr int64_t kRows = 3'000;
 constexpr int64_t kWidth = 64;
@@ -31,6 +34,15 @@ std::jthread KeepWriting(float& acknowledged, const std::function<absl::Status(f
 void ExpectRecovered(float found, float& acknowledged) {
   EXPECT_THAT(found, ::testing::AnyOf(acknowledged, acknowledged + 1));
   acknowledged = found;
+}
+
+// The exit status and the output of the server's program, run as a command.
+std::pair<int, std::string> RunServer(const std::string& arguments) {
+  const TempDir scratch;
+  const std::string line =
+      fmt::format("'{}' {} >{} 2>&1", TENSOROPS_SERVER_BINARY, arguments, scratch / "output");
+  const int status = std::system(line.c_str());
+  return {WEXITSTATUS(status), ReadFile(scratch / "output")};
 }
 
 TEST(Crash, SigkillAtRandomMomentsLosesNothingAndTearsNothing) {
@@ -94,8 +106,43 @@ TEST(Crash, ADamagedDirectoryStopsTheServerAndIsLeftAlone) {
   EXPECT_THAT(refused.log(), HasSubstr("map \"m\""));
   EXPECT_TRUE(ReadFile(table) == damaged);
 
+  const TempDir saved;
+  const std::string command = "salvage " + data.path();
+  EXPECT_THAT(refused.log(), HasSubstr("tensorops-server " + command));
+  EXPECT_THAT(RunServer(command + " " + saved / "part"),
+              Pair(3, HasSubstr("map m: LOST base chunks 1 to 1")));
+  EXPECT_EQ(Must(TestServer({"--store=dir:" + saved / "part"}).Connect().ListMaps()).at(0).size,
+            kRows - 1'000);
+  EXPECT_THAT(RunServer(command + " " + saved / "part"), Pair(1, HasSubstr("not empty")));
+  EXPECT_THAT(RunServer(command), Pair(2, HasSubstr("Usage")));
+
   WriteFile(table, sound);
+  EXPECT_THAT(RunServer(command + " " + saved / "whole"), Pair(0, Not(HasSubstr("LOST"))));
   EXPECT_EQ(VersionOf(TestServer({store}).Connect(), "m"), 1);
+}
+
+TEST(Crash, ATornEndOfTheLogIsCutOffAndLogged) {
+  const TempDir data;
+  const std::string store = "--store=dir:" + data.path();
+  std::string synced;
+  {
+    const TestServer killed({store});
+    ASSERT_OK(LoadTable(killed.Connect(), "m", kRows, kWidth, 1));
+    synced = ReadFile(data / "SYNCED");
+    const MapEntries batch = Filled(0, kRows, kWidth, 2);
+    ASSERT_OK(killed.Connect().BatchInsert("m", batch.keys, batch.values));
+  }
+  // As if the power had failed during that write, with one page of it yet to be written.
+  WriteFile(data / "SYNCED", synced);
+  for (const std::filesystem::path& file : std::filesystem::directory_iterator(data / "db")) {
+    if (file.extension() != ".log") continue;
+    WriteFile(file, ReadFile(file).replace(8192, 4096, 4096, '\0'));
+  }
+  const TestServer server({store});
+  EXPECT_EQ(VersionOf(server.Connect(), "m"), 1);
+  EXPECT_TRUE(Eventually([&] {
+    return server.log().find("the cut bytes are in " + data / "cut") != std::string::npos;
+  }));
 }
 
 TEST(Crash, ADiskFaultFailsWritesAndKeepsReadsUntilItPasses) {

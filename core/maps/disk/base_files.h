@@ -1,12 +1,12 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <set>
 
+#include "core/maps/disk/volume.h"
 #include "core/maps/journal.h"
 
 namespace rocksdb {
@@ -28,9 +28,10 @@ class BaseFiles {
   BaseFiles(std::filesystem::path directory, rocksdb::Env* env)
       : directory_(std::move(directory)), env_(env) {}
 
-  // `check_room` is asked before each chunk, with its size.
-  std::unique_ptr<BaseWriter> NewWriter(uint64_t map_id, uint64_t generation,
-                                        std::function<absl::Status(size_t)> check_room) const;
+  std::filesystem::path PathOf(uint64_t map_id, uint64_t generation) const;
+
+  // `volume` must outlive the writer.
+  std::unique_ptr<BaseWriter> NewWriter(uint64_t map_id, uint64_t generation, Volume& volume) const;
 
   // DATA_LOSS unless every chunk is there and sound.
   absl::Status Replay(const StoredMap& map,
@@ -42,8 +43,6 @@ class BaseFiles {
   void Discard(const Discards& discards) const;
 
  private:
-  std::filesystem::path PathOf(uint64_t map_id, uint64_t generation) const;
-
   const std::filesystem::path directory_;
   rocksdb::Env* const env_;
 };

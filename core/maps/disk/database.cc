@@ -3,11 +3,15 @@
 #include <rocksdb/listener.h>
 #include <rocksdb/table.h>
 #include <rocksdb/version.h>
+#include <rocksdb/wal_filter.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdarg>
 #include <cstdio>
+#include <map>
+#include <utility>
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
@@ -40,6 +44,45 @@ class NoAutomaticRecovery final : public rocksdb::EventListener {
   }
 };
 
+// Finds the torn end among the logs that RocksDB still needs, and hides it.
+class TornEndFilter final : public rocksdb::WalFilter {
+ public:
+  explicit TornEndFilter(std::string path) : path_(std::move(path)) {}
+  const char* Name() const override { return "TornEndFilter"; }
+  const absl::StatusOr<TornEnd>& end() const { return end_; }
+
+  void ColumnFamilyLogNumberMap(const std::map<uint32_t, uint64_t>& first_logs,
+                                const std::map<std::string, uint32_t>&) override {
+    end_ = FindTornEnd(path_, first_logs.begin()->second);
+  }
+
+  // NOLINTNEXTLINE(google-runtime-int): RocksDB's signature.
+  WalProcessingOption LogRecordFound(unsigned long long, const std::string&,
+                                     const rocksdb::WriteBatch& batch, rocksdb::WriteBatch*,
+                                     bool*) override {
+    return end_.ok() && LoadUnaligned<uint64_t>(batch.Data().data()) < end_->next_sequence
+               ? WalProcessingOption::kContinueProcessing
+               : WalProcessingOption::kIgnoreCurrentRecord;
+  }
+
+ private:
+  const std::string path_;
+  absl::StatusOr<TornEnd> end_ = TornEnd();
+};
+
+template <typename Open>
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenWith(Open open) {
+#if ROCKSDB_MAJOR >= 10
+  std::unique_ptr<rocksdb::DB> db;
+  RETURN_IF_ERROR(ToStatus(open(&db)));
+  return db;
+#else
+  rocksdb::DB* db = nullptr;
+  RETURN_IF_ERROR(ToStatus(open(&db)));
+  return std::unique_ptr<rocksdb::DB>(db);
+#endif
+}
+
 }  // namespace
 
 rocksdb::Options DatabaseOptions(rocksdb::Env* env) {
@@ -50,8 +93,7 @@ rocksdb::Options DatabaseOptions(rocksdb::Env* env) {
   options.max_bgerror_resume_count = 0;
   // The default opens a damaged log without complaint, and drops all that follows the damage.
   options.wal_recovery_mode = rocksdb::WALRecoveryMode::kTolerateCorruptedTailRecords;
-  options.write_buffer_size = 16 * kMiB;
-  options.max_manifest_file_size = 16 * kMiB;
+  options.max_manifest_file_size = kMiB;
   options.max_open_files = 256;
   options.allow_fallocate = false;
   // Writing back as we go keeps a large import from stalling other writers' syncs at its end.
@@ -81,27 +123,47 @@ absl::Status ToStatus(const rocksdb::Status& status) {
   return Error(Reason::kStoreUnavailable, "the store's disk failed: {}", status.ToString());
 }
 
-absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenDatabase(const std::string& path, OpenMode mode,
-                                                          rocksdb::Env* env) {
+absl::StatusOr<ReadOnlyDatabase> ReadOnlyDatabase::Open(const std::string& path,
+                                                        rocksdb::Env* env) {
+  rocksdb::Options options = DatabaseOptions(env);
+  TornEndFilter filter(path);  // RocksDB uses it only while it opens.
+  ASSIGN_OR_RETURN(const TornEnd in_any_log, FindTornEnd(path));
+  if (!in_any_log.parts.empty()) {
+    options.wal_recovery_mode = rocksdb::WALRecoveryMode::kSkipAnyCorruptedRecords;
+    options.wal_filter = &filter;
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<rocksdb::DB> database, OpenWith([&](auto* db) {
+                     return rocksdb::DB::OpenForReadOnly(options, path, db);
+                   }));
+  RETURN_IF_ERROR(filter.end().status());
+  return ReadOnlyDatabase{std::move(database), *filter.end()};
+}
+
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenForWriting(const std::string& path, WriteMode mode,
+                                                            rocksdb::Env* env) {
   rocksdb::Options options = DatabaseOptions(env);
   // Flushes and compactions give way to lookups, as our own bulk work does.
   for (const auto pool : {rocksdb::Env::HIGH, rocksdb::Env::LOW}) {
     options.env->LowerThreadPoolCPUPriority(pool, rocksdb::CpuPriority::kLow);
   }
-  options.create_if_missing = mode == OpenMode::kCreate;
-  const auto open = [&](auto* db) {
-    return ToStatus(mode == OpenMode::kReadOnly ? rocksdb::DB::OpenForReadOnly(options, path, db)
-                                                : rocksdb::DB::Open(options, path, db));
-  };
-#if ROCKSDB_MAJOR >= 10
-  std::unique_ptr<rocksdb::DB> db;
-  RETURN_IF_ERROR(open(&db));
-  return db;
-#else
-  rocksdb::DB* db = nullptr;
-  RETURN_IF_ERROR(open(&db));
-  return std::unique_ptr<rocksdb::DB>(db);
-#endif
+  options.create_if_missing = mode.create;
+  // A compaction needs room for a copy of its inputs, so those are kept few and small. That costs
+  // little: a log's keys only rise, and so its files mostly move down without being rewritten.
+  const size_t file_bytes = std::max(mode.working_bytes / 8, 64 * kKiB);
+  options.write_buffer_size = file_bytes;
+  options.target_file_size_base = file_bytes;
+  options.level0_file_num_compaction_trigger = 2;
+  options.level0_slowdown_writes_trigger = 4;
+  options.level0_stop_writes_trigger = 4;
+  options.level_compaction_dynamic_level_bytes = false;
+  options.max_bytes_for_level_base = file_bytes;
+  options.max_compaction_bytes = 4 * file_bytes;
+  if (mode.cramped) {
+    options.avoid_flush_during_recovery = true;
+    options.disable_auto_compactions = true;
+    options.write_buffer_size = 4096 * kMiB;
+  }
+  return OpenWith([&](auto* db) { return rocksdb::DB::Open(options, path, db); });
 }
 
 }  // namespace tensorops::disk

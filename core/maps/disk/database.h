@@ -6,6 +6,8 @@
 #include <memory>
 #include <string>
 
+#include "core/maps/disk/write_ahead_log.h"
+
 namespace tensorops::disk {
 
 // The options of everything that this store asks RocksDB to read or write.
@@ -14,15 +16,24 @@ rocksdb::Options DatabaseOptions(rocksdb::Env* env);
 // STORE_FULL for a full disk, DATA_LOSS for damage, else STORE_UNAVAILABLE.
 absl::Status ToStatus(const rocksdb::Status& status);
 
-enum class OpenMode {
-  // Changes no file.
-  kReadOnly,
-  kReadWrite,
-  kCreate,
+// The database that holds the catalogue and the logs, as it would be with its torn end cut off.
+// Opening it changes no file.
+struct ReadOnlyDatabase {
+  static absl::StatusOr<ReadOnlyDatabase> Open(const std::string& path, rocksdb::Env* env);
+
+  std::unique_ptr<rocksdb::DB> database;
+  TornEnd torn_end;
 };
 
-// The database that holds the catalogue and the logs.
-absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenDatabase(const std::string& path, OpenMode mode,
-                                                          rocksdb::Env* env);
+struct WriteMode {
+  bool create = false;
+  // About the most room that flushes and compactions may take at once.
+  size_t working_bytes = 0;
+  // Neither flushes nor compacts unless asked to, and so needs next to no room.
+  bool cramped = false;
+};
+
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenForWriting(const std::string& path, WriteMode mode,
+                                                            rocksdb::Env* env);
 
 }  // namespace tensorops::disk

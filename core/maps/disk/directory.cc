@@ -8,8 +8,10 @@
 #include <cstring>
 #include <fstream>
 #include <string>
+#include <utility>
 
 #include "core/base/status.h"
+#include "core/maps/disk/files.h"
 
 namespace tensorops::disk {
 namespace {
@@ -32,29 +34,33 @@ absl::Status SystemError(std::string_view action, const fs::path& path) {
   return Refusal("cannot {} {}: {}", action, path.string(), std::strerror(errno));
 }
 
-absl::Status SyncDirectory(const fs::path& path) {
-  const int directory = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  absl::Status status = fsync(directory) == 0 ? absl::OkStatus() : SystemError("sync", path);
-  close(directory);
-  return status;
-}
-
-absl::Status WriteSynced(const fs::path& path, std::string_view text) {
-  const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (file < 0) return SystemError("create", path);
-  const bool written =
-      write(file, text.data(), text.size()) == std::ssize(text) && fsync(file) == 0;
-  const absl::Status status = written ? absl::OkStatus() : SystemError("write", path);
-  close(file);
-  return status.ok() ? SyncDirectory(path.parent_path()) : status;
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Directory>> Directory::Open(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);
   if (error) return Refusal("cannot create {}: {}", path.string(), error.message());
+  ASSIGN_OR_RETURN(std::unique_ptr<Directory> directory, Take(path));
+  RETURN_IF_ERROR(fs::exists(path / kFormatFile, error)
+                      ? directory->Damaged(directory->ReadFormat())
+                      : directory->BeginFormat());
+  return directory;
+}
+
+absl::StatusOr<std::unique_ptr<Directory>> Directory::OpenDamaged(const fs::path& path) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Directory> directory, Take(path));
+  std::error_code error;
+  if (!fs::is_directory(directory->database(), error)) {
+    return Refusal("{} has no db in it, so it is not a tensorops data directory", path.string());
+  }
+  if (fs::exists(path / kFormatFile, error)) {
+    const absl::Status format = directory->ReadFormat();
+    if (!absl::IsDataLoss(format)) RETURN_IF_ERROR(format);
+  }
+  return directory;
+}
+
+absl::StatusOr<std::unique_ptr<Directory>> Directory::Take(const fs::path& path) {
   // The lock is on the directory itself, so that taking it leaves no file behind.
   const int lock = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (lock < 0) return SystemError("open", path);
@@ -64,7 +70,6 @@ absl::StatusOr<std::unique_ptr<Directory>> Directory::Open(const fs::path& path)
     return Refusal("another server is using {}; stop it, or give this one its own --store",
                    path.string());
   }
-  RETURN_IF_ERROR(directory->CheckFormat());
   return directory;
 }
 
@@ -73,24 +78,33 @@ Directory::~Directory() {
   close(lock_);
 }
 
-absl::Status Directory::CheckFormat() {
-  std::error_code error;
-  if (fs::exists(path_ / kFormatFile, error)) {
-    std::ifstream file(path_ / kFormatFile);
-    if (!file) return SystemError("read", path_ / kFormatFile);
-    std::string name;
-    int version = 0;
-    if (!(file >> name >> version) || name != kFormatName || version < 1) {
-      return Error(absl::StatusCode::kDataLoss, "{} is damaged: it should read \"{} VERSION\"",
-                   (path_ / kFormatFile).string(), kFormatName);
-    }
-    if (version > kFormatVersion) {
-      return Refusal("{} has format version {}, but this server reads up to {}; run a newer server",
-                     path_.string(), version, kFormatVersion);
-    }
-    initialised_ = true;
-    return absl::OkStatus();
+absl::Status Directory::Damaged(const absl::Status& cause) const {
+  if (!absl::IsDataLoss(cause)) return cause;
+  return Error(absl::StatusCode::kDataLoss,
+               "{0} is damaged, and was left as it is: {1}; restore it from a backup, or save what "
+               "is readable with: tensorops-server salvage {0} NEW_DIRECTORY",
+               path_.string(), MessageOf(cause));
+}
+
+absl::Status Directory::ReadFormat() {
+  std::ifstream file(path_ / kFormatFile);
+  if (!file) return SystemError("read", path_ / kFormatFile);
+  std::string name;
+  int version = 0;
+  if (!(file >> name >> version) || name != kFormatName || version < 1) {
+    return Error(absl::StatusCode::kDataLoss, "{} should read \"{} VERSION\"", kFormatFile,
+                 kFormatName);
   }
+  if (version > kFormatVersion) {
+    return Refusal("{} has format version {}, but this server reads up to {}; run a newer server",
+                   path_.string(), version, kFormatVersion);
+  }
+  initialised_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Directory::BeginFormat() {
+  std::error_code error;
   if (!fs::exists(path_ / kPendingFormatFile, error)) {
     for (const fs::directory_entry& entry : fs::directory_iterator(path_, error)) {
       if (entry.path().filename() == "lost+found") continue;  // The top of a fresh volume.
@@ -108,20 +122,23 @@ absl::Status Directory::MarkInitialised() {
     return SystemError("create", path_ / kFormatFile);
   }
   initialised_ = true;
-  RETURN_IF_ERROR(SyncDirectory(path_));
-  return SyncDirectory(path_ / "..");
+  RETURN_IF_ERROR(Sync(path_));
+  return Sync(path_ / "..");
 }
 
 absl::Status Directory::SyncEverything() const {
   return syncfs(lock_) == 0 ? absl::OkStatus() : SystemError("sync", path_);
 }
 
-uint64_t Directory::synced_sequence() const {
+absl::Status Directory::CheckReachesSynced(uint64_t last_sequence) const {
   // The number is written twice, so that damage to this file is not taken for lost writes.
   uint64_t first = 0;
   uint64_t second = 0;
   std::ifstream(path_ / kSyncedFile) >> first >> second;
-  return first == second ? first : 0;
+  if (first != second || last_sequence >= first) return absl::OkStatus();
+  return Error(absl::StatusCode::kDataLoss,
+               "the database is readable up to write {}, but {} was acknowledged", last_sequence,
+               first);
 }
 
 void Directory::RecordSyncedSequence(uint64_t sequence) {
@@ -134,6 +151,15 @@ void Directory::RecordSyncedSequence(uint64_t sequence) {
   // A failure only lets the copy fall behind.
   const std::string text = fmt::format("{0:020} {0:020}\n", sequence);
   [[maybe_unused]] const ssize_t written = pwrite(synced_file_, text.data(), text.size(), 0);
+}
+
+void Directory::PersistSyncedSequence() {
+  int file = -1;
+  {
+    Lock lock(mutex_);
+    if (std::exchange(persisted_, synced_) != synced_) file = synced_file_;
+  }
+  if (file >= 0) fdatasync(file);
 }
 
 }  // namespace tensorops::disk

@@ -16,11 +16,18 @@ class Directory {
   // Creates it if it is missing or empty. FAILED_PRECONDITION, with nothing changed, if another
   // process has it, if its format is newer, or if it holds something else.
   static absl::StatusOr<std::unique_ptr<Directory>> Open(const std::filesystem::path& path);
+  // For reading what is left of one. It changes nothing, and lets a damaged FORMAT pass.
+  static absl::StatusOr<std::unique_ptr<Directory>> OpenDamaged(const std::filesystem::path& path);
   ~Directory();
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path database() const { return path_ / "db"; }
   std::filesystem::path bases() const { return path_ / "bases"; }
+  // For the torn ends of logs.
+  std::filesystem::path cut() const { return path_ / "cut"; }
+
+  // Adds what to do to a DATA_LOSS. Any other status stays as it is.
+  absl::Status Damaged(const absl::Status& cause) const;
 
   // Whether a database was ever completed here. Until one is, a failed start can begin afresh.
   bool initialised() const { return initialised_; }
@@ -30,16 +37,19 @@ class Directory {
   absl::Status SyncEverything() const;
 
   // RocksDB takes a log that has lost its end for one that was cut off by a crash. So the sequence
-  // number of the last synced write is also kept outside it. That copy is never synced: it can fall
-  // behind but never run ahead, and a database that ends before it has lost acknowledged writes.
-  uint64_t synced_sequence() const;
-  // Thread-safe.
+  // number of the last synced write is also kept outside it. That copy can fall behind but never
+  // run ahead, and a database that ends before it has lost acknowledged writes: DATA_LOSS.
+  absl::Status CheckReachesSynced(uint64_t last_sequence) const;
+  // Thread-safe, both. A power cut takes back what was recorded since the last call of the second.
   void RecordSyncedSequence(uint64_t sequence);
+  void PersistSyncedSequence();
 
  private:
   Directory(std::filesystem::path path, int lock) : path_(std::move(path)), lock_(lock) {}
 
-  absl::Status CheckFormat();
+  static absl::StatusOr<std::unique_ptr<Directory>> Take(const std::filesystem::path& path);
+  absl::Status ReadFormat();
+  absl::Status BeginFormat();
 
   const std::filesystem::path path_;
   const int lock_;
@@ -48,6 +58,7 @@ class Directory {
   Mutex mutex_;
   int synced_file_ ABSL_GUARDED_BY(mutex_) = -1;
   uint64_t synced_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t persisted_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tensorops::disk

@@ -4,7 +4,9 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <future>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "core/base/bytes.h"
@@ -15,6 +17,7 @@
 #include "core/maps/disk/directory.h"
 #include "core/maps/disk/ranges.h"
 #include "core/maps/disk/records.h"
+#include "core/maps/disk/volume.h"
 
 namespace tensorops::disk {
 namespace {
@@ -27,7 +30,8 @@ class DiskJournal final : public Journal {
   DiskJournal(DiskOptions options, std::unique_ptr<Directory> directory)
       : options_(std::move(options)),
         directory_(std::move(directory)),
-        bases_(directory_->bases(), options_.env) {}
+        bases_(directory_->bases(), options_.env),
+        volume_(options_) {}
   ~DiskJournal() override;
 
   absl::StatusOr<std::vector<StoredMap>> LoadCatalog() override;
@@ -41,6 +45,10 @@ class DiskJournal final : public Journal {
                       std::span<const Mutation* const> mutations) override;
   absl::Status SaveCatalog(std::span<const StoredMap> maps) override;
   void Discard(uint64_t map_id, std::optional<Checkpoint> keep) override;
+  absl::Status Close() override;
+
+  size_t Room(RoomFor purpose) override { return volume_.Room(purpose); }
+  std::optional<DiskHealth> health() const override { return volume_.health(); }
 
  private:
   // Why the database must be reopened before the next write, and what is to be put right then.
@@ -51,61 +59,96 @@ class DiskJournal final : public Journal {
     Discards discards = {};
   };
 
-  absl::Status CheckRoom(size_t bytes) const;
   absl::Status Write(rocksdb::DB& database, rocksdb::WriteBatch& batch, bool sync);
   // Runs `change` on a sound database. If it fails, `note` tells the fault what to put right.
   absl::Status Change(
       absl::FunctionRef<absl::Status(rocksdb::DB&)> change,
       absl::FunctionRef<void(Fault&)> note = [](Fault&) {});
-  absl::Status RunDiscards(rocksdb::DB& database, const Discards& discards) const;
+  absl::Status RunDiscards(rocksdb::DB& database, const Discards& discards, bool compact);
   absl::Status RepairIfDue();
-  absl::Status Reopen(const Fault& fault, const std::string& catalog)
+  void LeaveCrampedModeIfDue();
+  absl::Status Reopen(const Fault& fault, const std::string& catalog, bool cramped)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(database_mutex_);
-  absl::Status Damaged(const absl::Status& cause) const;
+  absl::Status CutTornEnd() ABSL_EXCLUSIVE_LOCKS_REQUIRED(database_mutex_);
+  void Watch(const std::future<void>& stop);
+  absl::Status Damaged(const absl::Status& cause) const { return directory_->Damaged(cause); }
 
   const DiskOptions options_;
   const std::unique_ptr<Directory> directory_;
   const BaseFiles bases_;
+  Volume volume_;
 
   // Shared by all that use the database; exclusive to reopen it.
   SharedMutex database_mutex_ ABSL_ACQUIRED_BEFORE(state_mutex_);
   std::unique_ptr<rocksdb::DB> database_ ABSL_GUARDED_BY(database_mutex_);
   // How far the database had come when it was last closed.
   uint64_t last_sequence_ ABSL_GUARDED_BY(database_mutex_) = 0;
+  // What loading passed over, until it has been cut off.
+  TornEnd torn_end_ ABSL_GUARDED_BY(database_mutex_);
+  // Whether the database is open in the mode that needs no room, and takes no new rows.
+  std::atomic<bool> cramped_ = false;
 
   Mutex state_mutex_;
   // The catalogue that is being served.
   std::string catalog_ ABSL_GUARDED_BY(state_mutex_) = EncodeCatalog({});
   // Set until writing starts, too: opening for writing is the first repair.
   std::optional<Fault> fault_ ABSL_GUARDED_BY(state_mutex_) = Fault{};
+  // Until then the database stays cramped, so that deletions get their turn between faults.
+  Clock::time_point cramped_until_ ABSL_GUARDED_BY(state_mutex_);
+  bool closed_ ABSL_GUARDED_BY(state_mutex_) = false;
+
+  std::promise<void> stop_watching_;
+  // Last, because it uses everything above.
+  std::jthread watcher_;
 };
 
 DiskJournal::~DiskJournal() {
-  Lock lock(database_mutex_);
-  Lock state_lock(state_mutex_);
-  // Leaves the log empty, and unsynced writes safe.
-  if (!fault_) database_->Flush({});
+  stop_watching_.set_value();
+  if (const absl::Status closed = Close(); !closed.ok()) spdlog::error("{}", MessageOf(closed));
 }
 
-absl::Status DiskJournal::Damaged(const absl::Status& cause) const {
-  if (!absl::IsDataLoss(cause)) return cause;
-  return WithContext(fmt::format("{} is damaged, and was left as it is; restore it from a backup",
-                                 directory_->path().string()),
-                     cause);
+absl::Status DiskJournal::Close() {
+  const Volume::Operation operation(volume_);
+  {
+    Lock state_lock(state_mutex_);
+    if (std::exchange(closed_, true) || !watcher_.joinable()) return absl::OkStatus();
+    if (fault_) fault_->next_repair = {};
+  }
+  RepairIfDue().IgnoreError();  // If it failed, there is still a fault.
+  Lock lock(database_mutex_);
+  Lock state_lock(state_mutex_);
+  absl::Status status = fault_ ? fault_->cause : ToStatus(database_->SyncWAL());
+  if (status.ok()) {
+    directory_->RecordSyncedSequence(database_->GetLatestSequenceNumber());
+    directory_->PersistSyncedSequence();
+    // An empty write-ahead log makes the next start quick.
+    rocksdb::FlushOptions at_once;
+    at_once.allow_write_stall = true;
+    if (!cramped_) status = ToStatus(database_->Flush(at_once));
+  }
+  fault_ = Fault{.cause = Error(Reason::kStoreUnavailable, "the store is closed"),
+                 .next_repair = Clock::time_point::max()};
+  return WithContext("could not flush the store", status);
+}
+
+void DiskJournal::Watch(const std::future<void>& stop) {
+  pthread_setname_np(pthread_self(), "disk-watcher");
+  while (stop.wait_for(std::chrono::seconds(1)) == std::future_status::timeout) {
+    const Volume::Operation operation(volume_);
+    directory_->PersistSyncedSequence();
+    volume_.Measure();
+  }
 }
 
 absl::StatusOr<std::vector<StoredMap>> DiskJournal::LoadCatalog() {
   if (!directory_->initialised()) return std::vector<StoredMap>();
   Lock lock(database_mutex_);
-  auto opened = OpenDatabase(directory_->database(), OpenMode::kReadOnly, options_.env);
+  auto opened = ReadOnlyDatabase::Open(directory_->database(), options_.env);
   if (!opened.ok()) return Damaged(opened.status());
-  database_ = *std::move(opened);
+  database_ = std::move(opened->database);
+  torn_end_ = std::move(opened->torn_end);
+  RETURN_IF_ERROR(Damaged(directory_->CheckReachesSynced(database_->GetLatestSequenceNumber())));
 
-  const uint64_t last = database_->GetLatestSequenceNumber();
-  if (const uint64_t synced = directory_->synced_sequence(); last < synced) {
-    return Damaged(Error(absl::StatusCode::kDataLoss,
-                         "the database ends at write {}, but {} was acknowledged", last, synced));
-  }
   std::string catalog;
   RETURN_IF_ERROR(Damaged(ToStatus(database_->Get({}, kCatalogKey, &catalog))));
   absl::StatusOr<std::vector<StoredMap>> maps = DecodeCatalog(catalog);
@@ -137,6 +180,10 @@ absl::StatusOr<uint64_t> DiskJournal::Replay(
 
 absl::Status DiskJournal::StartWriting() {
   const absl::Status status = RepairIfDue();
+  if (ReasonOf(status) == Reason::kStoreFull || status.ok()) {
+    volume_.Measure();
+    watcher_ = std::jthread([this, stop = stop_watching_.get_future()] { Watch(stop); });
+  }
   if (ReasonOf(status) != Reason::kStoreFull || !directory_->initialised()) return status;
   // Everything is loaded, so a full disk need not keep the server from answering reads. Unnamed
   // bases may be what has filled it; they can go once the catalogue that was read is surely on the
@@ -147,14 +194,51 @@ absl::Status DiskJournal::StartWriting() {
   return absl::OkStatus();
 }
 
-absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog) {
+// Loading has made sure that all of this lies past SYNCED. But a power cut can leave that behind by
+// a second or so, and then only the disk's honesty says that these writes were not acknowledged.
+absl::Status DiskJournal::CutTornEnd() {
+  if (torn_end_.parts.empty()) return absl::OkStatus();
+  const absl::Status kept = KeepAside(torn_end_, directory_->cut());
+  // Bytes that hold no whole write are not worth a store that cannot free room.
+  if (torn_end_.stranded_batches != 0) RETURN_IF_ERROR(kept);
+  const TornEnd::Part& first = torn_end_.parts.front();
+  spdlog::warn(
+      "cutting {} at byte {}, where it is torn, as by a power cut; every write known to have been "
+      "synced comes before that; {}",
+      first.log.string(), first.offset,
+      kept.ok() ? "the cut bytes are in " + directory_->cut().string()
+                : fmt::format("the cut bytes could not be kept: {}", MessageOf(kept)));
+  if (torn_end_.stranded_batches != 0) {
+    spdlog::error(
+        "{} whole batches of writes lay after the tear, and are dropped with it; with "
+        "--sync-writes=true a power cut does not do that, so suspect the disk, and that writes "
+        "acknowledged just before the server ended are lost",
+        torn_end_.stranded_batches);
+  }
+  RETURN_IF_ERROR(CutOff(torn_end_, directory_->database()));
+  torn_end_ = {};
+  return absl::OkStatus();
+}
+
+absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog, bool cramped) {
   if (database_) last_sequence_ = std::max(last_sequence_, database_->GetLatestSequenceNumber());
   database_.reset();
   std::error_code error;  // Whatever needs one of these will fail, with the cause.
   fs::create_directory(directory_->bases(), error);
   fs::create_directory(directory_->database(), error);
-  const auto mode = directory_->initialised() ? OpenMode::kReadWrite : OpenMode::kCreate;
-  ASSIGN_OR_RETURN(database_, OpenDatabase(directory_->database(), mode, options_.env));
+  volume_.TrimBallast();
+  RETURN_IF_ERROR(CutTornEnd());
+  if (cramped) {
+    // The old logs stay in use, so they must be durable, and not end with part of a failed write.
+    ASSIGN_OR_RETURN(const TornEnd failed_write, FindTornEnd(directory_->database()));
+    RETURN_IF_ERROR(CutOff(failed_write.stranded_batches == 0 ? failed_write : TornEnd(),
+                           directory_->database()));
+  }
+  cramped_ = cramped;
+  const WriteMode mode{.create = !directory_->initialised(),
+                       .working_bytes = volume_.working_bytes(),
+                       .cramped = cramped};
+  ASSIGN_OR_RETURN(database_, OpenForWriting(directory_->database(), mode, options_.env));
   if (database_->GetLatestSequenceNumber() < last_sequence_) {
     return Error(Reason::kStoreUnavailable,
                  "the store's disk has lost writes; export the maps, which are whole in memory");
@@ -165,7 +249,7 @@ absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog)
   for (const std::string& key : fault.failed_records) undo.Delete(key);
   RETURN_IF_ERROR(Write(*database_, undo, true));
   RETURN_IF_ERROR(directory_->MarkInitialised());
-  return RunDiscards(*database_, fault.discards);
+  return RunDiscards(*database_, fault.discards, !cramped);
 }
 
 absl::Status DiskJournal::RepairIfDue() {
@@ -174,11 +258,18 @@ absl::Status DiskJournal::RepairIfDue() {
     if (!fault_) return absl::OkStatus();
     if (Clock::now() < fault_->next_repair) return fault_->cause;
   }
+  const Volume::Operation operation(volume_);
   Lock lock(database_mutex_);
   Lock state_lock(state_mutex_);
   if (!fault_) return absl::OkStatus();
   if (Clock::now() < fault_->next_repair) return fault_->cause;
-  const absl::Status status = Reopen(*fault_, catalog_);
+  absl::Status status = fault_->cause;
+  const bool roomy = ReasonOf(status) != Reason::kStoreFull && Room(RoomFor::kNewRows) != 0;
+  if (roomy) status = Reopen(*fault_, catalog_, /*cramped=*/false);
+  if (!roomy || ReasonOf(status) == Reason::kStoreFull) {
+    if (!status.ok()) cramped_until_ = Clock::now() + options_.repair_interval;
+    status = Reopen(*fault_, catalog_, /*cramped=*/true);
+  }
   if (status.ok()) {
     if (!fault_->cause.ok()) spdlog::info("the store takes writes again");
     fault_.reset();
@@ -190,8 +281,22 @@ absl::Status DiskJournal::RepairIfDue() {
   return status;
 }
 
+void DiskJournal::LeaveCrampedModeIfDue() {
+  if (!cramped_ || Room(RoomFor::kNewRows) == 0) return;
+  {
+    Lock state_lock(state_mutex_);
+    if (fault_ || Clock::now() < cramped_until_) return;
+  }
+  Lock lock(database_mutex_);
+  Lock state_lock(state_mutex_);
+  if (!cramped_ || fault_ || Clock::now() < cramped_until_) return;
+  const absl::Status status = Reopen({}, catalog_, /*cramped=*/false);
+  if (!status.ok()) fault_ = Fault{.cause = status};
+}
+
 absl::Status DiskJournal::Change(absl::FunctionRef<absl::Status(rocksdb::DB&)> change,
                                  absl::FunctionRef<void(Fault&)> note) {
+  const Volume::Operation operation(volume_);
   RepairIfDue().IgnoreError();  // If it failed, there is still a fault.
   ReaderLock lock(database_mutex_);
   absl::Status status = [&] {
@@ -226,23 +331,11 @@ absl::Status DiskJournal::Write(rocksdb::DB& database, rocksdb::WriteBatch& batc
   return absl::OkStatus();
 }
 
-absl::Status DiskJournal::CheckRoom(size_t bytes) const {
-  std::error_code error;
-  const fs::space_info space = fs::space(directory_->path(), error);
-  if (error) return absl::OkStatus();  // The write itself will tell.
-  const size_t reserve = options_.reserve_bytes.value_or(std::min(64 * kMiB, space.capacity / 8));
-  if (space.available >= reserve && space.available - reserve >= bytes) return absl::OkStatus();
-  return Error(Reason::kStoreFull,
-               "the store's disk is full: the write needs {} bytes, {} are free, and {} of those "
-               "are kept for deleting",
-               bytes, space.available, reserve);
-}
-
 absl::StatusOr<std::unique_ptr<BaseWriter>> DiskJournal::NewBase(uint64_t map_id,
                                                                  uint64_t generation) {
   // A discard that waits for a repair must not come after this base, and take it for a stale one.
   RETURN_IF_ERROR(RepairIfDue());
-  return bases_.NewWriter(map_id, generation, [this](size_t bytes) { return CheckRoom(bytes); });
+  return bases_.NewWriter(map_id, generation, volume_);
 }
 
 absl::Status DiskJournal::Append(uint64_t map_id, uint64_t first_number,
@@ -255,7 +348,17 @@ absl::Status DiskJournal::Append(uint64_t map_id, uint64_t first_number,
     RETURN_IF_ERROR(ToStatus(batch.Put(keys.back(), EncodeMutation(*mutation))));
     inserts |= mutation->kind == Mutation::Kind::kInsert;
   }
-  if (inserts) RETURN_IF_ERROR(CheckRoom(batch.GetDataSize()));
+  const Volume::Operation operation(volume_);
+  RETURN_IF_ERROR(volume_.CheckRoom(inserts ? RoomFor::kNewRows : RoomFor::kErase,
+                                    kCopiesOfALoggedWrite * batch.GetDataSize()));
+  RETURN_IF_ERROR(RepairIfDue());
+  LeaveCrampedModeIfDue();
+  RETURN_IF_ERROR(RepairIfDue());
+  if (inserts && cramped_) {
+    return Error(
+        Reason::kStoreFull,
+        "the store's disk is full, or was a moment ago; delete a map, or enlarge the disk");
+  }
   bool attempted = false;
   return Change(
       [&](rocksdb::DB& database) {
@@ -271,6 +374,7 @@ absl::Status DiskJournal::SaveCatalog(std::span<const StoredMap> maps) {
   std::string catalog = EncodeCatalog(maps);
   rocksdb::WriteBatch batch;
   batch.Put(kCatalogKey, catalog);
+  volume_.TrimBallast();
   return Change([&](rocksdb::DB& database) {
     RETURN_IF_ERROR(Write(database, batch, true));
     Lock state_lock(state_mutex_);
@@ -279,9 +383,11 @@ absl::Status DiskJournal::SaveCatalog(std::span<const StoredMap> maps) {
   });
 }
 
-absl::Status DiskJournal::RunDiscards(rocksdb::DB& database, const Discards& discards) const {
+absl::Status DiskJournal::RunDiscards(rocksdb::DB& database, const Discards& discards,
+                                      bool compact) {
   bases_.Discard(discards);
-  for (const auto& [id, keep] : discards) RETURN_IF_ERROR(TrimLog(database, id, keep));
+  for (const auto& [id, keep] : discards) RETURN_IF_ERROR(TrimLog(database, id, keep, compact));
+  volume_.TrimBallast();
   return absl::OkStatus();
 }
 
@@ -289,7 +395,7 @@ absl::Status DiskJournal::RunDiscards(rocksdb::DB& database, const Discards& dis
 void DiskJournal::Discard(uint64_t map_id, std::optional<Checkpoint> keep) {
   Change(
       [&](rocksdb::DB& database) {
-        return RunDiscards(database, {{map_id, keep}});
+        return RunDiscards(database, {{map_id, keep}}, /*compact=*/true);
       },
       [&](Fault& fault) { fault.discards[map_id] = keep; })
       .IgnoreError();

@@ -1,5 +1,7 @@
 #include "core/maps/disk/ranges.h"
 
+#include <rocksdb/convenience.h>
+
 #include <memory>
 
 #include "core/base/bytes.h"
@@ -44,7 +46,8 @@ absl::StatusOr<std::set<uint64_t>> LoggedIds(rocksdb::DB& db) {
   return ids;
 }
 
-absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Checkpoint>& keep) {
+absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Checkpoint>& keep,
+                     bool compact) {
   const std::string first = MakeKey(kLogPrefix, {map_id});
   const std::string past_last = keep ? ExtendKey(first, keep->log_start) : LogEnd(map_id);
   const rocksdb::Range range(first, past_last);
@@ -55,6 +58,8 @@ absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Check
       return ToStatus(records->status());
     }
   }
+  RETURN_IF_ERROR(ToStatus(rocksdb::DeleteFilesInRange(&db, db.DefaultColumnFamily(), &range.start,
+                                                       &range.limit, /*include_end=*/false)));
   // RocksDB's estimate for a range of the memtable is far out when records are few and large.
   uint64_t in_memory = 0;
   uint64_t in_files = 0;
@@ -65,10 +70,11 @@ absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Check
   synced.sync = true;  // Like every write, or the synced sequence could run ahead of the disk.
   RETURN_IF_ERROR(ToStatus(db.DeleteRange(synced, db.DefaultColumnFamily(), first, past_last)));
   // A small log can wait for RocksDB's own compactions.
-  if (in_memory + in_files < 2 * kMiB) return absl::OkStatus();
+  if (!compact || in_memory + in_files < kMiB) return absl::OkStatus();
   // Otherwise it may just move the dead records to the last level, and leave them there.
   rocksdb::CompactRangeOptions thorough;
   thorough.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
+  thorough.allow_write_stall = true;
   return ToStatus(db.CompactRange(thorough, &range.start, &range.limit));
 }
 

@@ -22,7 +22,9 @@ absl::StatusOr<uint64_t> ReplayRecords(rocksdb::Iterator& records, const std::st
 // The maps that have a log.
 absl::StatusOr<std::set<uint64_t>> LoggedIds(rocksdb::DB& db);
 
-// Deletes a map's log, but for what `keep` needs.
-absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Checkpoint>& keep);
+// Deletes a map's log, but for what `keep` needs. Records that share a file with others free their
+// room only if `compact` is set, which takes some room first.
+absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Checkpoint>& keep,
+                     bool compact);
 
 }  // namespace tensorops::disk

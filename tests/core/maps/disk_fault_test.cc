@@ -9,7 +9,10 @@ namespace {
 class DiskFaults : public ::testing::Test {
  protected:
   void SetUp() override {
-    store_.disk = {.path = directory_ / "store", .repair_interval = {}, .env = env_.get()};
+    store_.disk = {.path = directory_ / "store",
+                   .keep_ballast = false,
+                   .repair_interval = {},
+                   .env = env_.get()};
     ASSERT_OK(store_.Open());
     ASSERT_OK(store_.Import({"m", FloatRows(4)}, {Filled(0, 100, 4, 1)}));
   }
@@ -186,6 +189,81 @@ TEST_F(DiskFaults, WritersShareASyncThatReadersNeverWaitFor) {
   writers.clear();
   EXPECT_EQ(store_.Info("m").size, 100 + kWriters);
   EXPECT_LE(disk_->log_syncs - syncs_before, kWriters / 2);
+}
+
+// Every kind of read, and the dropping of all that it took. It hangs if one waits for the disk.
+void ReadInEveryWay(const TestStore& store) {
+  for (const MapInfo& info : Must(store->List({}))) {
+    const std::shared_ptr<Map> map = Must(store->OpenAll({}, {&info.name, 1})).front();
+    EXPECT_EQ(store.Info(info.name).map_id, map->id());
+    EXPECT_EQ(TestStore::ReadAll(*Must(map->Scan({}))).size(), info.size);
+    const Tensor keys = Must(store.On(info.name, StackKeys, std::nullopt));
+    if (info.size == 0) continue;
+    EXPECT_OK(store.GetAll(info.name, keys));
+    LookupCounts counts;
+    EXPECT_OK(store.On(info.name, BatchLookup, keys, std::nullopt, counts, Pooling()));
+  }
+}
+
+TEST_F(DiskFaults, NoReadWaitsForAStalledWriteAndHealthShowsIt) {
+  for (const auto& write : EveryKindOfWrite(store_)) {
+    std::atomic<bool> done = false;
+    disk_->stalled = true;
+    std::jthread writer([&] {
+      EXPECT_OK(write());
+      done = true;
+    });
+    EXPECT_TRUE(Soon([&] { return store_->disk_health()->oldest_operation.count() > 0.05; }));
+    ReadInEveryWay(store_);
+    EXPECT_FALSE(done);
+    disk_->stalled = false;
+    writer.join();
+    EXPECT_TRUE(Soon([&] { return store_->disk_health()->oldest_operation.count() == 0; }));
+  }
+}
+
+TEST_F(DiskFaults, NoReadWaitsForAStalledFoldAndHealthShowsIt) {
+  store_.options.fold_slack_bytes = 0;
+  ASSERT_OK(store_.Open());
+  disk_->hold_bases = true;
+  EXPECT_OK(store_.On("m", BatchInsert, Filled(0, 100, 4, 2)));
+  EXPECT_TRUE(Soon([&] { return disk_->held != 0; }));
+  EXPECT_TRUE(Soon([&] { return store_->disk_health()->oldest_operation.count() > 0.05; }));
+  ReadInEveryWay(store_);
+  disk_->hold_bases = false;
+}
+
+TEST_F(DiskFaults, TheLastReaderOfADeletedMapLeavesTheDiskToAnotherThread) {
+  std::shared_ptr<Map> map = Must(store_->Open({}, "m"));
+  std::unique_ptr<MapCursor> cursor = Must(map->Scan({}));
+  ASSERT_OK(store_->Delete({}, "m", 0));
+  EXPECT_TRUE(std::filesystem::is_empty(directory_ / "store/bases"));
+  OpContext context;
+  ASSERT_OK(BatchInsert(context, *map, Filled(0, 5, 4, 2)));  // Leaves a log to be discarded.
+  disk_->stalled = true;
+  map.reset();
+  EXPECT_EQ(TestStore::ReadAll(*cursor).size(), 100);
+  cursor.reset();
+  EXPECT_TRUE(Soon([&] { return store_->bytes_in_use() == 0; }));
+  disk_->stalled = false;
+}
+
+TEST_F(DiskFaults, CloseMakesWritesDurableOrSaysThatItCouldNot) {
+  store_.disk.sync_writes = false;
+  ASSERT_OK(store_.Open());
+  ASSERT_OK(store_.On("m", BatchInsert, Filled(50, 100, 4, 2)));
+  EXPECT_OK(store_->Close());
+  EXPECT_TRUE(AfterPowerLoss() == store_.Everything());
+  EXPECT_THAT(store_.On("m", BatchErase, KeyRange(0, 1)),
+              Fails(Reason::kStoreUnavailable, "closed"));
+
+  for (std::atomic<bool>* fault : {&disk_->syncs_fail, &disk_->full}) {
+    ASSERT_OK(store_.Open());
+    ASSERT_OK(store_.On("m", BatchInsert, Filled(50, 100, 4, 3)));
+    *fault = true;
+    EXPECT_THAT(MessageOf(store_->Close()), ::testing::HasSubstr("could not flush"));
+    *fault = false;
+  }
 }
 
 }  // namespace

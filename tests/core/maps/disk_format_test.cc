@@ -1,6 +1,7 @@
 #include <random>
 #include <thread>
 
+#include "core/maps/disk/salvage.h"
 #include "tests/core/maps/test_store.h"
 
 namespace tensorops {
@@ -9,14 +10,6 @@ namespace {
 namespace fs = std::filesystem;
 using Code = absl::StatusCode;
 using Text = std::string_view;
-
-std::map<std::string, std::string> FilesUnder(const fs::path& directory) {
-  std::map<std::string, std::string> files;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(directory)) {
-    if (entry.is_regular_file()) files[fs::relative(entry, directory)] = ReadFile(entry);
-  }
-  return files;
-}
 
 size_t BytesUnder(const fs::path& directory) {
   size_t total = 0;
@@ -81,6 +74,7 @@ TEST_F(DiskFormat, DamageToAnyFileIsRefusedOrHarmless) {
   const std::string pristine = CopyFiles(store_.disk.path);
   std::mt19937 random(1);
   int refusals = 0;
+  int salvages = 0;
   for (const auto& [name, bytes] : FilesUnder(pristine)) {
     for (int kind = 0; kind < 12 && !bytes.empty(); ++kind) {
       const size_t position = random() % bytes.size();
@@ -105,11 +99,24 @@ TEST_F(DiskFormat, DamageToAnyFileIsRefusedOrHarmless) {
       } else {
         ++refusals;
         EXPECT_THAT(std::string(status.message()), ::testing::ContainsRegex("damaged|FORMAT"));
+        // Salvage claims to have saved everything only if it has, and invents nothing.
+        TestStore saved;
+        saved.disk.path = damaged.disk.path + ".saved";
+        if (const auto report = Salvage(damaged.disk.path, saved.disk.path); report.ok()) {
+          ++salvages;
+          ASSERT_OK(saved.Open());
+          EXPECT_TRUE(!report->whole() || saved.Everything() == whole);
+          for (const auto& [map, rows] : saved.Everything()) {
+            const TestStore::Cells& all = whole.at(map);
+            EXPECT_TRUE(std::includes(all.begin(), all.end(), rows.begin(), rows.end()));
+          }
+        }
         EXPECT_TRUE(FilesUnder(damaged.disk.path) == files);
       }
     }
   }
   EXPECT_GE(refusals, 50);
+  EXPECT_EQ(salvages, refusals);
 }
 
 TEST_F(DiskFormat, AbandonedAndDeletedMapsLeaveNothing) {

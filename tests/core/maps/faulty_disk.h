@@ -31,6 +31,38 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
   std::atomic<bool> full_for_compactions = false;
   std::atomic<bool> hold_log_syncs = false;
   std::atomic<int> log_syncs = 0;
+  // Holds every append, sync and question about free space.
+  std::atomic<bool> stalled = false;
+  // Holds the appends to bases alone.
+  std::atomic<bool> hold_bases = false;
+  // Threads that those two are holding.
+  std::atomic<int> held = 0;
+
+  // If set, the files under `root` may take this much, and so may be filled by anyone.
+  std::filesystem::path root;
+  std::atomic<size_t> capacity = SIZE_MAX;
+  std::atomic<size_t> most_used = 0;
+
+  size_t Used() {
+    size_t used = 0;
+    std::error_code gone;
+    for (std::filesystem::recursive_directory_iterator entry(root, gone), end; entry != end;
+         entry.increment(gone)) {
+      const size_t size = entry->file_size(gone);
+      if (!gone) used += size;
+    }
+    most_used = std::max<size_t>(most_used, used);
+    return used;
+  }
+
+  IOStatus GetFreeSpace(const std::string& path, const rocksdb::IOOptions& options, uint64_t* free,
+                        rocksdb::IODebugContext* debug) override {
+    HoldWhile(stalled);
+    if (root.empty()) return target()->GetFreeSpace(path, options, free, debug);
+    const size_t limit = capacity;
+    *free = limit - std::min(limit, Used());
+    return IOStatus::OK();
+  }
 
   // Copies the store at `from` as it would be after losing all that has not been synced.
   void CopySynced(const std::filesystem::path& from, const std::filesystem::path& to) {
@@ -60,8 +92,11 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
 
     IOStatus Append(const rocksdb::Slice& data, const rocksdb::IOOptions& options,
                     rocksdb::IODebugContext* debug) override {
-      const bool fails =
-          disk_.full || (disk_.full_for_compactions && InCompaction()) || disk_.TakeOperation();
+      disk_.HoldWhile(disk_.stalled);
+      if (path_.find("/bases/") != std::string::npos) disk_.HoldWhile(disk_.hold_bases);
+      const bool fails = (!disk_.root.empty() && disk_.Used() + data.size() > disk_.capacity) ||
+                         disk_.full || (disk_.full_for_compactions && InCompaction()) ||
+                         disk_.TakeOperation();
       // As a real disk does, it takes the part that fits.
       const rocksdb::Slice taken(data.data(), fails ? data.size() / 2 : data.size());
       size_ += taken.size();
@@ -73,6 +108,7 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
       return Append(data, options, debug);
     }
     IOStatus Sync(const rocksdb::IOOptions&, rocksdb::IODebugContext*) override {
+      disk_.HoldWhile(disk_.stalled);
       if (path_.ends_with(".log")) {
         ++disk_.log_syncs;
         while (disk_.hold_log_syncs) std::this_thread::yield();
@@ -96,6 +132,13 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
     std::atomic<size_t> size_ = 0;
   };
 
+  void HoldWhile(const std::atomic<bool>& flag) {
+    if (!flag) return;
+    ++held;
+    while (flag) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    --held;
+  }
+
   static bool InCompaction() {
     std::array<char, 16> name{};
     pthread_getname_np(pthread_self(), name.data(), name.size());
@@ -113,5 +156,15 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
   std::mutex mutex_;
   std::map<std::string, size_t> synced_sizes_;
 };
+
+// Polls until `condition` holds, for a minute at most.
+template <typename Condition>
+bool Soon(Condition condition) {
+  for (int attempt = 0; attempt < 60'000; ++attempt) {
+    if (condition()) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return false;
+}
 
 }  // namespace tensorops

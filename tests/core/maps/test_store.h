@@ -14,12 +14,21 @@
 
 namespace tensorops {
 
+inline std::map<std::string, std::string> FilesUnder(const std::filesystem::path& directory) {
+  std::map<std::string, std::string> files;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(directory)) {
+    if (entry.is_regular_file())
+      files[entry.path().lexically_relative(directory)] = ReadFile(entry);
+  }
+  return files;
+}
+
 // A store, in memory, in a directory or in Redis, with the map calls by name.
 class TestStore {
  public:
   LocalStoreOptions options;
   // Without a path, the store is in memory.
-  DiskOptions disk;
+  DiskOptions disk = {.path = "", .keep_ballast = false};
   // If set, the store is in Redis, and the two above do not count.
   std::optional<RedisOptions> redis;
 

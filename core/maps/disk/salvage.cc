@@ -1,0 +1,302 @@
+#include "core/maps/disk/salvage.h"
+
+#include <rocksdb/sst_file_reader.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "core/base/bytes.h"
+#include "core/base/status.h"
+#include "core/maps/disk/base_files.h"
+#include "core/maps/disk/database.h"
+#include "core/maps/disk/directory.h"
+#include "core/maps/disk/disk_journal.h"
+#include "core/maps/disk/files.h"
+#include "core/maps/disk/records.h"
+
+namespace tensorops::disk {
+namespace {
+
+namespace fs = std::filesystem;
+using RecordVisitor = absl::FunctionRef<absl::Status(std::string_view key, std::string_view value)>;
+
+// The two numbers that end the key of every record of rows, as one.
+using Position = __uint128_t;
+
+Position PositionOf(std::string_view key) {
+  Position position = 0;
+  for (const char byte : key) position = position << 8 | static_cast<uint8_t>(byte);
+  return position;
+}
+
+// Shows the records under `prefix` in one table file, passing over blocks that cannot be read. Sets
+// `damage` to the first thing that was wrong.
+absl::Status ReadTable(const fs::path& path, const std::string& prefix, absl::Status& damage,
+                       RecordVisitor visit) {
+  rocksdb::SstFileReader reader(DatabaseOptions(nullptr));
+  if (const rocksdb::Status opened = reader.Open(path); !opened.ok()) {
+    damage.Update(ToStatus(opened));
+    return absl::OkStatus();
+  }
+  std::unique_ptr<rocksdb::Iterator> records;
+  const auto seek = [&](Position position) {
+    records.reset(reader.NewIterator({}));
+    records->Seek(ExtendKey(ExtendKey(prefix, static_cast<uint64_t>(position >> 64)),
+                            static_cast<uint64_t>(position)));
+    return records->status().ok();
+  };
+  Position bad = 0;
+  for (seek(0);;) {
+    for (; records->Valid() && records->key().starts_with(prefix); records->Next()) {
+      RETURN_IF_ERROR(visit(records->key().ToStringView(), records->value().ToStringView()));
+      bad = std::max(bad, PositionOf(records->key().ToStringView()));
+    }
+    if (records->status().ok()) return absl::OkStatus();
+    damage.Update(ToStatus(records->status()));
+    // Which keys the bad block had is unknown, so gallop past it and then close in on its end.
+    Position step = 1;
+    for (; !seek(bad + step); bad += step, step *= 2) {
+      if (step > ~bad / 4) return absl::OkStatus();
+    }
+    Position good = bad + step;
+    while (good - bad > 1) {
+      const Position middle = bad + (good - bad) / 2;
+      (seek(middle) ? good : bad) = middle;
+    }
+    seek(bad = good);
+  }
+}
+
+std::optional<std::string> CatalogInTable(const fs::path& path) {
+  rocksdb::SstFileReader reader(DatabaseOptions(nullptr));
+  if (!reader.Open(path).ok()) return std::nullopt;
+  const std::unique_ptr<rocksdb::Iterator> records(reader.NewIterator({}));
+  records->Seek(kCatalogKey);
+  if (!records->Valid() || records->key() != kCatalogKey) return std::nullopt;
+  return records->value().ToString();
+}
+
+// Notes the gaps in a run of numbered records.
+class Gaps {
+ public:
+  Gaps(std::string_view what, uint64_t first, SalvageReport::SavedMap& report)
+      : what_(what), next_(first), report_(report) {}
+
+  void Saved(uint64_t number) {
+    End(number);
+    next_ = number + 1;
+    ++report_.records;
+  }
+  void End(uint64_t end) {
+    if (end > next_) report_.losses.push_back(fmt::format("{} {} to {}", what_, next_, end - 1));
+  }
+
+ private:
+  const std::string_view what_;
+  uint64_t next_;
+  SalvageReport::SavedMap& report_;
+};
+
+// Reads the database file by file, since through RocksDB one bad file would hide the others.
+class Salvager final : private rocksdb::WriteBatch::Handler {
+ public:
+  Salvager(const Directory& from, Journal& to)
+      : from_(from), bases_(from.bases(), nullptr), to_(to) {}
+
+  absl::StatusOr<SalvageReport> Run() {
+    OpenDatabase();
+    ReadTables();
+    ReadLogs();
+    ASSIGN_OR_RETURN(std::vector<StoredMap> maps, Catalog());
+    std::set<uint64_t> unnamed = bases_.Ids();
+    for (StoredMap& map : maps) {
+      unnamed.erase(map.identity.id);
+      SalvageReport::SavedMap saved{map.name};
+      ASSIGN_OR_RETURN(const uint64_t chunks, CopyBase(map, saved));
+      RETURN_IF_ERROR(CopyLog(map, saved));
+      map.checkpoint = {.chunks = chunks};
+      report_.maps.push_back(std::move(saved));
+    }
+    // In a sound directory these are only imports that were cut short.
+    if (report_.damage.empty()) unnamed.clear();
+    for (const uint64_t id : unnamed) {
+      report_.damage.push_back(
+          fmt::format("no readable catalogue names the map with id {}, so it was not saved", id));
+    }
+    RETURN_IF_ERROR(to_.SaveCatalog(maps));
+    RETURN_IF_ERROR(to_.Close());
+    return report_;
+  }
+
+ private:
+  void Note(const fs::path& path, const absl::Status& damage) {
+    if (!damage.ok())
+      report_.damage.push_back(fmt::format("{}: {}", path.string(), MessageOf(damage)));
+  }
+
+  void OpenDatabase() {
+    absl::StatusOr<ReadOnlyDatabase> opened = ReadOnlyDatabase::Open(from_.database(), nullptr);
+    if (opened.ok()) database_ = std::move(opened->database);
+    Note(from_.database(), database_
+                               ? from_.CheckReachesSynced(database_->GetLatestSequenceNumber())
+                               : opened.status());
+  }
+
+  void ReadTables() {
+    for (const auto& [number, path] : NumberedFiles(from_.database(), ".sst")) {
+      if (std::optional<std::string> catalog = CatalogInTable(path)) table_catalog_ = catalog;
+      absl::Status damage;
+      const auto keep = [&](std::string_view key, std::string_view value) {
+        const auto [record, added] = log_.insert_or_assign(std::string(key), value);
+        // A write that failed leaves its number to the next, and only RocksDB knows which is later.
+        std::string latest;
+        if (!added && database_ && database_->Get({}, record->first, &latest).ok()) {
+          record->second = latest;
+        }
+        return absl::OkStatus();
+      };
+      ReadTable(path, MakeKey(kLogPrefix, {}), damage, keep).IgnoreError();
+      Note(path, damage);
+    }
+  }
+
+  void ReadLogs() {
+    for (const auto& [number, path] : NumberedFiles(from_.database(), ".log")) {
+      absl::StatusOr<LogContents> log = ReadLog(path);
+      Note(path, log.status());
+      if (!log.ok()) continue;
+      if (log->bad_offset) {
+        Note(path, Error(absl::StatusCode::kDataLoss, "there is a bad record at byte {}",
+                         *log->bad_offset));
+      }
+      for (LoggedBatch& batch : log->batches) {
+        Note(path, ToStatus(rocksdb::WriteBatch(std::move(batch.bytes)).Iterate(this)));
+      }
+    }
+  }
+
+  void Put(const rocksdb::Slice& key, const rocksdb::Slice& value) override {
+    if (key == kCatalogKey) {
+      logged_catalog_ = value.ToString();
+    } else {
+      log_[key.ToString()] = value.ToString();
+    }
+  }
+  void Delete(const rocksdb::Slice& key) override { log_.erase(key.ToString()); }
+  // The catalogue tells as well where each log starts.
+  rocksdb::Status DeleteRangeCF(uint32_t, const rocksdb::Slice&, const rocksdb::Slice&) override {
+    return rocksdb::Status::OK();
+  }
+
+  absl::StatusOr<std::vector<StoredMap>> Catalog() {
+    if (logged_catalog_) return DecodeCatalog(*logged_catalog_);
+    if (std::string latest; database_ && database_->Get({}, kCatalogKey, &latest).ok()) {
+      return DecodeCatalog(latest);
+    }
+    if (!table_catalog_) {
+      return Error(absl::StatusCode::kDataLoss,
+                   "no copy of the catalogue in {} is readable, and without it rows have no types",
+                   from_.database().string());
+    }
+    report_.damage.emplace_back("the catalogue that was found may not be the latest");
+    return DecodeCatalog(*table_catalog_);
+  }
+
+  // Gives the number of chunks in the copy.
+  absl::StatusOr<uint64_t> CopyBase(const StoredMap& map, SalvageReport::SavedMap& saved) {
+    const uint64_t id = map.identity.id;
+    const fs::path named = bases_.PathOf(id, map.checkpoint.generation);
+    // A fold whose catalogue is lost has replaced the named base by one with more of the log in it.
+    fs::path path = named;
+    if (std::error_code error; !fs::exists(named, error) && !report_.damage.empty()) {
+      for (const auto& [owner, other] : NumberedFiles(from_.bases(), ".sst")) {
+        if (owner == id) path = other;
+      }
+    }
+    if (path == named && map.checkpoint.chunks == 0) return 0;
+
+    ASSIGN_OR_RETURN(const std::unique_ptr<BaseWriter> copy, to_.NewBase(id, 0));
+    Gaps gaps("base chunks", 0, saved);
+    absl::Status damage;
+    const auto add = [&](std::string_view key, std::string_view value) {
+      const absl::StatusOr<Mutation> chunk =
+          DecodeMutation(value, RowLayout::Of(map.identity.spec));
+      damage.Update(chunk.status());
+      if (!chunk.ok()) return absl::OkStatus();
+      gaps.Saved(static_cast<uint64_t>(PositionOf(key)));
+      return copy->Add(chunk->rows);
+    };
+    RETURN_IF_ERROR(ReadTable(path, MakeKey(kBasePrefix, {id}), damage, add));
+    if (path == named) {
+      gaps.End(map.checkpoint.chunks);
+    } else if (!damage.ok()) {
+      saved.losses.emplace_back("part of its base");
+    }
+    return copy->Finish();
+  }
+
+  absl::Status CopyLog(const StoredMap& map, SalvageReport::SavedMap& saved) {
+    const std::string prefix = MakeKey(kLogPrefix, {map.identity.id});
+    Gaps gaps("writes", map.checkpoint.log_start, saved);
+    uint64_t copied = 0;
+    for (auto record = log_.lower_bound(ExtendKey(prefix, map.checkpoint.log_start));
+         record != log_.end() && record->first.starts_with(prefix); record = log_.erase(record)) {
+      const absl::StatusOr<Mutation> write =
+          DecodeMutation(record->second, RowLayout::Of(map.identity.spec));
+      const auto number = static_cast<uint64_t>(PositionOf(record->first));
+      if (!write.ok()) {
+        saved.losses.push_back(fmt::format("write {}, which is malformed", number));
+        continue;
+      }
+      gaps.Saved(number);
+      const Mutation* const one = &*write;
+      RETURN_IF_ERROR(to_.Append(map.identity.id, copied++, {&one, 1}));
+    }
+    return absl::OkStatus();
+  }
+
+  const Directory& from_;
+  const BaseFiles bases_;
+  Journal& to_;
+  // Null if it does not open.
+  std::unique_ptr<rocksdb::DB> database_;
+  std::map<std::string, std::string> log_;
+  std::optional<std::string> table_catalog_;
+  std::optional<std::string> logged_catalog_;
+  SalvageReport report_;
+};
+
+absl::Status CheckTarget(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  if (const fs::path way = fs::relative(fs::absolute(to, error), fs::absolute(from, error), error);
+      !way.empty() && *way.begin() != "..") {
+    return InvalidArgument("{} lies in {}, which must not change", to.string(), from.string());
+  }
+  for (const fs::directory_entry& entry : fs::directory_iterator(to, error)) {
+    if (entry.path().filename() != "lost+found")
+      return InvalidArgument("{} is not empty", to.string());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace tensorops::disk
+
+namespace tensorops {
+
+bool SalvageReport::whole() const {
+  return damage.empty() && std::all_of(maps.begin(), maps.end(),
+                                       [](const SavedMap& map) { return map.losses.empty(); });
+}
+
+absl::StatusOr<SalvageReport> Salvage(const std::string& from, const std::string& to) {
+  ASSIGN_OR_RETURN(const auto source, disk::Directory::OpenDamaged(from));
+  RETURN_IF_ERROR(disk::CheckTarget(from, to));
+  // The catalogue is synced and comes last, so until then the copy has no maps at all.
+  ASSIGN_OR_RETURN(const auto target, OpenDiskJournal({.path = to, .sync_writes = false}));
+  RETURN_IF_ERROR(target->StartWriting());
+  return disk::Salvager(*source, *target).Run();
+}
+
+}  // namespace tensorops

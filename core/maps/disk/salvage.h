@@ -1,0 +1,34 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace tensorops {
+
+struct SalvageReport {
+  struct SavedMap {
+    std::string name;
+    // Chunks of its base and writes of its log.
+    size_t records = 0;
+    // What of it is known to be missing, as sentences.
+    std::vector<std::string> losses = {};
+  };
+
+  // Whether nothing is missing, and nothing may be.
+  bool whole() const;
+
+  std::vector<SavedMap> maps;
+  // Damage to files, which may have cost any map writes of which no trace is left.
+  std::vector<std::string> damage;
+};
+
+// Copies what is readable in the data directory `from` into `to`, which must be missing or empty.
+// `from` is never changed. Maps keep their names and ids. Writes on both sides of a gap are kept,
+// so a map with losses may have rows that are stale, missing or were erased. It holds the logs of
+// `from` in memory, but not the bases.
+absl::StatusOr<SalvageReport> Salvage(const std::string& from, const std::string& to);
+
+}  // namespace tensorops
