@@ -16,6 +16,13 @@ target_compile_definitions(cli_command_test PRIVATE
   TENSOROPS_BINARIES="$<TARGET_FILE_DIR:tensorops_cli>")
 add_dependencies(cli_command_test tensorops_cli tensorops-quickstart)
 
+# A program of its own, so that other tests run while it waits.
+tensorops_test(frozen_server_test
+  SOURCES frozen_server_test.cc LIBRARIES tensorops_client tensorops_test_server)
+target_compile_definitions(frozen_server_test PRIVATE
+  TENSOROPS_COMMAND="$<TARGET_FILE:tensorops_cli>")
+add_dependencies(frozen_server_test tensorops_cli)
+
 foreach(reader csv inline json npy proto)
   tensorops_fuzzer(cli_${reader}_fuzzer
     SOURCES fuzz/${reader}_fuzzer.cc LIBRARIES tensorops_cli_io SEEDS fuzz/seeds/${reader})

@@ -13,6 +13,10 @@
 namespace tensorops::client_internal {
 namespace {
 
+constexpr int kPingIntervalMs = 10'000;
+constexpr int kAnswerTimeoutMs = 5'000;
+
+// The Python client's _options.py has the same settings.
 std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
                                            const ClientOptions& options) {
   grpc::ChannelArguments arguments;
@@ -21,6 +25,18 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
   // By default a client shuns a restarted server for up to two minutes.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
+  // By default a name is looked up again only every 30 s, which a rolling update outruns.
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  // A frozen server's kernel keeps its connections open, so only a ping can tell. Pings go on
+  // between calls too, so that no write is spent on finding out. Servers allow one every 5 s.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kAnswerTimeoutMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // Recent releases time pings by this one, and have no macro for it.
+  arguments.SetInt("grpc.http2.ping_timeout_ms", kAnswerTimeoutMs);
+  // That kernel accepts new connections too. Despite its name, this limits the handshake.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kAnswerTimeoutMs);
   // By default all the clients of a process share one connection to each server.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   if (!options.tls) {
@@ -32,6 +48,17 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
                                                  .pem_private_key = tls.private_key,
                                                  .pem_cert_chain = tls.certificate_chain});
   return grpc::CreateCustomChannel(address, credentials, arguments);
+}
+
+// gRPC reads its sockets only while some thread waits on a queue. Between blocking calls, and
+// between the steps of a stream, none does: the answer to a ping would lie unread, and a healthy
+// server be taken for a frozen one.
+void ReadIdleSockets(const std::future<void>& closing) {
+  while (closing.wait_for(std::chrono::seconds(1)) == std::future_status::timeout) {
+    void* tag = nullptr;
+    bool ok = false;
+    grpc::CompletionQueue().AsyncNext(&tag, &ok, ToGrpcTime(absl::Now() + absl::Milliseconds(1)));
+  }
 }
 
 }  // namespace
@@ -72,9 +99,12 @@ Transport::Transport(const ClientOptions& options)
     : authorization_(options.token.empty() ? "" : "Bearer " + options.token),
       max_attempts_(options.max_attempts) {
   for (const std::string& address : options.addresses) servers_.emplace_back(address, options);
+  idle_reader_ = std::thread(ReadIdleSockets, closing_.get_future());
 }
 
 Transport::~Transport() {
+  closing_.set_value();
+  idle_reader_.join();
   if (!async_queue_) return;
   async_queue_->Shutdown();
   // The last call to end may be what destroys this, on that very thread.

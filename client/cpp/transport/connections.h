@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -59,7 +60,7 @@ class Transport {
 
   void Prepare(grpc::ClientContext& context, absl::Time deadline) const;
 
-  // Its thread starts on first use, so a client that only blocks has none.
+  // Its thread starts on first use, so that it takes no part in a client that only blocks.
   grpc::CompletionQueue& async_queue();
 
  private:
@@ -67,6 +68,9 @@ class Transport {
   const int max_attempts_;
   std::vector<Server> servers_;
   std::atomic<size_t> turn_ = 0;
+
+  std::promise<void> closing_;
+  std::thread idle_reader_;
 
   std::once_flag async_started_;
   std::shared_ptr<grpc::CompletionQueue> async_queue_;

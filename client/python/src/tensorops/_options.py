@@ -8,6 +8,10 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_MAX_ATTEMPTS = 4
 
+# Servers allow a ping every 5 s.
+_PING_INTERVAL_MS = 10_000
+_ANSWER_TIMEOUT_MS = 5_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
@@ -53,6 +57,17 @@ class ChannelSettings:
             # By default a client shuns a restarted server for up to two minutes.
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 2000),
+            # By default a name is looked up again only every 30 s, which a rolling update outruns.
+            ("grpc.dns_min_time_between_resolutions_ms", 1000),
+            # A frozen server's kernel keeps its connections open, so only a ping can tell. Pings go
+            # on between calls too, so that no write is spent on finding out.
+            ("grpc.keepalive_time_ms", _PING_INTERVAL_MS),
+            ("grpc.keepalive_timeout_ms", _ANSWER_TIMEOUT_MS),
+            ("grpc.http2.ping_timeout_ms", _ANSWER_TIMEOUT_MS),
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.max_pings_without_data", 0),
+            # That kernel accepts new connections too. Despite its name, this limits the handshake.
+            ("grpc.min_reconnect_backoff_ms", _ANSWER_TIMEOUT_MS),
             # By default all the clients of a process share one connection to each server.
             ("grpc.use_local_subchannel_pool", 1),
             # A channel that gets no calls while it is down would go idle, and never be back.
