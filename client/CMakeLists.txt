@@ -3,6 +3,9 @@ add_subdirectory(cpp)
 add_library(tensorops::client ALIAS tensorops_client)
 
 if(TENSOROPS_PROGRAMS)
-  add_subdirectory(cli)
+  # Each uses only those above it.
+  add_subdirectory(io)
+  add_subdirectory(formats)
   add_subdirectory(load)
+  add_subdirectory(cli)
 endif()

@@ -4,6 +4,7 @@ add_library(tensorops_tensor STATIC
   base/status.cc
   runtime/budget.cc
   tensor/builder.cc
+  tensor/convert.cc
   tensor/dtype.cc
   tensor/shape.cc
   tensor/tensor.cc)

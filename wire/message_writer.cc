@@ -165,8 +165,19 @@ void MessageWriter::AddTensorBody(const Tensor& tensor, const TensorLayout& layo
 
 void MessageWriter::AddMessage(int field_number, MessageWriter message) {
   AddLengthPrefix(field_number, message.size());
-  for (Piece& piece : message.sealed_) AddShared(std::move(piece));
-  open_.append(message.open_);
+  Append(std::move(message));
+}
+
+void MessageWriter::Append(MessageWriter fields) {
+  for (Piece& piece : fields.sealed_) AddShared(std::move(piece));
+  open_.append(fields.open_);
+}
+
+absl::InlinedVector<std::string_view, 2> MessageWriter::pieces() const {
+  absl::InlinedVector<std::string_view, 2> pieces;
+  for (const Piece& piece : sealed_) pieces.push_back(piece.bytes);
+  pieces.push_back(open_);
+  return pieces;
 }
 
 std::vector<MessageWriter::Piece> MessageWriter::Finish() && {

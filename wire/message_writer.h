@@ -48,8 +48,12 @@ class MessageWriter {
   // Adds a tensor's own fields, which makes this message a Tensor.
   void AddTensorFields(const Tensor& tensor);
   void AddMessage(int field_number, MessageWriter message);
+  // Adds the fields of another message of this type.
+  void Append(MessageWriter fields);
 
   size_t size() const { return sealed_bytes_ + open_.size(); }
+  // What has been added, in order. The views last until the next change.
+  absl::InlinedVector<std::string_view, 2> pieces() const;
 
   std::vector<Piece> Finish() &&;
   std::string Flatten() &&;

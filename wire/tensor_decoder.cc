@@ -6,6 +6,7 @@
 
 #include "core/base/status.h"
 #include "core/tensor/builder.h"
+#include "core/tensor/convert.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
 #include "wire/typed_field.h"
@@ -52,14 +53,15 @@ absl::Status ConvertList(const Values& values, std::span<T> out) {
   if constexpr (kIsComplex<T>) {
     std::copy(values.begin(), values.end(), reinterpret_cast<typename T::value_type*>(out.data()));
   } else if constexpr (sizeof(T) < sizeof(int32_t) && !std::is_same_v<T, bool>) {
-    using Narrow = std::conditional_t<kIs16BitFloat<T>, uint16_t, T>;
+    using Stored = std::conditional_t<kIs16BitFloat<T>, uint16_t, T>;
     for (int i = 0; i < values.size(); ++i) {
-      if (!std::in_range<Narrow>(values[i])) {
+      const std::optional<Stored> element = ConvertNumber<Stored>(values[i]);
+      if (!element) {
         return InvalidArgument("element {} is {}, but {} needs {} to {}", i, values[i],
-                               DTypeName(DTypeOf<T>()), std::numeric_limits<Narrow>::min(),
-                               std::numeric_limits<Narrow>::max());
+                               DTypeName(DTypeOf<T>()), std::numeric_limits<Stored>::min(),
+                               std::numeric_limits<Stored>::max());
       }
-      out[static_cast<size_t>(i)] = T{static_cast<Narrow>(values[i])};
+      out[static_cast<size_t>(i)] = T{*element};
     }
   } else {
     std::copy(values.begin(), values.end(), out.begin());

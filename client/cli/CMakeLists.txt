@@ -1,23 +1,18 @@
-add_subdirectory(io)
-
 add_executable(tensorops_cli
   command_line.cc
   connection.cc
   entry_commands.cc
   inputs.cc
+  load_command.cc
   main.cc
   map_commands.cc
   op_commands.cc
   outputs.cc
   pipeline_commands.cc
-  progress.cc
-  reports.cc
-  server_commands.cc
-  side_options.cc
-  transfer_commands.cc)
+  reports.cc)
 set_target_properties(tensorops_cli PROPERTIES OUTPUT_NAME tensorops)
 target_link_libraries(tensorops_cli PRIVATE
-  tensorops_cli_io tensorops_client tensorops_grpc_bridge CLI11::CLI11)
+  tensorops_load tensorops_grpc_bridge CLI11::CLI11)
 set_source_files_properties(main.cc PROPERTIES
   COMPILE_DEFINITIONS TENSOROPS_VERSION="${PROJECT_VERSION}")
 # These files only pass whole tensors along, so optimising them fully would only cost build time.

@@ -6,7 +6,7 @@
 #include <deque>
 #include <iostream>
 
-#include "client/cli/io/text.h"
+#include "client/io/text.h"
 
 namespace tensorops::cli {
 namespace {

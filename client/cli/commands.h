@@ -1,16 +1,18 @@
 #pragma once
 
 #include "client/cli/command_line.h"
+#include "client/cli/connection.h"
 
-// Each of these is defined in the file of its name.
 namespace tensorops::cli {
 
 void AddOpCommands(const Command& root);
 void AddServerCommands(const Command& root);
+// It opens connections of its own, as `connection` describes them.
+void AddLoadCommand(const Command& root, const ConnectionOptions& connection);
 
-void AddMapCommands(const Command& map);
 void AddTransferCommands(const Command& map);
 void AddEntryCommands(const Command& map);
+void AddMapCommands(const Command& map);
 
 void AddPipelineCommands(const Command& pipeline);
 

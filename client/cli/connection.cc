@@ -1,11 +1,11 @@
 #include "client/cli/connection.h"
-
 #include <absl/strings/ascii.h>
-
 #include <cstdlib>
-
-#include "client/cli/io/input.h"
-#include "client/cli/io/type_names.h"
+#include "client/cli/commands.h"
+#include "client/cli/outputs.h"
+#include "client/cli/reports.h"
+#include "client/io/file.h"
+#include "client/io/text.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {
@@ -21,6 +21,27 @@ absl::StatusOr<std::string> ReadFile(const Parameter& path) {
   if (contents->empty()) return InvalidArgument("{}: {} is empty", path.name, path.text);
   return std::string(*contents);
 }
+
+struct Health {
+  Command command;
+
+  absl::Status Run(const Client& client) const {
+    ASSIGN_OR_RETURN(const bool serving, client.IsServing());
+    if (serving) return Print("SERVING\n");
+    RETURN_IF_ERROR(Print("NOT_SERVING\n"));
+    return absl::FailedPreconditionError("the server is starting or shutting down");
+  }
+};
+
+struct Info {
+  Command command;
+  ReportOptions report{command};
+
+  absl::Status Run(const Client& client) const {
+    ASSIGN_OR_RETURN(const ServerInfo server, client.GetServerInfo());
+    return report.Print(server);
+  }
+};
 
 }  // namespace
 
@@ -62,6 +83,12 @@ std::string ConnectionOptions::Advice(const absl::Status& failure) const {
   if (absl::IsUnauthenticated(failure)) return "Give a token with --token-file or TENSOROPS_TOKEN.";
   if (absl::IsDeadlineExceeded(failure)) return "To wait longer, give --timeout.";
   return "";
+}
+
+void AddServerCommands(const Command& root) {
+  root.Add<Health>("health",
+                   {"Succeed if the server is ready for calls", "tensorops health --timeout 2s"});
+  root.Add<Info>("info", {"Show the server's version and limits", "tensorops info --format json"});
 }
 
 }  // namespace tensorops::cli

@@ -5,12 +5,10 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/inputs.h"
-#include "client/cli/io/display.h"
-#include "client/cli/io/tensor_files.h"
-#include "client/cli/io/text.h"
-#include "client/cli/io/type_names.h"
 #include "client/cli/outputs.h"
-#include "client/cli/side_options.h"
+#include "client/formats/display.h"
+#include "client/formats/files.h"
+#include "client/io/text.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {
@@ -116,11 +114,11 @@ struct Lookup {
     Outputs outputs;
     if (found.given) RETURN_IF_ERROR(outputs.Write(found, result.found));
     ASSIGN_OR_RETURN(const Destination destination, output.Open(outputs));
-    if (destination.format == Format::kTable && !options.pooling) {
+    if (destination.format == &kTable && !options.pooling) {
       ASSIGN_OR_RETURN(const std::string table, LookupTable(*read.spec, read.keys, result));
       RETURN_IF_ERROR(destination.output->Write(table));
     } else {
-      RETURN_IF_ERROR(WriteTensor(*destination.output, destination.format, result.values));
+      RETURN_IF_ERROR(WriteTensor(*destination.output, *destination.format, result.values));
     }
     return outputs.Commit();
   }

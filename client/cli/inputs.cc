@@ -1,11 +1,8 @@
 #include "client/cli/inputs.h"
-
 #include <sys/stat.h>
-
-#include "client/cli/io/json.h"
-#include "client/cli/io/literal.h"
-#include "client/cli/io/tensor_files.h"
-#include "client/cli/io/type_names.h"
+#include "client/formats/files.h"
+#include "client/io/literal.h"
+#include "client/io/text.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {
@@ -50,8 +47,8 @@ absl::StatusOr<ReadOptions> InputOptions::Parse() const {
   if (format.given) {
     options.format = FormatOfExtension("." + format.text);
     if (!options.format) {
-      return InvalidArgument("--input-format is {}, but needs to be csv, tsv, json, npy or pb",
-                             Quoted(format.text));
+      return InvalidArgument("--input-format is {}, but needs to be {}", Quoted(format.text),
+                             FormatNames(HasExtension));
     }
   }
   if (delimiter.text == "\\t") {
@@ -91,10 +88,10 @@ absl::StatusOr<std::vector<Tensor>> InputOptions::ReadRows(
   }
   ASSIGN_OR_RETURN(const ReadOptions options, Parse());
   ASSIGN_OR_RETURN(Input input, Input::Open(source.text));
-  ASSIGN_OR_RETURN(const Format file_format,
+  ASSIGN_OR_RETURN(const Format* const file_format,
                    Named(input.name(), ChooseInputFormat(input, options)));
-  if (file_format == Format::kJson) {
-    ASSIGN_OR_RETURN(const Literal list, Named(input.name(), ParseJson(input)));
+  if (file_format->read_list) {
+    ASSIGN_OR_RETURN(const Literal list, Named(input.name(), file_format->read_list(input)));
     return Named(input.name(), RowsOf(list, choose_type));
   }
   ASSIGN_OR_RETURN(const Tensor matrix, cli::ReadTensor(input, options, {choose_type(0)}));
@@ -107,6 +104,23 @@ absl::StatusOr<std::vector<Tensor>> InputOptions::ReadRows(
     ASSIGN_OR_RETURN(rows.emplace_back(), row.Reshape({static_cast<int64_t>(row.size())}));
   }
   return rows;
+}
+
+absl::StatusOr<Assignment> Assignment::Parse(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == text.npos) {
+    return InvalidArgument("an input is {}, but needs to be NAME=TENSOR", Quoted(text));
+  }
+  const size_t colon = std::min(text.find(':'), equals);
+  Assignment assignment = {{text.substr(0, colon), true, text.substr(equals + 1)}};
+  if (colon != equals) assignment.columns = SplitList(text.substr(colon + 1, equals - colon - 1));
+  return assignment;
+}
+
+absl::StatusOr<Tensor> Assignment::ReadTensor(const InputOptions& files,
+                                              const TypeChoice& type) const {
+  const std::string with_columns = source.name + ":COLUMNS=FILE";
+  return files.ReadTensor(source, {type, columns, with_columns});
 }
 
 absl::StatusOr<TypeChoice> ChooseDType(const Parameter& dtype) {
@@ -130,6 +144,30 @@ std::vector<std::string> ListOf(const Parameter& parameter) {
 absl::StatusOr<Tensor> InlineTensor(const Parameter& source, const TypeChoice& choice) {
   ASSIGN_OR_RETURN(const Literal literal, Named(source.name, ParseInline(source.text)));
   return Named(source.name, ToTensor(literal, choice));
+}
+
+SideOptions SideOptions::Keys(const Command& command) {
+  const Parameter& type =
+      command.Option("--key-type TYPE", "Such as int64 or string [the map's, else inferred]");
+  return {true, type, command.Option("--key-columns LIST", "Of a table: names, 3 or 2-5")};
+}
+
+SideOptions SideOptions::Values(const Command& command) {
+  const Parameter& type =
+      command.Option("--value-type TYPE", "Such as float16 or 'int32[2,2]' [the same]");
+  return {false, type, command.Option("--value-columns LIST", "Of a table: names, 3 or 2-5")};
+}
+
+absl::StatusOr<Selection> SideOptions::Select(const std::optional<MapSpec>& spec) const {
+  Selection selection = {.columns = ListOf(columns_), .columns_option = columns_.name};
+  ASSIGN_OR_RETURN(selection.type, ChooseType(type_));
+  selection.type.is_key = is_key_;
+  if (spec) {
+    const TensorSpec& side = is_key_ ? spec->key : spec->value;
+    selection.type.expected_dtype = side.dtype;
+    selection.type.expected_shape = side.shape;
+  }
+  return selection;
 }
 
 }  // namespace tensorops::cli

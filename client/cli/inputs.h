@@ -1,13 +1,10 @@
 #pragma once
 
 #include <absl/functional/function_ref.h>
-
 #include <optional>
 #include <vector>
-
 #include "client/cli/command_line.h"
-#include "client/cli/io/format.h"
-#include "client/cli/io/streams.h"
+#include "client/formats/files.h"
 #include "core/base/status.h"
 
 // From parameters to the values that they stand for. Failures name the parameter or the file.
@@ -18,7 +15,7 @@ struct InputOptions {
   Command parent;
   Command command = parent.Section("Reading files");
   const Parameter& format = command.Option(
-      "--input-format FORMAT", "csv, tsv, json, npy or pb [by extension, else by content]");
+      "--input-format FORMAT", FormatNames(HasExtension) + " [by extension, else by content]");
   const Parameter& delimiter =
       command.Option("--delimiter CHARACTER", "Of a table [comma, semicolon, tab or |]");
   const Parameter& header = command.Flag("--header", "A table's first row names its columns");
@@ -38,6 +35,16 @@ struct InputOptions {
 absl::StatusOr<TypeChoice> ChooseDType(const Parameter& dtype);
 // What an option such as --value-type asks for.
 absl::StatusOr<TypeChoice> ChooseType(const Parameter& type);
+
+// One NAME=TENSOR, or NAME:COLUMNS=FILE for some columns of a table.
+struct Assignment {
+  static absl::StatusOr<Assignment> Parse(const std::string& text);
+  absl::StatusOr<Tensor> ReadTensor(const InputOptions& files, const TypeChoice& type) const;
+
+  // Its name is NAME.
+  Parameter source;
+  std::vector<std::string> columns = {};
+};
 
 // Empty if the option was not given.
 std::vector<std::string> ListOf(const Parameter& parameter);
@@ -67,5 +74,23 @@ absl::StatusOr<T> ParsePositive(const Parameter& parameter) {
   return InvalidArgument("{} is {}, but needs to be one number above zero", parameter.name,
                          Quoted(parameter.text));
 }
+
+// The options that say how a map's keys, or its values, are read.
+class SideOptions {
+ public:
+  static SideOptions Keys(const Command& command);
+  static SideOptions Values(const Command& command);
+
+  // `spec` is that of the map that they are meant for, if it is known.
+  absl::StatusOr<Selection> Select(const std::optional<MapSpec>& spec) const;
+
+ private:
+  SideOptions(bool is_key, const Parameter& type, const Parameter& columns)
+      : is_key_(is_key), type_(type), columns_(columns) {}
+
+  bool is_key_;
+  const Parameter& type_;
+  const Parameter& columns_;
+};
 
 }  // namespace tensorops::cli

@@ -4,27 +4,28 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/connection.h"
-#include "client/cli/io/text.h"
-#include "client/load/command.h"
+#include "client/formats/files.h"
+#include "client/io/text.h"
 #include "core/base/status.h"
 #include "wire/grpc_bridge.h"
 
 namespace tensorops::cli {
 namespace {
 
-constexpr Help kHelp = {
+constexpr char kSummary[] =
     R"(Runs TensorFlow ops and pipelines on a tensorops server, and manages its maps.
 
 A tensor is given as one of:
   an inline value   7   apple   0,10,100   '[[1.5, nan], [2, 3]]'
-  a file            .npy, .csv, .tsv, .json or .pb (TensorProto); any other as ./NAME
+  a file            {}; any other as ./NAME
   standard input    -
 Text is read as int64, float32, bool or string, unless a type is given.
-)",
+)";
+constexpr char kExamples[] =
     "tensorops bucketize '[[-5,10000],[150,10]]' -b 0,10,100\n"
     "tensorops map load items items.csv\n"
     "tensorops map lookup items 3,1,99 --default 0\n"
-    "tensorops map load --help"};
+    "tensorops map load --help";
 
 // The server's messages speak of its fields. These say what that means for the command line.
 std::string OptionAdvice(const absl::Status& failure) {
@@ -41,7 +42,8 @@ std::string OptionAdvice(const absl::Status& failure) {
 }
 
 int Run(int argc, const char* const* argv) {
-  CommandLine command_line(TENSOROPS_VERSION, kHelp);
+  const std::string summary = fmt::format(kSummary, FormatNames(HasExtension, "."));
+  CommandLine command_line(TENSOROPS_VERSION, {summary.c_str(), kExamples});
   const Command root = command_line.root();
   const ConnectionOptions connection{root.Section("Connection")};
   AddOpCommands(root);
@@ -56,7 +58,7 @@ int Run(int argc, const char* const* argv) {
                                  "tensorops pipeline list\n"
                                  "tensorops pipeline run ranker price=9.5,120 items=items.npy"}));
   AddServerCommands(root);
-  load::AddLoadCommand(root, connection);
+  AddLoadCommand(root, connection);
 
   const CommandLine::Outcome outcome = command_line.Parse(argc, argv);
   if (!outcome.action) return outcome.exit_status;

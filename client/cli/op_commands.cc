@@ -2,14 +2,17 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/inputs.h"
-#include "client/cli/io/display.h"
-#include "client/cli/io/json_files.h"
-#include "client/cli/io/type_names.h"
 #include "client/cli/outputs.h"
+#include "client/cpp/ops.h"
+#include "client/formats/display.h"
+#include "client/io/text.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {
 namespace {
+
+using client_internal::OpField;
+using client_internal::OpSchema;
 
 // The one tensor that an op works on.
 struct MainInput {
@@ -134,30 +137,6 @@ struct DedupParameters {
   }
 };
 
-// Several tensors fit only the formats that allow lists of unequal length.
-absl::Status WriteTuple(const OutputOptions& output, const std::vector<Tensor>& tuple) {
-  Outputs outputs;
-  ASSIGN_OR_RETURN(const Destination destination, output.Open(outputs));
-  std::string text;
-  if (destination.format == Format::kJson) {
-    std::vector<std::string> lists;
-    for (const Tensor& element : tuple) {
-      ASSIGN_OR_RETURN(lists.emplace_back(), JsonText(element));
-    }
-    text = fmt::format("[{}]\n", fmt::join(lists, ", "));
-  } else if (destination.format == Format::kTable) {
-    Grid grid(Grid::Align::kLeft);
-    for (const Tensor& element : tuple) {
-      grid.Add({NameOf({element.dtype(), element.shape()}), DisplayText(element)});
-    }
-    text = grid.Take();
-  } else {
-    return InvalidArgument("the result is several tensors, which only table and json can hold");
-  }
-  RETURN_IF_ERROR(destination.output->Write(text));
-  return outputs.Commit();
-}
-
 struct MergeDedup {
   Command command;
   const Parameter& integers = command.Argument("INTEGERS", "A vector");
@@ -173,7 +152,7 @@ struct MergeDedup {
     ASSIGN_OR_RETURN(vectors.float_tensor, files.ReadTensor(floats, {values.floats}));
     ASSIGN_OR_RETURN(const std::vector<Tensor> tuple,
                      client.MergeDedupData(vectors, values.mask, values.options));
-    return WriteTuple(output, tuple);
+    return output.WriteList(tuple);
   }
 };
 
@@ -200,7 +179,7 @@ struct SplitDedup {
     }));
     ASSIGN_OR_RETURN(const DedupVectors result,
                      client.SplitDedupData(input, values.mask, values.options));
-    if (!integers.given) return WriteTuple(output, {result.integer_tensor, result.float_tensor});
+    if (!integers.given) return output.WriteList({result.integer_tensor, result.float_tensor});
     Outputs outputs;
     RETURN_IF_ERROR(outputs.Write(integers, result.integer_tensor));
     RETURN_IF_ERROR(outputs.Write(floats, result.float_tensor));
@@ -208,9 +187,123 @@ struct SplitDedup {
   }
 };
 
+// Any op, as its descriptors give it.
+struct AnyOp {
+  Command command;
+  const Parameter& name = command.OptionalArgument("NAME", "The op; without one, all are listed");
+  const Parameter& fields = command.OptionalArguments(
+      "FIELDS", "Each is FIELD=VALUE or FIELD:COLUMNS=FILE; repeat one that takes several tensors");
+  const Parameter& dtypes =
+      command.Option("--dtype FIELD=DTYPE,...", "Read or convert the tensors of a field as this");
+  InputOptions files{command};
+  NamedOutputOptions results{command};
+
+  absl::Status Run(const Client& client) const {
+    if (!name.given) return List(client_internal::AllOps());
+    ASSIGN_OR_RETURN(const OpSchema* const op, client_internal::FindOp(name.text));
+    if (fields.texts.empty()) return List({op, 1});
+    ASSIGN_OR_RETURN(const ByName<OpArgument> arguments, ReadArguments(*op));
+    ASSIGN_OR_RETURN(const OpResult result, client.RunOp(op->name, arguments));
+
+    NamedTensors tensors;
+    for (const std::string& field : op->results) {
+      if (result.tensors.contains(field)) tensors.emplace_back(field, result.tensors.at(field));
+      if (!result.lists.contains(field)) continue;
+      size_t index = 0;
+      for (const Tensor& element : result.lists.at(field)) {
+        tensors.emplace_back(fmt::format("{}.{}", field, index++), element);
+      }
+    }
+    std::vector<std::string> names;
+    for (const auto& tensor : tensors) names.push_back(tensor.first);
+    RETURN_IF_ERROR(results.Check("the op", names));
+    const bool is_plain = tensors.size() == 1 && result.lists.empty() && !results.directory.given;
+    return is_plain ? results.output.Write(tensors[0].second) : results.Write(std::move(tensors));
+  }
+
+  static std::string Describe(const OpField& field) {
+    switch (field.kind) {
+      case OpField::Kind::kTensor:
+        return field.is_list ? "tensors" : "tensor";
+      case OpField::Kind::kNumbers:
+        return fmt::format("{} of {}", field.is_list ? "lists" : "list", NameOf(field.dtype));
+      case OpField::Kind::kNumber:
+        return std::string(NameOf(field.dtype));
+      case OpField::Kind::kChoice:
+        return fmt::format("{}", fmt::join(field.choices, " | "));
+      case OpField::Kind::kDType:
+        return "dtype";
+      case OpField::Kind::kText:
+        break;
+    }
+    return "text";
+  }
+
+  static absl::Status List(std::span<const OpSchema> ops) {
+    std::vector<std::string> entries;
+    for (const OpSchema& op : ops) {
+      Grid grid(Grid::Align::kLeft);
+      for (const OpField& field : op.fields) grid.Add({"  " + field.name, Describe(field)});
+      entries.push_back(
+          fmt::format("{} -> {}\n{}", op.name, fmt::join(op.results, ", "), grid.Take()));
+    }
+    return Print(fmt::format("{}", fmt::join(entries, "\n")));
+  }
+
+  absl::StatusOr<ByName<TypeChoice>> ChooseTypes(const OpSchema& op) const {
+    ByName<TypeChoice> types;
+    for (const OpField& field : op.fields) {
+      if (field.kind == OpField::Kind::kTensor) types[field.name] = {.option = dtypes.name};
+    }
+    for (const std::string& text : ListOf(dtypes)) {
+      const std::vector<std::string> parts = SplitList(text, '=');
+      if (parts.size() != 2 || !types.contains(parts[0])) {
+        return InvalidArgument("--dtype has {}, but needs FIELD=DTYPE for a tensor of {}",
+                               Quoted(text), op.name);
+      }
+      ASSIGN_OR_RETURN(types[parts[0]].dtype, ParseDType(parts[1]));
+    }
+    return types;
+  }
+
+  absl::StatusOr<ByName<OpArgument>> ReadArguments(const OpSchema& op) const {
+    ASSIGN_OR_RETURN(const ByName<TypeChoice> types, ChooseTypes(op));
+    ByName<OpArgument> arguments;
+    for (const std::string& text : fields.texts) {
+      ASSIGN_OR_RETURN(const Assignment given, Assignment::Parse(text));
+      ASSIGN_OR_RETURN(const OpField* const field, op.Find(given.source.name));
+      if (arguments.contains(field->name) && !field->is_list) {
+        return InvalidArgument("the field {} is given twice", Quoted(field->name));
+      }
+      OpArgument& argument = arguments.emplace(field->name, std::vector<Tensor>()).first->second;
+      if (field->kind == OpField::Kind::kText || field->kind == OpField::Kind::kChoice) {
+        argument = given.source.text;
+      } else if (field->kind == OpField::Kind::kDType) {
+        ASSIGN_OR_RETURN(const TypeChoice choice, ChooseDType(given.source));
+        argument = *choice.dtype;
+      } else {
+        const auto type = types.find(field->name);
+        ASSIGN_OR_RETURN(
+            const Tensor tensor,
+            given.ReadTensor(files, type == types.end() ? TypeChoice{field->dtype} : type->second));
+        if (field->is_list) {
+          std::get<std::vector<Tensor>>(argument.value).push_back(tensor);
+        } else {
+          argument = tensor;
+        }
+      }
+    }
+    return arguments;
+  }
+};
+
 }  // namespace
 
 void AddOpCommands(const Command& root) {
+  root.Add<AnyOp>("op", {"Run any op by its name, or list the ops and their fields",
+                         "tensorops op\n"
+                         "tensorops op bucketize input=prices.npy boundaries=0,10,100\n"
+                         "tensorops op stateless_shuffle value=a,b,c seed=1,2 alg=threefry"});
   root.Add<Bucketize>(
       "bucketize",
       {"Replace each number with the index of its bucket",

@@ -1,26 +1,76 @@
 #include "client/cli/outputs.h"
 
-#include "client/cli/io/tensor_files.h"
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "client/cli/inputs.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {
 namespace {
 
-absl::StatusOr<Format> ChooseFormat(const std::string& path, const Parameter& format) {
+absl::StatusOr<const Format*> ChooseFormat(const std::string& path, const Parameter& format) {
   if (format.given) return ParseFormat(format.text);
-  if (path == "-") return Format::kTable;
-  if (const std::optional<Format> implied = FormatOfExtension(path)) return *implied;
-  return InvalidArgument("{} needs to end in .csv, .tsv, .json, .npy or .pb{}", path,
+  if (path == "-") return &kTable;
+  if (const Format* const implied = FormatOfExtension(path)) return implied;
+  return InvalidArgument("{} needs to end in {}{}", path, FormatNames(HasExtension, "."),
                          format.name.empty() ? "" : ", or to come with --format");
+}
+
+absl::Status HoldsOne(bool (*holds_several)(const Format&), std::string_view advice = "") {
+  return InvalidArgument("the result is several tensors, which only {} can hold{}",
+                         FormatNames(holds_several, "", " and "), advice);
+}
+
+absl::Status WriteFiles(const NamedOutputOptions& options, const NamedTensors& tensors,
+                        Outputs& outputs) {
+  const Parameter& directory = options.directory;
+  const Parameter& format = options.output.format;
+  const std::string extension = "." + (format.given ? format.text : "npy");
+  if (!FormatOfExtension(extension)) {
+    return InvalidArgument("--output-dir needs the --format {}", FormatNames(HasExtension));
+  }
+  std::error_code error;
+  std::filesystem::create_directories(directory.text, error);
+  if (error) return InvalidArgument("cannot create {}: {}", directory.text, error.message());
+  for (const auto& [name, tensor] : tensors) {
+    if (name.find_first_of(std::string_view("/\0", 2)) != name.npos) {
+      return InvalidArgument("no file can be named after the output {}; use --select and --output",
+                             Quoted(name));
+    }
+    const std::string path = fmt::format("{}/{}{}", directory.text, name, extension);
+    RETURN_IF_ERROR(WithContext(path, outputs.Write({directory.name, true, path}, tensor)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteTogether(const NamedOutputOptions& options, const NamedTensors& tensors,
+                           Outputs& outputs) {
+  ASSIGN_OR_RETURN(const Destination destination, options.output.Open(outputs));
+  const Format& format = *destination.format;
+  if (tensors.size() == 1 && (options.select.given || !format.write_named)) {
+    return WriteTensor(*destination.output, format, tensors.front().second);
+  }
+  if (format.write_named) return format.write_named(*destination.output, tensors);
+  return HoldsOne([](const Format& each) { return each.write_named != nullptr; },
+                  "; --select takes one, and --output-dir writes a file for each");
+}
+
+// Wrapping is off meanwhile, since a carriage return cannot go back up a row.
+void RewriteLine(const std::string& text) {
+  std::fprintf(stderr, "\r\x1b[?7l%s\x1b[K\x1b[?7h", text.c_str());
 }
 
 }  // namespace
 
 absl::StatusOr<Destination> Outputs::Open(const Parameter& path, const Parameter& format) {
   const std::string name = path.given ? path.text : "-";
-  ASSIGN_OR_RETURN(const Format chosen, ChooseFormat(name, format));
+  ASSIGN_OR_RETURN(const Format* const chosen, ChooseFormat(name, format));
   ASSIGN_OR_RETURN(std::unique_ptr<Output> output, Output::Open(name));
-  if (output->is_terminal() && (chosen == Format::kNpy || chosen == Format::kProto)) {
+  if (output->is_terminal() && chosen->is_binary) {
     return InvalidArgument("that format is binary, so it needs --output or a pipe");
   }
   for (const auto& earlier : outputs_) {
@@ -33,7 +83,7 @@ absl::StatusOr<Destination> Outputs::Open(const Parameter& path, const Parameter
 
 absl::Status Outputs::Write(const Parameter& path, const Tensor& tensor, const Parameter& format) {
   ASSIGN_OR_RETURN(const Destination destination, Open(path, format));
-  return WriteTensor(*destination.output, destination.format, tensor);
+  return WriteTensor(*destination.output, *destination.format, tensor);
 }
 
 absl::Status Outputs::Commit() {
@@ -51,10 +101,58 @@ absl::Status OutputOptions::Write(const Tensor& result, const Parameter& extra_p
   return outputs.Commit();
 }
 
+absl::Status OutputOptions::WriteList(const std::vector<Tensor>& tensors) const {
+  Outputs outputs;
+  ASSIGN_OR_RETURN(const Destination destination, Open(outputs));
+  if (!destination.format->write_list) {
+    return HoldsOne([](const Format& each) { return each.write_list != nullptr; });
+  }
+  RETURN_IF_ERROR(destination.format->write_list(*destination.output, tensors));
+  return outputs.Commit();
+}
+
+absl::Status NamedOutputOptions::Check(std::string_view source,
+                                       const std::vector<std::string>& names) const {
+  if (directory.given && output.path.given) {
+    return InvalidArgument("give --output or --output-dir, not both");
+  }
+  for (const std::string& name : ListOf(select)) {
+    if (std::find(names.begin(), names.end(), name) != names.end()) continue;
+    return InvalidArgument("there is no output {}; {} gives {}", Quoted(name), source,
+                           fmt::format("{}", fmt::join(names, ", ")));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status NamedOutputOptions::Write(NamedTensors tensors) const {
+  const std::vector<std::string> selected = ListOf(select);
+  std::erase_if(tensors, [&](const auto& tensor) {
+    return select.given && std::count(selected.begin(), selected.end(), tensor.first) == 0;
+  });
+  Outputs outputs;
+  RETURN_IF_ERROR((directory.given ? WriteFiles : WriteTogether)(*this, tensors, outputs));
+  return outputs.Commit();
+}
+
 absl::Status Print(std::string_view text) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Output> output, Output::Open("-"));
   RETURN_IF_ERROR(output->Write(text));
   return output->Commit();
+}
+
+StatusLine::StatusLine() : on_terminal_(isatty(STDERR_FILENO) == 1) {}
+
+StatusLine::~StatusLine() {
+  if (on_terminal_ && shown_) RewriteLine("");
+}
+
+void StatusLine::Show(const std::string& text) {
+  const Clock::time_point now = Clock::now();
+  if (now - last_ < std::chrono::milliseconds(on_terminal_ ? 200 : 5000)) return;
+  last_ = now;
+  shown_ = true;
+  if (on_terminal_) return RewriteLine(text);
+  std::fprintf(stderr, "%s\n", text.c_str());
 }
 
 }  // namespace tensorops::cli

@@ -1,18 +1,19 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "client/cli/command_line.h"
-#include "client/cli/io/format.h"
-#include "client/cli/io/output.h"
+#include "client/formats/files.h"
+#include "client/io/file.h"
 
 namespace tensorops::cli {
 
 struct Destination {
   Output* output;
-  Format format;
+  const Format* format;
 };
 
 // The outputs of one run. No file appears until all of them have been written.
@@ -33,17 +34,50 @@ struct OutputOptions {
   Command parent;
   Command command = parent.Section("Output");
   const Parameter& path = command.Option("-o,--output FILE", "In place of standard output");
-  const Parameter& format = command.Option(
-      "-f,--format FORMAT", "table, csv, tsv, json, npy or pb [by extension, else table]");
+  const Parameter& format =
+      command.Option("-f,--format FORMAT", FormatNames() + " [by extension, else table]");
 
   bool given() const { return path.given || format.given; }
   absl::StatusOr<Destination> Open(Outputs& outputs) const { return outputs.Open(path, format); }
   // Writes and commits `result`, and with it `extra` if its path was given.
   absl::Status Write(const Tensor& result, const Parameter& extra_path = {},
                      const Tensor& extra = {}) const;
+  absl::Status WriteList(const std::vector<Tensor>& tensors) const;
+};
+
+// The same for a result of several tensors with names.
+struct NamedOutputOptions {
+  Command parent;
+  OutputOptions output{parent};
+  const Parameter& directory = output.command.Option(
+      "--output-dir DIR", "Write a file for each output, as npy unless there is a --format");
+  const Parameter& select = output.command.Option(
+      "--select LIST", "Only these outputs; one alone is written as a tensor");
+
+  // Before Write. `names` are those of the result, and `source` is such as "the pipeline".
+  absl::Status Check(std::string_view source, const std::vector<std::string>& names) const;
+  absl::Status Write(NamedTensors tensors) const;
 };
 
 // Writes to standard output.
 absl::Status Print(std::string_view text);
+
+// Live progress on standard error. A terminal gets one line that is rewritten and at last erased; a
+// log gets a line every few seconds. Short work shows nothing.
+class StatusLine {
+ public:
+  StatusLine();
+  StatusLine(const StatusLine&) = delete;
+  ~StatusLine();
+
+  void Show(const std::string& text);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const bool on_terminal_;
+  bool shown_ = false;
+  Clock::time_point last_ = Clock::now();
+};
 
 }  // namespace tensorops::cli

@@ -1,23 +1,16 @@
 #include <absl/strings/ascii.h>
-#include <fmt/ranges.h>
-
-#include <algorithm>
-#include <filesystem>
 
 #include "client/cli/commands.h"
 #include "client/cli/inputs.h"
-#include "client/cli/io/json.h"
-#include "client/cli/io/json_files.h"
-#include "client/cli/io/tensor_files.h"
-#include "client/cli/io/text.h"
-#include "client/cli/io/type_names.h"
-#include "client/cli/named_pipeline.h"
 #include "client/cli/outputs.h"
 #include "client/cli/reports.h"
+#include "client/cpp/pipelines.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {
 namespace {
+
+using client_internal::FindPipeline;
 
 // By the spelling, so that a mistyped file name is not reported as an absent pipeline.
 absl::StatusOr<std::optional<PipelineSpec::Format>> FormatOfFile(const std::string& source) {
@@ -40,29 +33,17 @@ absl::StatusOr<PipelineSpec> ReadPipeline(const std::string& path, PipelineSpec:
   return pipeline;
 }
 
-// One NAME=TENSOR or NAME:COLUMNS=FILE.
-struct InputArgument {
-  Parameter source;
-  std::vector<std::string> columns;
-};
-
-absl::StatusOr<ByName<InputArgument>> MatchInputs(const std::vector<std::string>& texts,
-                                                  const ByName<TensorSpec>& declared) {
-  ByName<InputArgument> arguments;
+absl::StatusOr<ByName<Assignment>> MatchInputs(const std::vector<std::string>& texts,
+                                               const ByName<TensorSpec>& declared) {
+  ByName<Assignment> arguments;
   for (const std::string& text : texts) {
-    const size_t equals = text.find('=');
-    if (equals == text.npos) {
-      return InvalidArgument("an input is {}, but needs to be NAME=TENSOR", Quoted(text));
-    }
-    const size_t colon = std::min(text.find(':'), equals);
-    const std::string name = text.substr(0, colon);
+    ASSIGN_OR_RETURN(const Assignment argument, Assignment::Parse(text));
+    const std::string& name = argument.source.name;
     if (!declared.contains(name)) {
       return InvalidArgument("there is no input {}; the pipeline takes {}", Quoted(name),
                              InputsText(declared));
     }
-    InputArgument argument = {{name, true, text.substr(equals + 1)}, {}};
-    if (colon != equals) argument.columns = SplitList(text.substr(colon + 1, equals - colon - 1));
-    if (!arguments.emplace(name, std::move(argument)).second) {
+    if (!arguments.emplace(name, argument).second) {
       return InvalidArgument("the input {} is given twice", Quoted(name));
     }
   }
@@ -76,109 +57,17 @@ absl::StatusOr<ByName<InputArgument>> MatchInputs(const std::vector<std::string>
 absl::StatusOr<ByName<Tensor>> ReadInputs(const std::vector<std::string>& texts,
                                           const ByName<TensorSpec>& declared,
                                           const InputOptions& files) {
-  ASSIGN_OR_RETURN(const ByName<InputArgument> arguments, MatchInputs(texts, declared));
+  ASSIGN_OR_RETURN(const ByName<Assignment> arguments, MatchInputs(texts, declared));
   ByName<Tensor> inputs;
   for (const auto& [name, argument] : arguments) {
     const TensorSpec& spec = declared.at(name);
-    const std::string with_columns = name + ":COLUMNS=FILE";
     // A file that has a dtype keeps it, for the library to convert.
-    const Selection selection = {{.expected_dtype = spec.dtype}, argument.columns, with_columns};
-    ASSIGN_OR_RETURN(const Tensor tensor, files.ReadTensor(argument.source, selection));
+    ASSIGN_OR_RETURN(const Tensor tensor,
+                     argument.ReadTensor(files, {.expected_dtype = spec.dtype}));
     inputs[name] = WithDeclaredAxes(tensor, spec.shape);
   }
   return inputs;
 }
-
-// Where the outputs of a run go.
-struct ResultOptions {
-  Command parent;
-  OutputOptions output{parent};
-  const Parameter& directory = output.command.Option(
-      "--output-dir DIR", "Write a file for each output, as npy unless there is a --format");
-  const Parameter& select = output.command.Option(
-      "--select LIST", "Only these outputs; one alone is written as a tensor");
-
-  absl::Status Check(const PipelineSpec& pipeline) const {
-    if (directory.given && output.path.given) {
-      return InvalidArgument("give --output or --output-dir, not both");
-    }
-    const std::vector<std::string>& names = pipeline.output_names();
-    for (const std::string& name : ListOf(select)) {
-      if (std::binary_search(names.begin(), names.end(), name)) continue;
-      return InvalidArgument("there is no output {}; the pipeline gives {}", Quoted(name),
-                             fmt::format("{}", fmt::join(names, ", ")));
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Write(ByName<Tensor> tensors) const {
-    const std::vector<std::string> selected = ListOf(select);
-    std::erase_if(tensors, [&](const auto& tensor) {
-      return select.given && std::count(selected.begin(), selected.end(), tensor.first) == 0;
-    });
-    Outputs outputs;
-    if (directory.given) {
-      RETURN_IF_ERROR(WriteFiles(outputs, tensors));
-    } else {
-      ASSIGN_OR_RETURN(const Destination destination, output.Open(outputs));
-      RETURN_IF_ERROR(WriteTogether(destination, tensors));
-    }
-    return outputs.Commit();
-  }
-
-  absl::Status WriteFiles(Outputs& outputs, const ByName<Tensor>& tensors) const {
-    const std::string extension = "." + (output.format.given ? output.format.text : "npy");
-    if (!FormatOfExtension(extension)) {
-      return InvalidArgument("--output-dir needs the --format csv, tsv, json, npy or pb");
-    }
-    std::error_code error;
-    std::filesystem::create_directories(directory.text, error);
-    if (error) return InvalidArgument("cannot create {}: {}", directory.text, error.message());
-    for (const auto& [name, tensor] : tensors) {
-      if (name.find_first_of(std::string_view("/\0", 2)) != name.npos) {
-        return InvalidArgument(
-            "no file can be named after the output {}; use --select and --output", Quoted(name));
-      }
-      const std::string path = fmt::format("{}/{}{}", directory.text, name, extension);
-      RETURN_IF_ERROR(WithContext(path, outputs.Write({directory.name, true, path}, tensor)));
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status WriteTogether(Destination destination, const ByName<Tensor>& tensors) const {
-    const bool holds_several =
-        destination.format == Format::kTable || destination.format == Format::kJson;
-    if (tensors.size() == 1 && (select.given || !holds_several)) {
-      return WriteTensor(*destination.output, destination.format, tensors.begin()->second);
-    }
-    if (!holds_several) {
-      return InvalidArgument(
-          "the result is several tensors, which only table and json can hold; --select takes one, "
-          "and --output-dir writes a file for each");
-    }
-    return destination.format == Format::kJson ? WriteObject(*destination.output, tensors)
-                                               : WriteTables(*destination.output, tensors);
-  }
-
-  static absl::Status WriteObject(Output& file, const ByName<Tensor>& tensors) {
-    std::vector<std::string> members;
-    for (const auto& [name, tensor] : tensors) {
-      ASSIGN_OR_RETURN(const std::string key, QuoteJson(name));
-      ASSIGN_OR_RETURN(const std::string value, JsonText(tensor));
-      members.push_back(fmt::format("{}: {}", key, value));
-    }
-    return file.Write(fmt::format("{{{}}}\n", fmt::join(members, ",\n ")));
-  }
-
-  static absl::Status WriteTables(Output& file, const ByName<Tensor>& tensors) {
-    std::string_view gap;
-    for (const auto& [name, tensor] : tensors) {
-      RETURN_IF_ERROR(file.Write(fmt::format("{}{}: ", std::exchange(gap, "\n"), Printable(name))));
-      RETURN_IF_ERROR(WriteTensor(file, Format::kTable, tensor));
-    }
-    return absl::OkStatus();
-  }
-};
 
 struct RunOnce {
   Command command;
@@ -187,22 +76,23 @@ struct RunOnce {
   const Parameter& inputs = command.OptionalArguments(
       "INPUTS", "Each is NAME=TENSOR, or NAME:COLUMNS=FILE for some columns of a table");
   InputOptions files{command};
-  ResultOptions results{command};
+  NamedOutputOptions results{command};
 
   absl::Status Run(const Client& client) const {
     ASSIGN_OR_RETURN(const std::optional<PipelineSpec::Format> format, FormatOfFile(source.text));
     ASSIGN_OR_RETURN(const PipelineSpec pipeline, format ? ReadPipeline(source.text, *format)
                                                          : FindPipeline(client, source.text));
-    RETURN_IF_ERROR(results.Check(pipeline));
+    RETURN_IF_ERROR(results.Check("the pipeline", pipeline.output_names()));
     ASSIGN_OR_RETURN(const ByName<Tensor> tensors,
                      ReadInputs(inputs.texts, pipeline.inputs(), files));
-    ASSIGN_OR_RETURN(PipelineResult result, format ? client.RunPipeline(pipeline, tensors)
-                                                   : client.RunPipeline(source.text, tensors));
-    return results.Write(std::move(result.outputs));
+    ASSIGN_OR_RETURN(const PipelineResult result, format
+                                                      ? client.RunPipeline(pipeline, tensors)
+                                                      : client.RunPipeline(source.text, tensors));
+    return results.Write({result.outputs.begin(), result.outputs.end()});
   }
 };
 
-struct List {
+struct ListPipelines {
   Command command;
   ReportOptions report{command};
 
@@ -232,9 +122,9 @@ struct Show {
 }  // namespace
 
 void AddPipelineCommands(const Command& pipeline) {
-  pipeline.Add<List>("list", {"Give the server's pipelines, with their inputs and outputs",
-                              "tensorops pipeline list\n"
-                              "tensorops pipeline list --format json"});
+  pipeline.Add<ListPipelines>("list", {"Give the server's pipelines, with their inputs and outputs",
+                                       "tensorops pipeline list\n"
+                                       "tensorops pipeline list --format json"});
   pipeline.Add<Show>("show", {"Print a pipeline's definition",
                               "tensorops pipeline show ranker\n"
                               "tensorops pipeline show ranker --format json >ranker.json"});

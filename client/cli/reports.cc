@@ -3,11 +3,10 @@
 #include <absl/strings/ascii.h>
 #include <fmt/ranges.h>
 
-#include "client/cli/io/display.h"
-#include "client/cli/io/json.h"
-#include "client/cli/io/text.h"
-#include "client/cli/io/type_names.h"
 #include "client/cli/outputs.h"
+#include "client/formats/display.h"
+#include "client/io/literal.h"
+#include "client/io/text.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "client/cpp/ops.h"
 #include "client/cpp/pipelines.h"
 #include "client/cpp/transport.h"
 #include "core/base/status.h"
@@ -17,6 +18,7 @@ namespace tensorops {
 namespace {
 
 using client_internal::Effect;
+using client_internal::MakeRequest;
 using client_internal::Method;
 using client_internal::Reply;
 using client_internal::Request;
@@ -55,9 +57,10 @@ struct TensorField {
 };
 
 // Tensors stay out of `fields`, so that their elements are sent from where they lie.
-Request MakeRequest(Method method, const google::protobuf::MessageLite& fields,
-                    std::initializer_list<TensorField> tensors = {}) {
-  Request request{method, wire::MessageWriter(fields)};
+template <typename Message>
+Request MakeRequest(Method method, const Message& fields,
+                    std::initializer_list<TensorField> tensors) {
+  Request request = MakeRequest(method, fields);
   for (const TensorField& field : tensors) request.message.AddTensor(field.number, field.tensor);
   return request;
 }
@@ -204,12 +207,28 @@ constexpr auto kDecodeNothing = Decode<google::protobuf::Empty>;
 
 template <bool kAsync>
 template <typename T>
-auto Calls<kAsync>::Send(Request request, ResultOf<T> (*decode)(const Reply&)) const -> Returns<T> {
+auto Calls<kAsync>::Send(absl::StatusOr<Request> request,
+                         std::function<ResultOf<T>(const Reply&)> decode) const -> Returns<T> {
   if constexpr (kAsync) {
-    return Future<T>(StartCall(route_, std::move(request)), decode);
+    return Future<T>(request.ok() ? StartCall(route_, *std::move(request))
+                                  : client_internal::FailedCall(request.status()),
+                     std::move(decode));
   } else {
-    return decode(RunCall(route_, std::move(request))->Wait());
+    if (!request.ok()) return request.status();
+    return decode(RunCall(route_, *std::move(request))->Wait());
   }
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::RunOp(std::string_view name, const ByName<OpArgument>& fields) const
+    -> Returns<OpResult> {
+  const absl::StatusOr<const client_internal::OpSchema*> op = client_internal::FindOp(name);
+  return Send<OpResult>(
+      op.ok() ? (*op)->Encode(fields) : op.status(),
+      [op = op.value_or(nullptr)](const Reply& reply) -> absl::StatusOr<OpResult> {
+        RETURN_IF_ERROR(reply.status);
+        return op->Decode(reply);
+      });
 }
 
 template <bool kAsync>
@@ -419,21 +438,16 @@ auto Calls<kAsync>::RunPipeline(std::string_view pipeline_name, const ByName<Ten
 template <bool kAsync>
 auto Calls<kAsync>::RunPipeline(const PipelineSpec& pipeline, const ByName<Tensor>& inputs) const
     -> Returns<PipelineResult> {
-  absl::StatusOr<Request> request = client_internal::InlinePipelineRequest(pipeline, inputs);
-  constexpr auto kDecode = client_internal::DecodePipelineResult;
-  if (request.ok()) return Send<PipelineResult>(*std::move(request), kDecode);
-  if constexpr (kAsync) {
-    return Future<PipelineResult>(client_internal::FailedCall(request.status()), kDecode);
-  } else {
-    return request.status();
-  }
+  return Send<PipelineResult>(client_internal::InlinePipelineRequest(pipeline, inputs),
+                              client_internal::DecodePipelineResult);
 }
 
 template <bool kAsync>
 auto Calls<kAsync>::ListPipelines(std::string_view pipeline_name) const
     -> Returns<std::vector<PipelineInfo>> {
-  return Send<std::vector<PipelineInfo>>(client_internal::ListPipelinesRequest(pipeline_name),
-                                         client_internal::DecodePipelineList);
+  return Send<std::vector<PipelineInfo>>(
+      ListPipelinesRequest(route_.declared_inputs, pipeline_name),
+      client_internal::DecodePipelineList);
 }
 
 template <bool kAsync>

@@ -1,5 +1,6 @@
 #include "client/cpp/pipelines.h"
 
+#include <absl/strings/str_join.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/text_format.h>
@@ -9,9 +10,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/cpp/conversion.h"
 #include "core/base/mutex.h"
 #include "core/base/status.h"
+#include "core/tensor/convert.h"
 #include "tensorops/v1/pipeline.pb.h"
 #include "wire/map_messages.h"
 #include "wire/pipeline_text.h"
@@ -57,12 +58,15 @@ class DeclaredInputs {
     return found == by_pipeline_.end() ? nullptr : found->second;
   }
 
-  void Replace(const std::string& name, const std::vector<PipelineInfo>& listed) {
+  // Takes the reply to a request for `name`, or for all if that is empty.
+  absl::Status Learn(const std::string& name, const Reply& reply) {
+    ASSIGN_OR_RETURN(const std::vector<PipelineInfo> listed, DecodePipelineList(reply));
     const Lock lock(mutex_);
     by_pipeline_.erase(name);
     for (const PipelineInfo& info : listed) {
       by_pipeline_[info.name] = std::make_shared<Specs>(info.pipeline.inputs());
     }
+    return absl::OkStatus();
   }
 
  private:
@@ -86,7 +90,7 @@ DType DTypeToSend(const Specs* declared, std::string_view name, const Tensor& in
 
 absl::StatusOr<Request> RunRequest(wire::MessageWriter source, const Specs* declared,
                                    const ByName<Tensor>& inputs) {
-  Request request{kRunPipeline, std::move(source)};
+  Request request{kRunPipeline, &CheckedFields::Of<v1::RunPipelineRequest>(), std::move(source)};
   for (const auto& [name, input] : inputs) {
     const absl::StatusOr<Tensor> tensor = ConvertNumbers(input, DTypeToSend(declared, name, input));
     if (!tensor.ok()) return WithContext(fmt::format("input {}", Quoted(name)), tensor.status());
@@ -123,9 +127,9 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
   }
 
   NextRequest AfterRun(const Reply& reply) {
-    if (!absl::IsInvalidArgument(StatusOf(reply))) return std::optional<Request>();
-    refusal_ = StatusOf(reply);
-    Request request = ListPipelinesRequest(name_);
+    if (!absl::IsInvalidArgument(reply.status)) return std::optional<Request>();
+    refusal_ = reply.status;
+    Request request = ListPipelinesRequest(declared_, name_);
     request.follow_up = [self = shared_from_this()](const Reply& list) {
       return self->AfterList(list);
     };
@@ -134,8 +138,7 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
 
   NextRequest AfterList(const Reply& reply) const {
     // Its failure is the call's, because the refusal may have been no fault of the caller's.
-    ASSIGN_OR_RETURN(const std::vector<PipelineInfo> pipelines, DecodePipelineList(reply));
-    declared_->Replace(name_, pipelines);
+    RETURN_IF_ERROR(declared_->Learn(name_, reply));
     const std::shared_ptr<const Specs> current = declared_->Find(name_);
     const auto is_unchanged = [&](const auto& input) {
       return DTypeToSend(current.get(), input.first, input.second) ==
@@ -194,10 +197,42 @@ Request NamedPipelineRequest(const std::shared_ptr<DeclaredInputs>& declared, st
   return std::make_shared<NamedRun>(declared, name, inputs)->Begin();
 }
 
-Request ListPipelinesRequest(std::string_view name) {
-  v1::ListPipelinesRequest request;
-  request.set_pipeline_name(std::string(name));
-  return {kListPipelines, wire::MessageWriter(request)};
+Request ListPipelinesRequest(const std::shared_ptr<DeclaredInputs>& declared,
+                             std::string_view name) {
+  v1::ListPipelinesRequest fields;
+  fields.set_pipeline_name(std::string(name));
+  Request request = MakeRequest(kListPipelines, fields);
+  request.follow_up = [declared, name = std::string(name)](const Reply& reply) -> NextRequest {
+    RETURN_IF_ERROR(declared->Learn(name, reply));
+    return std::optional<Request>();
+  };
+  return request;
+}
+
+absl::StatusOr<PipelineSpec> FindPipeline(const Client& client, std::string_view name) {
+  ASSIGN_OR_RETURN(const std::vector<PipelineInfo> matches, client.ListPipelines(name));
+  if (!matches.empty() && matches[0].name == name) return matches[0].pipeline;
+  ASSIGN_OR_RETURN(const std::vector<PipelineInfo> pipelines, client.ListPipelines());
+  const std::string names = absl::StrJoin(
+      pipelines, ", ", [](std::string* text, const PipelineInfo& info) { *text += info.name; });
+  return Error(absl::StatusCode::kNotFound, "there is no pipeline {}; the server has {}",
+               Quoted(name), names.empty() ? "none, and loads them from --pipelines DIR" : names);
+}
+
+ByName<std::string> MapsByKeys(const PipelineSpec& pipeline) {
+  const auto* const ops = v1::Step::descriptor()->FindOneofByName("op");
+  ByName<std::string> maps;
+  for (const v1::Step& step : PipelineDefinition::Of(pipeline).message.steps()) {
+    const auto* const op = v1::Step::GetReflection()->GetOneofFieldDescriptor(step, ops);
+    const auto* const map_name = op ? op->message_type()->FindFieldByName("map_name") : nullptr;
+    if (map_name == nullptr) continue;
+    const google::protobuf::Message& request = v1::Step::GetReflection()->GetMessage(step, op);
+    for (const auto& [field, reference] : step.bind()) {
+      if (field != "key" && field != "keys") continue;
+      maps.emplace(reference, request.GetReflection()->GetString(request, map_name));
+    }
+  }
+  return maps;
 }
 
 absl::StatusOr<PipelineResult> DecodePipelineResult(const Reply& reply) {

@@ -24,7 +24,15 @@ absl::StatusOr<Request> InlinePipelineRequest(const PipelineSpec& pipeline,
 Request NamedPipelineRequest(const std::shared_ptr<DeclaredInputs>& declared, std::string_view name,
                              const ByName<Tensor>& inputs);
 
-Request ListPipelinesRequest(std::string_view name);
+// Its reply also brings `declared` up to date.
+Request ListPipelinesRequest(const std::shared_ptr<DeclaredInputs>& declared,
+                             std::string_view name);
+
+// NOT_FOUND lists the pipelines that there are.
+absl::StatusOr<PipelineSpec> FindPipeline(const Client& client, std::string_view name);
+
+// From each reference that a step of any op takes as keys, to the map of the first such step.
+ByName<std::string> MapsByKeys(const PipelineSpec& pipeline);
 
 absl::StatusOr<PipelineResult> DecodePipelineResult(const Reply& reply);
 absl::StatusOr<std::vector<PipelineInfo>> DecodePipelineList(const Reply& reply);

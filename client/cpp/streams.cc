@@ -15,6 +15,7 @@
 namespace tensorops {
 namespace {
 
+using client_internal::CheckedFields;
 using client_internal::Effect;
 using client_internal::MalformedReply;
 using client_internal::Route;
@@ -119,7 +120,8 @@ absl::StatusOr<ImportStream> Client::ImportMap(const ImportHeader& header) const
   fields.set_expected_map_id(header.expected_map_id);
   fields.set_allow_spec_change(header.allow_spec_change);
   return OpenWithRetries(route_, [&]() -> absl::StatusOr<ImportStream> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(route_, kImportMap));
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream,
+                     OpenStream(route_, kImportMap, CheckedFields::Of<v1::ImportMapRequest>()));
     RETURN_IF_ERROR(stream->Write(wire::MessageWriter(request)));
     return ImportStream(std::move(stream), header.spec);
   });
@@ -149,7 +151,8 @@ absl::StatusOr<ExportStream> Client::ExportMap(std::string_view map_name) const 
   v1::ExportMapRequest request;
   request.set_map_name(std::string(map_name));
   return OpenWithRetries(route_, [&]() -> absl::StatusOr<ExportStream> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(route_, kExportMap));
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream,
+                     OpenStream(route_, kExportMap, CheckedFields::Of<v1::ExportMapRequest>()));
     RETURN_IF_ERROR(stream->WriteLast(wire::MessageWriter(request)));
     ASSIGN_OR_RETURN(MapInfo info, ReadInfo<v1::ExportMapResponse>(*stream));
     return ExportStream(std::move(stream), std::move(info));

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "client/cpp/messages.h"
 #include "client/cpp/retry.h"
 #include "core/runtime/cancellation.h"
 #include "tensorops/client.h"
@@ -24,6 +25,8 @@ struct Method {
 
 struct Request {
   Method method;
+  // Of the message's type. A reply that does not confirm those that are set is UNIMPLEMENTED.
+  const CheckedFields* checked;
   wire::MessageWriter message;
   // For a call of several exchanges, which share its deadline and its Cancel. Takes this one's
   // reply, and gives the next request, a failure to end the call with, or nothing if the reply is
@@ -31,13 +34,10 @@ struct Request {
   std::function<absl::StatusOr<std::optional<Request>>(const Reply&)> follow_up = {};
 };
 
-const absl::Status& StatusOf(const Reply& reply);
-
-// The call's failure, or else whether its reply was a well-formed `message`.
-absl::Status ParseReply(const Reply& reply, google::protobuf::MessageLite& message);
-
-// INTERNAL, so that a fault in the server's reply is not taken for one in the caller's request.
-absl::Status MalformedReply(const absl::Status& cause);
+template <typename Message>
+Request MakeRequest(Method method, const Message& fields) {
+  return {method, &CheckedFields::Of<Message>(), wire::MessageWriter(fields)};
+}
 
 // A streaming call. Each step blocks for at most the route's timeout. Once the call has ended,
 // every step gives its status again. Destroying the stream cancels the call.
@@ -68,6 +68,8 @@ std::shared_ptr<PendingCall> FailedCall(absl::Status failure);
 // Runs `work` on a new thread. What it gives is the reply; Cancel reaches it through its argument.
 std::shared_ptr<PendingCall> StartOnThread(
     std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work);
-absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path);
+// `checked` is as in Request, and shows in the status at the end.
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path,
+                                                   const CheckedFields& checked);
 
 }  // namespace tensorops::client_internal

@@ -7,9 +7,9 @@
 #include <future>
 #include <thread>
 
+#include "client/load/measures/step.h"
+#include "client/load/measures/thread_demand.h"
 #include "client/load/recorder.h"
-#include "client/load/thread_demand.h"
-#include "client/load/wording.h"
 #include "core/base/bytes.h"
 #include "core/base/mutex.h"
 

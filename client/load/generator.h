@@ -3,9 +3,9 @@
 #include <optional>
 #include <span>
 
-#include "client/load/controls.h"
-#include "client/load/step.h"
-#include "client/load/workload.h"
+#include "client/load/measures/step.h"
+#include "client/load/workload/maps.h"
+#include "client/load/workload/workload.h"
 #include "tensorops/client.h"
 
 namespace tensorops::load {

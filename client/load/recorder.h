@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
-#include "client/load/step.h"
-#include "client/load/workload.h"
+#include "client/load/measures/step.h"
+#include "client/load/workload/workload.h"
 #include "core/base/mutex.h"
 #include "core/base/status.h"
 

@@ -6,9 +6,9 @@
 #include <tuple>
 
 #include "client/load/generator.h"
-#include "client/load/maps.h"
+#include "client/load/measures/step.h"
 #include "client/load/rate_search.h"
-#include "client/load/wording.h"
+#include "client/load/workload/maps.h"
 #include "core/base/status.h"
 
 namespace tensorops::load {

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "client/load/controls.h"
-#include "client/load/scenario.h"
-#include "client/load/step.h"
+#include "client/load/measures/step.h"
+#include "client/load/workload/maps.h"
+#include "client/load/workload/scenario.h"
 #include "tensorops/client.h"
 
 // A whole load test: connect, provide the maps, run the steps, remove the maps, and judge.

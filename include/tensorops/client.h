@@ -11,6 +11,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "tensorops/client_future.h"
@@ -52,6 +53,31 @@ struct SwapMapsOptions {
   bool allow_spec_change = false;
 };
 
+// The value of one field, for RunOp. A number, or a list of them, is a tensor of any dtype that
+// holds it. A repeated message takes a tensor for each. An enum is its value's name in lower case,
+// without the prefix: "threefry".
+struct OpArgument {
+  // NOLINTBEGIN(google-explicit-constructor)
+  OpArgument(Tensor tensor) : value(std::move(tensor)) {}
+  OpArgument(std::vector<Tensor> tensors) : value(std::move(tensors)) {}
+  OpArgument(std::string text) : value(std::move(text)) {}
+  OpArgument(const char* text) : value(std::string(text)) {}
+  OpArgument(DType dtype) : value(dtype) {}
+  template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T>>>
+  OpArgument(T number) : value(Tensor::Scalar(number)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  std::variant<Tensor, std::vector<Tensor>, std::string, DType> value;
+};
+
+// The fields of an op's response, by name.
+struct OpResult {
+  // A tensor that the server left out is absent. A number is a scalar.
+  ByName<Tensor> tensors;
+  // The repeated fields.
+  ByName<std::vector<Tensor>> lists;
+};
+
 namespace client_internal {
 
 class DeclaredInputs;
@@ -77,6 +103,10 @@ class Calls {
  public:
   template <typename T>
   using Returns = std::conditional_t<kAsync, Future<T>, ResultOf<T>>;
+
+  // Any op, by the name of its field in pipeline.proto's Step, such as "bucketize". `fields` are
+  // those of its request, with dots between the names of nested ones.
+  Returns<OpResult> RunOp(std::string_view name, const ByName<OpArgument>& fields) const;
 
   Returns<Tensor> Bucketize(const Tensor& input, const std::vector<float>& boundaries) const;
   // With one list of boundaries for each index of the input's last axis.
@@ -118,9 +148,9 @@ class Calls {
   // Numbers are converted to the dtypes that the pipeline declares. Floats are rounded to narrower
   // floats; any other change of value is INVALID_ARGUMENT, which names the input.
   //
-  // The client learns a named pipeline's dtypes when the server refuses those that were sent, and
-  // then sends the call again. So only the first call, or the first after a reload, can take more
-  // than one round trip to succeed.
+  // The client learns a named pipeline's dtypes from ListPipelines, or when the server refuses
+  // those that were sent, and then sends the call again. So only the first call, or the first after
+  // a reload, can take more than one round trip to succeed.
   Returns<PipelineResult> RunPipeline(std::string_view pipeline_name,
                                       const ByName<Tensor>& inputs) const;
   // Sends the pipeline along, for the server to check and prepare on every call.
@@ -140,8 +170,8 @@ class Calls {
 
  private:
   template <typename T>
-  Returns<T> Send(client_internal::Request request,
-                  ResultOf<T> (*decode)(const client_internal::Reply&)) const;
+  Returns<T> Send(absl::StatusOr<client_internal::Request> request,
+                  std::function<ResultOf<T>(const client_internal::Reply&)> decode) const;
 };
 
 extern template class Calls<false>;

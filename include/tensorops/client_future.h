@@ -50,10 +50,10 @@ class Future {
   template <bool>
   friend class Calls;
   friend class AsyncClient;
-  using Decode = ResultOf<T> (*)(const client_internal::Reply&);
+  using Decode = std::function<ResultOf<T>(const client_internal::Reply&)>;
 
   Future(std::shared_ptr<client_internal::PendingCall> call, Decode decode)
-      : call_(std::move(call)), decode_(decode) {}
+      : call_(std::move(call)), decode_(std::move(decode)) {}
 
   std::shared_ptr<client_internal::PendingCall> call_;
   Decode decode_;

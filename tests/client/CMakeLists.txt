@@ -1,8 +1,8 @@
 tensorops_test(client_test
-  SOURCES fake_server.cc transport_test.cc
+  SOURCES fake_server.cc ops_test.cc transport_test.cc
   LIBRARIES tensorops_client tensorops_grpc_bridge)
 
-tensorops_test(cli_files_test SOURCES files_test.cc LIBRARIES tensorops_cli_io)
+tensorops_test(cli_files_test SOURCES files_test.cc LIBRARIES tensorops_formats)
 target_compile_definitions(cli_files_test PRIVATE
   TENSOROPS_SEEDS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/seeds")
 
@@ -25,5 +25,5 @@ add_dependencies(frozen_server_test tensorops_cli)
 
 foreach(reader csv inline json npy proto)
   tensorops_fuzzer(cli_${reader}_fuzzer
-    SOURCES fuzz/${reader}_fuzzer.cc LIBRARIES tensorops_cli_io SEEDS fuzz/seeds/${reader})
+    SOURCES fuzz/${reader}_fuzzer.cc LIBRARIES tensorops_formats SEEDS fuzz/seeds/${reader})
 endforeach()

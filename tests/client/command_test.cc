@@ -94,6 +94,29 @@ TEST_F(CommandTest, MergesAndSplits) {
       "value:float32\nvalue:int64\n");
 }
 
+TEST_F(CommandTest, RunsAnyOpByName) {
+  EXPECT_THAT(Run("tensorops op"), AllOf(HasSubstr("bucketize -> output\n  input  "),
+                                         HasSubstr("  philox | threefry | auto_select\n")));
+  EXPECT_EQ(Run("printf 'a,b\\n1,20\\n3,40\\n' | tensorops op bucketize input:a,b=- "
+                "column_boundaries=2 column_boundaries=10,30 -f json"),
+            "[[0, 1],\n [1, 2]]\n");
+  EXPECT_EQ(Run("tensorops op stateless_shuffle value=0,1,2,3,4,5,6,7,8,9 key=1 counter=2,3 "
+                "alg=threefry return_permutation=true --select permutation -f json"),
+            "[4, 1, 5, 0, 7, 8, 6, 9, 3, 2]\n");
+  EXPECT_EQ(
+      Run("tensorops op merge_dedup_data integer_tensor=1,2 float_tensor=.5,.6 -f json "
+          "'tuple_mask=[[0,2],[1,2]]' --dtype tuple_mask=int32 "
+          "config.spmd_sharding.enabled=true config.spmd_sharding.num_cores_per_replica=2"),
+      "{\"output.0\": [1],\n \"output.1\": [0.5],\n \"output.2\": [2],\n \"output.3\": [0.6]}\n");
+  EXPECT_EQ(Run("tensorops op split_dedup_data 'input=[7]' 'input=[.5]' 'tuple_mask=[[0,1],[1,1]]' "
+                "--dtype tuple_mask=int32 integer_type=int64"),
+            "integer_tensor: int64[1]\n7\n\nfloat_tensor: float32[1]\n0.5\n");
+  EXPECT_THAT(Refusal("tensorops op bucket input=1"), HasSubstr("there are bucketize"));
+  EXPECT_THAT(Refusal("tensorops op bucketize inputs=1"), HasSubstr("it has input, boundaries"));
+  EXPECT_THAT(Refusal("tensorops op bucketize input=1 input=2"), HasSubstr("given twice"));
+  EXPECT_THAT(Refusal("tensorops op bucketize input=1 --dtype int32"), HasSubstr("FIELD=DTYPE"));
+}
+
 TEST_F(CommandTest, UsesATypedMap) {
   LoadItems();
   EXPECT_EQ(Run("tensorops map lookup items 3,99 --default 0 --found found.json; cat found.json"),

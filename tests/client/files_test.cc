@@ -5,12 +5,10 @@
 #include <numeric>
 #include <random>
 
-#include "client/cli/io/literal.h"
-#include "client/cli/io/map_files.h"
-#include "client/cli/io/tensor_files.h"
-#include "client/cli/io/text.h"
-#include "client/cli/io/type_names.h"
-#include "client/cpp/floats.h"
+#include "client/formats/files.h"
+#include "client/io/literal.h"
+#include "client/io/text.h"
+#include "core/tensor/convert.h"
 #include "tests/support/matchers.h"
 #include "tests/support/temp_dir.h"
 
@@ -44,7 +42,7 @@ absl::StatusOr<std::string> Capture(Write write) {
   return ReadFile(directory / "file");
 }
 
-absl::StatusOr<std::string> Written(Format format, const Tensor& tensor) {
+absl::StatusOr<std::string> Written(const Format& format, const Tensor& tensor) {
   return Capture([&](Output& output) { return WriteTensor(output, format, tensor); });
 }
 
@@ -127,6 +125,19 @@ TEST(Numbers, NeverChangeSilently) {
   EXPECT_EQ(Must(Convert(Vec<double>({0.1}), DType::kFloat)), Vec<float>({0.1f}));
 }
 
+TEST(Numbers, AreConvertedAsAsked) {
+  // By way of a double this would be a tie, and round down.
+  constexpr int64_t kJustPastATie = (int64_t{1} << 60) + (int64_t{1} << 36) + 1;
+  EXPECT_EQ(Must(Convert(Vec<int64_t>({16777217, kJustPastATie}), DType::kFloat)),
+            Vec<float>({0x1p24f, 0x1p60f + 0x1p37f}));
+  EXPECT_EQ(Must(Convert(Vec<float>({0x1p35f}), DType::kInt64)), Vec<int64_t>({int64_t{1} << 35}));
+  EXPECT_EQ(Must(Convert(Vec<Half>({{0x7bff}}), DType::kInt32)), Vec<int32_t>({65504}));
+  EXPECT_THAT(Convert(Vec<double>({0x1p53}), DType::kInt64), IsInvalid("int64 cannot hold"));
+  EXPECT_THAT(Convert(Vec<float>({0.5}), DType::kInt64, 7), IsInvalid("element 7 is 0.5"));
+  EXPECT_THAT(Convert(Vec<int32_t>({65520}), DType::kHalf), IsInvalid("float16 cannot hold"));
+  EXPECT_EQ(Must(Convert(Vec<int8_t>({7}), DType::kString)), Vec(Strings{"7"}));
+}
+
 // Each finite value survives text, and each midpoint goes to its even neighbour.
 template <typename T>
 void CheckEvery16BitFloat() {
@@ -162,14 +173,14 @@ TEST(Npy, ReadsWhatNumPyWrote) {
 
 TEST(Npy, WritesTheBytesThatNumPyDoes) {
   for (const std::string& bytes : {Sample("npy/float16.npy"), Sample("npy/scalar.npy")}) {
-    EXPECT_EQ(Must(Written(Format::kNpy, Must(Read(bytes)))), bytes);
+    EXPECT_EQ(Must(Written(kNpy, Must(Read(bytes)))), bytes);
   }
 }
 
 TEST(Npy, RefusesDamage) {
   const std::string whole = Sample("npy/float16.npy");
   for (size_t size = 0; size < whole.size(); ++size) {
-    EXPECT_THAT(Read(whole.substr(0, size), {Format::kNpy}), IsInvalid("file: ")) << size;
+    EXPECT_THAT(Read(whole.substr(0, size), {&kNpy}), IsInvalid("file: ")) << size;
   }
   EXPECT_THAT(Read(whole + "x"), IsInvalid("more bytes than its shape needs"));
   const auto edited = [&](std::string_view old_text, std::string_view new_text) {
@@ -189,14 +200,14 @@ TEST(Proto, ReadsWhatTensorFlowWrote) {
 TEST(Tensors, ReadBackAsTheyWereWritten) {
   for (const DType dtype : AllDTypes()) {
     const Tensor tensor = Awkward(dtype);
-    for (const Format format : {Format::kCsv, Format::kTsv, Format::kProto}) {
-      EXPECT_EQ(Must(Read(Must(Written(format, tensor)))), tensor);
+    for (const Format* const format : {&kCsv, &kTsv, &kProto}) {
+      EXPECT_EQ(Must(Read(Must(Written(*format, tensor)))), tensor);
     }
-    EXPECT_EQ(Must(Read(Must(Written(Format::kJson, tensor)), {}, {{.dtype = dtype}})), tensor);
+    EXPECT_EQ(Must(Read(Must(Written(kJson, tensor)), {}, {{.dtype = dtype}})), tensor);
     if (dtype == DType::kString || dtype == DType::kBfloat16) {
-      EXPECT_THAT(Written(Format::kNpy, tensor), IsInvalid("cannot be written as .npy"));
+      EXPECT_THAT(Written(kNpy, tensor), IsInvalid("cannot be written as .npy"));
     } else {
-      EXPECT_EQ(Must(Read(Must(Written(Format::kNpy, tensor)))), tensor);
+      EXPECT_EQ(Must(Read(Must(Written(kNpy, tensor)))), tensor);
     }
   }
 }
@@ -205,8 +216,8 @@ TEST(Tensors, SpanManyBatches) {
   std::vector<int64_t> values(300'000);
   std::iota(values.begin(), values.end(), int64_t{1} << 60);
   const Tensor tensor = Shaped({100'000, 3}, values);
-  EXPECT_EQ(Must(Read(Must(Written(Format::kNpy, tensor)))), tensor);
-  const std::string table = Must(Written(Format::kCsv, tensor));
+  EXPECT_EQ(Must(Read(Must(Written(kNpy, tensor)))), tensor);
+  const std::string table = Must(Written(kCsv, tensor));
   EXPECT_EQ(Must(Read(table)), tensor);
   EXPECT_THAT(Read(table + "1,2,x\n"), IsInvalid("line 100002, column 3"));
 }
@@ -267,7 +278,7 @@ TEST(Tables, FollowTheOptions) {
   EXPECT_EQ(Must(Read(table, {}, {.columns = {"c", "2-3"}})), Shaped<int64_t>({1, 3}, {3, 1, 2}));
   EXPECT_THAT(Read(table, {}, {.columns = {"d"}}), IsInvalid(R"(named "name", "a")"));
   EXPECT_THAT(Read(table, {}, {.columns_option = "--columns"}), IsInvalid("--columns chooses"));
-  EXPECT_EQ(Must(Read("1;2\n", {Format::kTsv})), Shaped<int64_t>({1, 2}, {1, 2}));
+  EXPECT_EQ(Must(Read("1;2\n", {&kTsv})), Shaped<int64_t>({1, 2}, {1, 2}));
   EXPECT_THAT(Read(",a\n0,1\n"), IsInvalid("--columns 2-2"));
 }
 
@@ -279,7 +290,7 @@ TEST(Keys, AreNamesRatherThanAmounts) {
   EXPECT_EQ(KeysOf("18446744073709551616,1\n"), Vec(Strings{"18446744073709551616"}));
 }
 
-absl::StatusOr<std::string> Exported(Format format, const MapInfo& info,
+absl::StatusOr<std::string> Exported(const Format& format, const MapInfo& info,
                                      const std::vector<MapEntries>& batches) {
   return Capture([&](Output& output) -> absl::Status {
     ASSIGN_OR_RETURN(const auto writer, MakeMapWriter(output, format, info));
@@ -293,24 +304,24 @@ TEST(Maps, LoadBackAsTheyWereExported) {
     const MapEntries entries = {Must(Awkward(dtype).Rows(0, 1).Reshape({4})),
                                 Must(Awkward(dtype).Reshape({4, 1, 3}))};
     const MapSpec spec = {{dtype}, {dtype, {1, 3}}};
-    for (const Format format : {Format::kCsv, Format::kTsv, Format::kJson, Format::kProto}) {
-      SCOPED_TRACE(fmt::format("{} in format {}", NameOf(dtype), static_cast<int>(format)));
+    for (const Format* const format : {&kCsv, &kTsv, &kJson, &kProto}) {
+      SCOPED_TRACE(fmt::format("{} in format {}", NameOf(dtype), format->name));
       const Loaded full =
-          Must(Load(Must(Exported(format, {"m", spec, 1, 4}, {entries})), {format}));
+          Must(Load(Must(Exported(*format, {"m", spec, 1, 4}, {entries})), {format}));
       EXPECT_EQ(full.spec, spec);
       EXPECT_EQ(full.batches.at(0).keys, entries.keys);
       EXPECT_EQ(full.batches.at(0).values, entries.values);
-      EXPECT_EQ(Must(Load(Must(Exported(format, {"m", spec}, {})), {format})).spec, spec);
+      EXPECT_EQ(Must(Load(Must(Exported(*format, {"m", spec}, {})), {format})).spec, spec);
     }
   }
 }
 
 TEST(Maps, AreNotTakenFromACutProtoFile) {
   const MapEntries entry = {Tensor::Scalar(7), Awkward(DType::kHalf)};
-  const std::string whole = Must(Exported(Format::kProto, {"m", {}, 1, 2}, {entry, entry}));
-  EXPECT_EQ(Must(Load(whole, {Format::kProto})).batches.at(1).values, entry.values);
+  const std::string whole = Must(Exported(kProto, {"m", {}, 1, 2}, {entry, entry}));
+  EXPECT_EQ(Must(Load(whole, {&kProto})).batches.at(1).values, entry.values);
   for (size_t size = 1; size < whole.size(); ++size) {
-    EXPECT_THAT(Load(whole.substr(0, size), {Format::kProto}), IsInvalid("file: it ")) << size;
+    EXPECT_THAT(Load(whole.substr(0, size), {&kProto}), IsInvalid("file: it ")) << size;
   }
 }
 
@@ -323,11 +334,11 @@ TEST(Maps, NeedAsManyValuesAsKeys) {
 }
 
 TEST(Text, StaysTextInASpreadsheetOrATerminal) {
-  EXPECT_EQ(Must(Written(Format::kCsv, Vec(Strings{"=cmd()", " @a", "-1", "ok"}))),
+  EXPECT_EQ(Must(Written(kCsv, Vec(Strings{"=cmd()", " @a", "-1", "ok"}))),
             "value:string\n\"'=cmd()\"\n\"' @a\"\n\"'-1\"\n\"ok\"\n");
-  EXPECT_EQ(Must(Written(Format::kTable, Vec(Strings{"\x1b[2J\n", "caf\xc3\xa9\xc2\x9b", "\x9b"}))),
+  EXPECT_EQ(Must(Written(kTable, Vec(Strings{"\x1b[2J\n", "caf\xc3\xa9\xc2\x9b", "\x9b"}))),
             "string[3]\n\"\\x1b[2J\\x0a\"\n\"caf\xc3\xa9\\xc2\\x9b\"\n\"\\x9b\"\n");
-  EXPECT_THAT(Written(Format::kJson, Vec(Strings{"\xff"})), IsInvalid("not UTF-8"));
+  EXPECT_THAT(Written(kJson, Vec(Strings{"\xff"})), IsInvalid("not UTF-8"));
 }
 
 TEST(Output, LeavesTheOldFileUntilCommit) {

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <limits>
 
-#include "client/cpp/conversion.h"
+#include "core/tensor/convert.h"
 #include "tests/client/ranker_pipeline.h"
 #include "tests/server/test_server.h"
 #include "tests/support/matchers.h"
@@ -13,7 +13,6 @@
 namespace tensorops {
 namespace {
 
-using client_internal::ConvertNumbers;
 using testing::ElementsAre;
 using testing::Pair;
 
@@ -84,8 +83,10 @@ class PipelineClientTest : public testing::Test {
     WriteRanker(
         absl::StrReplaceAll(kRankerPipeline, {{"DT_FLOAT", std::string(DTypeName(dtype))}}));
     server_.Signal(SIGHUP);
+    // Another client, since a listing teaches one the dtypes.
+    const Client watcher = server_.Connect();
     ASSERT_TRUE(Eventually([&] {
-      return Must(client_.ListPipelines()).at(0).pipeline.inputs().at("price").dtype == dtype;
+      return Must(watcher.ListPipelines()).at(0).pipeline.inputs().at("price").dtype == dtype;
     }));
   }
 
@@ -114,6 +115,27 @@ TEST_F(PipelineClientTest, PoolsLookups) {
                .Get());
   EXPECT_EQ(result.values, Vec<float>({5.5, 0, 7}));
   EXPECT_EQ(result.found, Tensor::Vector({true, false, true, false}));
+}
+
+TEST_F(PipelineClientTest, RunsAnOpByName) {
+  const OpResult pooled = Must(
+      client_.RunOp("batch_lookup", {{"map_name", "items"}, {"keys", ids_}, {"combiner", "sum"}}));
+  EXPECT_EQ(pooled.tensors.at("values"), Vec<float>({11, 101}));
+  EXPECT_EQ(pooled.tensors.at("map_id"), Tensor::Scalar(items_.map_id));
+
+  const std::vector columns = {Vec<int32_t>({2}), Vec<double>({0, 2})};
+  EXPECT_THAT(Must(client_.async()
+                       .RunOp("bucketize", {{"input", ids_}, {"column_boundaries", columns}})
+                       .Get())
+                  .tensors,
+              ElementsAre(Pair("output", Shaped<int32_t>({2, 2}, {0, 2, 1, 1}))));
+}
+
+TEST_F(PipelineClientTest, LearnsDTypesFromAListing) {
+  EXPECT_OK(client_.ListPipelines());
+  EXPECT_OK(BucketOf(1.0));
+  EXPECT_TRUE(server_.HasCounted("RunPipeline", "OK", 1));
+  EXPECT_TRUE(server_.HasCounted("ListPipelines", "OK", 1));
 }
 
 TEST_F(PipelineClientTest, RunsNamedAndInlinePipelinesOnConvertedInputs) {

@@ -6,12 +6,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "client/load/measures/step.h"
 #include "client/load/rate_search.h"
 #include "client/load/recorder.h"
-#include "client/load/report/html.h"
-#include "client/load/report/json.h"
-#include "client/load/report/summary.h"
-#include "client/load/wording.h"
+#include "client/load/report/report.h"
 #include "tests/load/scenario_text.h"
 
 namespace tensorops::load {

@@ -6,10 +6,10 @@
 #include <set>
 #include <thread>
 
-#include "client/cli/io/json.h"
-#include "client/cli/io/type_names.h"
+#include "client/io/literal.h"
+#include "client/io/text.h"
 #include "client/load/runner.h"
-#include "client/load/synthetic_rows.h"
+#include "client/load/workload/synthetic_rows.h"
 #include "tests/load/scenario_text.h"
 #include "tests/support/server_process.h"
 

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "client/load/scenario.h"
+#include "client/load/workload/scenario.h"
 #include "tests/support/matchers.h"
 
 namespace tensorops::load {

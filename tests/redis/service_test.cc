@@ -2,7 +2,7 @@
 #include <csignal>
 #include <thread>
 
-#include "client/load/synthetic_rows.h"
+#include "client/load/workload/synthetic_rows.h"
 #include "tests/redis/redis_process.h"
 #include "tests/server/test_server.h"
 

@@ -5,7 +5,6 @@
 
 #include "client/cpp/transport.h"
 #include "client/cpp/transport/connections.h"
-#include "client/cpp/transport/reply.h"
 #include "core/base/status.h"
 #include "wire/grpc_bridge.h"
 
@@ -15,7 +14,8 @@ namespace {
 // Runs one operation at a time on a queue of its own.
 class BlockingStream final : public Stream {
  public:
-  explicit BlockingStream(Route route) : route_(std::move(route)) {}
+  BlockingStream(Route route, const CheckedFields& checked)
+      : route_(std::move(route)), checked_(checked) {}
 
   ~BlockingStream() override {
     if (outcome_) return;
@@ -49,7 +49,7 @@ class BlockingStream final : public Stream {
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) override {
     grpc::ByteBuffer bytes;
     if (!outcome_ && Receive(bytes)) {
-      RETURN_IF_ERROR(Parse(bytes, message));
+      RETURN_IF_ERROR(ParseReply(ToReply(bytes), message));
       return true;
     }
     RETURN_IF_ERROR(End());
@@ -67,11 +67,12 @@ class BlockingStream final : public Stream {
     return outcome_.emplace(stalled_ ? Error(absl::StatusCode::kDeadlineExceeded,
                                              "the stream made no progress for {}",
                                              absl::FormatDuration(route_.timeout))
-                                     : FromGrpcStatus(status, context_, *server_));
+                                     : FromGrpcStatus(status, context_, *server_, checked_field_));
   }
 
  private:
   bool Send(wire::MessageWriter message, grpc::WriteOptions options) {
+    if (checked_field_.empty()) checked_field_ = checked_.FindIn(message);
     call_->Write(wire::ToByteBuffer(std::move(message)), options, this);
     return Await();
   }
@@ -104,6 +105,8 @@ class BlockingStream final : public Stream {
   }
 
   const Route route_;
+  const CheckedFields& checked_;
+  std::string_view checked_field_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   Server* server_ = nullptr;
@@ -114,8 +117,9 @@ class BlockingStream final : public Stream {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path) {
-  auto stream = std::make_unique<BlockingStream>(route);
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, const char* path,
+                                                   const CheckedFields& checked) {
+  auto stream = std::make_unique<BlockingStream>(route, checked);
   RETURN_IF_ERROR(stream->Open(path));
   return std::unique_ptr<Stream>(std::move(stream));
 }

@@ -75,8 +75,16 @@ Server::Server(const std::string& address, const ClientOptions& options)
     : address(address), channel(MakeChannel(address, options)), stub(channel) {}
 
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
-                            const Server& server) {
-  if (status.ok()) return absl::OkStatus();
+                            const Server& server, std::string_view checked_field) {
+  if (status.ok()) {
+    if (checked_field.empty() ||
+        context.GetServerTrailingMetadata().contains(wire::kHonouredMetadata)) {
+      return absl::OkStatus();
+    }
+    return Error(absl::StatusCode::kUnimplemented,
+                 "{} is too old to know the field {}, and has run the call without it; upgrade it",
+                 server.address, checked_field);
+  }
   Reason reason = Reason::kUnspecified;
   const auto& trailers = context.GetServerTrailingMetadata();
   if (const auto found = trailers.find(wire::kReasonMetadata); found != trailers.end()) {
@@ -85,6 +93,12 @@ absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContex
   const absl::Status failure = MakeStatus(static_cast<absl::StatusCode>(status.error_code()),
                                           reason, status.error_message());
   return absl::IsUnavailable(failure) ? WithContext(server.address, failure) : failure;
+}
+
+Reply ToReply(grpc::ByteBuffer& message) {
+  absl::StatusOr<wire::ReceivedBytes> bytes = wire::Receive(message);
+  if (!bytes.ok()) return {MalformedReply(bytes.status())};
+  return {absl::OkStatus(), *std::move(bytes)};
 }
 
 bool DeliverNext(grpc::CompletionQueue& queue) {

@@ -13,6 +13,7 @@
 #include <thread>
 #include <vector>
 
+#include "client/cpp/messages.h"
 #include "tensorops/client.h"
 
 namespace tensorops::client_internal {
@@ -33,8 +34,12 @@ struct Server {
   grpc::GenericStub stub;
 };
 
+// `checked_field` is one that the request set and the server has to confirm, or is empty.
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
-                            const Server& server);
+                            const Server& server, std::string_view checked_field);
+
+// Takes over a message, in a form that any thread may drop.
+Reply ToReply(grpc::ByteBuffer& message);
 
 // What a completion queue's tags point to.
 class Waiter {

@@ -8,7 +8,6 @@
 
 #include "client/cpp/transport.h"
 #include "client/cpp/transport/connections.h"
-#include "client/cpp/transport/reply.h"
 #include "core/base/mutex.h"
 #include "wire/grpc_bridge.h"
 
@@ -78,7 +77,10 @@ class ThreadCall final : public AwaitedCall {
     absl::StatusOr<wire::MessageWriter> message = work(cancellation_);
     work = nullptr;  // Before anyone is woken, so that nothing of theirs outlives their wait.
     reply_.status = message.status();
-    if (message.ok()) reply_.bytes = wire::ToByteBuffer(*std::move(message));
+    if (message.ok()) {
+      const auto bytes = std::make_shared<std::string>(std::move(*message).Flatten());
+      reply_.bytes = {.pieces = {*bytes}, .size = bytes->size(), .owner = bytes};
+    }
     End();
   }
 
@@ -125,6 +127,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
  private:
   struct Exchange {
     const char* path;
+    std::string_view checked_field;
     grpc::ByteBuffer request;
     RetrySchedule retries;
     decltype(Request::follow_up) follow_up;
@@ -134,12 +137,14 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     const Server* server = nullptr;
     grpc::ClientContext context;
     std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
+    grpc::ByteBuffer response;
     grpc::Status status;
   };
 
   void Begin(Request request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     exchange_ = std::make_unique<Exchange>(
-        Exchange{request.method.path, wire::ToByteBuffer(std::move(request.message)),
+        Exchange{request.method.path, request.checked->FindIn(request.message),
+                 wire::ToByteBuffer(std::move(request.message)),
                  RetrySchedule(request.method.effect, transport_->max_attempts(), deadline_),
                  std::move(request.follow_up)});
     SendOrPause();
@@ -149,7 +154,9 @@ class UnaryCall final : public AwaitedCall, public Waiter {
   bool Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     pause_.reset();
     if (attempt_) {
-      reply_.status = FromGrpcStatus(attempt_->status, attempt_->context, *attempt_->server);
+      absl::Status status = FromGrpcStatus(attempt_->status, attempt_->context, *attempt_->server,
+                                           exchange_->checked_field);
+      reply_ = status.ok() ? ToReply(attempt_->response) : Reply{std::move(status)};
       attempt_.reset();
       const std::optional<absl::Time> next =
           exchange_->retries.NextAttempt(reply_.status, absl::Now());
@@ -171,7 +178,6 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     }
     std::optional<Request>& request = *next;
     if (!request) return false;
-    reply_.bytes.Clear();
     if (!cancelled_) Begin(*std::move(request));
     return GoesOn();
   }
@@ -190,7 +196,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     attempt_->reader = server->stub.PrepareUnaryCall(&attempt_->context, exchange_->path,
                                                      exchange_->request, &queue_);
     attempt_->reader->StartCall();
-    attempt_->reader->Finish(&reply_.bytes, &attempt_->status, static_cast<Waiter*>(this));
+    attempt_->reader->Finish(&attempt_->response, &attempt_->status, static_cast<Waiter*>(this));
   }
 
   void PauseUntil(absl::Time time) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "client/load/report/markup.h"
-#include "client/load/wording.h"
+#include "client/load/measures/step.h"
 
 namespace tensorops::load {
 namespace {

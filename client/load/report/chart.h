@@ -1,8 +1,11 @@
 #pragma once
 
+#include <absl/strings/str_replace.h>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
+#include "client/io/text.h"
 
 namespace tensorops::load {
 
@@ -49,5 +52,12 @@ constexpr size_t kChartColours = 6;
 std::string ChartHtml(const Chart& chart, int width, int height);
 
 extern const char kChartStyle[];
+
+// Any bytes, as HTML that shows them and does nothing else, in an element or a quoted attribute.
+inline std::string Escaped(std::string_view text) {
+  return absl::StrReplaceAll(
+      cli::Printable(text),
+      {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
+}
 
 }  // namespace tensorops::load

@@ -1,11 +1,9 @@
-#include "client/load/report/html.h"
+#include "client/load/report/report.h"
 
 #include <cmath>
 
+#include "client/load/measures/step.h"
 #include "client/load/report/chart.h"
-#include "client/load/report/markup.h"
-#include "client/load/report/summary.h"
-#include "client/load/wording.h"
 
 namespace tensorops::load {
 namespace {

@@ -1,4 +1,4 @@
-#include "client/load/report/json.h"
+#include "client/load/report/report.h"
 
 #include <nlohmann/json.hpp>
 

@@ -1,11 +1,11 @@
-#include "client/load/report/summary.h"
+#include "client/load/report/report.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "client/cli/io/text.h"
-#include "client/load/wording.h"
+#include "client/io/text.h"
+#include "client/load/measures/step.h"
 
 namespace tensorops::load {
 namespace {

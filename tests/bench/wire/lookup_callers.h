@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "client/load/synthetic_rows.h"
+#include "client/load/workload/synthetic_rows.h"
 #include "tensorops/client.h"
 #include "tests/bench/wire/measure.h"
 

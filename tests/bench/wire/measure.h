@@ -15,8 +15,8 @@
 #include <thread>
 #include <vector>
 
-#include "client/load/histogram.h"
-#include "client/load/random.h"
+#include "client/load/measures/histogram.h"
+#include "client/load/workload/random.h"
 
 // One closed loop that drives every server alike. A failure throws, and so ends the benchmark.
 namespace tensorops::bench {

@@ -1,4 +1,4 @@
-#include "client/cli/io/literal.h"
+#include "client/io/literal.h"
 #include "tests/client/fuzz/read_all.h"
 
 namespace tensorops::cli {

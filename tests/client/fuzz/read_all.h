@@ -5,8 +5,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "client/cli/io/map_files.h"
-#include "client/cli/io/tensor_files.h"
+#include "client/formats/files.h"
 #include "core/tensor/shape.h"
 
 namespace tensorops::cli {

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/cpp/transport.h"
+
+namespace google::protobuf {
+class FieldDescriptor;
+}
+
+// The ops, as the descriptors give them. Each field of Step's `op` is one: its message is the
+// request, and the RPC is the method that takes that message.
+namespace tensorops::client_internal {
+
+// A field of a request, or of a message inside it.
+struct OpField {
+  enum class Kind { kTensor, kNumbers, kNumber, kChoice, kDType, kText };
+
+  std::string name;
+  Kind kind = Kind::kTensor;
+  // Whether it takes several tensors, or several lists of numbers.
+  bool is_list = false;
+  // Of numbers.
+  DType dtype = DType::kFloat;
+  std::vector<std::string> choices = {};
+  // From the request inwards.
+  std::vector<const google::protobuf::FieldDescriptor*> path = {};
+};
+
+struct OpSchema {
+  // Each INVALID_ARGUMENT says what there is, or what is needed.
+  absl::StatusOr<const OpField*> Find(std::string_view field) const;
+  // The request refers to this object.
+  absl::StatusOr<Request> Encode(const ByName<OpArgument>& arguments) const;
+  absl::StatusOr<OpResult> Decode(const Reply& reply) const;
+
+  std::string name;
+  std::string path;
+  CheckedFields checked;
+  const google::protobuf::Descriptor* response;
+  std::vector<OpField> fields = {};
+  // The names of the response's fields.
+  std::vector<std::string> results = {};
+};
+
+// `step` is a Step, from a pool that is never destroyed.
+std::vector<OpSchema> OpsOf(const google::protobuf::Descriptor& step);
+
+std::span<const OpSchema> AllOps();
+absl::StatusOr<const OpSchema*> FindOp(std::string_view name);
+
+}  // namespace tensorops::client_internal

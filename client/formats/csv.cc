@@ -1,0 +1,281 @@
+// Tensors and maps as CSV or TSV. Each row of the table is a row of the tensor, or an entry.
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "client/formats/csv_table.h"
+#include "client/formats/files.h"
+#include "client/io/text.h"
+#include "core/base/status.h"
+
+namespace tensorops::cli {
+namespace {
+
+// Put before a string that a spreadsheet would run as a formula. Under typed names it is taken off
+// again, so a string that starts with the guard gets one too.
+constexpr char kFormulaGuard = '\'';
+
+bool NeedsGuard(std::string_view text) {
+  const size_t first = text.find_first_not_of(' ');
+  return first != text.npos && std::string_view("=+-@\t\r\n'").find(text[first]) != text.npos;
+}
+
+void AppendFields(const Tensor& rows, size_t row, char delimiter, std::string& line) {
+  const size_t width = rows.size() / CountRows(rows);
+  for (size_t i = row * width; i < (row + 1) * width; ++i) {
+    const std::string text = ElementText(rows, i);
+    if (rows.dtype() == DType::kString) {
+      line += QuoteCsv(NeedsGuard(text) ? kFormulaGuard + text : text);
+    } else {
+      line += text;
+    }
+    line += delimiter;
+  }
+}
+
+// Writes tensors with equally many rows side by side.
+absl::Status WriteRows(Output& output, char delimiter, std::initializer_list<Tensor> tensors) {
+  std::string line;
+  for (size_t row = 0; row < CountRows(*tensors.begin()); ++row) {
+    line.clear();
+    for (const Tensor& tensor : tensors) AppendFields(tensor, row, delimiter, line);
+    line.back() = '\n';
+    RETURN_IF_ERROR(output.Write(line));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteHeader(Output& output, char delimiter, const std::vector<std::string>& names) {
+  if (names.empty()) return InvalidArgument("rows without elements make no table; use npy or pb");
+  return output.Write(fmt::format("{}\n", fmt::join(names, std::string(1, delimiter))));
+}
+
+class CsvWriter final : public TensorWriter, public MapWriter {
+ public:
+  CsvWriter(Output& output, char delimiter) : output_(output), delimiter_(delimiter) {}
+
+  absl::Status Write(const Tensor& rows) override { return WriteRows(output_, delimiter_, {rows}); }
+  absl::Status Write(const MapEntries& entries) override {
+    return WriteRows(output_, delimiter_, {entries.keys, entries.values});
+  }
+
+ private:
+  Output& output_;
+  const char delimiter_;
+};
+
+// Turns some columns of each batch of rows into a tensor.
+class ColumnReader {
+ public:
+  ColumnReader(const CsvTable& table, std::vector<size_t> columns, const Selection& selection,
+               bool decimal_comma)
+      : header_(table.header()),
+        columns_(std::move(columns)),
+        declared_(header_ ? DeclaredSpec(*header_, columns_) : std::nullopt),
+        has_typed_names_(header_ && HasTypedNames(*header_)),
+        decimal_comma_(decimal_comma),
+        columns_option_(selection.columns.empty() ? selection.columns_option : ""),
+        parser_(selection.type, declared_ ? std::optional(declared_->dtype) : std::nullopt) {}
+
+  bool is_declared() const { return declared_.has_value(); }
+
+  absl::StatusOr<Tensor> Read(const std::vector<CsvRecord>& rows) {
+    std::vector<Cell> cells;
+    cells.reserve(std::min(rows.size() * columns_.size(), kBatchBytes));
+    size_t fault = 0;
+    const auto locate = [&](size_t index) {
+      fault = index;
+      return Place(rows[index / columns_.size()], columns_[index % columns_.size()]);
+    };
+    for (const CsvRecord& row : rows) {
+      for (const size_t column : columns_) {
+        if (!row.has(column)) return InvalidArgument("{} has no value", Place(row, column));
+        std::string_view text = row[column];
+        if (has_typed_names_ && text.starts_with(kFormulaGuard)) text.remove_prefix(1);
+        cells.push_back({text});
+      }
+    }
+    Shape shape = {std::ssize(rows)};
+    if (columns_.size() > 1) shape.push_back(std::ssize(columns_));
+    if (declared_) shape = BatchShape(rows.size(), *declared_);
+
+    absl::StatusOr<Tensor> batch = parser_.Parse(cells, std::move(shape), locate, decimal_comma_);
+    if (!batch.ok()) {
+      // A column that fails in its first row may not be meant at all.
+      if (fault >= columns_.size() || columns_option_.empty()) return batch;
+      return InvalidArgument("{}; {} chooses other columns", MessageOf(batch.status()),
+                             columns_option_);
+    }
+    // Only the command's own tables hold strings that are not text.
+    if (batch->dtype() == DType::kString && !has_typed_names_) {
+      for (size_t i = 0; i < cells.size(); ++i) {
+        if (IsUtf8(cells[i].text)) continue;
+        return InvalidArgument("{} is {}, which is not UTF-8; save the table as CSV in UTF-8",
+                               locate(i), Quoted(cells[i].text));
+      }
+    }
+    return batch;
+  }
+
+ private:
+  std::string Place(const CsvRecord& row, size_t column) const {
+    const std::string place = fmt::format("line {}, column {}", row.line, column + 1);
+    if (!header_ || !header_->has(column)) return place;
+    return fmt::format("{} ({})", place, Quoted((*header_)[column]));
+  }
+
+  const std::optional<CsvRecord> header_;
+  const std::vector<size_t> columns_;
+  const std::optional<TensorSpec> declared_;
+  const bool has_typed_names_;
+  const bool decimal_comma_;
+  // Empty if the user has already chosen the columns.
+  const std::string_view columns_option_;
+  CellParser parser_;
+};
+
+class CsvReader final : public TensorReader {
+ public:
+  CsvReader(CsvTable table, ColumnReader columns)
+      : table_(std::move(table)), columns_(std::move(columns)) {}
+
+  absl::StatusOr<std::optional<Tensor>> Next() override {
+    ASSIGN_OR_RETURN(const std::vector<CsvRecord> rows, table_.NextRows());
+    if (std::exchange(started_, true) && rows.empty()) return std::optional<Tensor>();
+    ASSIGN_OR_RETURN(Tensor batch, columns_.Read(rows));
+    return std::optional(std::move(batch));
+  }
+
+ private:
+  CsvTable table_;
+  ColumnReader columns_;
+  bool started_ = false;
+};
+
+// A column that is asked for by name proves that there is a header.
+void NoteNamedColumns(const Selection& selection, ReadOptions& options) {
+  for (const std::string& column : selection.columns) {
+    const bool is_name = column.find_first_not_of("0123456789-") != column.npos;
+    if (is_name && !options.has_header) options.has_header = true;
+  }
+}
+
+std::vector<size_t> OtherColumns(size_t width, const std::vector<size_t>& taken) {
+  std::vector<size_t> columns(width);
+  std::iota(columns.begin(), columns.end(), 0);
+  for (const size_t column : taken) std::erase(columns, column);
+  return columns;
+}
+
+absl::StatusOr<std::vector<size_t>> ChooseKeyColumns(const CsvTable& table,
+                                                     const Selection& selection) {
+  const auto& header = table.header();
+  if (!selection.columns.empty()) return FindColumns(selection.columns, header, table.width());
+  const std::vector<size_t> first = {0};
+  return FindColumns({"key"}, header, table.width()).value_or(first);
+}
+
+// A spreadsheet's last row can pass for an entry with a string key.
+absl::Status CheckNotTotal(const CsvRecord& last_row, size_t key_column) {
+  const std::string_view key = last_row[key_column];
+  if (key != "Total" && key != "TOTAL" && key != "Totals" && key != "Grand Total") {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "line {} looks like a row of totals; remove it, or give --key-type string to keep {} as a "
+      "key",
+      last_row.line, Quoted(key));
+}
+
+// One column gives a vector, and several a matrix.
+template <char kDelimiter>
+Made<TensorReader> MakeCsvReader(Input& input, const ReadOptions& given,
+                                 const Selection& selection) {
+  ReadOptions options = given;
+  NoteNamedColumns(selection, options);
+  ASSIGN_OR_RETURN(CsvTable table, CsvTable::Open(input, options, kDelimiter));
+  if (table.width() == 0) return InvalidArgument("it is empty");
+  std::vector<size_t> columns = OtherColumns(table.width(), {});
+  if (!selection.columns.empty()) {
+    ASSIGN_OR_RETURN(columns, FindColumns(selection.columns, table.header(), table.width()));
+  } else if (table.header() && !table.header()->has(0)) {
+    return InvalidArgument(
+        "line {}, column 1 has no name, like an index that pandas adds; give --columns 2-{} to "
+        "leave it out",
+        table.header()->line, table.width());
+  }
+  ColumnReader reader(table, std::move(columns), selection, options.decimal_comma);
+  return {std::make_unique<CsvReader>(std::move(table), std::move(reader))};
+}
+
+template <char kDelimiter>
+Made<TensorWriter> MakeCsvWriter(Output& output, const TensorSpec& spec) {
+  RETURN_IF_ERROR(
+      WriteHeader(output, kDelimiter, TypedNames("value", RowSpec(spec.dtype, spec.shape))));
+  return {std::make_unique<CsvWriter>(output, kDelimiter)};
+}
+
+// By default the key is the column named "key", else the first, and the value is the others.
+template <char kDelimiter>
+absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelection& selection,
+                        MapSink& sink) {
+  ReadOptions options = given;
+  NoteNamedColumns(selection.keys, options);
+  NoteNamedColumns(selection.values, options);
+  ASSIGN_OR_RETURN(CsvTable table, CsvTable::Open(input, options, kDelimiter));
+  if (table.width() == 0) return absl::OkStatus();
+  // First, so that a row that is too wide is reported as that.
+  ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.NextRows());
+
+  ASSIGN_OR_RETURN(const std::vector<size_t> key_columns, ChooseKeyColumns(table, selection.keys));
+  ASSIGN_OR_RETURN(std::vector<size_t> value_columns,
+                   selection.values.columns.empty()
+                       ? OtherColumns(table.width(), key_columns)
+                       : FindColumns(selection.values.columns, table.header(), table.width()));
+  if (value_columns.empty()) {
+    return InvalidArgument("it has {}, which leaves none for the values; is --delimiter needed?",
+                           Counted(table.width(), "column", "columns"));
+  }
+  ColumnReader keys(table, key_columns, selection.keys, options.decimal_comma);
+  ColumnReader values(table, std::move(value_columns), selection.values, options.decimal_comma);
+  if (rows.empty() && !(keys.is_declared() && values.is_declared())) return absl::OkStatus();
+
+  BatchFeeder feeder(selection, sink);
+  CsvRecord last_row;
+  do {
+    ASSIGN_OR_RETURN(const Tensor key_batch, keys.Read(rows));
+    ASSIGN_OR_RETURN(const Tensor value_batch, values.Read(rows));
+    RETURN_IF_ERROR(feeder.Feed(key_batch, value_batch));
+    if (!rows.empty()) last_row = std::move(rows.back());
+    ASSIGN_OR_RETURN(rows, table.NextRows());
+  } while (!rows.empty());
+  if (keys.is_declared() || selection.keys.type.dtype) return absl::OkStatus();
+  return CheckNotTotal(last_row, key_columns.front());
+}
+
+template <char kDelimiter>
+Made<MapWriter> MakeCsvMapWriter(Output& output, const MapInfo& info) {
+  std::vector<std::string> names = TypedNames("key", info.spec->key);
+  for (std::string& name : TypedNames("value", info.spec->value)) names.push_back(std::move(name));
+  RETURN_IF_ERROR(WriteHeader(output, kDelimiter, names));
+  return {std::make_unique<CsvWriter>(output, kDelimiter)};
+}
+
+template <char kDelimiter>
+constexpr Format TableFormat(std::string_view name) {
+  return {.name = name,
+          .has_columns = true,
+          .read_tensor = MakeCsvReader<kDelimiter>,
+          .write_tensor = MakeCsvWriter<kDelimiter>,
+          .read_map = ReadCsvMap<kDelimiter>,
+          .write_map = MakeCsvMapWriter<kDelimiter>};
+}
+
+}  // namespace
+
+const Format kCsv = TableFormat<','>("csv");
+const Format kTsv = TableFormat<'\t'>("tsv");
+
+}  // namespace tensorops::cli

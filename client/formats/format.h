@@ -1,0 +1,150 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "client/io/cells.h"
+#include "client/io/file.h"
+#include "client/io/literal.h"
+#include "core/base/bytes.h"
+#include "tensorops/map_types.h"
+
+// What the file formats implement. Everything moves in batches, so a file may exceed memory.
+namespace tensorops::cli {
+
+// About how much a reader holds at once.
+constexpr size_t kBatchBytes = kMiB;
+
+class TensorReader {
+ public:
+  virtual ~TensorReader() = default;
+  // The next rows of the first axis, or nothing after the last. The first call always gives a
+  // tensor, which may have no rows or be a scalar.
+  virtual absl::StatusOr<std::optional<Tensor>> Next() = 0;
+};
+
+// For the formats that have to be read whole.
+class OneBatchReader final : public TensorReader {
+ public:
+  explicit OneBatchReader(Tensor tensor) : tensor_(std::move(tensor)) {}
+  absl::StatusOr<std::optional<Tensor>> Next() override { return std::exchange(tensor_, {}); }
+
+ private:
+  std::optional<Tensor> tensor_;
+};
+
+// Made for a dtype and a whole shape, it takes that tensor's rows in order.
+class TensorWriter {
+ public:
+  virtual ~TensorWriter() = default;
+  virtual absl::Status Write(const Tensor& rows) = 0;
+  virtual absl::Status Finish() { return absl::OkStatus(); }
+};
+
+// Takes a map as a file is read.
+class MapSink {
+ public:
+  virtual ~MapSink() = default;
+  // Comes once, before any entries; or never, from a file that has neither entries nor types.
+  virtual absl::Status Begin(const std::optional<MapSpec>& spec) = 0;
+  virtual absl::Status Write(const MapEntries& entries) = 0;
+};
+
+// Made for a MapInfo, it takes that map's entries.
+class MapWriter {
+ public:
+  virtual ~MapWriter() = default;
+  virtual absl::Status Write(const MapEntries& entries) = 0;
+  virtual absl::Status Finish() { return absl::OkStatus(); }
+};
+
+// Which part of a file is wanted, and as what.
+struct Selection {
+  TypeChoice type = {};
+  // Names, numbers from 1, or ranges of numbers. Empty for the default.
+  std::vector<std::string> columns = {};
+  // The option that sets `columns`, for messages. Empty if there is none.
+  std::string_view columns_option = {};
+};
+
+struct MapSelection {
+  Selection keys;
+  Selection values;
+};
+
+struct Format;
+
+// What the user says about the files to read. Whatever is absent is worked out from each file.
+struct ReadOptions {
+  const Format* format = nullptr;
+  std::optional<char> delimiter = {};
+  std::optional<bool> has_header = {};
+  bool decimal_comma = false;
+};
+
+using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+
+template <typename T>
+using Made = absl::StatusOr<std::unique_ptr<T>>;
+
+// A kind of file. What it cannot do is null. Readers and writers refer to their Input or Output,
+// which must outlive them.
+struct Format {
+  // As the options take it. It is also the extension.
+  std::string_view name;
+  // Such a file is never written to a terminal.
+  bool is_binary = false;
+  // Whether read_tensor honours Selection::columns.
+  bool has_columns = false;
+  // Without it, write_map is given only a typed map.
+  bool holds_untyped_maps = false;
+
+  // Tells a file without an extension by its first bytes.
+  bool (*recognises)(std::string_view start) = nullptr;
+
+  Made<TensorReader> (*read_tensor)(Input&, const ReadOptions&, const Selection&) = nullptr;
+  // The spec has the whole tensor's shape.
+  Made<TensorWriter> (*write_tensor)(Output&, const TensorSpec&) = nullptr;
+
+  absl::Status (*read_map)(Input&, const ReadOptions&, const MapSelection&, MapSink&) = nullptr;
+  Made<MapWriter> (*write_map)(Output&, const MapInfo&) = nullptr;
+
+  // Several tensors in one file, which may differ in dtype and shape.
+  absl::StatusOr<Literal> (*read_list)(Input&) = nullptr;
+  absl::Status (*write_list)(Output&, const std::vector<Tensor>&) = nullptr;
+  absl::Status (*write_named)(Output&, const NamedTensors&) = nullptr;
+};
+
+// Gives a sink the batches of a typed map, in the shapes that were chosen. The first sets the spec.
+class BatchFeeder {
+ public:
+  BatchFeeder(const MapSelection& selection, MapSink& sink) : selection_(selection), sink_(sink) {}
+
+  // Both have one row an entry.
+  absl::Status Feed(const Tensor& keys, const Tensor& values);
+
+ private:
+  const MapSelection& selection_;
+  MapSink& sink_;
+  bool begun_ = false;
+};
+
+// The size of the first axis. A scalar counts as one row.
+size_t CountRows(const Tensor& tensor);
+// The dtype and shape of one row.
+TensorSpec RowSpec(DType dtype, const Shape& shape);
+inline TensorSpec RowSpec(const Tensor& tensor) { return RowSpec(tensor.dtype(), tensor.shape()); }
+// Gives each row the chosen shape, or else the expected one if it has as many elements.
+absl::StatusOr<Tensor> ShapeRows(const Tensor& batch, const TypeChoice& choice);
+// Text cannot show every axis. If `declared`, in which -1 is any size, has more of them, this makes
+// a scalar a batch of one and gives flat rows their shape. Anything else is returned as it is.
+Tensor WithDeclaredAxes(const Tensor& tensor, const Shape& declared);
+// The shape of `rows` rows of this spec.
+Shape BatchShape(size_t rows, const TensorSpec& spec);
+
+}  // namespace tensorops::cli

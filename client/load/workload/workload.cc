@@ -1,0 +1,208 @@
+#include "client/load/workload/workload.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "client/formats/format.h"
+#include "client/load/workload/call_kind.h"
+#include "client/load/workload/pipelines.h"
+#include "client/load/workload/synthetic_rows.h"
+#include "core/base/status.h"
+#include "core/ops/bucketize.h"
+#include "core/ops/dedup.h"
+#include "core/ops/shuffle.h"
+#include "core/tensor/shape.h"
+
+namespace tensorops::load {
+namespace {
+
+Tensor DrawIds(int64_t size, Random& random) {
+  return Tensor::Vector<int64_t>(
+      DrawVector<int64_t>(size, std::uniform_int_distribution<int64_t>(), random));
+}
+
+// Each example is a request of a stateless op, with the answer that the ops in this process give.
+
+struct BucketizeExample {
+  absl::Status Draw(const CallPlan& plan, Random& random, OpContext& context) {
+    input = DrawFloats(plan.size, random);
+    boundaries = DrawBoundaries(plan.boundaries, random);
+    ASSIGN_OR_RETURN(answer, Bucketize(context, input, boundaries));
+    return absl::OkStatus();
+  }
+  auto Start(const AsyncClient& client) const { return client.Bucketize(input, boundaries); }
+  bool IsRight(const Tensor& reply) const { return reply == answer; }
+
+  Tensor input;
+  std::vector<float> boundaries;
+  Tensor answer;
+};
+
+struct ShuffleExample {
+  absl::Status Draw(const CallPlan& plan, Random& random, OpContext& context) {
+    value = DrawIds(plan.size, random);
+    options.seed = DrawVector<int64_t>(2, std::uniform_int_distribution<int64_t>(), random);
+    ASSIGN_OR_RETURN(answer, StatelessShuffle(context, value, options));
+    return absl::OkStatus();
+  }
+  auto Start(const AsyncClient& client) const { return client.StatelessShuffle(value, options); }
+  bool IsRight(const ShuffleResult& reply) const { return reply.output == answer.output; }
+
+  Tensor value;
+  ShuffleOptions options;
+  ShuffleResult answer;
+};
+
+struct DedupExample {
+  // The tuple's elements share `size` evenly, and are integers and floats in turn.
+  absl::Status Draw(const CallPlan& plan, Random& random, OpContext& context) {
+    constexpr int64_t kTupleSize = 8;
+    std::vector<int32_t> rows;
+    int64_t totals[2] = {};
+    for (int32_t row = 0; row < kTupleSize; ++row) {
+      const auto span = static_cast<int32_t>((plan.size + row) / kTupleSize);
+      rows.insert(rows.end(), {row % 2, span});
+      totals[row % 2] += span;
+    }
+    ASSIGN_OR_RETURN(mask, Tensor::Vector<int32_t>(rows).Reshape({kTupleSize, 2}));
+    vectors = {DrawIds(totals[0], random), DrawFloats(totals[1], random)};
+    ASSIGN_OR_RETURN(tuple, MergeDedupData(context, vectors, mask, {}));
+    return absl::OkStatus();
+  }
+
+  Tensor mask;
+  DedupVectors vectors;
+  std::vector<Tensor> tuple;
+};
+
+struct MergeExample : DedupExample {
+  auto Start(const AsyncClient& client) const { return client.MergeDedupData(vectors, mask); }
+  bool IsRight(const std::vector<Tensor>& reply) const { return reply == tuple; }
+};
+
+struct SplitExample : DedupExample {
+  auto Start(const AsyncClient& client) const { return client.SplitDedupData(tuple, mask); }
+  bool IsRight(const DedupVectors& reply) const {
+    return reply.integer_tensor == vectors.integer_tensor &&
+           reply.float_tensor == vectors.float_tensor;
+  }
+};
+
+// Requests are drawn in advance, so that building one costs less than serving it. There are
+// several, so that a reply that reaches the wrong caller is a wrong answer.
+template <typename Example>
+absl::StatusOr<CallKind> BuildFromExamples(const CallPlan& plan, Random& random) {
+  constexpr int64_t kElementsInAll = 1 << 20;
+  const auto examples = std::make_shared<std::vector<Example>>(
+      std::clamp<int64_t>(kElementsInAll / (plan.size + plan.boundaries), 2, 64));
+  for (Example& example : *examples) {
+    OpContext context;
+    RETURN_IF_ERROR(example.Draw(plan, random, context));
+  }
+  const auto build = [examples](Random& random, bool check) -> Send {
+    const Example* const example = &(*examples)[random() % examples->size()];
+    return [example, check](const AsyncClient& client, OnOutcome on_outcome) {
+      const auto is_right = [example](const auto& reply) { return example->IsRight(reply); };
+      Watch(example->Start(client), check, is_right, std::move(on_outcome));
+    };
+  };
+  return CallKind{build, static_cast<size_t>(plan.size) * sizeof(int64_t) +
+                             static_cast<size_t>(plan.boundaries) * sizeof(float)};
+}
+
+// Keys are drawn afresh for each call: a few stock batches would stay in the server's CPU caches.
+Tensor DrawLookupKeys(const CallPlan& plan, const KeyDrawer& drawer, Random& random) {
+  if (!plan.combiner) return drawer.Draw(plan.size, random);
+  const Tensor keys = drawer.Draw(plan.size * plan.bag_size, random);
+  return *keys.Reshape(Concatenate({plan.size, plan.bag_size}, cli::RowSpec(keys).shape));
+}
+
+Builder BuildLookups(const CallPlan& plan, const TargetMap& target) {
+  return [plan, drawer = KeyDrawer(target, plan.zipf)](Random& random, bool check) -> Send {
+    return [&map = drawer.map(), keys = DrawLookupKeys(plan, drawer, random),
+            combiner = plan.combiner, check](const AsyncClient& client, OnOutcome on_outcome) {
+      const auto is_right = [&map, keys, combiner](const LookupResult& reply) {
+        const int64_t width = *map.synthetic_width;
+        return reply.values == (combiner ? PooledSyntheticValues(keys, width, *combiner)
+                                         : SyntheticValues(keys.values<int64_t>(), width));
+      };
+      BatchLookupOptions options;
+      if (combiner) options.pooling = Pooling{*combiner};
+      Watch(client.BatchLookup(map.name, keys, options), check && map.synthetic_width, is_right,
+            std::move(on_outcome));
+    };
+  };
+}
+
+// Each writes the values that its keys already have, so lookups beside it can still be checked.
+Builder BuildInserts(const CallPlan& plan, const TargetMap& target) {
+  return [size = plan.size, drawer = KeyDrawer(target, plan.zipf)](Random& random, bool) -> Send {
+    const TargetMap& map = drawer.map();
+    const Tensor keys = drawer.Draw(size, random);
+    const Tensor values = SyntheticValues(keys.values<int64_t>(), *map.synthetic_width);
+    return [&map, keys, values](const AsyncClient& client, OnOutcome on_outcome) {
+      client.BatchInsert(map.name, keys, values)
+          .OnDone([on_outcome = std::move(on_outcome)](const absl::Status& status) {
+            on_outcome({.time = Clock::now(), .status = status});
+          });
+    };
+  };
+}
+
+size_t MapCallBytes(const CallPlan& plan, const TargetMap& map) {
+  const size_t bag_bytes = plan.combiner ? static_cast<size_t>(plan.bag_size) * sizeof(int64_t) : 0;
+  return static_cast<size_t>(plan.size) * (map.row_bytes + bag_bytes);
+}
+
+absl::StatusOr<CallKind> MakeKind(const CallPlan& plan, const std::vector<TargetMap>& maps,
+                                  const Client& server, const Controls& controls, Random& random) {
+  switch (plan.op) {
+    case Op::kBucketize:
+      return BuildFromExamples<BucketizeExample>(plan, random);
+    case Op::kShuffle:
+      return BuildFromExamples<ShuffleExample>(plan, random);
+    case Op::kMergeDedup:
+      return BuildFromExamples<MergeExample>(plan, random);
+    case Op::kSplitDedup:
+      return BuildFromExamples<SplitExample>(plan, random);
+    case Op::kLookup:
+    case Op::kInsert: {
+      const TargetMap& map = maps[plan.maps.front()];
+      return CallKind{plan.op == Op::kLookup ? BuildLookups(plan, map) : BuildInserts(plan, map),
+                      MapCallBytes(plan, map)};
+    }
+    case Op::kDlrm:
+      return BuildDlrmCalls(plan, maps, random);
+    case Op::kPipeline:
+      return BuildServerPipelineCalls(plan, server, controls, random);
+  }
+  return absl::InternalError("unknown op");
+}
+
+}  // namespace
+
+absl::StatusOr<Workload> Workload::Create(const Scenario& scenario,
+                                          const std::vector<TargetMap>& maps, const Client& server,
+                                          const Controls& controls) {
+  Workload workload;
+  Random random;
+  double weight_sum = 0;
+  for (const CallPlan& plan : scenario.calls) {
+    ASSIGN_OR_RETURN(CallKind kind, MakeKind(plan, maps, server, controls, random));
+    workload.builders_.push_back(std::move(kind.build));
+    weight_sum += plan.weight;
+    workload.weight_sums_.push_back(weight_sum);
+    workload.weighted_bytes_ += plan.weight * static_cast<double>(kind.bytes);
+  }
+  return workload;
+}
+
+Workload::Call Workload::Draw(Random& random) const {
+  const double point = std::uniform_real_distribution(0.0, weight_sums_.back())(random);
+  const auto kind = static_cast<size_t>(
+      std::upper_bound(weight_sums_.begin(), weight_sums_.end() - 1, point) - weight_sums_.begin());
+  return {kind, builders_[kind](random, random() % kCheckInterval == 0)};
+}
+
+}  // namespace tensorops::load
