@@ -89,6 +89,40 @@ def test_the_mask_gives_python_lists_their_kinds(blocking):
     assert blocking.merge_dedup_data([], [], []) == []
 
 
+def test_any_op_runs_by_its_name(client):
+    shuffled = client.op("stateless_shuffle", value=range(4), seed=[1, 2], alg="threefry", key=None)
+    assert list(shuffled) == ["output"]
+    assert_same(shuffled["output"], client.stateless_shuffle(range(4), seed=[1, 2], alg="threefry"))
+
+    sharding = {"spmd_sharding": {"enabled": np.True_, "num_cores_per_replica": np.int8(2)}}
+    dedup = {"tuple_mask": np.int32([[0, 2]]), "config": sharding}
+    parts = client.op("merge_dedup_data", integer_tensor=[7, 8], float_tensor=[], **dedup)["output"]
+    assert [part.tolist() for part in parts] == [[7], [8]]
+    vectors = client.op("split_dedup_data", input=parts, float_type=bfloat16, **dedup)
+    assert_same(vectors["float_tensor"], np.array([], bfloat16))
+
+    info = client.load_map("m", [1, 2], [1.0, 10.0])
+    pooled = client.op("batch_lookup", map_name="m", keys=[[1, 2]], combiner="sum")
+    assert (pooled["values"].tolist(), pooled["map_id"]) == ([11], info.map_id)
+
+
+@pytest.mark.parametrize(
+    ("op", "fields", "error", "text"),
+    [
+        ("bucket", {}, ValueError, "no op 'bucket'; there are bucketize, "),
+        ("bucketize", {"inputs": 1}, TypeError, "no field 'inputs'; there are input, "),
+        ("merge_dedup_data", {"config": 2}, TypeError, "config is int, but needs to be a dict"),
+        ("merge_dedup_data", {"config": {"cores": 2}}, TypeError, "no field 'config.cores'"),
+        ("stateless_shuffle", {"return_permutation": 2}, TypeError, "return_permutation: 2 is"),
+        ("stateless_shuffle", {"return_permutation": [True]}, ValueError, "one number"),
+    ],
+)
+def test_a_mistake_in_an_op_is_named(blocking, op, fields, error, text):
+    for ops in (blocking, tensorops.Pipeline()):
+        with pytest.raises(error, match=text):
+            ops.op(op, **fields)
+
+
 def test_the_server_describes_itself(client):
     info = client.get_server_info()
     assert (info.store, info.device, info.max_message_bytes) == ("memory", "cpu", 256 * 2**20)

@@ -7,7 +7,7 @@ import socket
 import socketserver
 import struct
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -96,6 +96,9 @@ def test_a_frozen_server_is_noticed_and_avoided(address):
 
         with ThreadPoolExecutor(all_connected.parties) as pool:
             runs = [pool.submit(run, case, kind) for case in cases for kind in (False, True)]
+            # This frees a client that would wait for ever.
+            wait(runs, 2 * PATIENCE)
+            process.kill()
         for each in runs:
             each.result()
 

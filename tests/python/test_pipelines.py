@@ -49,6 +49,10 @@ def every_op(ops, items, cuts, dense, ids, splits, seed, floats):
         "merged": merged[2],
         "sharded": sharded[-1],
         "split": ops.split_dedup_data(merged, MASK)[0],
+        "by_name": ops.op("bucketize", input=dense, column_boundaries=[[0], [1, 2]])["output"],
+        "element_by_name": ops.op(
+            "merge_dedup_data", integer_tensor=ids, float_tensor=floats, tuple_mask=np.int32(MASK)
+        )["output"][2],
         "constant_split": ops.split_dedup_data([[1, 2], [8, 9], [3, 4]], MASK)[1],
     }
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import grpc
 
 from ._channel import run_now
-from ._errors import Error, error_from_status, stalled
+from ._errors import Error, error_from_status, require_honoured, stalled
 from ._options import ChannelSettings
 
 T = TypeVar("T")
@@ -31,7 +31,9 @@ class AsyncChannel:
             return grpc.aio.insecure_channel(self._address, arguments)
         return grpc.aio.secure_channel(self._address, credentials, arguments)
 
-    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
+    async def call(
+        self, path: str, request: bytes, timeout: float | None, checked: str | None
+    ) -> bytes:
         if (stub := self._stubs.get(path)) is None:
             stub = self._stubs[path] = self._channel.unary_unary(path)
         call = stub(request, timeout=timeout, metadata=self._settings.metadata)
@@ -39,6 +41,8 @@ class AsyncChannel:
             reply: bytes = await call
         except grpc.RpcError:
             raise await _failure(self._address, call) from None
+        if checked:
+            require_honoured(self._address, checked, await call.trailing_metadata())
         return reply
 
     def upload(self, path: str, timeout: float | None, patience: float | None) -> "_Stream":
@@ -79,14 +83,17 @@ class _Stream:
     async def write(self, request: bytes) -> None:
         await self._step(self._call.write(request))
 
-    async def finish(self) -> bytes:
+    async def finish(self, checked: str | None) -> bytes:
         await self._step(self._call.done_writing())
         reply: bytes = await self._step(self._call)
+        require_honoured(self._address, checked, await self._call.trailing_metadata())
         return reply
 
-    async def read(self) -> bytes | None:
-        reply = await self._step(self._call.read())
-        return reply if isinstance(reply, bytes) else None
+    async def read(self, checked: str | None) -> bytes | None:
+        if isinstance(reply := await self._step(self._call.read()), bytes):
+            return reply
+        require_honoured(self._address, checked, await self._call.trailing_metadata())
+        return None
 
     def cancel(self) -> None:
         self._call.cancel()

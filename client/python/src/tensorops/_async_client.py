@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _contract, _op_requests, _pipeline_calls
+from . import _contract, _op_arguments, _ops, _pipeline_calls
 from ._async_channel import AsyncChannel
 from ._async_map import AsyncMap
 from ._dtypes import Array
 from ._import_stream import AsyncImportStream
 from ._map_messages import as_entries, decode_info, encode_spec, infer_spec
-from ._op_requests import RngAlgorithm
+from ._op_arguments import MERGE_SPECS, RngAlgorithm
+from ._ops import given
 from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, Tls
 from ._pipeline import Pipeline
 from ._transport import Transport
@@ -71,15 +72,28 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def op(self, op: str, /, **fields: Any) -> dict[str, Any]:
+        """Runs any op, such as "bucketize", and gives the fields of its response by name.
+
+        `fields` are those of its request in proto/. An enum is its value's name in lower case and
+        without the prefix, a DataType is a NumPy dtype, a message is a dict, and None is absent.
+        """
+        return (await self._transport.call(*_ops.request(op, given(**fields)))).as_dict()
+
     async def bucketize(self, input: ArrayLike, boundaries: ArrayLike) -> Array:
         """The int32 index of each element's bucket. `boundaries` ascend, and count as float32."""
-        request = _op_requests.bucketize(input, boundaries)
-        return (await self._transport.call(_contract.BUCKETIZE, request)).tensor("output")
+        request = _ops.request("bucketize", {"input": input, "boundaries": boundaries})
+        return (await self._transport.call(*request)).tensor("output")
 
     async def bucketize_columns(self, input: ArrayLike, boundaries: Iterable[ArrayLike]) -> Array:
         """Bucketize with one list of boundaries for each index of the input's last axis."""
-        request = _op_requests.bucketize_columns(input, boundaries)
-        return (await self._transport.call(_contract.BUCKETIZE, request)).tensor("output")
+        method, fields = _ops.request(
+            "bucketize", {"input": input, "column_boundaries": boundaries}
+        )
+        # The server could not tell this from Bucketize with no boundaries.
+        if not fields["column_boundaries"] and (shape := fields["input"].shape)[-1:] != (0,):
+            raise ValueError(f"boundaries is empty, but needs a list for each column of {shape}")
+        return (await self._transport.call(method, fields)).tensor("output")
 
     async def stateless_shuffle(
         self,
@@ -91,8 +105,9 @@ class AsyncClient:
         alg: RngAlgorithm = "philox",
     ) -> Array:
         """Permutes the rows reproducibly. Give a `seed` of two integers, or `key` and `counter`."""
-        request = _op_requests.stateless_shuffle(value, seed, key, counter, alg)
-        return (await self._transport.call(_contract.STATELESS_SHUFFLE, request)).tensor("output")
+        fields = {"value": value, "alg": alg, **given(seed=seed, key=key, counter=counter)}
+        request = _ops.request("stateless_shuffle", fields)
+        return (await self._transport.call(*request)).tensor("output")
 
     async def stateless_shuffle_with_permutation(
         self,
@@ -104,10 +119,9 @@ class AsyncClient:
         alg: RngAlgorithm = "philox",
     ) -> ShuffleResult:
         """As stateless_shuffle, and also gives the row that each row came from."""
-        request = _op_requests.stateless_shuffle(value, seed, key, counter, alg)
-        reply = await self._transport.call(
-            _contract.STATELESS_SHUFFLE, {**request, "return_permutation": True}
-        )
+        stream = given(seed=seed, key=key, counter=counter)
+        fields = {"value": value, "alg": alg, "return_permutation": True, **stream}
+        reply = await self._transport.call(*_ops.request("stateless_shuffle", fields))
         return ShuffleResult(reply.tensor("output"), reply.tensor("permutation"))
 
     async def merge_dedup_data(
@@ -122,10 +136,11 @@ class AsyncClient:
 
         With `spmd_cores`, gives the first core's vectors, then the second's, and so on.
         """
-        request = _op_requests.merge_dedup_data(
+        fields = _op_arguments.merge_dedup_data(
             integer_tensor, float_tensor, tuple_mask, spmd_cores
         )
-        return (await self._transport.call(_contract.MERGE_DEDUP_DATA, request)).tensors("output")
+        request = _ops.request("merge_dedup_data", fields, MERGE_SPECS)
+        return (await self._transport.call(*request)).tensors("output")
 
     async def split_dedup_data(
         self,
@@ -137,10 +152,10 @@ class AsyncClient:
         float_type: DTypeLike | None = None,
     ) -> DedupVectors:
         """The inverse of merge_dedup_data. The dtypes default to those in `input`."""
-        request = _op_requests.split_dedup_data(
+        fields = _op_arguments.split_dedup_data(
             input, tuple_mask, spmd_cores, integer_type, float_type
         )
-        reply = await self._transport.call(_contract.SPLIT_DEDUP_DATA, request)
+        reply = await self._transport.call(*_ops.request("split_dedup_data", fields))
         return DedupVectors(reply.tensor("integer_tensor"), reply.tensor("float_tensor"))
 
     async def run_pipeline(

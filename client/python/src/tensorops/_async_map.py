@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _contract
+from . import _contract, _ops
 from ._dtypes import Array
 from ._errors import KeyAbsentError, ResourceExhaustedError
 from ._export_stream import ExportStream
 from ._import_stream import AsyncImportStream
-from ._map_messages import Combiner, as_entries, as_keys, as_values, batch_lookup, decode_info
+from ._map_messages import as_entries, as_keys, as_values, decode_info
+from ._op_arguments import Combiner, lookup_specs
 from ._transport import Transport
 from ._types import LookupResult, MapEntries, MapInfo, MapSpec
 from ._wire import Reply
@@ -29,6 +30,7 @@ class AsyncMap:
         self._transport = transport
         self._name = name
         self._spec = spec
+        self._lookup_specs = lookup_specs(spec)
 
     @property
     def name(self) -> str:
@@ -110,8 +112,13 @@ class AsyncMap:
             row_splits: Bag `i` is `keys[row_splits[i]:row_splits[i + 1]]`.
             skip_key: Padding, which is left out of its bag and reported as not found.
         """
-        request = batch_lookup(self._spec, keys, default_value, combiner, row_splits, skip_key)
-        reply = await self._call(_contract.BATCH_LOOKUP, **request)
+        options = _ops.given(
+            default_value=default_value, combiner=combiner, row_splits=row_splits, skip_key=skip_key
+        )
+        fields = {"map_name": self._name, "keys": keys, **options}
+        reply = await self._transport.call(
+            *_ops.request("batch_lookup", fields, self._lookup_specs)
+        )
         return LookupResult(
             values=reply.tensor("values"), found=reply.tensor("found"), map_id=reply.plain.map_id
         )

@@ -192,6 +192,7 @@ class Client:
         transport = Transport.create(BlockingChannel, addresses, tls, token, timeout, max_attempts)
         self._inner = AsyncClient._over(transport)
 
+    op = _blocking(AsyncClient.op)
     bucketize = _blocking(AsyncClient.bucketize)
     bucketize_columns = _blocking(AsyncClient.bucketize_columns)
     stateless_shuffle = _blocking(AsyncClient.stateless_shuffle)

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from ._errors import Error, error_from_status, stalled
+from ._errors import Error, error_from_status, require_honoured, stalled
 from ._options import ChannelSettings
 
 
@@ -24,14 +24,20 @@ class BlockingChannel:
         self._stubs: dict[str, Any] = {}
         self._watcher: _StateWatcher | None = None
 
-    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
+    async def call(
+        self, path: str, request: bytes, timeout: float | None, checked: str | None
+    ) -> bytes:
         if (stub := self._stubs.get(path)) is None:
             stub = self._stubs[path] = self._channel.unary_unary(path)
         try:
-            reply: bytes = stub(request, timeout=timeout, metadata=self._metadata)
+            if not checked:
+                reply: bytes = stub(request, timeout=timeout, metadata=self._metadata)
+                return reply
+            reply, ended = stub.with_call(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as call:
             raise _failure(self._address, call) from None
-        return reply
+        require_honoured(self._address, checked, ended.trailing_metadata())
+        return bytes(reply)
 
     def upload(self, path: str, timeout: float | None, patience: float | None) -> "_Upload":
         outbox = _Outbox()
@@ -103,7 +109,7 @@ class _Upload:
         if self._call.done() and self._call.code() != grpc.StatusCode.OK:
             raise _failure(self._address, self._call)
 
-    async def finish(self) -> bytes:
+    async def finish(self, checked: str | None) -> bytes:
         self._outbox.requests.put(None)
         try:
             reply: bytes = self._call.result(self._patience)
@@ -112,6 +118,7 @@ class _Upload:
             raise stalled(self._patience) from None
         except (grpc.RpcError, grpc.FutureCancelledError):
             raise _failure(self._address, self._call) from None
+        require_honoured(self._address, checked, self._call.trailing_metadata())
         return reply
 
     def cancel(self) -> None:
@@ -126,7 +133,7 @@ class _Download:
         self._patience = patience
         self._stalled = False
 
-    async def read(self) -> bytes | None:
+    async def read(self, checked: str | None) -> bytes | None:
         # A read has no timeout of its own, so another thread has to cut it short.
         watchdog = threading.Timer(self._patience or 0, self._give_up)
         if self._patience is not None:
@@ -139,6 +146,8 @@ class _Download:
             raise _failure(self._address, self._call) from None
         finally:
             watchdog.cancel()
+        if reply is None:
+            require_honoured(self._address, checked, self._call.trailing_metadata())
         return reply
 
     def cancel(self) -> None:

@@ -2,7 +2,7 @@
 
 The coroutines of a blocking channel block where they would suspend, so whatever is built on one
 runs to its end in a single step, with no event loop. Timeouts are in seconds, or None for no limit.
-Failures are raised as Error.
+Failures are raised as Error. `checked` is a field of the request that the server has to confirm.
 """
 
 from collections.abc import Coroutine
@@ -27,14 +27,14 @@ class Upload(Protocol):
     async def write(self, request: bytes) -> None:
         """Returns once gRPC has taken the message. A refusal may show only at a later step."""
 
-    async def finish(self) -> bytes:
+    async def finish(self, checked: str | None) -> bytes:
         """Ends the requests and gives the reply."""
 
     def cancel(self) -> None: ...
 
 
 class Download(Protocol):
-    async def read(self) -> bytes | None:
+    async def read(self, checked: str | None) -> bytes | None:
         """The next reply, or None once the call has ended well."""
 
     def cancel(self) -> None: ...
@@ -43,7 +43,9 @@ class Download(Protocol):
 class Channel(Protocol):
     """The connections to one address. A stream's `patience` bounds each of its steps."""
 
-    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes: ...
+    async def call(
+        self, path: str, request: bytes, timeout: float | None, checked: str | None
+    ) -> bytes: ...
 
     def upload(self, path: str, timeout: float | None, patience: float | None) -> Upload: ...
 

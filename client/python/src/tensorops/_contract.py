@@ -27,6 +27,15 @@ def message_class(full_name: str) -> Any:
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(full_name))
 
 
+def fields_of(full_name: str) -> Any:
+    return _POOL.FindMessageTypeByName(full_name).fields
+
+
+def is_repeated(field: Any) -> bool:
+    # No attribute says so in both old and new releases of protobuf.
+    return isinstance(field.default_value, list)
+
+
 def enum_number(enum: str, name: str) -> int:
     return int(_POOL.FindEnumTypeByName(f"tensorops.v1.{enum}").values_by_name[name].number)
 
@@ -40,29 +49,34 @@ class Method:
     writes: bool
 
 
+def _describe(method: Any, *, writes: bool = False) -> Method:
+    path = f"/{method.containing_service.full_name}/{method.name}"
+    return Method(path, method.input_type.full_name, method.output_type.full_name, writes)
+
+
 def _method(service: str, name: str, *, writes: bool = False) -> Method:
-    method = _POOL.FindServiceByName(service).methods_by_name[name]
-    return Method(
-        f"/{service}/{name}", method.input_type.full_name, method.output_type.full_name, writes
-    )
+    return _describe(_POOL.FindServiceByName(service).methods_by_name[name], writes=writes)
 
 
-_OPS = "tensorops.v1.OpService"
-BUCKETIZE = _method(_OPS, "Bucketize")
-STATELESS_SHUFFLE = _method(_OPS, "StatelessShuffle")
-MERGE_DEDUP_DATA = _method(_OPS, "MergeDedupData")
-SPLIT_DEDUP_DATA = _method(_OPS, "SplitDedupData")
+# Each field of Step's `op` is an op. Its RPC is the method that takes the field's message.
+OPS = {
+    op.name: _describe(method)
+    for op in _POOL.FindMessageTypeByName("tensorops.v1.Step").oneofs_by_name["op"].fields
+    for service in op.message_type.file.services_by_name.values()
+    for method in service.methods
+    if method.input_type.full_name == op.message_type.full_name
+}
 
 _MAPS = "tensorops.v1.MapService"
 EMPTY_MAP = _method(_MAPS, "EmptyTensorMap", writes=True)
 INSERT = _method(_MAPS, "TensorMapInsert", writes=True)
-LOOKUP = _method(_MAPS, "TensorMapLookup")
+LOOKUP = OPS["tensor_map_lookup"]
 ERASE = _method(_MAPS, "TensorMapErase", writes=True)
 HAS_KEY = _method(_MAPS, "TensorMapHasKey")
 SIZE = _method(_MAPS, "TensorMapSize")
 STACK_KEYS = _method(_MAPS, "TensorMapStackKeys")
 BATCH_INSERT = _method(_MAPS, "BatchInsert", writes=True)
-BATCH_LOOKUP = _method(_MAPS, "BatchLookup")
+BATCH_LOOKUP = OPS["batch_lookup"]
 BATCH_ERASE = _method(_MAPS, "BatchErase", writes=True)
 IMPORT_MAP = _method(_MAPS, "ImportMap", writes=True)
 EXPORT_MAP = _method(_MAPS, "ExportMap")

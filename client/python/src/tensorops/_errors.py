@@ -94,3 +94,13 @@ def error_from_status(
 def stalled(timeout: float | None) -> DeadlineExceededError:
     message = f"the stream made no progress for {timeout:g} s"
     return DeadlineExceededError(message, StatusCode.DEADLINE_EXCEEDED)
+
+
+def require_honoured(address: str, field: str | None, trailers: Iterable[Any] | None) -> None:
+    """For a call that has succeeded, and whose request set `field`, which needs confirming."""
+    if field and not any(key == "tensorops-honoured" for key, _ in trailers or ()):
+        raise Error(
+            f"{address} is too old to know the field {field}, and has run the call without it; "
+            "upgrade it",
+            StatusCode.UNIMPLEMENTED,
+        )

@@ -16,24 +16,27 @@ from ._types import MapEntries, MapInfo
 class ExportStream:
     """A map as it was at one moment. A stream that is cut short is an error."""
 
-    def __init__(self, download: Download, info: MapInfo) -> None:
+    def __init__(self, download: Download, info: MapInfo, checked: str | None) -> None:
         self.info = info
         self._download = download
+        self._checked = checked
         self._entry_count = 0
 
     @classmethod
     async def open(cls, transport: Transport, name: str) -> Self:
-        download, first = await transport.download(EXPORT_MAP, {"map_name": name})
+        request = _wire.encode(EXPORT_MAP.request_type, {"map_name": name})
+        checked = _wire.find_checked_field(EXPORT_MAP.request_type, request)
+        download, first = await transport.download(EXPORT_MAP, request)
         try:
             reply = _wire.decode(EXPORT_MAP.response_type, first or b"")
-            return cls(download, decode_info(reply.plain.info))
+            return cls(download, decode_info(reply.plain.info), checked)
         except Error:
             download.cancel()
             raise
 
     async def read(self) -> MapEntries | None:
         """The next batch, or None once all `info.size` entries have come."""
-        if (data := await self._download.read()) is None:
+        if (data := await self._download.read(self._checked)) is None:
             if self._entry_count == self.info.size:
                 return None
         else:

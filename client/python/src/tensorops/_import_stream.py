@@ -34,6 +34,7 @@ class AsyncImportStream:
         self._spec = spec
         self._upload: Upload | None = None
         self._used = False
+        self._checked: str | None = None
         self._entry_count = 0
         self._failure: BaseException | None = None
         self._info: MapInfo | None = None
@@ -65,7 +66,9 @@ class AsyncImportStream:
         if self._used:
             raise ValueError("an import stream serves one `with` block")
         self._used = True
-        self._upload = await self._transport.upload(IMPORT_MAP, {"header": self._header})
+        self._upload = await self._transport.upload(
+            IMPORT_MAP, self._encode({"header": self._header})
+        )
         return self
 
     async def __aexit__(
@@ -78,7 +81,7 @@ class AsyncImportStream:
         try:
             if error is None:
                 await self._send({"commit": {"entry_count": self._entry_count}})
-                reply = _wire.decode(IMPORT_MAP.response_type, await upload.finish())
+                reply = _wire.decode(IMPORT_MAP.response_type, await upload.finish(self._checked))
                 self._info = decode_info(reply.plain.info)
         finally:
             self._upload = None
@@ -87,7 +90,12 @@ class AsyncImportStream:
     async def _send(self, fields: _wire.Fields) -> None:
         if self._failure:
             raise self._failure
-        await self._open_upload().write(_wire.encode(IMPORT_MAP.request_type, fields))
+        await self._open_upload().write(self._encode(fields))
+
+    def _encode(self, fields: _wire.Fields) -> bytes:
+        request = _wire.encode(IMPORT_MAP.request_type, fields)
+        self._checked = self._checked or _wire.find_checked_field(IMPORT_MAP.request_type, request)
+        return request
 
     def _open_upload(self) -> Upload:
         if self._upload is None:

@@ -2,19 +2,14 @@
 
 import math
 from datetime import UTC
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ._contract import enum_number
 from ._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, Array
-from ._tensors import INT64, as_tensor
+from ._tensors import as_rows
 from ._types import MapEntries, MapInfo, MapSpec, TensorSpec
 from ._wire import Fields, malformed_reply
-
-Combiner: TypeAlias = Literal["sum", "mean"]
-
-_COMBINERS = {name: enum_number("Combiner", f"COMBINER_{name.upper()}") for name in ("sum", "mean")}
 
 
 def encode_spec(spec: MapSpec | None) -> Fields | None:
@@ -50,46 +45,15 @@ def decode_tensor_spec(spec: Any) -> TensorSpec:
 
 
 def as_keys(field: str, keys: ArrayLike, spec: MapSpec | None) -> Array:
-    return _fit(field, keys, spec.key if spec else None)
+    return as_rows(field, keys, spec.key if spec else None)
 
 
 def as_values(field: str, values: ArrayLike, spec: MapSpec | None) -> Array:
-    return _fit(field, values, spec.value if spec else None)
+    return as_rows(field, values, spec.value if spec else None)
 
 
 def as_entries(keys: ArrayLike, values: ArrayLike, spec: MapSpec | None) -> MapEntries:
     return MapEntries(as_keys("keys", keys, spec), as_values("values", values, spec))
-
-
-def _fit(field: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
-    if spec is None:
-        return as_tensor(field, value)
-    array = as_tensor(field, value, spec.dtype)
-    # An empty list cannot show the shape of its rows.
-    return array.reshape(0, *spec.shape) if array.shape == (0,) else array
-
-
-def batch_lookup(
-    spec: MapSpec | None,
-    keys: ArrayLike,
-    default_value: ArrayLike | None,
-    combiner: Combiner | None,
-    row_splits: ArrayLike | None,
-    skip_key: ArrayLike | None,
-) -> Fields:
-    """A BatchLookupRequest, but for the map's name."""
-    request: dict[str, Any] = {"keys": as_keys("keys", keys, spec)}
-    if default_value is not None:
-        request["default_value"] = as_values("default_value", default_value, spec)
-    if combiner is not None:
-        if combiner not in _COMBINERS:
-            raise ValueError(f"combiner is {combiner!r}, but needs to be one of {list(_COMBINERS)}")
-        request["combiner"] = _COMBINERS[combiner]
-    if row_splits is not None:
-        request["row_splits"] = as_tensor("row_splits", row_splits, INT64)
-    if skip_key is not None:
-        request["skip_key"] = as_keys("skip_key", skip_key, spec)
-    return request
 
 
 def infer_spec(entries: MapEntries) -> MapSpec:

@@ -11,11 +11,12 @@ from typing import Any, Self
 from google.protobuf import json_format, text_format
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _map_messages, _op_requests, _wire
-from ._contract import message_class
-from ._map_messages import Combiner, as_keys, decode_tensor_spec, encode_tensor_spec
-from ._op_requests import RngAlgorithm
-from ._pipeline_values import Bindings, LookupValues, Operand, Value, reference_in
+from . import _op_arguments, _ops, _wire
+from ._contract import fields_of, is_repeated, message_class
+from ._map_messages import decode_tensor_spec, encode_tensor_spec
+from ._op_arguments import MERGE_SPECS, Combiner, RngAlgorithm, lookup_specs
+from ._ops import NO_SPECS, Specs, given
+from ._pipeline_values import LookupValues, Operand, Value, ValueList, reference_in, sort_operands
 from ._types import MapSpec, TensorSpec
 
 _Pipeline = message_class("tensorops.v1.Pipeline")
@@ -82,22 +83,21 @@ class Pipeline:
         """Whichever map has this name at each run. Python constants take the dtypes of `spec`."""
         return PipelineMap(self, name, spec)
 
+    def op(self, op: str, /, *, name: str | None = None, **fields: Any) -> dict[str, Any]:
+        """As Client.op, with a Value for each tensor of the response. Index a repeated one."""
+        return self._add_step(op, name, given(**fields))
+
     def bucketize(self, input: Operand, boundaries: Operand, *, name: str | None = None) -> Value:
         """As Client.bucketize."""
-        bind = Bindings(self)
-        request = _op_requests.bucketize(bind("input", input), bind("boundaries", boundaries))
-        return self._add_step("bucketize", name, request, bind, ["output"])[0]
+        return self._output_of("bucketize", name, {"input": input, "boundaries": boundaries})
 
     def bucketize_columns(
         self, input: Operand, boundaries: Iterable[Operand], *, name: str | None = None
     ) -> Value:
         """As Client.bucketize_columns."""
-        bind = Bindings(self)
-        columns = bind.each("column_boundaries", boundaries)
-        if not columns:
+        if not (columns := list(boundaries)):
             raise ValueError("boundaries is empty, but needs a list for each column")
-        request = _op_requests.bucketize_columns(bind("input", input), columns)
-        return self._add_step("bucketize", name, request, bind, ["output"])[0]
+        return self._output_of("bucketize", name, {"input": input, "column_boundaries": columns})
 
     def stateless_shuffle(
         self,
@@ -110,8 +110,8 @@ class Pipeline:
         name: str | None = None,
     ) -> Value:
         """As Client.stateless_shuffle."""
-        request, bind = self._shuffle(value, seed, key, counter, alg)
-        return self._add_step("stateless_shuffle", name, request, bind, ["output"])[0]
+        fields = {"value": value, "alg": alg, **given(seed=seed, key=key, counter=counter)}
+        return self._output_of("stateless_shuffle", name, fields)
 
     def stateless_shuffle_with_permutation(
         self,
@@ -124,11 +124,10 @@ class Pipeline:
         name: str | None = None,
     ) -> tuple[Value, Value]:
         """As Client.stateless_shuffle_with_permutation."""
-        request, bind = self._shuffle(value, seed, key, counter, alg)
-        request = {**request, "return_permutation": True}
-        results = ["output", "permutation"]
-        output, permutation = self._add_step("stateless_shuffle", name, request, bind, results)
-        return output, permutation
+        stream = given(seed=seed, key=key, counter=counter)
+        fields = {"value": value, "alg": alg, "return_permutation": True, **stream}
+        results = self._add_step("stateless_shuffle", name, fields)
+        return results["output"], results["permutation"]
 
     def merge_dedup_data(
         self,
@@ -140,16 +139,11 @@ class Pipeline:
         name: str | None = None,
     ) -> list[Value]:
         """As Client.merge_dedup_data. The mask is a constant, as it is in TensorFlow."""
-        bind = Bindings(self)
-        request = _op_requests.merge_dedup_data(
-            bind("integer_tensor", integer_tensor),
-            bind("float_tensor", float_tensor),
-            tuple_mask,
-            spmd_cores,
+        fields = _op_arguments.merge_dedup_data(
+            integer_tensor, float_tensor, tuple_mask, spmd_cores
         )
-        count = request["tuple_mask"].size // 2 * (spmd_cores or 1)
-        results = [f"output.{i}" for i in range(count)]
-        return self._add_step("merge_dedup_data", name, request, bind, results)
+        output = self._add_step("merge_dedup_data", name, fields, MERGE_SPECS)["output"]
+        return [output[i] for i in range(fields["tuple_mask"].size // 2 * (spmd_cores or 1))]
 
     def split_dedup_data(
         self,
@@ -162,13 +156,11 @@ class Pipeline:
         name: str | None = None,
     ) -> tuple[Value, Value]:
         """As Client.split_dedup_data. The mask is a constant, as it is in TensorFlow."""
-        bind = Bindings(self)
-        request = _op_requests.split_dedup_data(
-            bind.each("input", input), tuple_mask, spmd_cores, integer_type, float_type
+        fields = _op_arguments.split_dedup_data(
+            input, tuple_mask, spmd_cores, integer_type, float_type
         )
-        results = ["integer_tensor", "float_tensor"]
-        integers, floats = self._add_step("split_dedup_data", name, request, bind, results)
-        return integers, floats
+        results = self._add_step("split_dedup_data", name, fields)
+        return results["integer_tensor"], results["float_tensor"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes NAME.json or NAME.txtpb for a server's --pipelines directory.
@@ -194,34 +186,25 @@ class Pipeline:
     def __repr__(self) -> str:
         return f"<tensorops.Pipeline {list(self.inputs)} -> {list(self.outputs)}>"
 
-    def _shuffle(
-        self,
-        value: Operand,
-        seed: Operand | None,
-        key: Operand | None,
-        counter: Operand | None,
-        alg: RngAlgorithm,
-    ) -> tuple[_wire.Fields, Bindings]:
-        bind = Bindings(self)
-        request = _op_requests.stateless_shuffle(
-            bind("value", value),
-            bind.optional("seed", seed),
-            bind.optional("key", key),
-            bind.optional("counter", counter),
-            alg,
-        )
-        return request, bind
-
     def _add_step(
-        self, op: str, name: str | None, request: _wire.Fields, bind: Bindings, results: list[str]
-    ) -> list[Value]:
+        self, op: str, name: str | None, operands: _wire.Fields, specs: Specs = NO_SPECS
+    ) -> dict[str, Any]:
+        references, constants = sort_operands(self, op, operands)
+        method, request = _ops.request(op, constants, specs)
         if name is None:
             name = self._unused_name(f"{op}_{request['map_name']}" if "map_name" in request else op)
         self._check_new_name(name)
-        step = {"name": name, "bind": bind.references, op: bind.remove_from(request)}
-        encoded = _wire.encode("tensorops.v1.Step", step)
-        self._message.steps.add().MergeFromString(encoded)
-        return [Value(self, f"{name}.{result}") for result in results]
+        step = _wire.encode("tensorops.v1.Step", {"name": name, "bind": references, op: request})
+        self._message.steps.add().MergeFromString(step)
+        return {
+            field.name: (ValueList if is_repeated(field) else Value)(self, f"{name}.{field.name}")
+            for field in fields_of(method.response_type)
+            if field.message_type and field.message_type.full_name == _wire.TENSOR
+        }
+
+    def _output_of(self, op: str, name: str | None, operands: _wire.Fields) -> Value:
+        output: Value = self._add_step(op, name, operands)["output"]
+        return output
 
     def _names(self) -> set[str]:
         return {*self._inputs, *(step.name for step in self._message.steps)}
@@ -244,13 +227,12 @@ class PipelineMap:
     def __init__(self, pipeline: Pipeline, name: str, spec: MapSpec | None) -> None:
         self._pipeline = pipeline
         self._name = name
-        self._spec = spec
+        self._specs = lookup_specs(spec)
 
     def lookup(self, key: Operand, *, name: str | None = None) -> Value:
         """The key's value, also spelled `map[key]`. If it has none, the run fails."""
-        bind = Bindings(self._pipeline)
-        request = {"map_name": self._name, "key": as_keys("key", bind("key", key), self._spec)}
-        return self._pipeline._add_step("tensor_map_lookup", name, request, bind, ["value"])[0]
+        value: Value = self._add_step("tensor_map_lookup", name, key=key)["value"]
+        return value
 
     def __getitem__(self, key: Operand) -> Value:
         return self.lookup(key)
@@ -269,18 +251,14 @@ class PipelineMap:
         name: str | None = None,
     ) -> LookupValues:
         """As Map.batch_lookup."""
-        bind = Bindings(self._pipeline)
-        fields = _map_messages.batch_lookup(
-            self._spec,
-            bind("keys", keys),
-            bind.optional("default_value", default_value),
-            combiner,
-            bind.optional("row_splits", row_splits),
-            bind.optional("skip_key", skip_key),
+        options = given(
+            default_value=default_value, combiner=combiner, row_splits=row_splits, skip_key=skip_key
         )
-        request = {"map_name": self._name, **fields}
-        results = ["values", "found"]
-        return LookupValues(*self._pipeline._add_step("batch_lookup", name, request, bind, results))
+        results = self._add_step("batch_lookup", name, keys=keys, **options)
+        return LookupValues(results["values"], results["found"])
+
+    def _add_step(self, op: str, name: str | None, **fields: Any) -> dict[str, Any]:
+        return self._pipeline._add_step(op, name, {"map_name": self._name, **fields}, self._specs)
 
     def __repr__(self) -> str:
         return f"<tensorops.PipelineMap {self._name!r}>"

@@ -1,12 +1,12 @@
 """Stand-ins for the tensors of a pipeline, which exist only while a server runs it."""
 
 import operator
-from collections.abc import Iterable
 from types import EllipsisType
-from typing import NamedTuple, NoReturn, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, NoReturn, SupportsIndex, TypeAlias
 
 from numpy.typing import ArrayLike
 
+from . import _ops
 from ._wire import Fields
 
 
@@ -40,6 +40,22 @@ class Value:
     __array__ = __bool__ = __iter__ = _has_no_elements
 
 
+class ValueList:
+    """A repeated result of a step. Only the server knows its length, so it can only be indexed."""
+
+    def __init__(self, owner: object, reference: str) -> None:
+        self._owner = owner
+        self._reference = reference
+
+    def __getitem__(self, index: SupportsIndex) -> Value:
+        if (number := operator.index(index)) < 0:
+            raise ValueError(f"the index is {number}, but needs to count from 0")
+        return Value(self._owner, f"{self._reference}.{number}")
+
+    # Python would otherwise iterate by indexing for ever.
+    __iter__ = None
+
+
 # What a step takes for a tensor or a list of numbers: a value, or else a constant.
 Operand: TypeAlias = Value | ArrayLike
 
@@ -60,30 +76,23 @@ def reference_in(owner: object, field: str, value: Value) -> str:
     return value._reference
 
 
-class Bindings:
-    """Sorts the operands of one step into references and constants."""
-
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-        self.references: dict[str, str] = {}
-
-    def __call__(self, field: str, operand: Operand) -> ArrayLike:
-        """A constant as it is. A value is noted, and leaves an empty list in the request."""
-        if not isinstance(operand, Value):
-            return operand
-        self.references[field] = reference_in(self._owner, field, operand)
-        return []
-
-    def optional(self, field: str, operand: Operand | None) -> ArrayLike | None:
-        return None if operand is None else self(field, operand)
-
-    def each(self, field: str, operands: Iterable[Operand]) -> list[ArrayLike]:
-        """The elements of a repeated field, which is bound or constant as a whole."""
-        listed = list(operands)
-        if len({isinstance(operand, Value) for operand in listed}) > 1:
-            raise TypeError(f"{field} mixes values and constants, but needs all of one kind")
-        return [self(f"{field}.{i}", operand) for i, operand in enumerate(listed)]
-
-    def remove_from(self, request: Fields) -> Fields:
-        """The request's constants."""
-        return {**request, **{field.partition(".")[0]: None for field in self.references}}
+def sort_operands(owner: object, op: str, operands: Fields) -> tuple[dict[str, str], Fields]:
+    """The references and the constants of a step. A repeated field is all of one kind."""
+    known = _ops.fields(_ops.find(op).request_type)
+    references: dict[str, str] = {}
+    constants: dict[str, Any] = {}
+    for name, operand in operands.items():
+        if name not in known or not known[name].can_bind:
+            constants[name] = operand
+            continue
+        is_list = known[name].is_list
+        items = (
+            {f"{name}.{i}": each for i, each in enumerate(operand)} if is_list else {name: operand}
+        )
+        if not any(isinstance(item, Value) for item in items.values()):
+            constants[name] = list(items.values()) if is_list else operand
+        elif all(isinstance(item, Value) for item in items.values()):
+            references |= {place: reference_in(owner, place, item) for place, item in items.items()}
+        else:
+            raise TypeError(f"{name} mixes values and constants, but needs all of one kind")
+    return references, constants

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._dtypes import BFLOAT16, STRING, Array, DType, wire_dtype
+from ._types import TensorSpec
 
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
@@ -27,6 +28,21 @@ def as_tensor(field: str, value: ArrayLike, dtype: DType | None = None) -> Array
         return _convert(value, dtype)
     except (TypeError, ValueError) as error:
         raise _naming(field, error) from None
+
+
+def as_rows(field: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
+    """As as_tensor, for one or a batch of what `spec` describes, if that is known."""
+    if spec is None:
+        return as_tensor(field, value)
+    array = as_tensor(field, value, spec.dtype)
+    # An empty list cannot show the shape of its rows.
+    return array.reshape(0, *spec.shape) if array.shape == (0,) else array
+
+
+def as_setting(field: str, value: ArrayLike, dtype: DType) -> Array:
+    """For what has no dtype that carries meaning: converts arrays too, if their values fit."""
+    array = as_tensor(field, value, dtype)
+    return array if array.dtype == dtype else as_tensor(field, array.astype(object), dtype)
 
 
 def cast_tensor(field: str, value: ArrayLike, dtype: DType) -> Array:

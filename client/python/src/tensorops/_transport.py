@@ -104,15 +104,15 @@ class Transport:
 
     async def call(self, method: Method, fields: _wire.Fields) -> _wire.Reply:
         request = _wire.encode(method.request_type, fields)
+        checked = _wire.find_checked_field(method.request_type, request)
         reply = await self._attempt(
-            lambda channel, deadline: channel.call(method.path, request, _time_left(deadline)),
+            lambda channel, end: channel.call(method.path, request, _time_left(end), checked),
             writes=method.writes,
         )
         return _wire.decode(method.response_type, reply)
 
-    async def upload(self, method: Method, header: _wire.Fields) -> Upload:
+    async def upload(self, method: Method, request: bytes) -> Upload:
         """Opens the stream and sends its first message, which must change nothing."""
-        request = _wire.encode(method.request_type, header)
 
         async def open_on(channel: Channel, _: float) -> Upload:
             stream = channel.upload(method.path, _time_left(self.deadline), self.timeout)
@@ -121,13 +121,12 @@ class Transport:
 
         return await self._attempt(open_on, writes=False)
 
-    async def download(self, method: Method, fields: _wire.Fields) -> tuple[Download, bytes | None]:
+    async def download(self, method: Method, request: bytes) -> tuple[Download, bytes | None]:
         """Opens the stream and reads its first message."""
-        request = _wire.encode(method.request_type, fields)
 
         async def open_on(channel: Channel, _: float) -> tuple[Download, bytes | None]:
             stream = channel.download(method.path, request, _time_left(self.deadline), self.timeout)
-            return stream, await _or_cancel(stream, stream.read())
+            return stream, await _or_cancel(stream, stream.read(None))
 
         return await self._attempt(open_on, writes=method.writes)
 

@@ -15,7 +15,7 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ._contract import message_class
+from ._contract import fields_of, is_repeated, message_class
 from ._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, STRING, Array, DType
 from ._errors import Error
 
@@ -24,8 +24,8 @@ from ._errors import Error
 Fields: TypeAlias = Mapping[str, Any]
 _Pieces: TypeAlias = list[bytes | memoryview]
 
-_TENSOR = "tensorops.v1.Tensor"
-_Tensor = message_class(_TENSOR)
+TENSOR = "tensorops.v1.Tensor"
+_Tensor = message_class(TENSOR)
 _CONTENT: int = _Tensor.TENSOR_CONTENT_FIELD_NUMBER
 # Its tensors are small constants, so it is left to protobuf whole.
 _PIPELINE = "tensorops.v1.Pipeline"
@@ -33,6 +33,10 @@ _PIPELINE = "tensorops.v1.Pipeline"
 _KEY, _VALUE = 1, 2
 # A model's tensors have the same few dtypes and shapes in call after call.
 _CACHED_HEADERS = 1024
+
+# A request field from this number up is newer than the first release, which would ignore it, and
+# changes the answer. So the server has to confirm it.
+_FIRST_CHECKED_FIELD = 100
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -72,11 +76,37 @@ def _layout(type_name: str) -> _Layout:
 def _holds_tensors(type_name: str) -> bool:
     if type_name == _PIPELINE:
         return False
-    return type_name == _TENSOR or bool(_layout(type_name).tensor_fields)
+    return type_name == TENSOR or bool(_layout(type_name).tensor_fields)
 
 
 def encode(type_name: str, fields: Fields) -> bytes:
     return b"".join(_encode_message(type_name, fields))
+
+
+@cache
+def checked_fields(type_name: str) -> Mapping[int, Any]:
+    """By number, the fields that a server has to confirm, and those that hold some."""
+    return {
+        field.number: field
+        for field in fields_of(type_name)
+        if field.number >= _FIRST_CHECKED_FIELD
+        or (field.message_type and checked_fields(field.message_type.full_name))
+    }
+
+
+def find_checked_field(type_name: str, data: bytes | memoryview) -> str | None:
+    """The name of one that the encoded request sets. It costs nothing if the type has none."""
+    if not (checked := checked_fields(type_name)):
+        return None
+    view = memoryview(data)
+    for number, _, body, end in _scan(view):
+        if (field := checked.get(number)) is None:
+            continue
+        if number >= _FIRST_CHECKED_FIELD:
+            return str(field.name)
+        if found := find_checked_field(field.message_type.full_name, view[body:end]):
+            return found
+    return None
 
 
 def _encode_message(type_name: str, fields: Fields) -> _Pieces:
@@ -91,7 +121,7 @@ def _encode_message(type_name: str, fields: Fields) -> _Pieces:
                 pieces += _encode_entry(field.number, key, array)
             continue
         for item in value if field.repeated else [value]:
-            is_tensor = field.type_name == _TENSOR
+            is_tensor = field.type_name == TENSOR
             body = _encode_tensor(item) if is_tensor else _encode_message(field.type_name, item)
             pieces += [_prefix(field.number, sum(map(len, body))), *body]
     return [layout.message_class(**plain).SerializeToString(), *pieces]
@@ -162,6 +192,19 @@ class Reply:
         nested: Reply = self._last(name)
         return nested
 
+    def as_dict(self) -> dict[str, Any]:
+        """Each field by name, but for a tensor or a message that is absent."""
+        fields: dict[str, Any] = {}
+        for field in self.plain.DESCRIPTOR.fields:
+            if field.message_type is None or field.message_type.full_name != TENSOR:
+                if not field.has_presence or self.plain.HasField(field.name):
+                    fields[field.name] = getattr(self.plain, field.name)
+            elif is_repeated(field):
+                fields[field.name] = self.tensors(field.name)
+            elif field.name in self._tensors:
+                fields[field.name] = self.tensor(field.name)
+        return fields
+
     def _last(self, name: str) -> Any:
         if name not in self._tensors:
             raise malformed_reply(f"{name} is missing")
@@ -186,7 +229,7 @@ def _decode_message(type_name: str, data: memoryview) -> Reply:
     for number, start, body, end in _scan(data):
         if (field := layout.tensor_fields.get(number)) is None:
             plain += data[start:end]
-        elif field.type_name == _TENSOR:
+        elif field.type_name == TENSOR:
             tensors.setdefault(field.name, []).append(_decode_tensor(data[body:end]))
         elif field.is_map:
             tensors.setdefault(field.name, []).append(_decode_entry(data[body:end]))

@@ -1,0 +1,70 @@
+"""An op's fields from a named helper's arguments, where the two differ.
+
+The client and Pipeline share these, so an argument may be a pipeline's Value.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ._dtypes import Array, wire_dtype
+from ._ops import NO_SPECS, Specs, given
+from ._pipeline_values import Operand, Value
+from ._tensors import FLOAT32, INT32, INT64, as_setting, as_tensor
+from ._types import MapSpec, TensorSpec
+from ._wire import Fields
+
+Combiner: TypeAlias = Literal["sum", "mean"]
+RngAlgorithm: TypeAlias = Literal["philox", "threefry"]
+
+_INTEGERS = TensorSpec(INT64)
+MERGE_SPECS: Specs = {"integer_tensor": _INTEGERS, "float_tensor": TensorSpec(FLOAT32)}
+
+
+def lookup_specs(spec: MapSpec | None) -> Specs:
+    """For the ops that read a map of this spec."""
+    keys = dict.fromkeys(("key", "keys", "skip_key"), spec.key) if spec else NO_SPECS
+    return {**keys, **given(default_value=spec and spec.value), "row_splits": _INTEGERS}
+
+
+def merge_dedup_data(
+    integer_tensor: Operand, float_tensor: Operand, mask: ArrayLike, spmd_cores: int | None
+) -> Fields:
+    vectors = {"integer_tensor": integer_tensor, "float_tensor": float_tensor}
+    return {**vectors, "tuple_mask": _tuple_mask(mask), **_sharding(spmd_cores)}
+
+
+def split_dedup_data(
+    input: Iterable[Operand],
+    mask: ArrayLike,
+    spmd_cores: int | None,
+    integer_type: DTypeLike | None,
+    float_type: DTypeLike | None,
+) -> Fields:
+    integers = INT64 if integer_type is None else wire_dtype(integer_type)
+    floats = FLOAT32 if float_type is None else wire_dtype(float_type)
+    tuple_mask = _tuple_mask(mask)
+    # Only the mask can say whether a Python list such as [] or [1] holds integers or floats.
+    kinds = itertools.cycle(tuple_mask.ravel()[::2].tolist() or [0])
+    elements = [
+        element
+        if isinstance(element, Value) or (type(element) is np.ndarray and element.dtype != object)
+        else as_tensor(f"input[{i}]", element, floats if kind else integers)
+        for i, (element, kind) in enumerate(zip(input, kinds, strict=False))
+    ]
+    types = given(integer_type=integer_type, float_type=float_type)
+    return {"input": elements, "tuple_mask": tuple_mask, **types, **_sharding(spmd_cores)}
+
+
+def _tuple_mask(mask: ArrayLike) -> Array:
+    array = as_setting("tuple_mask", mask, INT32)
+    return np.empty((0, 2), INT32) if array.shape == (0,) else array
+
+
+def _sharding(spmd_cores: int | None) -> Fields:
+    if spmd_cores is None:
+        return {}
+    return {"config": {"spmd_sharding": {"enabled": True, "num_cores_per_replica": spmd_cores}}}
