@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 #include "core/maps/redis/options.h"
 #include "server/config.h"
 

@@ -6,7 +6,6 @@
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
-#include "core/maps/cell_codec.h"
 #include "core/maps/pooling.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
@@ -35,7 +34,8 @@ absl::Status CheckDType(std::string_view field, std::optional<DType> expected, D
 // only if no key was absent.
 absl::StatusOr<Column> FetchValues(OpContext& context, const Map& map, const Column& keys,
                                    const std::optional<Column>& fallback, std::span<bool> found) {
-  const size_t width = RowLayout::Of(map.spec()).value_width;
+  const RowCodec codec = map.codec();
+  const size_t width = codec.values().width();
   const auto count = static_cast<int64_t>(keys.size());
   if (width == kVariableWidth) {
     RETURN_IF_ERROR(context.budget().Charge("values", keys.size(), sizeof(Blob)));
@@ -56,7 +56,20 @@ absl::StatusOr<Column> FetchValues(OpContext& context, const Map& map, const Col
   ASSIGN_OR_RETURN(TensorBuilder bytes,
                    TensorBuilder::Create("values", DType::kUint8,
                                          {count, static_cast<int64_t>(width)}, context.budget()));
-  RETURN_IF_ERROR(map.Lookup(context, keys, {.found = found.data(), .fixed_values = bytes.data()}));
+  if (const RowEncoding* const encoding = codec.encoding()) {
+    const size_t end = keys.size();
+    const auto decode = [&](size_t first, std::span<const char* const> rows) {
+      for (size_t i = first; const char* const row : rows) {
+        found[i] = row != nullptr;
+        auto* const cell = reinterpret_cast<float*>(bytes.data() + width * i++);
+        if (row != nullptr) encoding->decode(row, {cell, width / sizeof(float)});
+      }
+    };
+    RETURN_IF_ERROR(map.Visit(context, keys, {&end, 1}, decode));
+  } else {
+    RETURN_IF_ERROR(
+        map.Lookup(context, keys, {.found = found.data(), .fixed_values = bytes.data()}));
+  }
   for (size_t i = 0; fallback && i < keys.size(); ++i) {
     if (!found[i]) std::memcpy(bytes.data() + i * width, (*fallback)[0].data(), width);
   }
@@ -74,17 +87,16 @@ absl::StatusOr<Tensor> Broadcast(const Tensor& scalar, const Shape& shape, Budge
 }
 
 absl::StatusOr<Column> EncodeDefault(const Map& map, const Tensor& value, Budget& budget) {
-  const CellCodec codec = CellCodec::ForValues(map.spec());
+  const CellCodec codec = map.codec().values();
   if (value.rank() != 0) return codec.EncodeOne("default_value", value, budget);
   ASSIGN_OR_RETURN(const Tensor whole, Broadcast(value, map.spec()->value.shape, budget));
   return codec.EncodeOne("default_value", whole, budget);
 }
 
-absl::StatusOr<Rows> EncodeEntry(const std::optional<MapSpec>& spec, const MapEntries& entry,
-                                 Budget& budget) {
-  ASSIGN_OR_RETURN(Column key, CellCodec::ForKeys(spec).EncodeOne("key", entry.keys, budget));
-  ASSIGN_OR_RETURN(Column value,
-                   CellCodec::ForValues(spec).EncodeOne("value", entry.values, budget));
+absl::StatusOr<Rows> EncodeEntry(const RowCodec& codec, const MapEntries& entry, Budget& budget) {
+  ASSIGN_OR_RETURN(Column key, codec.keys().EncodeOne("key", entry.keys, budget));
+  ASSIGN_OR_RETURN(Column value, codec.values().EncodeOne("value", entry.values, budget));
+  ASSIGN_OR_RETURN(value, codec.Pack(std::move(value), budget));
   return Rows{std::move(key), std::move(value)};
 }
 
@@ -92,7 +104,7 @@ absl::StatusOr<KeyBatch> EncodeKeyBatch(const Map& map, const Tensor& keys,
                                         const std::optional<Tensor>& default_value,
                                         Budget& budget) {
   RETURN_IF_ERROR(RequireTyped(map));
-  const CellCodec codec = CellCodec::ForKeys(map.spec());
+  const CellCodec codec = map.codec().keys();
   KeyBatch batch;
   ASSIGN_OR_RETURN(batch.shape, codec.BatchShape("keys", keys));
   ASSIGN_OR_RETURN(batch.keys, codec.EncodeBatch("keys", keys, budget));
@@ -113,9 +125,8 @@ absl::Status CountKeys(const Map& map, const KeyBatch& batch, const std::optiona
     if (counts.misses++ == 0) first_miss = i;
   }
   if (counts.misses == 0 || batch.fallback) return absl::OkStatus();
-  ASSIGN_OR_RETURN(
-      const Tensor key,
-      CellCodec::ForKeys(map.spec()).DecodeOne("keys", batch.keys, first_miss, budget));
+  ASSIGN_OR_RETURN(const Tensor key,
+                   map.codec().keys().DecodeOne("keys", batch.keys, first_miss, budget));
   return KeyAbsent(fmt::format("keys[{}]", first_miss), key,
                    "; give a default_value to stand in for absent keys");
 }
@@ -165,21 +176,19 @@ class KeyStack {
 }  // namespace
 
 absl::Status InsertOne(OpContext& context, Map& map, const MapEntries& entry) {
-  ASSIGN_OR_RETURN(Rows rows, EncodeEntry(map.spec(), entry, context.budget()));
+  ASSIGN_OR_RETURN(Rows rows, EncodeEntry(map.codec(), entry, context.budget()));
   return map.Write(context, {Mutation::Kind::kInsert, std::move(rows)}).status();
 }
 
 absl::Status EraseOne(OpContext& context, Map& map, const Tensor& key) {
-  ASSIGN_OR_RETURN(Column cell,
-                   CellCodec::ForKeys(map.spec()).EncodeOne("key", key, context.budget()));
+  ASSIGN_OR_RETURN(Column cell, map.codec().keys().EncodeOne("key", key, context.budget()));
   ASSIGN_OR_RETURN(const size_t erased,
                    map.Write(context, {Mutation::Kind::kErase, {std::move(cell)}}));
   return erased == 0 ? KeyAbsent("key", key) : absl::OkStatus();
 }
 
 absl::StatusOr<bool> HasKey(OpContext& context, const Map& map, const Tensor& key) {
-  ASSIGN_OR_RETURN(const Column cell,
-                   CellCodec::ForKeys(map.spec()).EncodeOne("key", key, context.budget()));
+  ASSIGN_OR_RETURN(const Column cell, map.codec().keys().EncodeOne("key", key, context.budget()));
   bool found = false;
   RETURN_IF_ERROR(map.Lookup(context, cell, {.found = &found}));
   return found;
@@ -188,15 +197,13 @@ absl::StatusOr<bool> HasKey(OpContext& context, const Map& map, const Tensor& ke
 absl::StatusOr<Tensor> LookupOne(OpContext& context, const Map& map, const Tensor& key,
                                  std::optional<DType> value_dtype, LookupCounts& counts) {
   if (map.spec()) RETURN_IF_ERROR(CheckDType("value_dtype", value_dtype, map.spec()->value.dtype));
-  ASSIGN_OR_RETURN(const Column cell,
-                   CellCodec::ForKeys(map.spec()).EncodeOne("key", key, context.budget()));
+  ASSIGN_OR_RETURN(const Column cell, map.codec().keys().EncodeOne("key", key, context.budget()));
   bool found = false;
   ASSIGN_OR_RETURN(const Column values, FetchValues(context, map, cell, std::nullopt, {&found, 1}));
   counts = {.hits = found, .misses = !found};
   if (!found) return KeyAbsent("key", key);
-  ASSIGN_OR_RETURN(
-      Tensor value,
-      CellCodec::ForValues(map.spec()).DecodeOne("value", values, 0, context.budget()));
+  ASSIGN_OR_RETURN(Tensor value,
+                   map.codec().values().DecodeOne("value", values, 0, context.budget()));
   RETURN_IF_ERROR(CheckDType("value_dtype", value_dtype, value.dtype()));
   return value;
 }
@@ -209,7 +216,7 @@ absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DTy
                  "the map is empty and untyped, so its keys have no dtype or shape to stack");
   }
   Budget& budget = context.budget();
-  const CellCodec codec = CellCodec::ForKeys(spec);
+  const CellCodec codec = map.codec().keys();
   KeyStack stack(cursor->info().size, budget);
   if (spec) RETURN_IF_ERROR(stack.Start(spec->key));
   while (true) {
@@ -237,13 +244,13 @@ absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DTy
 
 absl::Status BatchInsert(OpContext& context, Map& map, const MapEntries& entries) {
   RETURN_IF_ERROR(RequireTyped(map));
-  ASSIGN_OR_RETURN(Rows rows, EncodeEntries(map.spec(), entries, context.budget()));
+  ASSIGN_OR_RETURN(Rows rows, EncodeEntries(map.codec(), entries, context.budget()));
   return map.Write(context, {Mutation::Kind::kInsert, std::move(rows)}).status();
 }
 
 absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& keys) {
   RETURN_IF_ERROR(RequireTyped(map));
-  const CellCodec codec = CellCodec::ForKeys(map.spec());
+  const CellCodec codec = map.codec().keys();
   RETURN_IF_ERROR(codec.BatchShape("keys", keys).status());
   ASSIGN_OR_RETURN(Column cells, codec.EncodeBatch("keys", keys, context.budget()));
   return map.Write(context, {Mutation::Kind::kErase, {std::move(cells)}});
@@ -262,8 +269,7 @@ absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, con
   if (pooling) {
     std::optional<Column> skip;
     if (pooling->skip_key) {
-      ASSIGN_OR_RETURN(
-          skip, CellCodec::ForKeys(map.spec()).EncodeOne("skip_key", *pooling->skip_key, budget));
+      ASSIGN_OR_RETURN(skip, map.codec().keys().EncodeOne("skip_key", *pooling->skip_key, budget));
     }
     ASSIGN_OR_RETURN(values, PoolValues(context, map, batch, *pooling, skip, flags));
     RETURN_IF_ERROR(CountKeys(map, batch, skip, flags, budget, counts));
@@ -271,27 +277,26 @@ absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, con
     ASSIGN_OR_RETURN(const Column column,
                      FetchValues(context, map, batch.keys, batch.fallback, flags));
     RETURN_IF_ERROR(CountKeys(map, batch, std::nullopt, flags, budget, counts));
-    ASSIGN_OR_RETURN(
-        values,
-        CellCodec::ForValues(map.spec()).DecodeBatch("values", column, batch.shape, budget));
+    ASSIGN_OR_RETURN(values,
+                     map.codec().values().DecodeBatch("values", column, batch.shape, budget));
   }
   return LookupResult{std::move(values), std::move(found).Finish(), map.id()};
 }
 
-absl::StatusOr<Rows> EncodeEntries(const std::optional<MapSpec>& spec, const MapEntries& entries,
+absl::StatusOr<Rows> EncodeEntries(const RowCodec& codec, const MapEntries& entries,
                                    Budget& budget) {
-  if (!spec) return EncodeEntry(spec, entries, budget);
-  const CellCodec key_codec = CellCodec::ForKeys(spec);
-  ASSIGN_OR_RETURN(const Shape batch, key_codec.BatchShape("keys", entries.keys));
+  const std::optional<MapSpec>& spec = codec.spec();
+  if (!spec) return EncodeEntry(codec, entries, budget);
+  ASSIGN_OR_RETURN(const Shape batch, codec.keys().BatchShape("keys", entries.keys));
   if (const Shape needed = Concatenate(batch, spec->value.shape);
       entries.values.shape() != needed) {
     return InvalidArgument("values has the shape {}, but keys of the shape {} need {}",
                            ShapeText(entries.values.shape()), ShapeText(entries.keys.shape()),
                            ShapeText(needed));
   }
-  ASSIGN_OR_RETURN(Column keys, key_codec.EncodeBatch("keys", entries.keys, budget));
-  ASSIGN_OR_RETURN(Column values,
-                   CellCodec::ForValues(spec).EncodeBatch("values", entries.values, budget));
+  ASSIGN_OR_RETURN(Column keys, codec.keys().EncodeBatch("keys", entries.keys, budget));
+  ASSIGN_OR_RETURN(Column values, codec.values().EncodeBatch("values", entries.values, budget));
+  ASSIGN_OR_RETURN(values, codec.Pack(std::move(values), budget));
   return Rows{std::move(keys), std::move(values)};
 }
 
@@ -307,8 +312,10 @@ absl::StatusOr<std::optional<MapEntries>> NextEntries(OpContext& context, MapCur
                ? codec.DecodeBatch("entries", column, {static_cast<int64_t>(column.size())}, budget)
                : codec.DecodeOne("entries", column, 0, budget);
   };
-  ASSIGN_OR_RETURN(Tensor keys, decode(CellCodec::ForKeys(spec), rows.keys));
-  ASSIGN_OR_RETURN(Tensor values, decode(CellCodec::ForValues(spec), rows.values));
+  const RowCodec codec = cursor.record().codec();
+  ASSIGN_OR_RETURN(const Column cells, codec.Unpack(rows.values, budget));
+  ASSIGN_OR_RETURN(Tensor keys, decode(codec.keys(), rows.keys));
+  ASSIGN_OR_RETURN(Tensor values, decode(codec.values(), cells));
   return std::optional(MapEntries{std::move(keys), std::move(values)});
 }
 

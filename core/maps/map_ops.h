@@ -33,8 +33,8 @@ absl::StatusOr<LookupResult> BatchLookup(OpContext& context, const Map& map, con
                                          LookupCounts& counts,
                                          const std::optional<Pooling>& pooling = {});
 
-// One message of an import as rows: a batch for a typed map, one entry for an untyped one.
-absl::StatusOr<Rows> EncodeEntries(const std::optional<MapSpec>& spec, const MapEntries& entries,
+// One message of an import as stored rows: a batch for a typed map, one entry for an untyped one.
+absl::StatusOr<Rows> EncodeEntries(const RowCodec& codec, const MapEntries& entries,
                                    Budget& budget);
 // The next message of an export, of about `bytes`. None at the end.
 absl::StatusOr<std::optional<MapEntries>> NextEntries(OpContext& context, MapCursor& cursor,

@@ -1,12 +1,9 @@
 #include "core/maps/map_rules.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/time/clock.h>
 
 #include <algorithm>
-#include <random>
 #include <set>
-#include <utility>
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
@@ -65,18 +62,11 @@ absl::Status CheckMapSpec(const std::optional<MapSpec>& spec) {
   return CheckTensorSpec("spec.value", spec->value);
 }
 
-MapIdentity NewIdentity(std::optional<MapSpec> spec) {
-  std::random_device entropy;
-  // The time is to the microsecond, which is what stores keep.
-  return {std::uniform_int_distribution<uint64_t>(1)(entropy), std::move(spec),
-          absl::FromUnixMicros(absl::ToUnixMicros(absl::Now()))};
-}
-
 absl::Status MapAbsent(std::string_view name) {
   return Error(Reason::kMapAbsent, "there is no map named {}", Quoted(name));
 }
 
-absl::Status CheckExpectedId(std::string_view name, const MapIdentity* current,
+absl::Status CheckExpectedId(std::string_view name, const MapRecord* current,
                              uint64_t expected_id) {
   if (expected_id == 0 || (current != nullptr && current->id == expected_id)) {
     return absl::OkStatus();
@@ -86,7 +76,7 @@ absl::Status CheckExpectedId(std::string_view name, const MapIdentity* current,
                expected_id);
 }
 
-absl::Status CheckPublish(const ImportHeader& header, const MapIdentity* current) {
+absl::Status CheckPublish(const ImportHeader& header, const MapRecord* current) {
   if (current != nullptr && !header.replace) {
     return Error(absl::StatusCode::kAlreadyExists, "there is already a map named {}",
                  Quoted(header.map_name));
@@ -112,11 +102,11 @@ absl::StatusOr<std::vector<std::string>> NamesToSwap(std::span<const SwapPair> p
 }
 
 absl::Status CheckSwap(std::span<const SwapPair> pairs, bool allow_spec_change,
-                       absl::FunctionRef<const MapIdentity*(std::string_view)> find) {
+                       absl::FunctionRef<const MapRecord*(std::string_view)> find) {
   RETURN_IF_ERROR(NamesToSwap(pairs).status());
   for (const SwapPair& pair : pairs) {
-    const MapIdentity* const first = find(pair.first_name);
-    const MapIdentity* const second = find(pair.second_name);
+    const MapRecord* const first = find(pair.first_name);
+    const MapRecord* const second = find(pair.second_name);
     RETURN_IF_ERROR(CheckExpectedId(pair.first_name, first, pair.expected_first_id));
     if (first == nullptr) return MapAbsent(pair.first_name);
     if (second != nullptr && !allow_spec_change) {

@@ -138,7 +138,8 @@ absl::StatusOr<Tensor> PoolValues(OpContext& context, const Map& map, const KeyB
   Budget& budget = context.budget();
   const TensorSpec& value = map.spec()->value;
   ASSIGN_OR_RETURN(const cpu::RowType type, RowTypeOf(value.dtype));
-  const size_t value_bytes = RowLayout::Of(map.spec()).value_width;
+  const RowCodec codec = map.codec();
+  const size_t value_bytes = codec.values().width();
   const size_t row_size = value_bytes / ElementBytes(value.dtype);
   RETURN_IF_ERROR(budget.Foresee(batch.keys.size(), value_bytes));
   ASSIGN_OR_RETURN(Bags bags, pooling.row_splits
@@ -162,7 +163,18 @@ absl::StatusOr<Tensor> PoolValues(OpContext& context, const Map& map, const KeyB
                         .row_size = row_size,
                         .sums = sums,
                         .found = found};
-  RETURN_IF_ERROR(map.Visit(context, batch.keys, PieceEnds(splits, value_bytes), add));
+  const auto decode_and_add = [&](size_t first, std::span<const char* const> rows) {
+    std::vector<float> floats(row_size);
+    for (const char* row : rows) {
+      if (row != nullptr) {
+        codec.encoding()->decode(row, floats);
+        row = reinterpret_cast<const char*>(floats.data());
+      }
+      add(first++, {&row, 1});
+    }
+  };
+  RETURN_IF_ERROR(map.Visit(context, batch.keys, PieceEnds(splits, value_bytes),
+                            codec.encoding() == nullptr ? ValueVisitor(add) : decode_and_add));
   return std::move(pooled).Finish();
 }
 

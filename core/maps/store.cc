@@ -10,7 +10,7 @@ namespace tensorops {
 
 absl::Status Map::Visit(OpContext& context, const Column& keys,
                         std::span<const size_t> /*piece_ends*/, ValueVisitor visit) const {
-  const size_t width = RowLayout::Of(spec()).value_width;
+  const size_t width = codec().layout().value_width;
   // Large enough to make few round trips to a remote store.
   const size_t window = std::min(keys.size(), std::max<size_t>(1, 4 * kMiB / width));
   RETURN_IF_ERROR(context.budget().Borrow("values", window, sizeof(bool) + width));

@@ -11,8 +11,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/maps/blob.h"
-#include "core/maps/rows.h"
+#include "core/maps/map_record.h"
+#include "core/maps/rows/blob.h"
+#include "core/maps/rows/rows.h"
 #include "core/runtime/context.h"
 #include "tensorops/map_types.h"
 
@@ -40,6 +41,7 @@ class MapCursor {
   enum class Parts { kKeys, kKeysAndValues };
 
   virtual ~MapCursor() = default;
+  virtual const MapRecord& record() const = 0;
   // Without the name.
   virtual const MapInfo& info() const = 0;
   // About `bytes` of further rows, and at least one. None at the end.
@@ -47,13 +49,16 @@ class MapCursor {
 };
 
 // The contents that a name stood for when it was opened. They stay readable through a later swap,
-// replacement or deletion. Thread-safe. Columns must have the widths of RowLayout::Of(spec()).
+// replacement or deletion. Thread-safe. Columns must have the widths of codec().layout().
 class Map {
  public:
   virtual ~Map() = default;
 
-  virtual uint64_t id() const = 0;
-  virtual const std::optional<MapSpec>& spec() const = 0;
+  virtual const MapRecord& record() const = 0;
+  uint64_t id() const { return record().id; }
+  const std::optional<MapSpec>& spec() const { return record().spec; }
+  RowCodec codec() const { return record().codec(); }
+
   // Without the name.
   virtual absl::StatusOr<MapInfo> Describe(const OpContext& context) const = 0;
 
@@ -75,6 +80,8 @@ class Map {
 class MapImport {
  public:
   virtual ~MapImport() = default;
+  // What makes the rows to add.
+  virtual RowCodec codec() const = 0;
   virtual absl::Status Add(const OpContext& context, const Rows& rows) = 0;
   // Publishes the map in one step, if the header's conditions still hold.
   virtual absl::StatusOr<MapInfo> Commit(const OpContext& context) = 0;
@@ -111,7 +118,12 @@ class MapStore {
   virtual size_t bytes_in_use() const = 0;
   // An import without rows creates an empty map.
   virtual absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
-                                                                 const ImportHeader& header) = 0;
+                                                                 const ImportHeader& header,
+                                                                 const MapOptions& options) = 0;
+  absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
+                                                         const ImportHeader& header) {
+    return BeginImport(context, header, {});
+  }
   virtual absl::Status Swap(const OpContext& context, std::span<const SwapPair> pairs,
                             bool allow_spec_change) = 0;
   // `expected_id` may be zero for any.

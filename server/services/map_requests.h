@@ -17,9 +17,10 @@ inline absl::StatusOr<std::shared_ptr<Map>> OpenMap(Call& call, std::string_view
 }
 
 inline absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(Call& call,
-                                                              const ImportHeader& header) {
+                                                              const ImportHeader& header,
+                                                              const MapOptions& options = {}) {
   ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
-  return store->BeginImport(call.context(), header);
+  return store->BeginImport(call.context(), header, options);
 }
 
 // From a message with the fields `keys` and `values`.

@@ -46,16 +46,17 @@ class ImportHandler final : public Handler {
 
  private:
   absl::Status Begin(Call& call, const v1::ImportMapRequest::Header& header) {
-    ASSIGN_OR_RETURN(spec_, wire::DecodeSpecField(header));
+    ASSIGN_OR_RETURN(const std::optional<MapSpec> spec, wire::DecodeSpecField(header));
     ASSIGN_OR_RETURN(import_,
-                     BeginImport(call, {header.map_name(), spec_, header.replace(),
+                     BeginImport(call, {header.map_name(), spec, header.replace(),
                                         header.expected_map_id(), header.allow_spec_change()}));
     return absl::OkStatus();
   }
 
   absl::Status Add(Call& call, const v1::MapEntries& message) {
     ASSIGN_OR_RETURN(const MapEntries entries, DecodeEntries(call, message));
-    ASSIGN_OR_RETURN(const Rows rows, EncodeEntries(spec_, entries, call.context().budget()));
+    ASSIGN_OR_RETURN(const Rows rows,
+                     EncodeEntries(import_->codec(), entries, call.context().budget()));
     received_ += static_cast<int64_t>(rows.keys.size());
     return import_->Add(call.context(), rows);
   }
@@ -67,7 +68,6 @@ class ImportHandler final : public Handler {
                  entry_count, received_);
   }
 
-  std::optional<MapSpec> spec_;
   std::unique_ptr<MapImport> import_;
   int64_t received_ = 0;
 };
@@ -108,7 +108,9 @@ class CopyHandler final : public Handler {
     RETURN_IF_ERROR(CheckMapName("source_name", request->source_name()));
     RETURN_IF_ERROR(CheckMapName("target_name", request->target_name()));
     ASSIGN_OR_RETURN(source_, ScanMap(call, request->source_name()));
-    ASSIGN_OR_RETURN(target_, BeginImport(call, {request->target_name(), source_->info().spec}));
+    const MapRecord& source = source_->record();
+    ASSIGN_OR_RETURN(target_,
+                     BeginImport(call, {request->target_name(), source.spec}, source.options));
     return Turn{std::nullopt, Then::kContinue};
   }
 

@@ -1,18 +1,18 @@
 // Feeds the decoders of what is stored on disk. Whatever they accept must encode back unchanged.
 #include <cstdlib>
 
-#include "core/maps/cell_codec.h"
 #include "core/maps/disk/records.h"
+#include "core/maps/map_record.h"
 
 namespace tensorops::disk {
 namespace {
 
 void DecodeRows(std::string_view record, const std::optional<MapSpec>& spec) {
-  const absl::StatusOr<Mutation> mutation = DecodeMutation(record, RowLayout::Of(spec));
+  const absl::StatusOr<Mutation> mutation = DecodeMutation(record, RowCodec(spec).layout());
   if (!mutation.ok()) return;
   if (EncodeMutation(*mutation) != record) std::abort();
   const Column& keys = mutation->rows.keys;
-  const CellCodec codec = CellCodec::ForKeys(spec);
+  const CellCodec codec = RowCodec(spec).keys();
   for (size_t i = 0; i < keys.size(); ++i) {
     Budget budget(100'000);
     const absl::StatusOr<Tensor> key = codec.DecodeOne("key", keys, i, budget);
@@ -25,6 +25,8 @@ void Run(std::string_view record) {
   DecodeRows(record, std::nullopt);
   DecodeRows(record, MapSpec{{DType::kInt16}, {DType::kUint8, {3}}});
   DecodeRows(record, MapSpec{{DType::kString, {2}}, {DType::kBool}});
+  if (const auto map = RecordFromText(record); map.ok() && RecordToText(*map) != record)
+    std::abort();
   if (const auto maps = DecodeCatalog(record); maps.ok()) {
     const std::string canonical = EncodeCatalog(*maps);
     if (EncodeCatalog(DecodeCatalog(canonical).value()) != canonical) std::abort();

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <optional>
 
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 #include "server/calls/call.h"
 #include "server/services/services.h"
 

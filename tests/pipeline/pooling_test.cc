@@ -3,7 +3,7 @@
 #include <limits>
 #include <random>
 
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 #include "core/maps/map_ops.h"
 #include "tests/core/ops/contexts.h"
 #include "tests/support/tables.h"
@@ -32,8 +32,7 @@ float Widened(Half value) {
 class CopyingMap final : public Map {
  public:
   explicit CopyingMap(Map& map) : map_(map) {}
-  uint64_t id() const override { return map_.id(); }
-  const std::optional<MapSpec>& spec() const override { return map_.spec(); }
+  const MapRecord& record() const override { return map_.record(); }
   absl::StatusOr<MapInfo> Describe(const OpContext& context) const override {
     return map_.Describe(context);
   }

@@ -3,7 +3,7 @@
 #include <google/protobuf/text_format.h>
 #include <spdlog/spdlog.h>
 
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 #include "server/calls/call.h"
 #include "server/services/services.h"
 #include "tests/support/tables.h"
@@ -55,7 +55,7 @@ class ServicesTest : public testing::Test {
         {keys.dtype()}, {values.dtype(), Shape(values.shape().begin() + 1, values.shape().end())}};
     const auto import = Must(Must(backend_.store())->BeginImport({}, {name, spec, true, 0, true}));
     Budget budget;
-    EXPECT_OK(import->Add({}, Must(EncodeEntries(spec, {keys, values}, budget))));
+    EXPECT_OK(import->Add({}, Must(EncodeEntries(import->codec(), {keys, values}, budget))));
     return Must(import->Commit({})).map_id;
   }
 

@@ -8,7 +8,7 @@
 #include "core/base/status.h"
 #include "core/maps/disk/database.h"
 #include "core/maps/disk/files.h"
-#include "core/maps/disk/ranges.h"
+#include "core/maps/disk/record_runs.h"
 #include "core/maps/disk/records.h"
 #include "core/runtime/thread_pool.h"
 
@@ -87,12 +87,12 @@ absl::Status BaseFiles::Replay(const StoredMap& map,
   const Checkpoint& checkpoint = map.checkpoint;
   if (checkpoint.chunks == 0) return absl::OkStatus();
   rocksdb::SstFileReader reader(DatabaseOptions(env_));
-  RETURN_IF_ERROR(ToStatus(reader.Open(PathOf(map.identity.id, checkpoint.generation))));
+  RETURN_IF_ERROR(ToStatus(reader.Open(PathOf(map.record.id, checkpoint.generation))));
   const std::unique_ptr<rocksdb::Iterator> records(reader.NewIterator({}));
   ASSIGN_OR_RETURN(
       const uint64_t chunks,
-      ReplayRecords(*records, MakeKey(kBasePrefix, {map.identity.id, checkpoint.generation}), 0,
-                    RowLayout::Of(map.identity.spec), apply));
+      ReplayRecords(*records, MakeKey(kBasePrefix, {map.record.id, checkpoint.generation}), 0,
+                    map.record.codec().layout(), apply));
   if (chunks == checkpoint.chunks) return absl::OkStatus();
   return Error(absl::StatusCode::kDataLoss, "it has {} of {} chunks", chunks, checkpoint.chunks);
 }

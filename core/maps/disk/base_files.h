@@ -7,7 +7,7 @@
 #include <set>
 
 #include "core/maps/disk/volume.h"
-#include "core/maps/journal.h"
+#include "core/maps/local/journal.h"
 
 namespace rocksdb {
 class Env;

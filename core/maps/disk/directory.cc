@@ -12,16 +12,16 @@
 
 #include "core/base/status.h"
 #include "core/maps/disk/files.h"
+#include "core/maps/map_record.h"
 
 namespace tensorops::disk {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormatVersion = 1;
 constexpr char kFormatName[] = "tensorops-maps";
 constexpr char kFormatFile[] = "FORMAT";
-// Exists from before the database is created until it is renamed to kFormatFile.
+// Renamed to kFormatFile. In a new directory, it is there from before the database is created.
 constexpr char kPendingFormatFile[] = "FORMAT.new";
 constexpr char kSyncedFile[] = "SYNCED";
 
@@ -95,10 +95,11 @@ absl::Status Directory::ReadFormat() {
     return Error(absl::StatusCode::kDataLoss, "{} should read \"{} VERSION\"", kFormatFile,
                  kFormatName);
   }
-  if (version > kFormatVersion) {
+  if (version > NewestStoredVersion()) {
     return Refusal("{} has format version {}, but this server reads up to {}; run a newer server",
-                   path_.string(), version, kFormatVersion);
+                   path_.string(), version, NewestStoredVersion());
   }
+  version_ = version;
   initialised_ = true;
   return absl::OkStatus();
 }
@@ -112,18 +113,35 @@ absl::Status Directory::BeginFormat() {
                      path_.string(), kFormatFile);
     }
   }
-  return WriteSynced(path_ / kPendingFormatFile,
-                     fmt::format("{} {}\n", kFormatName, kFormatVersion));
+  return WritePendingFormat(version_);
+}
+
+absl::Status Directory::WritePendingFormat(int version) const {
+  return WriteSynced(path_ / kPendingFormatFile, fmt::format("{} {}\n", kFormatName, version));
+}
+
+absl::Status Directory::AdoptPendingFormat() const {
+  if (rename((path_ / kPendingFormatFile).c_str(), (path_ / kFormatFile).c_str()) == 0) {
+    return absl::OkStatus();
+  }
+  return FileError("create", path_ / kFormatFile);
 }
 
 absl::Status Directory::MarkInitialised() {
   if (initialised_) return absl::OkStatus();
-  if (rename((path_ / kPendingFormatFile).c_str(), (path_ / kFormatFile).c_str()) != 0) {
-    return SystemError("create", path_ / kFormatFile);
-  }
+  RETURN_IF_ERROR(AdoptPendingFormat());
   initialised_ = true;
   RETURN_IF_ERROR(Sync(path_));
   return Sync(path_ / "..");
+}
+
+absl::Status Directory::RaiseFormatTo(int version) {
+  if (version <= version_) return absl::OkStatus();
+  RETURN_IF_ERROR(WritePendingFormat(version));
+  RETURN_IF_ERROR(AdoptPendingFormat());
+  RETURN_IF_ERROR(Sync(path_));
+  version_ = version;
+  return absl::OkStatus();
 }
 
 absl::Status Directory::SyncEverything() const {

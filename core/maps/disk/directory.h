@@ -32,6 +32,8 @@ class Directory {
   // Whether a database was ever completed here. Until one is, a failed start can begin afresh.
   bool initialised() const { return initialised_; }
   absl::Status MarkInitialised();
+  // Makes servers that do not read `version` refuse the directory from now on. One call at a time.
+  absl::Status RaiseFormatTo(int version);
 
   // Waits until all that any process has written to this file system is on the disk.
   absl::Status SyncEverything() const;
@@ -50,10 +52,13 @@ class Directory {
   static absl::StatusOr<std::unique_ptr<Directory>> Take(const std::filesystem::path& path);
   absl::Status ReadFormat();
   absl::Status BeginFormat();
+  absl::Status WritePendingFormat(int version) const;
+  absl::Status AdoptPendingFormat() const;
 
   const std::filesystem::path path_;
   const int lock_;
   bool initialised_ = false;
+  int version_ = 1;
 
   Mutex mutex_;
   int synced_file_ ABSL_GUARDED_BY(mutex_) = -1;

@@ -15,7 +15,7 @@
 #include "core/maps/disk/base_files.h"
 #include "core/maps/disk/database.h"
 #include "core/maps/disk/directory.h"
-#include "core/maps/disk/ranges.h"
+#include "core/maps/disk/record_runs.h"
 #include "core/maps/disk/records.h"
 #include "core/maps/disk/volume.h"
 
@@ -160,7 +160,7 @@ absl::StatusOr<std::vector<StoredMap>> DiskJournal::LoadCatalog() {
   Lock state_lock(state_mutex_);
   catalog_ = std::move(catalog);
   for (const uint64_t id : *ids) fault_->discards[id] = std::nullopt;
-  for (const StoredMap& map : *maps) fault_->discards[map.identity.id] = map.checkpoint;
+  for (const StoredMap& map : *maps) fault_->discards[map.record.id] = map.checkpoint;
   return maps;
 }
 
@@ -173,8 +173,8 @@ absl::StatusOr<uint64_t> DiskJournal::Replay(
   ReaderLock lock(database_mutex_);
   const std::unique_ptr<rocksdb::Iterator> records(database_->NewIterator({}));
   absl::StatusOr<uint64_t> next =
-      ReplayRecords(*records, MakeKey(kLogPrefix, {map.identity.id}), map.checkpoint.log_start,
-                    RowLayout::Of(map.identity.spec), apply);
+      ReplayRecords(*records, MakeKey(kLogPrefix, {map.record.id}), map.checkpoint.log_start,
+                    map.record.codec().layout(), apply);
   return next.ok() ? next : damaged("log", next.status());
 }
 
@@ -374,7 +374,11 @@ absl::Status DiskJournal::SaveCatalog(std::span<const StoredMap> maps) {
   std::string catalog = EncodeCatalog(maps);
   rocksdb::WriteBatch batch;
   batch.Put(kCatalogKey, catalog);
+  const Volume::Operation operation(volume_);
   volume_.TrimBallast();
+  for (const StoredMap& map : maps) {
+    RETURN_IF_ERROR(directory_->RaiseFormatTo(map.record.stored_version()));
+  }
   return Change([&](rocksdb::DB& database) {
     RETURN_IF_ERROR(Write(database, batch, true));
     Lock state_lock(state_mutex_);

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "core/maps/journal.h"
+#include "core/maps/local/journal.h"
 
 namespace rocksdb {
 class Env;

@@ -40,36 +40,13 @@ absl::StatusOr<Column> ReadColumn(ByteReader& reader, size_t count, size_t width
   return Column(Tensor::Vector<std::string_view>(cells), width);
 }
 
-json EncodeTensorSpec(const TensorSpec& spec) {
-  return {{"dtype", static_cast<int>(spec.dtype)},
-          {"shape", std::vector<int64_t>(spec.shape.begin(), spec.shape.end())}};
-}
-
-// nlohmann-json would convert a float to an integer, even one that does not fit.
-template <typename Integer>
-Integer GetInteger(const json& value) {
-  if (!value.is_number_integer()) throw std::invalid_argument("a number is not an integer");
-  return value.get<Integer>();
-}
-
-TensorSpec DecodeTensorSpec(const json& spec) {
-  TensorSpec decoded{DTypeFromNumber(GetInteger<int>(spec.at("dtype"))).value()};
-  for (const json& size : spec.at("shape")) decoded.shape.push_back(GetInteger<int64_t>(size));
-  return decoded;
-}
-
-StoredMap DecodeStoredMap(const json& map) {
-  StoredMap stored{
-      .name = map.at("name").get<std::string>(),
-      .identity = {.id = GetInteger<uint64_t>(map.at("id")),
-                   .create_time = absl::FromUnixMicros(GetInteger<int64_t>(map.at("created_us")))},
-      .checkpoint = {.generation = GetInteger<uint64_t>(map.at("generation")),
-                     .chunks = GetInteger<uint64_t>(map.at("chunks")),
-                     .log_start = GetInteger<uint64_t>(map.at("log_start"))}};
-  if (map.contains("key")) {
-    stored.identity.spec = {DecodeTensorSpec(map.at("key")), DecodeTensorSpec(map.at("value"))};
-  }
-  return stored;
+absl::StatusOr<StoredMap> DecodeStoredMap(const json& map) {
+  ASSIGN_OR_RETURN(MapRecord record, RecordFromJson(map));
+  return StoredMap{.name = map.at("name").get<std::string>(),
+                   .record = std::move(record),
+                   .checkpoint = {.generation = JsonInteger<uint64_t>(map.at("generation")),
+                                  .chunks = JsonInteger<uint64_t>(map.at("chunks")),
+                                  .log_start = JsonInteger<uint64_t>(map.at("log_start"))}};
 }
 
 }  // namespace
@@ -120,17 +97,11 @@ absl::StatusOr<Mutation> DecodeMutation(std::string_view record, RowLayout layou
 std::string EncodeCatalog(std::span<const StoredMap> maps) {
   json catalog = json::array();
   for (const StoredMap& stored : maps) {
-    json& map = catalog.emplace_back();
+    json& map = catalog.emplace_back(RecordToJson(stored.record));
     map["name"] = stored.name;
-    map["id"] = stored.identity.id;
-    map["created_us"] = absl::ToUnixMicros(stored.identity.create_time);
     map["generation"] = stored.checkpoint.generation;
     map["chunks"] = stored.checkpoint.chunks;
     map["log_start"] = stored.checkpoint.log_start;
-    if (const std::optional<MapSpec>& spec = stored.identity.spec) {
-      map["key"] = EncodeTensorSpec(spec->key);
-      map["value"] = EncodeTensorSpec(spec->value);
-    }
   }
   return catalog.dump();
 }
@@ -143,17 +114,18 @@ absl::StatusOr<std::vector<StoredMap>> DecodeCatalog(std::string_view record) {
   try {
     const json catalog = json::parse(record);
     if (!catalog.is_array()) return malformed("it is not a list");
-    for (const json& map : catalog) maps.push_back(DecodeStoredMap(map));
+    for (const json& map : catalog) {
+      ASSIGN_OR_RETURN(maps.emplace_back(), DecodeStoredMap(map));
+    }
   } catch (const std::exception& error) {
     return malformed(error.what());
   }
   std::set<std::string_view> names;
   std::set<uint64_t> ids;
   for (const StoredMap& map : maps) {
-    absl::Status status = CheckMapName("a name", map.name);
-    status.Update(CheckMapSpec(map.identity.spec));
+    const absl::Status status = CheckMapName("a name", map.name);
     if (!status.ok()) return malformed(MessageOf(status));
-    if (!names.insert(map.name).second || !ids.insert(map.identity.id).second) {
+    if (!names.insert(map.name).second || !ids.insert(map.record.id).second) {
       return malformed("a name or an id appears twice");
     }
   }

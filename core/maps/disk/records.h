@@ -9,10 +9,10 @@
 #include <string_view>
 #include <vector>
 
-#include "core/maps/journal.h"
+#include "core/maps/local/journal.h"
 
 // The keys and values in the database, as docs/storage-format.md describes them. Every later
-// version must go on reading these. Decoders fail with DATA_LOSS.
+// version must go on reading these. Decoders fail with DATA_LOSS, or as RecordFromJson does.
 namespace tensorops::disk {
 
 constexpr char kCatalogKey[] = "catalog";

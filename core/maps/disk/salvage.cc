@@ -111,7 +111,7 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
     ASSIGN_OR_RETURN(std::vector<StoredMap> maps, Catalog());
     std::set<uint64_t> unnamed = bases_.Ids();
     for (StoredMap& map : maps) {
-      unnamed.erase(map.identity.id);
+      unnamed.erase(map.record.id);
       SalvageReport::SavedMap saved{map.name};
       ASSIGN_OR_RETURN(const uint64_t chunks, CopyBase(map, saved));
       RETURN_IF_ERROR(CopyLog(map, saved));
@@ -205,7 +205,7 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
 
   // Gives the number of chunks in the copy.
   absl::StatusOr<uint64_t> CopyBase(const StoredMap& map, SalvageReport::SavedMap& saved) {
-    const uint64_t id = map.identity.id;
+    const uint64_t id = map.record.id;
     const fs::path named = bases_.PathOf(id, map.checkpoint.generation);
     // A fold whose catalogue is lost has replaced the named base by one with more of the log in it.
     fs::path path = named;
@@ -220,8 +220,7 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
     Gaps gaps("base chunks", 0, saved);
     absl::Status damage;
     const auto add = [&](std::string_view key, std::string_view value) {
-      const absl::StatusOr<Mutation> chunk =
-          DecodeMutation(value, RowLayout::Of(map.identity.spec));
+      const absl::StatusOr<Mutation> chunk = DecodeMutation(value, map.record.codec().layout());
       damage.Update(chunk.status());
       if (!chunk.ok()) return absl::OkStatus();
       gaps.Saved(static_cast<uint64_t>(PositionOf(key)));
@@ -237,13 +236,13 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
   }
 
   absl::Status CopyLog(const StoredMap& map, SalvageReport::SavedMap& saved) {
-    const std::string prefix = MakeKey(kLogPrefix, {map.identity.id});
+    const std::string prefix = MakeKey(kLogPrefix, {map.record.id});
     Gaps gaps("writes", map.checkpoint.log_start, saved);
     uint64_t copied = 0;
     for (auto record = log_.lower_bound(ExtendKey(prefix, map.checkpoint.log_start));
          record != log_.end() && record->first.starts_with(prefix); record = log_.erase(record)) {
       const absl::StatusOr<Mutation> write =
-          DecodeMutation(record->second, RowLayout::Of(map.identity.spec));
+          DecodeMutation(record->second, map.record.codec().layout());
       const auto number = static_cast<uint64_t>(PositionOf(record->first));
       if (!write.ok()) {
         saved.losses.push_back(fmt::format("write {}, which is malformed", number));
@@ -251,7 +250,7 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
       }
       gaps.Saved(number);
       const Mutation* const one = &*write;
-      RETURN_IF_ERROR(to_.Append(map.identity.id, copied++, {&one, 1}));
+      RETURN_IF_ERROR(to_.Append(map.record.id, copied++, {&one, 1}));
     }
     return absl::OkStatus();
   }
@@ -296,7 +295,9 @@ absl::StatusOr<SalvageReport> Salvage(const std::string& from, const std::string
   // The catalogue is synced and comes last, so until then the copy has no maps at all.
   ASSIGN_OR_RETURN(const auto target, OpenDiskJournal({.path = to, .sync_writes = false}));
   RETURN_IF_ERROR(target->StartWriting());
-  return disk::Salvager(*source, *target).Run();
+  absl::StatusOr<SalvageReport> report = disk::Salvager(*source, *target).Run();
+  RETURN_IF_ERROR(WithContext(fmt::format("{} holds no maps, so remove it", to), report.status()));
+  return report;
 }
 
 }  // namespace tensorops

@@ -1,10 +1,10 @@
 #include "core/maps/redis/catalog.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/maps/map_rules.h"
 #include "core/maps/redis/layout.h"
 
 namespace tensorops::redis {
@@ -14,25 +14,27 @@ constexpr std::string_view kNamePrefix = "map:";
 constexpr std::string_view kUnnamedPrefix = "unnamed:";
 constexpr Milliseconds kResendPause(50);
 
-// Every script takes the format and the length of a lease first, and gives the stored format and a
-// result. All leases go by this one node's clock.
+// Every script takes the format that its writes need and the length of a lease first, and gives the
+// stored format and a result. Script() defines `newest`. All leases go by this one node's clock.
 constexpr std::string_view kPrelude = R"(
 local catalog = KEYS[1]
 local format = redis.call('HGET', catalog, 'format')
-if format and format ~= ARGV[1] then return {format, false} end
+local stored = tonumber(format or 1)
+if not stored or stored < 1 or stored > newest then return {format, false} end
+local version = math.max(stored, tonumber(ARGV[1]))
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 -- A script that starts with a deletion may write even past maxmemory, and it takes a write to
 -- delete a map.
 redis.call('HDEL', catalog, '')
-local function put(field, value) redis.call('HSET', catalog, field, value, 'format', ARGV[1]) end
+local function put(field, value) redis.call('HSET', catalog, field, value, 'format', version) end
 local function expiry(id) return tonumber(redis.call('HGET', catalog, 'lease:' .. id)) or 0 end
 local function renew(id) put('lease:' .. id, math.max(expiry(id), now + ARGV[2])) end
 )";
 
 // A write that changes nothing, and gives WAIT something to wait for.
 constexpr std::string_view kTouch = R"(
-put('format', ARGV[1])
+put('format', version)
 return {format, 'done'}
 )";
 
@@ -85,11 +87,12 @@ return {format, condemned}
 
 // Redis has no catalogue until the first map is made.
 absl::Status CheckFormat(const redisReply& format) {
-  if (IsNil(format) || TextOf(format) == kFormat) return absl::OkStatus();
+  const uint64_t version = IsNil(format) ? 1 : NumberIn(TextOf(format));
+  if (version >= 1 && std::cmp_less_equal(version, NewestStoredVersion())) return absl::OkStatus();
   return Error(absl::StatusCode::kFailedPrecondition,
                "the maps in Redis have format version {}, but this server reads up to {}; run a "
                "newer server",
-               Quoted(TextOf(format)), kFormat);
+               Quoted(TextOf(format)), NewestStoredVersion());
 }
 
 absl::Status Garbled() {
@@ -111,13 +114,13 @@ std::string UnnamedField(uint64_t map_id) { return fmt::format("{}{}", kUnnamedP
 
 std::string RecordOf(const Catalog::Entries& entries, std::string_view name) {
   const auto entry = entries.find(name);
-  return entry == entries.end() ? "" : EncodeIdentity(entry->second);
+  return entry == entries.end() ? "" : RecordToText(entry->second);
 }
 
 std::set<uint64_t> IdsOnlyIn(const Catalog::Entries& entries, const Catalog::Entries& others) {
   std::set<uint64_t> ids;
-  for (const auto& [name, identity] : entries) ids.insert(identity.id);
-  for (const auto& [name, identity] : others) ids.erase(identity.id);
+  for (const auto& [name, record] : entries) ids.insert(record.id);
+  for (const auto& [name, record] : others) ids.erase(record.id);
   return ids;
 }
 
@@ -128,6 +131,8 @@ struct Catalog::Edit {
   std::string field;
   std::string expected;
   std::string next;
+  // The format that `next` needs.
+  int version = 1;
 };
 
 absl::StatusOr<Catalog::Entries> Catalog::Find(const OpContext& context,
@@ -137,7 +142,7 @@ absl::StatusOr<Catalog::Entries> Catalog::Find(const OpContext& context,
   for (size_t i = 0; i < names.size(); ++i) {
     const redisReply& record = *reply->element[1 + i];
     if (IsNil(record)) continue;
-    ASSIGN_OR_RETURN(entries[names[i]], DecodeIdentity(TextOf(record)));
+    ASSIGN_OR_RETURN(entries[names[i]], RecordFromText(TextOf(record)));
   }
   return entries;
 }
@@ -154,7 +159,7 @@ absl::StatusOr<Catalog::Entries> Catalog::List(const OpContext& context) const {
     const std::string_view field = TextOf(*items[i]);
     if (!field.starts_with(kNamePrefix)) continue;
     ASSIGN_OR_RETURN(entries[std::string(field.substr(kNamePrefix.size()))],
-                     DecodeIdentity(TextOf(*items[i + 1])));
+                     RecordFromText(TextOf(*items[i + 1])));
   }
   return entries;
 }
@@ -174,7 +179,7 @@ absl::Status Catalog::AnnounceImport(const OpContext& context, uint64_t map_id) 
 absl::Status Catalog::Change(const OpContext& context, std::span<const std::string> names,
                              absl::FunctionRef<absl::Status(Entries&)> edit) {
   const Clock::time_point give_up = Clock::now() + options_.timeout;
-  const uint64_t receipt = NewIdentity(std::nullopt).id;
+  const uint64_t receipt = NewId();
   do {
     ASSIGN_OR_RETURN(const Entries before, Find(context, names));
     Entries after = before;
@@ -184,6 +189,7 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
     for (const std::string& name : names) {
       edits.push_back(
           {std::string(kNamePrefix) + name, RecordOf(before, name), RecordOf(after, name)});
+      if (after.contains(name)) edits.back().version = after[name].stored_version();
     }
     for (const uint64_t id : IdsOnlyIn(after, before)) {
       edits.push_back({UnnamedField(id), "importing", ""});
@@ -247,14 +253,16 @@ absl::Status Catalog::Forget(const OpContext& context, uint64_t map_id) {
       .status();
 }
 
-Command Catalog::Script(std::string_view body) const {
-  return {{"EVAL", std::string(kPrelude).append(body), "1", CatalogKey().name, kFormat,
-           std::to_string(options_.lease.count())},
+Command Catalog::Script(std::string_view body, int version) const {
+  return {{"EVAL", fmt::format("local newest = {}{}{}", NewestStoredVersion(), kPrelude, body), "1",
+           CatalogKey().name, std::to_string(version), std::to_string(options_.lease.count())},
           CatalogKey().slot};
 }
 
 Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits) const {
-  Command script = Script(kApply);
+  int version = 1;
+  for (const Edit& edit : edits) version = std::max(version, edit.version);
+  Command script = Script(kApply, version);
   script.Add(std::to_string(options_.max_maps));
   script.Add(std::to_string(receipt));
   for (const Edit& edit : edits) {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/maps/journal.h"
+#include "core/maps/map_record.h"
 #include "core/maps/redis/cluster.h"
 
 namespace tensorops::redis {
@@ -19,7 +19,7 @@ namespace tensorops::redis {
 class Catalog {
  public:
   // Names that are in use.
-  using Entries = std::map<std::string, MapIdentity, std::less<>>;
+  using Entries = std::map<std::string, MapRecord, std::less<>>;
 
   // Both must outlive it.
   Catalog(Cluster& cluster, const RedisOptions& options) : cluster_(cluster), options_(options) {}
@@ -51,7 +51,7 @@ class Catalog {
  private:
   struct Edit;
 
-  Command Script(std::string_view body) const;
+  Command Script(std::string_view body, int version = 1) const;
   Command ApplyScript(uint64_t receipt, std::span<const Edit> edits) const;
   absl::StatusOr<Reply> RunScript(const OpContext& context, const Command& script, Ack ack);
   absl::StatusOr<bool> Apply(const OpContext& context, uint64_t receipt,

@@ -1,10 +1,8 @@
 #include "core/maps/redis/layout.h"
 
-#include <charconv>
 #include <vector>
 
 #include "core/base/status.h"
-#include "core/maps/map_rules.h"
 #include "core/maps/redis/protocol.h"
 
 namespace tensorops::redis {
@@ -32,27 +30,6 @@ std::vector<uint32_t> FindTags() {
   return tags;
 }
 
-void AppendTensorSpec(std::string& record, const TensorSpec& spec) {
-  record += fmt::format(" {} {}", static_cast<int>(spec.dtype), spec.shape.size());
-  for (const int64_t size : spec.shape) record += fmt::format(" {}", size);
-}
-
-// Takes a number and the space after it. What is no number gives zero.
-template <typename Integer>
-Integer TakeNumber(std::string_view& text) {
-  Integer number = 0;
-  const char* const end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
-  text.remove_prefix(std::min(text.size(), static_cast<size_t>(end - text.data()) + 1));
-  return number;
-}
-
-TensorSpec TakeTensorSpec(std::string_view& text) {
-  TensorSpec spec{DTypeFromNumber(TakeNumber<int>(text)).value_or(DType::kFloat)};
-  spec.shape.resize(TakeNumber<uint8_t>(text));
-  for (int64_t& size : spec.shape) size = TakeNumber<int64_t>(text);
-  return spec;
-}
-
 }  // namespace
 
 const Key& CatalogKey() {
@@ -65,26 +42,6 @@ Key ShardKey(uint64_t map_id, size_t shard) {
   const auto slot =
       static_cast<uint16_t>((map_id + shard * (kSlotCount / kShardCount)) % kSlotCount);
   return {fmt::format("tensorops:{{{}}}:{}:{}", tags[slot], map_id, shard), slot};
-}
-
-std::string EncodeIdentity(const MapIdentity& identity) {
-  std::string record = fmt::format("{} {}", identity.id, absl::ToUnixMicros(identity.create_time));
-  if (identity.spec) {
-    AppendTensorSpec(record, identity.spec->key);
-    AppendTensorSpec(record, identity.spec->value);
-  }
-  return record;
-}
-
-absl::StatusOr<MapIdentity> DecodeIdentity(std::string_view record) {
-  std::string_view rest = record;
-  MapIdentity identity;
-  identity.id = TakeNumber<uint64_t>(rest);
-  identity.create_time = absl::FromUnixMicros(TakeNumber<int64_t>(rest));
-  if (!rest.empty()) identity.spec = {TakeTensorSpec(rest), TakeTensorSpec(rest)};
-  if (EncodeIdentity(identity) == record && CheckMapSpec(identity.spec).ok()) return identity;
-  return Error(absl::StatusCode::kDataLoss, "the catalogue in Redis has the malformed entry {}",
-               Quoted(record));
 }
 
 }  // namespace tensorops::redis

@@ -1,18 +1,13 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <string>
 #include <string_view>
-
-#include "core/maps/journal.h"
 
 // The keys and values in Redis, as docs/redis.md describes them. Every later version must go on
 // reading these.
 namespace tensorops::redis {
 
-constexpr std::string_view kFormat = "1";
 constexpr size_t kShardCount = 64;
 
 // The field that every shard has, so that a lost shard differs from one that lacks a key. It counts
@@ -37,9 +32,5 @@ inline size_t ShardOf(std::string_view key) {
   static_assert(kShardCount == 1 << 6);
   return (hash * 0x9e3779b97f4a7c15) >> (64 - 6);
 }
-
-std::string EncodeIdentity(const MapIdentity& identity);
-// DATA_LOSS for any text that EncodeIdentity would not write.
-absl::StatusOr<MapIdentity> DecodeIdentity(std::string_view record);
 
 }  // namespace tensorops::redis

@@ -55,6 +55,7 @@ class Cursor final : public MapCursor {
     return absl::OkStatus();
   }
 
+  const MapRecord& record() const override { return map_->record(); }
   const MapInfo& info() const override { return info_; }
 
   absl::StatusOr<Rows> Next(const OpContext& context, size_t bytes, Parts parts) override {
@@ -123,18 +124,18 @@ class Cursor final : public MapCursor {
 
 }  // namespace
 
-MapInfo InfoOf(const MapIdentity& identity, const Shards::Extent& extent) {
+MapInfo InfoOf(const MapRecord& record, const Shards::Extent& extent) {
   return {.name = {},
-          .spec = identity.spec,
-          .map_id = identity.id,
+          .spec = record.spec,
+          .map_id = record.id,
           .size = extent.rows,
           .bytes = extent.bytes,
-          .create_time = identity.create_time};
+          .create_time = record.create_time};
 }
 
 absl::StatusOr<MapInfo> RedisMap::Describe(const OpContext& context) const {
   ASSIGN_OR_RETURN(const Shards::Extent extent, shards_.MeasureWhole(context));
-  return InfoOf(identity_, extent);
+  return InfoOf(record_, extent);
 }
 
 absl::Status RedisMap::Lookup(OpContext& context, const Column& keys,

@@ -21,17 +21,15 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
     Ack write_ack;
   };
 
-  RedisMap(MapIdentity identity, const Host& host)
-      : identity_(std::move(identity)),
+  RedisMap(MapRecord record, const Host& host)
+      : record_(std::move(record)),
         host_(host),
-        hold_(host.reclaimer, identity_.id),
-        shards_(host.cluster, identity_.id, RowLayout::Of(identity_.spec)) {}
+        hold_(host.reclaimer, record_.id),
+        shards_(host.cluster, record_.id, record_.codec().layout()) {}
 
-  const MapIdentity& identity() const { return identity_; }
   const Shards& shards() const { return shards_; }
 
-  uint64_t id() const override { return identity_.id; }
-  const std::optional<MapSpec>& spec() const override { return identity_.spec; }
+  const MapRecord& record() const override { return record_; }
   absl::StatusOr<MapInfo> Describe(const OpContext& context) const override;
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
@@ -42,13 +40,13 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
   absl::StatusOr<std::unique_ptr<MapCursor>> Scan(const OpContext& context) override;
 
  private:
-  const MapIdentity identity_;
+  const MapRecord record_;
   const Host& host_;
   const Reclaimer::Hold hold_;
   const Shards shards_;
 };
 
 // Without the name.
-MapInfo InfoOf(const MapIdentity& identity, const Shards::Extent& extent);
+MapInfo InfoOf(const MapRecord& record, const Shards::Extent& extent);
 
 }  // namespace tensorops::redis

@@ -14,7 +14,7 @@ constexpr Milliseconds kStartRetryPause(200);
 // A dropped import has outlived its call, and so has no deadline but this.
 constexpr Milliseconds kCleanUpPatience(2000);
 
-const MapIdentity* IdentityOf(const Catalog::Entries& entries, std::string_view name) {
+const MapRecord* FindRecord(const Catalog::Entries& entries, std::string_view name) {
   const auto entry = entries.find(name);
   return entry == entries.end() ? nullptr : &entry->second;
 }
@@ -22,8 +22,8 @@ const MapIdentity* IdentityOf(const Catalog::Entries& entries, std::string_view 
 // Fills shards under a new id, which no reader knows until the catalogue gives it a name.
 class Import final : public MapImport {
  public:
-  Import(Catalog& catalog, ImportHeader header, const RedisMap::Host& host)
-      : catalog_(catalog), header_(std::move(header)), map_(NewIdentity(header_.spec), host) {}
+  Import(Catalog& catalog, ImportHeader header, MapRecord record, const RedisMap::Host& host)
+      : catalog_(catalog), header_(std::move(header)), map_(std::move(record), host) {}
 
   // This only frees the room early. Whatever it leaves goes when the lease ends.
   ~Import() override {
@@ -38,6 +38,8 @@ class Import final : public MapImport {
     return map_.shards().Create(context);
   }
 
+  RowCodec codec() const override { return map_.codec(); }
+
   absl::Status Add(const OpContext& context, const Rows& rows) override {
     return map_.shards()
         .Write(context, {Mutation::Kind::kInsert, rows}, Ack::kPrimary, tally_)
@@ -49,9 +51,9 @@ class Import final : public MapImport {
     ASSIGN_OR_RETURN(MapInfo info, map_.Describe(context));
     info.name = header_.map_name;
     RETURN_IF_ERROR(catalog_.Change(context, {&info.name, 1}, [&](Catalog::Entries& entries) {
-      absl::Status allowed = CheckPublish(header_, IdentityOf(entries, info.name));
+      absl::Status allowed = CheckPublish(header_, FindRecord(entries, info.name));
       may_be_published_ = allowed.ok();
-      entries[info.name] = map_.identity();
+      entries[info.name] = map_.record();
       return allowed;
     }));
     return info;
@@ -103,7 +105,8 @@ class RedisStore final : public MapStore {
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override;
   size_t bytes_in_use() const override { return memory_.used(); }
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
-                                                         const ImportHeader& header) override;
+                                                         const ImportHeader& header,
+                                                         const MapOptions& options) override;
   absl::Status Swap(const OpContext& context, std::span<const SwapPair> pairs,
                     bool allow_spec_change) override;
   absl::Status Delete(const OpContext& context, std::string_view name,
@@ -132,8 +135,8 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenAll(
   if (names.empty()) return maps;
   ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.Find(context, names));
   for (size_t i = 0; i < names.size(); ++i) {
-    const MapIdentity* const identity = IdentityOf(entries, names[i]);
-    if (identity != nullptr) maps[i] = std::make_shared<RedisMap>(*identity, host_);
+    const MapRecord* const record = FindRecord(entries, names[i]);
+    if (record != nullptr) maps[i] = std::make_shared<RedisMap>(*record, host_);
   }
   return maps;
 }
@@ -143,27 +146,28 @@ absl::StatusOr<std::vector<MapInfo>> RedisStore::List(const OpContext& context) 
   ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.List(context));
   std::vector<uint64_t> ids;
   ids.reserve(entries.size());
-  for (const auto& [name, identity] : entries) ids.push_back(identity.id);
+  for (const auto& [name, record] : entries) ids.push_back(record.id);
   ASSIGN_OR_RETURN(const std::vector<Shards::Extent> extents,
                    Shards::Measure(context, host_.cluster, ids));
   std::vector<MapInfo> maps;
   maps.reserve(entries.size());
-  for (const auto& [name, identity] : entries) {
-    maps.push_back(InfoOf(identity, extents[maps.size()]));
+  for (const auto& [name, record] : entries) {
+    maps.push_back(InfoOf(record, extents[maps.size()]));
     maps.back().name = name;
   }
   return maps;
 }
 
 absl::StatusOr<std::unique_ptr<MapImport>> RedisStore::BeginImport(const OpContext& context,
-                                                                   const ImportHeader& header) {
+                                                                   const ImportHeader& header,
+                                                                   const MapOptions& options) {
   RETURN_IF_ERROR(CheckMapName("map_name", header.map_name));
-  RETURN_IF_ERROR(CheckMapSpec(header.spec));
+  ASSIGN_OR_RETURN(MapRecord record, MapRecord::New(header.spec, options));
   // The commit decides; this spares the caller an upload that is bound to fail.
   ASSIGN_OR_RETURN(const Catalog::Entries entries, catalog_.Find(context, {&header.map_name, 1}));
-  RETURN_IF_ERROR(CheckPublish(header, IdentityOf(entries, header.map_name)));
+  RETURN_IF_ERROR(CheckPublish(header, FindRecord(entries, header.map_name)));
   if (entries.empty()) RETURN_IF_ERROR(catalog_.CheckRoom(context));
-  auto import = std::make_unique<Import>(catalog_, header, host_);
+  auto import = std::make_unique<Import>(catalog_, header, std::move(record), host_);
   RETURN_IF_ERROR(import->Begin(context));
   return import;
 }
@@ -173,7 +177,7 @@ absl::Status RedisStore::Swap(const OpContext& context, std::span<const SwapPair
   ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesToSwap(pairs));
   return catalog_.Change(context, names, [&](Catalog::Entries& entries) {
     RETURN_IF_ERROR(CheckSwap(pairs, allow_spec_change,
-                              [&](std::string_view name) { return IdentityOf(entries, name); }));
+                              [&](std::string_view name) { return FindRecord(entries, name); }));
     for (const SwapPair& pair : pairs) {
       const bool rename = !entries.contains(pair.second_name);
       std::swap(entries[pair.first_name], entries[pair.second_name]);
@@ -189,7 +193,7 @@ absl::Status RedisStore::Delete(const OpContext& context, std::string_view name,
   const std::string owned(name);
   return catalog_.Change(context, {&owned, 1}, [&](Catalog::Entries& entries) {
     if (entries.empty()) return MapAbsent(name);
-    RETURN_IF_ERROR(CheckExpectedId(name, IdentityOf(entries, name), expected_id));
+    RETURN_IF_ERROR(CheckExpectedId(name, FindRecord(entries, name), expected_id));
     entries.clear();
     return absl::OkStatus();
   });

@@ -10,7 +10,7 @@
 
 #include "core/base/memory.h"
 #include "core/cpu/target.h"
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 #include "core/maps/map_ops.h"
 #include "core/ops/bucketize.h"
 #include "core/ops/dedup.h"

@@ -125,7 +125,7 @@ TEST_F(DiskFormat, AbandonedAndDeletedMapsLeaveNothing) {
   Budget budget;
   auto import = Must(store_->BeginImport({}, {"m", FloatRows(64)}));
   for (int i = 0; i < 3; ++i)
-    ASSERT_OK(import->Add({}, Must(EncodeEntries(FloatRows(64), entries, budget))));
+    ASSERT_OK(import->Add({}, Must(EncodeEntries(import->codec(), entries, budget))));
   ASSERT_GT(BytesUnder(store_.disk.path), 2 * kMiB);
 
   TestStore killed;

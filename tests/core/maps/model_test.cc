@@ -26,7 +26,7 @@ std::string MakeCell(uint32_t number, size_t width) {
 
 void ExpectLookupsMatch(const Map& map, const std::vector<std::string>& keys,
                         const TestStore::Cells& model) {
-  const RowLayout layout = RowLayout::Of(map.spec());
+  const RowLayout layout = map.codec().layout();
   const auto found = std::make_unique<bool[]>(keys.size());
   std::string fixed(keys.size() * layout.value_width, 0);
   std::vector<Blob> blobs(keys.size());
@@ -50,7 +50,7 @@ TEST_P(MapModel, RandomWritesScansAndRestartsMatchAPlainMap) {
   // The first has 1,020 rows to a page, so it grows and shrinks across pages.
   for (const MapSpec& spec : {FloatRows(512), MapSpec{odd, odd}, MapSpec{text, odd},
                               MapSpec{odd, text}, MapSpec{text, text}}) {
-    const RowLayout layout = RowLayout::Of(spec);
+    const RowLayout layout = RowCodec(spec).layout();
     ASSERT_OK(store_.Import({"m", spec, true, 0, true}));
     std::mt19937 random(static_cast<uint32_t>(layout.key_width + layout.value_width));
     TestStore::Cells model;

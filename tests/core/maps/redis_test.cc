@@ -225,7 +225,7 @@ TEST_F(RedisStore, AnImportThatLostRowsOrItsLeaseIsNotPublished) {
   const std::string shard = redis_.Ask({"KEYS", "*:46"});
   const std::string lagging_copy = redis_.Ask({"DUMP", shard});
   Budget budget;
-  ASSERT_OK(import->Add({}, Must(EncodeEntries(FloatRows(2), Filled(7, 1, 2, 1), budget))));
+  ASSERT_OK(import->Add({}, Must(EncodeEntries(import->codec(), Filled(7, 1, 2, 1), budget))));
   redis_.Ask({"RESTORE", shard, "0", lagging_copy, "REPLACE"});
   EXPECT_THAT(import->Commit({}), IsUnavailable("lost rows of the import"));
 

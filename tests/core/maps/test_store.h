@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/maps/disk/disk_journal.h"
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 #include "core/maps/map_ops.h"
 #include "core/maps/redis/redis_store.h"
 #include "tests/redis/redis_process.h"
@@ -49,11 +49,12 @@ class TestStore {
   MapStore* operator->() const { return store_.get(); }
 
   absl::StatusOr<MapInfo> Import(const ImportHeader& header,
-                                 const std::vector<MapEntries>& batches = {}) const {
-    ASSIGN_OR_RETURN(const auto import, store_->BeginImport({}, header));
+                                 const std::vector<MapEntries>& batches = {},
+                                 const MapOptions& map_options = {}) const {
+    ASSIGN_OR_RETURN(const auto import, store_->BeginImport({}, header, map_options));
     for (const MapEntries& batch : batches) {
       Budget budget;
-      ASSIGN_OR_RETURN(const Rows rows, EncodeEntries(header.spec, batch, budget));
+      ASSIGN_OR_RETURN(const Rows rows, EncodeEntries(import->codec(), batch, budget));
       RETURN_IF_ERROR(import->Add({}, rows));
     }
     return import->Commit({});

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 #include "core/maps/map_ops.h"
 #include "core/ops/bucketize.h"
 #include "core/ops/shuffle.h"

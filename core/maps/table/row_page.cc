@@ -1,4 +1,4 @@
-#include "core/maps/row_page.h"
+#include "core/maps/table/row_page.h"
 
 #include <algorithm>
 

@@ -22,16 +22,9 @@ struct Checkpoint {
   uint64_t log_start = 0;
 };
 
-// What never changes about a map.
-struct MapIdentity {
-  uint64_t id = 0;
-  std::optional<MapSpec> spec = {};
-  absl::Time create_time = {};
-};
-
 struct StoredMap {
   std::string name;
-  MapIdentity identity;
+  MapRecord record;
   Checkpoint checkpoint;
 };
 

@@ -1,4 +1,4 @@
-#include "core/maps/cell_codec.h"
+#include "core/maps/rows/row_codec.h"
 
 #include <algorithm>
 #include <memory>
@@ -97,13 +97,12 @@ absl::StatusOr<Tensor> DecodeUntyped(std::string_view field, const Column& colum
 
 }  // namespace
 
-CellCodec CellCodec::ForKeys(const std::optional<MapSpec>& spec) {
-  return {spec ? &spec->key : nullptr, RowLayout::Of(spec).key_width, true};
-}
-
-CellCodec CellCodec::ForValues(const std::optional<MapSpec>& spec) {
-  return {spec ? &spec->value : nullptr, RowLayout::Of(spec).value_width, false};
-}
+CellCodec::CellCodec(const TensorSpec* spec, bool converts_integers)
+    : spec_(spec),
+      width_(spec == nullptr || spec->dtype == DType::kString
+                 ? kVariableWidth
+                 : *CountElements(spec->shape) * ElementBytes(spec->dtype)),
+      converts_integers_(converts_integers) {}
 
 absl::StatusOr<Column> CellCodec::EncodeOne(std::string_view field, const Tensor& tensor,
                                             Budget& budget) const {
@@ -171,6 +170,40 @@ absl::StatusOr<Tensor> CellCodec::DecodeBatch(std::string_view field, const Colu
     }
   }
   return std::move(strings).Finish(std::make_shared<Column>(column));
+}
+
+RowCodec::RowCodec(const std::optional<MapSpec>& spec, const MapOptions& options)
+    : spec_(spec),
+      encoding_(options.encoding),
+      keys_(spec ? &spec->key : nullptr, /*converts_integers=*/true),
+      values_(spec ? &spec->value : nullptr, /*converts_integers=*/false) {}
+
+RowLayout RowCodec::layout() const {
+  return {keys_.width(), encoding_ == nullptr ? values_.width() : encoding_->row_bytes(floats())};
+}
+
+absl::StatusOr<Column> RowCodec::Pack(Column cells, Budget& budget) const {
+  if (encoding_ == nullptr) return cells;
+  const size_t width = layout().value_width;
+  ASSIGN_OR_RETURN(TensorBuilder stored,
+                   TensorBuilder::Create("values", DType::kUint8,
+                                         {static_cast<int64_t>(cells.size() * width)}, budget));
+  const std::span<const float> all = cells.cells().values<float>();
+  for (size_t i = 0; i < cells.size(); ++i) {
+    encoding_->encode(all.subspan(i * floats(), floats()), stored.data() + i * width);
+  }
+  return Column(std::move(stored).Finish(), width);
+}
+
+absl::StatusOr<Column> RowCodec::Unpack(Column stored, Budget& budget) const {
+  if (encoding_ == nullptr) return stored;
+  ASSIGN_OR_RETURN(TensorBuilder cells,
+                   TensorBuilder::Create("values", DType::kFloat,
+                                         {static_cast<int64_t>(stored.size() * floats())}, budget));
+  for (size_t i = 0; i < stored.size(); ++i) {
+    encoding_->decode(stored[i].data(), cells.values<float>().subspan(i * floats(), floats()));
+  }
+  return Column(std::move(cells).Finish(), values_.width());
 }
 
 }  // namespace tensorops

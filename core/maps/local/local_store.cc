@@ -1,4 +1,4 @@
-#include "core/maps/local_store.h"
+#include "core/maps/local/local_store.h"
 
 #include <future>
 #include <map>
@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/maps/fold_scheduler.h"
-#include "core/maps/local_map.h"
+#include "core/maps/local/fold_scheduler.h"
+#include "core/maps/local/local_map.h"
 #include "core/maps/map_rules.h"
 #include "core/runtime/thread_pool.h"
 
@@ -21,9 +21,9 @@ struct Entry {
 
 using Catalog = std::map<std::string, Entry, std::less<>>;
 
-const MapIdentity* IdentityOf(const Catalog& catalog, std::string_view name) {
+const MapRecord* FindRecord(const Catalog& catalog, std::string_view name) {
   const auto entry = catalog.find(name);
-  return entry == catalog.end() ? nullptr : &entry->second.map->identity();
+  return entry == catalog.end() ? nullptr : &entry->second.map->record();
 }
 
 Entry* EntryOf(Catalog& catalog, const LocalMap& map) {
@@ -46,7 +46,8 @@ class LocalStore final : public MapStore {
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext&) const override;
   size_t bytes_in_use() const override { return memory_.used(); }
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext&,
-                                                         const ImportHeader& header) override;
+                                                         const ImportHeader& header,
+                                                         const MapOptions& options) override;
   absl::Status Swap(const OpContext&, std::span<const SwapPair> pairs,
                     bool allow_spec_change) override;
   absl::Status Delete(const OpContext&, std::string_view name, uint64_t expected_id) override;
@@ -56,7 +57,7 @@ class LocalStore final : public MapStore {
  private:
   class Import;
 
-  std::shared_ptr<LocalMap> NewMap(MapIdentity identity);
+  std::shared_ptr<LocalMap> NewMap(MapRecord record);
   void AwaitReaper();
   absl::Status CheckRoomFor(const ImportHeader& header, const Catalog& catalog) const;
   absl::Status Change(absl::FunctionRef<absl::Status(Catalog&)> edit);
@@ -98,11 +99,10 @@ LocalStore::LocalStore(const LocalStoreOptions& options, std::unique_ptr<Journal
 
 class LocalStore::Import final : public MapImport {
  public:
-  Import(LocalStore& store, ImportHeader header, MapIdentity identity,
-         std::unique_ptr<BaseWriter> base)
+  Import(LocalStore& store, ImportHeader header, MapRecord record, std::unique_ptr<BaseWriter> base)
       : store_(store),
         header_(std::move(header)),
-        map_(store.NewMap(std::move(identity))),
+        map_(store.NewMap(std::move(record))),
         base_(std::move(base)) {}
 
   ~Import() override {
@@ -111,6 +111,8 @@ class LocalStore::Import final : public MapImport {
     map_.reset();
     store_.AwaitReaper();
   }
+
+  RowCodec codec() const override { return map_->codec(); }
 
   absl::Status Add(const OpContext&, const Rows& rows) override {
     if (rows.keys.size() == 0) return absl::OkStatus();
@@ -138,14 +140,14 @@ class LocalStore::Import final : public MapImport {
   std::unique_ptr<BaseWriter> base_;
 };
 
-std::shared_ptr<LocalMap> LocalStore::NewMap(MapIdentity identity) {
+std::shared_ptr<LocalMap> LocalStore::NewMap(MapRecord record) {
   const auto reap = [this](LocalMap* map) {
     const uint64_t id = map->id();
     const bool published = map->published;
     delete map;
     if (!published) journal_->Discard(id, std::nullopt);
   };
-  return {new LocalMap(std::move(identity), host_),
+  return {new LocalMap(std::move(record), host_),
           [this, reap](LocalMap* map) { reaper_.Submit([reap, map] { reap(map); }); }};
 }
 
@@ -160,7 +162,7 @@ void LocalStore::AwaitReaper() {
 absl::Status LocalStore::Recover(const Cancellation& cancellation) {
   ASSIGN_OR_RETURN(const std::vector<StoredMap> stored_maps, journal_->LoadCatalog());
   for (const StoredMap& stored : stored_maps) {
-    const std::shared_ptr<LocalMap> map = NewMap(stored.identity);
+    const std::shared_ptr<LocalMap> map = NewMap(stored.record);
     map->published = true;
     ASSIGN_OR_RETURN(const uint64_t next_write,
                      journal_->Replay(stored, [&](const Mutation& mutation) {
@@ -206,7 +208,7 @@ absl::StatusOr<std::vector<MapInfo>> LocalStore::List(const OpContext&) const {
 }
 
 absl::Status LocalStore::CheckRoomFor(const ImportHeader& header, const Catalog& catalog) const {
-  const MapIdentity* const current = IdentityOf(catalog, header.map_name);
+  const MapRecord* const current = FindRecord(catalog, header.map_name);
   RETURN_IF_ERROR(CheckPublish(header, current));
   if (current != nullptr || catalog.size() < options_.max_maps) return absl::OkStatus();
   return Error(Reason::kStoreFull, "there are {} maps, and the limit is {} (--max-maps)",
@@ -214,24 +216,24 @@ absl::Status LocalStore::CheckRoomFor(const ImportHeader& header, const Catalog&
 }
 
 absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const OpContext&,
-                                                                   const ImportHeader& header) {
+                                                                   const ImportHeader& header,
+                                                                   const MapOptions& options) {
   RETURN_IF_ERROR(CheckMapName("map_name", header.map_name));
-  RETURN_IF_ERROR(CheckMapSpec(header.spec));
+  ASSIGN_OR_RETURN(MapRecord record, MapRecord::New(header.spec, options));
   {
     // The commit decides; this spares the caller an upload that is bound to fail.
     ReaderLock lock(catalog_mutex_);
     RETURN_IF_ERROR(CheckRoomFor(header, catalog_));
   }
-  MapIdentity identity = NewIdentity(header.spec);
-  ASSIGN_OR_RETURN(std::unique_ptr<BaseWriter> base, journal_->NewBase(identity.id, 0));
-  return std::make_unique<Import>(*this, header, std::move(identity), std::move(base));
+  ASSIGN_OR_RETURN(std::unique_ptr<BaseWriter> base, journal_->NewBase(record.id, 0));
+  return std::make_unique<Import>(*this, header, std::move(record), std::move(base));
 }
 
 absl::Status LocalStore::Swap(const OpContext&, std::span<const SwapPair> pairs,
                               bool allow_spec_change) {
   return Change([&](Catalog& catalog) {
     RETURN_IF_ERROR(CheckSwap(pairs, allow_spec_change,
-                              [&](std::string_view name) { return IdentityOf(catalog, name); }));
+                              [&](std::string_view name) { return FindRecord(catalog, name); }));
     for (const SwapPair& pair : pairs) {
       std::swap(catalog[pair.first_name], catalog[pair.second_name]);
       if (catalog[pair.first_name].map == nullptr) catalog.erase(pair.first_name);
@@ -245,7 +247,7 @@ absl::Status LocalStore::Delete(const OpContext&, std::string_view name, uint64_
   return Change([&](Catalog& catalog) {
     const auto entry = catalog.find(name);
     if (entry == catalog.end()) return MapAbsent(name);
-    RETURN_IF_ERROR(CheckExpectedId(name, &entry->second.map->identity(), expected_id));
+    RETURN_IF_ERROR(CheckExpectedId(name, &entry->second.map->record(), expected_id));
     catalog.erase(entry);
     return absl::OkStatus();
   });
@@ -286,7 +288,7 @@ absl::Status LocalStore::Change(absl::FunctionRef<absl::Status(Catalog&)> edit) 
     std::vector<StoredMap> stored;
     stored.reserve(next.size());
     for (const auto& [name, entry] : next) {
-      stored.push_back({name, entry.map->identity(), entry.checkpoint});
+      stored.push_back({name, entry.map->record(), entry.checkpoint});
     }
     RETURN_IF_ERROR(journal_->SaveCatalog(stored));
 

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/maps/row_page.h"
 #include "core/maps/store.h"
+#include "core/maps/table/row_page.h"
 
 namespace tensorops {
 

@@ -1,4 +1,4 @@
-#include "core/maps/fold_scheduler.h"
+#include "core/maps/local/fold_scheduler.h"
 
 #include <spdlog/spdlog.h>
 

@@ -1,4 +1,4 @@
-#include "core/maps/local_map.h"
+#include "core/maps/local/local_map.h"
 
 #include <algorithm>
 #include <utility>
@@ -13,6 +13,7 @@ class LocalCursor final : public MapCursor {
   LocalCursor(std::shared_ptr<const Map> map, MapInfo info, TableSnapshot snapshot)
       : map_(std::move(map)), info_(std::move(info)), snapshot_(std::move(snapshot)) {}
 
+  const MapRecord& record() const override { return map_->record(); }
   const MapInfo& info() const override { return info_; }
   absl::StatusOr<Rows> Next(const OpContext&, size_t bytes, Parts parts) override {
     return snapshot_.Next(bytes, parts);
@@ -41,27 +42,27 @@ size_t StoredBytes(const Rows& rows) {
   return bytes;
 }
 
-LocalMap::LocalMap(MapIdentity identity, const Host& host)
-    : identity_(std::move(identity)),
+LocalMap::LocalMap(MapRecord record, const Host& host)
+    : record_(std::move(record)),
+      layout_(record_.codec().layout()),
       host_(host),
       memory_(host.memory),
-      table_(RowLayout::Of(identity_.spec), host.memory) {
+      table_(layout_, host.memory) {
   memory_.Resize(table_.bytes());
 }
 
 MapInfo LocalMap::Info() const {
   return {.name = "",
-          .spec = identity_.spec,
-          .map_id = identity_.id,
+          .spec = record_.spec,
+          .map_id = record_.id,
           .size = static_cast<int64_t>(table_.size()),
           .bytes = static_cast<int64_t>(table_.bytes()),
-          .create_time = identity_.create_time};
+          .create_time = record_.create_time};
 }
 
 size_t LocalMap::row_bytes() const {
-  const RowLayout layout = RowLayout::Of(identity_.spec);
-  return table_.cell_bytes() + LengthBytes(table_.size(), layout.key_width) +
-         LengthBytes(table_.size(), layout.value_width);
+  return table_.cell_bytes() + LengthBytes(table_.size(), layout_.key_width) +
+         LengthBytes(table_.size(), layout_.value_width);
 }
 
 absl::Status LocalMap::Lookup(OpContext& context, const Column& keys,

@@ -1,4 +1,4 @@
-#include "core/maps/table.h"
+#include "core/maps/table/table.h"
 
 #include <absl/hash/hash.h>
 

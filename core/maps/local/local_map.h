@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "core/base/mutex.h"
-#include "core/maps/journal.h"
+#include "core/maps/local/journal.h"
 #include "core/maps/store.h"
-#include "core/maps/table.h"
+#include "core/maps/table/table.h"
 
 namespace tensorops {
 
@@ -31,10 +31,9 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
     size_t wasted_bytes;
   };
 
-  LocalMap(MapIdentity identity, const Host& host);
+  LocalMap(MapRecord record, const Host& host);
 
-  uint64_t id() const override { return identity_.id; }
-  const std::optional<MapSpec>& spec() const override { return identity_.spec; }
+  const MapRecord& record() const override { return record_; }
   absl::StatusOr<MapInfo> Describe(const OpContext&) const override { return Info(); }
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
@@ -45,7 +44,6 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
     return TakeCut().cursor;
   }
 
-  const MapIdentity& identity() const { return identity_; }
   MapInfo Info() const;
   Cut TakeCut();
 
@@ -75,7 +73,8 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   size_t Apply(const Mutation& mutation);
   void Commit(std::span<PendingWrite* const> group);
 
-  const MapIdentity identity_;
+  const MapRecord record_;
+  const RowLayout layout_;
   const Host& host_;
 
   // Writers queue here. One at a time leads: it commits all that wait, with a single sync.

@@ -1,4 +1,4 @@
-#include "core/maps/journal.h"
+#include "core/maps/local/journal.h"
 
 namespace tensorops {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/maps/table_snapshot.h"
+#include "core/maps/table/table_snapshot.h"
 
 #include "core/tensor/builder.h"
 

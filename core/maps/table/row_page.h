@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "core/base/memory.h"
-#include "core/maps/blob.h"
-#include "core/maps/rows.h"
+#include "core/maps/rows/blob.h"
+#include "core/maps/rows/rows.h"
 #include "core/runtime/quota.h"
 
 namespace tensorops {

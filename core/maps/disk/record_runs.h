@@ -8,7 +8,7 @@
 #include <set>
 #include <string>
 
-#include "core/maps/journal.h"
+#include "core/maps/local/journal.h"
 
 // Reads and deletes the runs of records that belong to one map.
 namespace tensorops::disk {

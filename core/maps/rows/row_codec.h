@@ -5,20 +5,23 @@
 #include <optional>
 #include <string_view>
 
-#include "core/maps/rows.h"
+#include "core/maps/rows/row_encoding.h"
+#include "core/maps/rows/rows.h"
 #include "core/runtime/budget.h"
 #include "tensorops/map_types.h"
 
 namespace tensorops {
 
+// How a map is kept. Its MapSpec, in contrast, says what callers write and read.
+struct MapOptions {
+  // Null for values as they are.
+  const RowEncoding* encoding = nullptr;
+};
+
 // Turns tensors into the keys, or the values, of one map, and back. Equal tensors give equal cells.
 // Cells are stored on disk, so docs/storage-format.md fixes their form. Errors name `field`.
 class CellCodec {
  public:
-  // The spec must outlive the codec.
-  static CellCodec ForKeys(const std::optional<MapSpec>& spec);
-  static CellCodec ForValues(const std::optional<MapSpec>& spec);
-
   size_t width() const { return width_; }
 
   // One cell from one key or value.
@@ -35,13 +38,39 @@ class CellCodec {
                                      const Shape& batch, Budget& budget) const;
 
  private:
-  CellCodec(const TensorSpec* spec, size_t width, bool converts_integers)
-      : spec_(spec), width_(width), converts_integers_(converts_integers) {}
+  friend class RowCodec;
+  CellCodec(const TensorSpec* spec, bool converts_integers);
 
   // Null for an untyped map.
   const TensorSpec* spec_;
   size_t width_;
   bool converts_integers_;
+};
+
+// All that lies between a map's type and its stored rows. A key is stored as its cell, and a value
+// as its cell, packed.
+class RowCodec {
+ public:
+  // The spec must outlive the codec, and suit the options.
+  explicit RowCodec(const std::optional<MapSpec>& spec, const MapOptions& options = {});
+
+  const std::optional<MapSpec>& spec() const { return spec_; }
+  const RowEncoding* encoding() const { return encoding_; }
+  const CellCodec& keys() const { return keys_; }
+  const CellCodec& values() const { return values_; }
+  RowLayout layout() const;
+
+  // From the cells of values to their stored form, and back. Without an encoding, both are free.
+  absl::StatusOr<Column> Pack(Column cells, Budget& budget) const;
+  absl::StatusOr<Column> Unpack(Column stored, Budget& budget) const;
+
+ private:
+  size_t floats() const { return values_.width() / sizeof(float); }
+
+  const std::optional<MapSpec>& spec_;
+  const RowEncoding* encoding_;
+  CellCodec keys_;
+  CellCodec values_;
 };
 
 }  // namespace tensorops

@@ -1,4 +1,4 @@
-#include "core/maps/row_index.h"
+#include "core/maps/table/row_index.h"
 
 #include "core/runtime/thread_pool.h"
 

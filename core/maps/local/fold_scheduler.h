@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/base/mutex.h"
-#include "core/maps/local_map.h"
+#include "core/maps/local/local_map.h"
 #include "core/runtime/thread_pool.h"
 
 namespace tensorops {

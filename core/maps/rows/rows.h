@@ -1,23 +1,19 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <string_view>
 #include <utility>
 
-#include "tensorops/map_types.h"
 #include "tensorops/tensor.h"
 
-// Keys and values as stores see them: plain byte strings. cell_codec.h makes them from tensors.
+// Keys and values as stores see them: plain byte strings. row_codec.h makes them from tensors.
 namespace tensorops {
 
 // The width of cells that differ in length.
 constexpr size_t kVariableWidth = 0;
 
+// Of rows as they are stored. Strings, and everything in an untyped map, have variable width.
 struct RowLayout {
-  // Strings, and everything in an untyped map, have variable width.
-  static RowLayout Of(const std::optional<MapSpec>& spec);
-
   size_t key_width = kVariableWidth;
   size_t value_width = kVariableWidth;
 };

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "core/base/mutex.h"
-#include "core/maps/row_index.h"
-#include "core/maps/row_page.h"
 #include "core/maps/store.h"
-#include "core/maps/table_snapshot.h"
+#include "core/maps/table/row_index.h"
+#include "core/maps/table/row_page.h"
+#include "core/maps/table/table_snapshot.h"
 
 namespace tensorops {
 

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "core/base/bytes.h"
-#include "core/maps/journal.h"
+#include "core/maps/local/journal.h"
 #include "core/maps/store.h"
 #include "core/runtime/cancellation.h"
 

@@ -1,4 +1,4 @@
-#include "core/maps/disk/ranges.h"
+#include "core/maps/disk/record_runs.h"
 
 #include <rocksdb/convenience.h>
 
