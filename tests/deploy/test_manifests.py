@@ -80,6 +80,15 @@ def test_everything_selects_the_pods(overlay):
             assert "replicas" not in deployment["spec"]
 
 
+def test_a_rolling_update_waits_for_clients_to_learn_of_each_new_pod():
+    dns_cache_seconds, seconds_between_resolutions = 30, 1
+    objects = yaml.safe_load_all(render("redis"))
+    (spec,) = (item["spec"] for item in objects if item["kind"] == "Deployment")
+    assert spec["minReadySeconds"] > dns_cache_seconds + seconds_between_resolutions
+    # Otherwise an old pod could go before any new one had waited.
+    assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+
+
 def test_compose_mounts_files_that_exist_and_publishes_on_loopback():
     config = run("docker-compose", "--file", DEPLOY / "compose.yaml", "config", "--format", "json")
     services = json.loads(config)["services"]

@@ -7,6 +7,9 @@ spec:
   strategy:
     rollingUpdate:
       maxUnavailable: 0
+  # A client looks the name up again when its replica leaves, and the cluster's DNS may then give an
+  # answer that is 30 s old. So an old pod stays until every answer has its successor.
+  minReadySeconds: 35
   template:
     spec:
       topologySpreadConstraints:
