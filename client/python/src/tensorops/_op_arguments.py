@@ -51,7 +51,7 @@ def split_dedup_data(
     kinds = itertools.cycle(tuple_mask.ravel()[::2].tolist() or [0])
     elements = [
         element
-        if isinstance(element, Value) or (type(element) is np.ndarray and element.dtype != object)
+        if isinstance(element, Value)
         else as_tensor(f"input[{i}]", element, floats if kind else integers)
         for i, (element, kind) in enumerate(zip(input, kinds, strict=False))
     ]

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._dtypes import BFLOAT16, STRING, Array, DType, wire_dtype
+from ._dtypes import BFLOAT16, NUMBER_OF_DTYPE, STRING, Array, DType, wire_dtype
 from ._types import TensorSpec
 
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT32: DType = np.dtype(np.float32)
+_SENT_AS_THEY_ARE = NUMBER_OF_DTYPE.keys() - {STRING}
 
 # Python numbers, from the narrowest kind to the widest, with the dtype that each gets by default.
 # Floats are float32 because they are in TensorFlow, and Bucketize's answer can depend on it.
@@ -24,6 +25,8 @@ def as_tensor(field: str, value: ArrayLike, dtype: DType | None = None) -> Array
 
     Arrays keep their dtype. Python values have none, so they take `dtype`, or else a default.
     """
+    if type(value) is np.ndarray and value.dtype in _SENT_AS_THEY_ARE:
+        return value
     try:
         return _convert(value, dtype)
     except (TypeError, ValueError) as error:
