@@ -204,6 +204,7 @@ absl::Status AddArgument(const OpField& field, const OpArgument& argument,
 absl::Status DecodeField(const Message& message, const FieldDescriptor& field,
                          wire::TensorDecoder& decoder, OpResult& result) {
   const Reflection& reflection = *message.GetReflection();
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): recent protobuf gives a view.
   const std::string name(field.name());
   const auto decode = [&](const Message& tensor) {
     return decoder.Decode(name, static_cast<const v1::Tensor&>(tensor));

@@ -1,7 +1,7 @@
 // A server that has stopped without closing its connections. Noticing one takes 15 s, so one test
 // holds every case, and they wait together.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/wait.h>
 
 #include <csignal>

@@ -254,7 +254,7 @@ TEST(ImportStream, CutsALargeBatchIntoSmallMessagesAndCountsThem) {
     const FakeServer server([&](FakeCall& call) {
       while (const std::optional<std::string> bytes = call.Read()) {
         v1::ImportMapRequest request;
-        request.ParseFromString(*bytes);
+        EXPECT_TRUE(request.ParseFromString(*bytes));
         largest = std::max(largest, bytes->size());
         received += std::ssize(request.entries().keys().tensor_content()) / 8;
         claimed = request.commit().entry_count();
