@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "core/runtime/machine.h"
-#include "server/text_file.h"
+#include "server/config/text_file.h"
 
 namespace tensorops::server {
 namespace {
@@ -92,9 +92,10 @@ void AddLimitFlags(CLI::App& app, Config& config) {
   AddBytes(app, "--max-inflight-bytes", config.max_inflight_bytes, kVast,
            "Of all calls in flight; by default, room for one call of the largest size")
       ->default_str("");
-  AddCount(app, "--max-inflight-calls", config.max_inflight_calls, 1'000'000, "Calls in flight");
+  AddCount(app, "--max-inflight-calls", config.max_inflight_calls, 1'000'000,
+           "Reads in flight, and writes");
   AddCount(app, "--max-bulk-calls", config.max_bulk_calls, 1024,
-           "Imports, exports and copies in flight");
+           "Exports in flight, and imports or copies");
   AddBytes(app, "--max-map-bytes", config.max_map_bytes, kVast, "Of all maps and imports");
   AddCount(app, "--max-maps", config.max_maps, 100'000, "Maps");
   AddBytes(app, "--max-device-bytes", config.max_device_bytes, kVast,

@@ -2,7 +2,7 @@
 
 #include <variant>
 
-#include "server/config.h"
+#include "server/config/config.h"
 
 namespace tensorops::server {
 

@@ -1,52 +1,122 @@
 #include "server/logging.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/time/time.h>
 #include <google/protobuf/stubs/common.h>
 #include <grpc/support/log.h>
-#include <spdlog/sinks/stdout_sinks.h>
+#include <pthread.h>
+#include <spdlog/sinks/sink.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 #include <nlohmann/json.hpp>
 
-#include <iterator>
+#include <algorithm>
+#include <condition_variable>
 #include <memory>
+#include <mutex>
+#include <thread>
 
 #if GOOGLE_PROTOBUF_VERSION < 4022000
 #include <google/protobuf/stubs/logging.h>
+#else
+#include <absl/log/globals.h>
+#include <absl/log/initialize.h>
+#include <absl/log/log_sink.h>
+#include <absl/log/log_sink_registry.h>
 #endif
 
 namespace tensorops::server {
 namespace {
 
-class LineFormatter final : public spdlog::formatter {
+std::string FormatLine(const spdlog::details::log_msg& record, bool json) {
+  const std::string time =
+      absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::FromChrono(record.time), absl::UTCTimeZone());
+  const auto level = spdlog::level::to_string_view(record.level);
+  std::string message(record.payload.begin(), record.payload.end());
+  if (json) {
+    const std::string quoted =
+        nlohmann::json(message).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
+    return fmt::format(R"({{"time":"{}","level":"{}","message":{}}})", time, level, quoted) + '\n';
+  }
+  std::replace_if(message.begin(), message.end(), absl::ascii_iscntrl, ' ');
+  return fmt::format("{} {} {}\n", time, level, message);
+}
+
+// Writes to standard error on a thread of its own, since whoever reads that can stall. A caller
+// still waits a moment for its line, which spdlog's asynchronous logger would not do, so that the
+// last words before a crash get out. Lines past the backlog are dropped, and counted in the log.
+class PatientSink final : public spdlog::sinks::sink {
  public:
-  explicit LineFormatter(bool json) : json_(json) {}
+  // It lasts as long as the process, since its thread may be stuck.
+  static std::shared_ptr<PatientSink> Start(bool json) {
+    const auto sink = std::make_shared<PatientSink>(json);
+    std::thread([sink] { sink->WriteForever(); }).detach();
+    return sink;
+  }
 
-  void format(const spdlog::details::log_msg& record, spdlog::memory_buf_t& line) override {
-    const std::string time = absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::FromChrono(record.time),
-                                              absl::UTCTimeZone());
-    const auto level = spdlog::level::to_string_view(record.level);
-    const std::string message(record.payload.begin(), record.payload.end());
-    const auto out = std::back_inserter(line);
-    if (json_) {
-      const std::string quoted =
-          nlohmann::json(message).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
-      fmt::format_to(out, R"({{"time":"{}","level":"{}","message":{}}})", time, level, quoted);
-    } else {
-      fmt::format_to(out, "{} {} ", time, level);
-      for (const char c : message) line.push_back(std::iscntrl(static_cast<uint8_t>(c)) ? ' ' : c);
+  explicit PatientSink(bool json) : json_(json) {}
+
+  void log(const spdlog::details::log_msg& record) override {
+    const std::string line = FormatLine(record, json_);
+    std::unique_lock lock(mutex_);
+    if (backlog_.size() > kMostBacklogBytes) {
+      ++dropped_;
+      return;
     }
-    line.push_back('\n');
+    backlog_ += line;
+    const size_t number = ++queued_;
+    changed_.notify_all();
+    if (!stalled_)
+      stalled_ = !changed_.wait_for(lock, kPatience, [&] { return written_ >= number; });
   }
 
-  std::unique_ptr<spdlog::formatter> clone() const override {
-    return std::make_unique<LineFormatter>(json_);
-  }
+  void flush() override {}
+  void set_pattern(const std::string&) override {}
+  void set_formatter(std::unique_ptr<spdlog::formatter>) override {}
 
  private:
+  static constexpr size_t kMostBacklogBytes = kMiB;
+  static constexpr std::chrono::milliseconds kPatience{100};
+
+  [[noreturn]] void WriteForever() {
+    pthread_setname_np(pthread_self(), "log");
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return !backlog_.empty(); });
+      std::string lines = std::exchange(backlog_, {});
+      if (dropped_ != 0) {
+        const std::string notice = fmt::format("dropped {} lines while standard error was stalled",
+                                               std::exchange(dropped_, 0));
+        lines += FormatLine({"", spdlog::level::warn, notice}, json_);
+      }
+      const size_t number = queued_;
+      lock.unlock();
+      // Not through stdio, whose lock an exit would wait for.
+      for (std::string_view rest = lines; !rest.empty();) {
+        const ssize_t count = write(STDERR_FILENO, rest.data(), rest.size());
+        if (count <= 0) break;
+        rest.remove_prefix(static_cast<size_t>(count));
+      }
+      lock.lock();
+      written_ = number;
+      if (backlog_.empty()) stalled_ = false;
+      changed_.notify_all();
+    }
+  }
+
   const bool json_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::string backlog_;
+  // Counts of lines.
+  size_t queued_ = 0;
+  size_t written_ = 0;
+  size_t dropped_ = 0;
+  // From when a caller gives up until the thread has caught up. No one waits meanwhile.
+  bool stalled_ = false;
 };
 
-// Later releases of both libraries log through Abseil, and have dropped these hooks.
+// They would write to standard error themselves. Later releases of both log through Abseil.
 void CaptureLibraryLogs() {
 #if GOOGLE_PROTOBUF_VERSION < 4022000
   gpr_set_log_function(
@@ -57,14 +127,28 @@ void CaptureLibraryLogs() {
         const bool fatal = level == google::protobuf::LOGLEVEL_FATAL;
         spdlog::log(fatal ? spdlog::level::err : spdlog::level::debug, "protobuf: {}", message);
       });
+#else
+  struct Forwarder final : absl::LogSink {
+    void Send(const absl::LogEntry& entry) override {
+      // Protobuf would report each malformed request, which its caller hears about anyway.
+      const bool quiet = entry.log_severity() == absl::LogSeverity::kInfo ||
+                         entry.source_basename() == "wire_format_lite.cc";
+      spdlog::log(quiet ? spdlog::level::debug : spdlog::level::warn, "grpc: {}",
+                  std::string(entry.text_message()));
+    }
+  };
+  static auto* const forwarder = new Forwarder;
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  absl::AddLogSink(forwarder);
 #endif
 }
 
 }  // namespace
 
 void ConfigureLogging(const Config& config) {
-  const std::shared_ptr<spdlog::logger> logger = spdlog::stderr_logger_mt("tensorops");
-  logger->set_formatter(std::make_unique<LineFormatter>(config.log_format == "json"));
+  const auto logger = std::make_shared<spdlog::logger>(
+      "tensorops", PatientSink::Start(config.log_format == "json"));
   logger->set_level(spdlog::level::from_str(config.log_level));
   spdlog::set_default_logger(logger);
   CaptureLibraryLogs();

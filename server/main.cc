@@ -8,13 +8,15 @@
 
 #include "core/base/memory.h"
 #include "core/cpu/target.h"
+#include "server/config/address.h"
 #include "server/flags.h"
 #include "server/logging.h"
+#include "server/metrics/metrics_endpoint.h"
 #include "server/open_device.h"
 #include "server/open_store.h"
 #include "server/salvage_command.h"
-#include "server/transport/address.h"
-#include "server/transport/metrics_endpoint.h"
+#include "server/services/services.h"
+#include "server/signals.h"
 #include "server/transport/rpc_server.h"
 #include "wire/grpc_bridge.h"
 
@@ -26,37 +28,8 @@ const char* malloc_conf = "background_thread:true,dirty_decay_ms:2000,oversize_t
 namespace tensorops::server {
 namespace {
 
-// Blocks the signals in all threads, so that the main one can take them at its own pace.
-class Signals {
- public:
-  Signals() {
-    sigemptyset(&stops_);
-    sigaddset(&stops_, SIGTERM);
-    sigaddset(&stops_, SIGINT);
-    with_hangup_ = stops_;
-    sigaddset(&with_hangup_, SIGHUP);
-    pthread_sigmask(SIG_BLOCK, &with_hangup_, nullptr);
-    // A closed socket or a file-size limit must not end the process.
-    for (const int ignored : {SIGPIPE, SIGXFSZ}) std::signal(ignored, SIG_IGN);
-  }
-
-  // The signal to stop that arrived within `timeout`, or zero.
-  int AwaitStop(Seconds timeout) const { return Await(stops_, timeout); }
-  // The same, or SIGHUP.
-  int AwaitAny(Seconds timeout) const { return Await(with_hangup_, timeout); }
-
- private:
-  static int Await(const sigset_t& signals, Seconds timeout) {
-    const timespec limit = absl::ToTimespec(absl::Seconds(timeout.count()));
-    return std::max(0, sigtimedwait(&signals, nullptr, &limit));
-  }
-
-  sigset_t stops_{};
-  sigset_t with_hangup_{};
-};
-
 // Loads on another thread, so that a signal can end a long start-up. That gives CANCELLED.
-absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store, const Signals& signals) {
+absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store, Signals& signals) {
   Cancellation cancellation;
   auto loading = std::async(std::launch::async, [&] { return store.Open(cancellation); });
   while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
@@ -87,12 +60,12 @@ absl::Status LoadPipelines(Backend& backend) {
 }
 
 // Gives the signal that ended it.
-int KeepHouse(const Signals& signals, AccessControl& access, Tls& tls, Dispatcher& dispatcher) {
+int KeepHouse(Signals& signals, AccessControl& access, Tls& tls, Dispatcher& dispatcher) {
   constexpr int kIdleSecondsBeforeTrim = 2;
   for (int idle_seconds = 0;;) {
-    const int signal = signals.AwaitAny(Seconds(1));
-    if (signal == SIGTERM || signal == SIGINT) return signal;
-    if (signal == SIGHUP) {
+    const int signal = signals.AwaitStopOrHangup(Seconds(1));
+    if (signal != 0) return signal;
+    if (signals.TakeHangup()) {
       const absl::Status loaded = LoadPipelines(dispatcher.backend());
       if (!loaded.ok()) spdlog::error("keeping the running pipelines: {}", MessageOf(loaded));
     }
@@ -103,7 +76,8 @@ int KeepHouse(const Signals& signals, AccessControl& access, Tls& tls, Dispatche
   }
 }
 
-absl::Status Run(const Config& config, const Signals& signals) {
+// Gives the exit status, unless it cannot start.
+absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   ASSIGN_OR_RETURN(const std::unique_ptr<AccessControl> access, AccessControl::Create(config));
   RETURN_IF_ERROR(CheckListenAddress(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<Tls> tls, Tls::Create(config.tls));
@@ -111,15 +85,15 @@ absl::Status Run(const Config& config, const Signals& signals) {
   RETURN_IF_ERROR(LoadPipelines(backend));
   ASSIGN_OR_RETURN(backend.device, OpenDevice(config, backend.compute));
   Metrics metrics(backend);
-  Dispatcher dispatcher(backend, *access, metrics);
+  Dispatcher dispatcher(backend, AllMethods(), *access, metrics);
   ASSIGN_OR_RETURN(ClaimedStore claimed, ClaimedStore::Claim(config));
   std::unique_ptr<MetricsEndpoint> endpoint;
   if (config.metrics_listen != "off") {
     ASSIGN_OR_RETURN(endpoint, MetricsEndpoint::Start(config.metrics_listen, metrics));
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> server, RpcServer::Start(dispatcher, *tls));
+  ASSIGN_OR_RETURN(std::unique_ptr<RpcServer> server, RpcServer::Start(dispatcher, *tls));
   // However this function ends, health watches must end before the server waits for its calls.
-  const absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
+  absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
 
   ASSIGN_OR_RETURN(std::unique_ptr<MapStore> store, LoadStore(std::move(claimed), signals));
   const std::string maps = DescribeStore(config, *store);
@@ -140,7 +114,12 @@ absl::Status Run(const Config& config, const Signals& signals) {
     signals.AwaitStop(config.drain_delay);
   }
   spdlog::info("finishing the calls in flight");
-  return absl::OkStatus();
+  std::move(close).Invoke();
+  server.reset();
+  const absl::Status closed = (*backend.store())->Close();
+  if (!closed.ok()) spdlog::error("cannot close the store: {}", MessageOf(closed));
+  signals.set_exit_status(closed.ok() ? 0 : 1);
+  return closed.ok() ? 0 : 1;
 }
 
 }  // namespace
@@ -154,13 +133,14 @@ int main(int argc, char** argv) {
   const std::variant<server::Config, int> flags = server::ParseFlags(argc, argv);
   if (const int* exit_status = std::get_if<int>(&flags)) return *exit_status;
   const auto& config = std::get<server::Config>(flags);
+  server::Signals signals(config);
   server::ConfigureLogging(config);
 
-  const absl::Status status = server::Run(config, server::Signals());
-  if (status.ok() || absl::IsCancelled(status)) {
+  const absl::StatusOr<int> exit_status = server::Run(config, signals);
+  if (exit_status.ok() || absl::IsCancelled(exit_status.status())) {
     spdlog::info("stopped");
-    return 0;
+    return exit_status.value_or(0);
   }
-  spdlog::error("cannot start: {}", tensorops::MessageOf(status));
+  spdlog::error("cannot start: {}", tensorops::MessageOf(exit_status.status()));
   return 1;
 }

@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<Offload>> OpenDevice(const Config& config, Thread
   absl::StatusOr<std::unique_ptr<Offload>> offload = OpenGpu(config, compute);
   if (offload.ok()) return offload;
   if (config.device == "cuda") return WithContext("--device cuda", offload.status());
-  spdlog::info("--device auto uses no GPU: {}", MessageOf(offload.status()));
+  spdlog::warn("--device auto uses no GPU: {}", MessageOf(offload.status()));
   return std::make_unique<Offload>();
 }
 

@@ -6,7 +6,7 @@
 
 #include "core/offload/offload.h"
 #include "core/runtime/thread_pool.h"
-#include "server/config.h"
+#include "server/config/config.h"
 
 namespace tensorops::server {
 

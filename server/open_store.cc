@@ -8,7 +8,7 @@
 #include "core/base/status.h"
 #include "core/maps/disk/disk_journal.h"
 #include "core/maps/redis/redis_store.h"
-#include "server/text_file.h"
+#include "server/config/text_file.h"
 
 namespace tensorops::server {
 namespace {
@@ -58,7 +58,7 @@ absl::StatusOr<ClaimedStore> ClaimedStore::Claim(const Config& config) {
   constexpr std::string_view kDirectory = "dir:";
   ClaimedStore store;
   store.local_ = {.max_bytes = config.max_map_bytes, .max_maps = config.max_maps};
-  if (HasRemoteStore(config)) {
+  if (config.has_remote_store()) {
     ASSIGN_OR_RETURN(store.redis_, RedisOptionsOf(config));
   } else if (config.store == "memory") {
     store.journal_ = NoJournal();

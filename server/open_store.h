@@ -7,12 +7,9 @@
 
 #include "core/maps/local/local_store.h"
 #include "core/maps/redis/options.h"
-#include "server/config.h"
+#include "server/config/config.h"
 
 namespace tensorops::server {
-
-// What MapStore::remote() will say, for those who must know before the store is open.
-inline bool HasRemoteStore(const Config& config) { return config.store.starts_with("redis:"); }
 
 // The store that the flags describe. Claiming it is quick, and finds mistakes before the server
 // takes its ports. Opening it can take long.

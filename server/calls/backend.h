@@ -12,7 +12,8 @@
 #include "core/runtime/quota.h"
 #include "core/runtime/thread_pool.h"
 #include "server/calls/map_counters.h"
-#include "server/config.h"
+#include "server/calls/slow_clients.h"
+#include "server/config/config.h"
 #include "server/pipelines/directory.h"
 
 namespace tensorops::server {
@@ -53,6 +54,10 @@ class Backend {
   const Config config;
   std::atomic<Phase> phase = Phase::kRecovering;
   Quota inflight_bytes;
+  // The part of those that writes hold, so that a store that takes none leaves room for reads.
+  Quota write_bytes{config.max_inflight_bytes / 2};
+  SlowClients slow_clients{inflight_bytes};
+  std::atomic<size_t> refused_connections = 0;
   MapCounters map_counters;
   PipelineDirectory pipelines;
   // Replaced, if at all, before any other thread uses the backend.

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/message.h>
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -15,38 +16,63 @@ constexpr size_t kReadsPerMessageByte = 64;
 // Anyone may call an open method, so it gets no more than a service's name needs.
 constexpr size_t kOpenRequestBytes = 4 * kKiB;
 // A bulk turn of this size is never refused, so that a stream, once admitted, outlasts any load.
+// Nor does it count against other calls: --max-bulk-calls bounds these bytes.
 constexpr size_t kBulkAllowanceBytes = 8 * kMiB;
 // Lets a request at the limit, which is nearly all content, have objects to hold that content.
 constexpr size_t kParseSlackBytes = 64 * kKiB;
 
 }  // namespace
 
-Call::Call(Backend& backend, const Method& method, wire::Encoding encoding)
+Call::Call(Backend& backend, const Method& method, wire::Encoding encoding, std::string_view peer)
     : backend_(backend),
       method_(method),
       encoding_(encoding),
+      peer_(peer),
       handler_(method.new_handler()),
-      memory_(backend.inflight_bytes) {}
+      memory_(backend.inflight_bytes),
+      write_memory_(backend.write_bytes) {}
 
 absl::Status Call::Admit(size_t bytes) {
-  if (method_.role == Role::kNone) return absl::OkStatus();
-  const size_t total = memory_.size() + bytes;
+  if (method_.needs.role == Role::kNone) return absl::OkStatus();
+  const size_t total = charged_ + bytes;
   if (on_rpc_thread_ && total > kQuickTurnBytes) return LeaveRpcThread();
-  if (limits_waived_ || (method_.lane == Lane::kBulk && total <= kBulkAllowanceBytes)) {
-    memory_.Resize(total);
-    return absl::OkStatus();
-  }
-  if (memory_.TryGrow(bytes)) return absl::OkStatus();
+  const bool allowed =
+      limits_waived_ || (method_.needs.cost == Cost::kBulk && total <= kBulkAllowanceBytes);
+  if (!allowed) RETURN_IF_ERROR(Hold(total));
+  charged_ = total;
+  return absl::OkStatus();
+}
+
+// Makes the call's part of the bytes in flight grow to `bytes`.
+absl::Status Call::Hold(size_t bytes) {
   const size_t limit = memory_.quota().limit();
-  if (total > limit) {
+  if (bytes > limit) {
     return Error(
         Reason::kTooLarge,
-        "the call needs {} bytes, but all calls together may hold {} (--max-inflight-bytes)", total,
+        "the call needs {} bytes, but all calls together may hold {} (--max-inflight-bytes)", bytes,
         limit);
   }
+  if (method_.needs.store == StoreUse::kWrites &&
+      !write_memory_.TryGrow(bytes - std::min(bytes, write_memory_.size()))) {
+    const size_t others = write_memory_.quota().used() - write_memory_.size();
+    if (others != 0) {
+      return Error(Reason::kOverloaded,
+                   "the server is busy: writes in flight hold {} of their {} bytes (half of "
+                   "--max-inflight-bytes)",
+                   others, write_memory_.quota().limit());
+    }
+    write_memory_.Resize(bytes);  // One alone may be as large as any call.
+  }
+  if (backend_.slow_clients.Grow(memory_, bytes - memory_.size(), peer_)) return absl::OkStatus();
   return Error(Reason::kOverloaded,
                "the server is busy: calls in flight hold {} of {} bytes (--max-inflight-bytes)",
                memory_.quota().used(), limit);
+}
+
+void Call::ShrinkTo(size_t charged) {
+  charged_ = charged;
+  memory_.Resize(std::min(charged, memory_.size()));
+  write_memory_.Resize(std::min(charged, write_memory_.size()));
 }
 
 absl::Status Call::Foresee(size_t bytes) {
@@ -70,7 +96,7 @@ absl::Status Call::LeaveRpcThread() {
 }
 
 absl::Status Call::Receive(wire::ReceivedBytes request) {
-  const bool open = method_.role == Role::kNone;
+  const bool open = method_.needs.role == Role::kNone;
   const size_t limit = open ? kOpenRequestBytes : backend_.config.max_message_bytes;
   if (request.size > limit) {
     return Error(Reason::kTooLarge, "the request has {} bytes, but the limit is {}{}", request.size,
@@ -82,12 +108,13 @@ absl::Status Call::Receive(wire::ReceivedBytes request) {
 }
 
 std::optional<absl::StatusOr<Turn>> Call::TryQuickTurn() {
-  const size_t request_bytes = memory_.size();
+  const size_t request_bytes = charged_;
   // Parsing alone would take as much again.
-  if (method_.lane != Lane::kQuick || 2 * request_bytes > kQuickTurnBytes) return std::nullopt;
+  if (method_.needs.cost != Cost::kSmall || 2 * request_bytes > kQuickTurnBytes)
+    return std::nullopt;
   absl::StatusOr<Turn> turn = RunTurn(true);
   if (!std::exchange(outgrew_rpc_thread_, false)) return turn;
-  memory_.Resize(request_bytes);
+  ShrinkTo(request_bytes);
   return std::nullopt;
 }
 
@@ -99,7 +126,7 @@ absl::StatusOr<Turn> Call::RunTurn(bool on_rpc_thread) {
   bytes_read_ = 0;
   const size_t limit = backend_.config.max_message_bytes;
   // Bulk work keeps to its own threads, and so to its share of the processors.
-  const bool parallel = !on_rpc_thread && method_.lane != Lane::kBulk;
+  const bool parallel = !on_rpc_thread && method_.needs.cost != Cost::kBulk;
   context_ = OpContext(parallel ? &backend_.compute : nullptr, Budget(limit, this), &cancellation_);
   context_.set_offload(backend_.device.get(), this);
   reply_budget_ = Budget(limit, this);
@@ -112,7 +139,7 @@ absl::StatusOr<Turn> Call::RunTurn(bool on_rpc_thread) {
 
 void Call::EndTurn() {
   request_.reset();
-  memory_.Resize(0);
+  ShrinkTo(0);
 }
 
 void Call::CountLookups(std::string_view map_name, LookupCounts counts) {
@@ -129,18 +156,19 @@ void Call::WaiveLimits() {
 absl::Status Call::ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
                                 wire::ShortLists short_lists) {
   const size_t limit = backend_.config.max_message_bytes;
-  ASSIGN_OR_RETURN(const size_t parsed_bytes,
+  ASSIGN_OR_RETURN(const Measurement parsed,
                    MeasureParsed(*request_, *message->GetDescriptor(), limit + kParseSlackBytes));
-  if (parsed_bytes > limit + kParseSlackBytes) {
+  if (parsed.bytes > limit + kParseSlackBytes) {
     return Error(Reason::kTooLarge,
                  "the request has so many tensors, strings or values that parsing its {} bytes "
                  "would take more than the limit of {} (--max-message-bytes); send smaller batches",
                  request_->size, limit);
   }
-  RETURN_IF_ERROR(Admit(parsed_bytes));
+  had_checked_fields_ |= parsed.has_checked_fields;
+  RETURN_IF_ERROR(Admit(parsed.bytes));
   RETURN_IF_ERROR(ParseInto(*request_, *message));
-  if (!on_rpc_thread_ && method_.role != Role::kNone) {
-    memory_.Resize(memory_.size() - request_->size);
+  if (!on_rpc_thread_ && method_.needs.role != Role::kNone) {
+    ShrinkTo(charged_ - request_->size);
     *request_ = {};
   }
   decoder_.emplace(message, short_lists, Budget(limit, this));

@@ -19,7 +19,8 @@ namespace tensorops::server {
 // in flight. Not thread-safe, but for cancellation().
 class Call final : private MemoryGate, private WaitGate {
  public:
-  Call(Backend& backend, const Method& method, wire::Encoding encoding);
+  // `peer` names the connection, and must outlive the call.
+  Call(Backend& backend, const Method& method, wire::Encoding encoding, std::string_view peer = {});
 
   // For the transport.
 
@@ -32,6 +33,10 @@ class Call final : private MemoryGate, private WaitGate {
   // Releases the last turn's memory. Call it once its reply has been sent.
   void EndTurn();
   absl::Status EndRequests() { return handler_->OnRequestsEnded(); }
+  // Of the server's bytes in flight.
+  size_t bytes_held() const { return memory_.size(); }
+  // Whether a request has had a field from wire::kFirstCheckedField up.
+  bool had_checked_fields() const { return had_checked_fields_; }
   // Destroys the handler. For a bulk call that can take a while.
   void Close() { handler_.reset(); }
 
@@ -65,6 +70,8 @@ class Call final : private MemoryGate, private WaitGate {
   absl::Status Foresee(size_t bytes) override;
   absl::Status AllowWaiting() override;
   absl::Status LeaveRpcThread();
+  absl::Status Hold(size_t bytes);
+  void ShrinkTo(size_t charged);
   absl::Status ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
                             wire::ShortLists short_lists);
   absl::StatusOr<Turn> RunTurn(bool on_rpc_thread);
@@ -72,10 +79,15 @@ class Call final : private MemoryGate, private WaitGate {
   Backend& backend_;
   const Method& method_;
   const wire::Encoding encoding_;
+  const std::string_view peer_;
   Cancellation cancellation_;
   std::unique_ptr<Handler> handler_;
 
+  // What the turn has been charged. A transfer's allowance is in this alone.
+  size_t charged_ = 0;
   Reservation memory_;
+  Reservation write_memory_;
+  bool had_checked_fields_ = false;
   std::optional<wire::ReceivedBytes> request_;
   bool on_rpc_thread_ = false;
   size_t bytes_read_ = 0;

@@ -8,25 +8,12 @@
 #include <string>
 #include <vector>
 
-#include "server/config.h"
+#include "server/config/needs.h"
 #include "wire/message_writer.h"
 
 namespace tensorops::server {
 
 class Call;
-
-// Where a method's handler runs.
-enum class Lane {
-  // On the RPC thread, since for a small call a hand-off costs more than the work. One that turns
-  // out large is stopped at a charge and run again on the compute pool. So a handler here must
-  // never block, and must have no effect before its last charge.
-  kQuick,
-  kCompute,
-  // Threads that may wait for the disk.
-  kStorage,
-  // Few threads, at background priority. A handler does one small piece in each turn.
-  kBulk,
-};
 
 // What a handler wants done next.
 struct Turn {
@@ -64,9 +51,7 @@ struct Method {
   // With its package.
   std::string service;
   std::string name;
-  // The least that a caller needs. A method open to kNone does not count against the limits.
-  Role role;
-  Lane lane;
+  Needs needs;
   std::function<std::unique_ptr<Handler>()> new_handler;
   // Whether a call can take several turns, and so last.
   bool stepped = false;

@@ -9,7 +9,7 @@
 
 namespace tensorops::server {
 
-// Adds the methods of one service. There is no default role, so none is open by oversight.
+// Adds the methods of one service.
 class ServiceBuilder {
  public:
   ServiceBuilder(Methods& methods, std::string service,
@@ -18,17 +18,17 @@ class ServiceBuilder {
 
   // A method with one request and one reply, which `handle` writes.
   template <typename Request>
-  void Unary(std::string name, Role role, Lane lane,
+  void Unary(std::string name, Needs needs,
              absl::Status (*handle)(Call&, const Request&, wire::MessageWriter&)) {
-    methods_.push_back({service_, std::move(name), role, lane, [handle, lists = short_lists_] {
+    methods_.push_back({service_, std::move(name), needs, [handle, lists = short_lists_] {
                           return std::make_unique<UnaryHandler<Request>>(handle, lists);
                         }});
   }
 
   // A method that takes several turns.
   template <typename HandlerType>
-  void Stepped(std::string name, Role role, Lane lane) {
-    methods_.push_back({service_, std::move(name), role, lane,
+  void Stepped(std::string name, Needs needs) {
+    methods_.push_back({service_, std::move(name), needs,
                         [] { return std::make_unique<HandlerType>(); }, /*stepped=*/true});
   }
 

@@ -8,9 +8,9 @@
 
 #include "core/base/status.h"
 #include "core/maps/map_rules.h"
+#include "server/config/text_file.h"
 #include "server/pipelines/compile.h"
 #include "server/pipelines/named_pipeline.h"
-#include "server/text_file.h"
 #include "wire/pipeline_text.h"
 
 namespace tensorops::server {

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "core/pipeline/pipeline.h"
-#include "server/calls/latency_buckets.h"
+#include "server/config/latency_buckets.h"
 
 namespace tensorops::v1 {
 class Pipeline;

@@ -4,8 +4,8 @@
 
 #include "server/calls/registration.h"
 #include "server/pipelines/named_pipeline.h"
-#include "server/pipelines/serving.h"
 #include "server/services/inference_tensors.h"
+#include "server/services/pipeline_runs.h"
 #include "server/services/services.h"
 
 namespace tensorops::server {
@@ -213,13 +213,13 @@ absl::Status HandleInfer(Call& call, const ModelInferRequest& request, MessageWr
 
 void AddInferenceService(Methods& methods) {
   ServiceBuilder service(methods, "inference.GRPCInferenceService");
-  service.Unary("ServerLive", Role::kNone, Lane::kQuick, HandleLive);
-  service.Unary("ServerReady", Role::kNone, Lane::kQuick, HandleReady);
-  service.Unary("ServerMetadata", Role::kReadOnly, Lane::kQuick, HandleServerMetadata);
-  service.Unary("ModelReady", Role::kReadOnly, Lane::kCompute, HandleModelReady);
-  service.Unary("ModelMetadata", Role::kReadOnly, Lane::kCompute, HandleModelMetadata);
-  service.Unary("ModelConfig", Role::kReadOnly, Lane::kQuick, HandleModelConfig);
-  service.Unary("ModelInfer", Role::kReadOnly, Lane::kQuick, HandleInfer);
+  service.Unary("ServerLive", kOpenToAll, HandleLive);
+  service.Unary("ServerReady", kOpenToAll, HandleReady);
+  service.Unary("ServerMetadata", kStateless, HandleServerMetadata);
+  service.Unary("ModelReady", kLargeRead, HandleModelReady);
+  service.Unary("ModelMetadata", kLargeRead, HandleModelMetadata);
+  service.Unary("ModelConfig", kStateless, HandleModelConfig);
+  service.Unary("ModelInfer", kSmallRead, HandleInfer);
 }
 
 }  // namespace tensorops::server

@@ -166,23 +166,21 @@ absl::Status HandleDelete(Call& call, const v1::DeleteMapRequest& request, Messa
 
 void AddMapService(Methods& methods) {
   ServiceBuilder service(methods, kMapService);
-  service.Unary("TensorMapLookup", Role::kReadOnly, Lane::kQuick,
-                ServeOp<v1::TensorMapLookupRequest>);
-  service.Unary("TensorMapHasKey", Role::kReadOnly, Lane::kQuick, HandleHasKey);
-  service.Unary("TensorMapSize", Role::kReadOnly, Lane::kQuick, HandleSize);
-  service.Unary("BatchLookup", Role::kReadOnly, Lane::kQuick, HandleBatchLookup);
-  service.Unary("GetMap", Role::kReadOnly, Lane::kQuick, HandleGet);
-  service.Unary("ListMaps", Role::kReadOnly, Lane::kCompute, HandleList);
-  // It waits for a write that is being applied.
-  service.Unary("TensorMapStackKeys", Role::kReadOnly, Lane::kStorage, HandleStackKeys);
+  service.Unary("TensorMapLookup", kSmallRead, ServeOp<v1::TensorMapLookupRequest>);
+  service.Unary("TensorMapHasKey", kSmallRead, HandleHasKey);
+  service.Unary("TensorMapSize", kSmallRead, HandleSize);
+  service.Unary("BatchLookup", kSmallRead, HandleBatchLookup);
+  service.Unary("GetMap", kSmallRead, HandleGet);
+  service.Unary("ListMaps", kLargeRead, HandleList);
+  service.Unary("TensorMapStackKeys", kLargeRead, HandleStackKeys);
 
-  service.Unary("EmptyTensorMap", Role::kReadWrite, Lane::kStorage, HandleCreate);
-  service.Unary("TensorMapInsert", Role::kReadWrite, Lane::kStorage, HandleInsert);
-  service.Unary("TensorMapErase", Role::kReadWrite, Lane::kStorage, HandleErase);
-  service.Unary("BatchInsert", Role::kReadWrite, Lane::kStorage, HandleBatchInsert);
-  service.Unary("BatchErase", Role::kReadWrite, Lane::kStorage, HandleBatchErase);
-  service.Unary("SwapMaps", Role::kReadWrite, Lane::kStorage, HandleSwap);
-  service.Unary("DeleteMap", Role::kReadWrite, Lane::kStorage, HandleDelete);
+  service.Unary("EmptyTensorMap", kWrite, HandleCreate);
+  service.Unary("TensorMapInsert", kWrite, HandleInsert);
+  service.Unary("TensorMapErase", kWrite, HandleErase);
+  service.Unary("BatchInsert", kWrite, HandleBatchInsert);
+  service.Unary("BatchErase", kWrite, HandleBatchErase);
+  service.Unary("SwapMaps", kWrite, HandleSwap);
+  service.Unary("DeleteMap", kWrite, HandleDelete);
 }
 
 }  // namespace tensorops::server

@@ -134,9 +134,9 @@ class CopyHandler final : public Handler {
 
 void AddMapTransfers(Methods& methods) {
   ServiceBuilder service(methods, kMapService);
-  service.Stepped<ImportHandler>("ImportMap", Role::kReadWrite, Lane::kBulk);
-  service.Stepped<ExportHandler>("ExportMap", Role::kReadOnly, Lane::kBulk);
-  service.Stepped<CopyHandler>("CopyMap", Role::kReadWrite, Lane::kBulk);
+  service.Stepped<ImportHandler>("ImportMap", kBulkWrite);
+  service.Stepped<ExportHandler>("ExportMap", kBulkRead);
+  service.Stepped<CopyHandler>("CopyMap", kBulkWrite);
 }
 
 }  // namespace tensorops::server

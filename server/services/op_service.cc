@@ -6,13 +6,10 @@ namespace tensorops::server {
 
 void AddOpService(Methods& methods) {
   ServiceBuilder service(methods, "tensorops.v1.OpService", wire::ShortLists::kPad);
-  service.Unary("Bucketize", Role::kReadOnly, Lane::kQuick, ServeOp<v1::BucketizeRequest>);
-  service.Unary("StatelessShuffle", Role::kReadOnly, Lane::kQuick,
-                ServeOp<v1::StatelessShuffleRequest>);
-  service.Unary("MergeDedupData", Role::kReadOnly, Lane::kQuick,
-                ServeOp<v1::MergeDedupDataRequest>);
-  service.Unary("SplitDedupData", Role::kReadOnly, Lane::kQuick,
-                ServeOp<v1::SplitDedupDataRequest>);
+  service.Unary("Bucketize", kStateless, ServeOp<v1::BucketizeRequest>);
+  service.Unary("StatelessShuffle", kStateless, ServeOp<v1::StatelessShuffleRequest>);
+  service.Unary("MergeDedupData", kStateless, ServeOp<v1::MergeDedupDataRequest>);
+  service.Unary("SplitDedupData", kStateless, ServeOp<v1::SplitDedupDataRequest>);
 }
 
 }  // namespace tensorops::server

@@ -3,7 +3,7 @@
 #include "server/calls/registration.h"
 #include "server/pipelines/compile.h"
 #include "server/pipelines/named_pipeline.h"
-#include "server/pipelines/serving.h"
+#include "server/services/pipeline_runs.h"
 #include "server/services/services.h"
 
 namespace tensorops::server {
@@ -66,8 +66,8 @@ absl::Status HandleList(Call& call, const v1::ListPipelinesRequest& request, Mes
 
 void AddPipelineService(Methods& methods) {
   ServiceBuilder service(methods, "tensorops.v1.PipelineService");
-  service.Unary("RunPipeline", Role::kReadOnly, Lane::kQuick, HandleRun);
-  service.Unary("ListPipelines", Role::kReadOnly, Lane::kQuick, HandleList);
+  service.Unary("RunPipeline", kSmallRead, HandleRun);
+  service.Unary("ListPipelines", kStateless, HandleList);
 }
 
 }  // namespace tensorops::server

@@ -156,15 +156,14 @@ absl::Status HandleInfo(Call& call, const v1::GetServerInfoRequest&, MessageWrit
 
 void AddStatusServices(Methods& methods) {
   ServiceBuilder health(methods, "grpc.health.v1.Health");
-  health.Unary("Check", Role::kNone, Lane::kQuick, HandleCheck);
-  health.Stepped<WatchHandler>("Watch", Role::kNone, Lane::kQuick);
+  health.Unary("Check", kOpenToAll, HandleCheck);
+  health.Stepped<WatchHandler>("Watch", kOpenToAll);
   for (const char* name :
        {"grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"}) {
-    ServiceBuilder(methods, name)
-        .Stepped<ReflectionHandler>("ServerReflectionInfo", Role::kReadOnly, Lane::kQuick);
+    ServiceBuilder(methods, name).Stepped<ReflectionHandler>("ServerReflectionInfo", kStateless);
   }
   ServiceBuilder(methods, "tensorops.v1.InfoService")
-      .Unary("GetServerInfo", Role::kReadOnly, Lane::kQuick, HandleInfo);
+      .Unary("GetServerInfo", kStateless, HandleInfo);
 }
 
 }  // namespace tensorops::server

@@ -13,6 +13,12 @@ namespace {
 constexpr std::chrono::milliseconds kPauseLength(100);
 // Anyone may start an open call, and its messages are tiny.
 constexpr Seconds kOpenStallTimeout(5);
+// A call that is this old, and waits for its client, counts as slow.
+constexpr std::chrono::milliseconds kSlowAge(250);
+// It counts as abandoned after so long without its request, whose size is unknown; or once a second
+// has passed beyond what its reply takes at the rate of a poor link.
+constexpr Seconds kRequestPatience(5);
+constexpr double kPoorLinkBytesPerSecond = 10e6;
 // gRPC clients refuse trailers past 8 KiB, and escaping can triple a message.
 constexpr size_t kMaxStatusMessageBytes = 1024;
 
@@ -32,7 +38,7 @@ absl::StatusOr<wire::Encoding> RequestedEncoding(const grpc::ServerContext& cont
 
 // Health checks, streams and transfers must go on however busy their connection is.
 bool YieldsToCongestion(const Method& method) {
-  return method.role != Role::kNone && !method.stepped;
+  return method.needs.role != Role::kNone && !method.stepped;
 }
 
 // Adds the time until its end to a total.
@@ -60,7 +66,7 @@ auto Rpc::Operation(Begin begin) {
       copy(static_cast<Completion*>(&rpc.resumption_));
     }
     bool await_resume() const {
-      rpc.waiting_since_.store(Clock::time_point::max(), std::memory_order_relaxed);
+      rpc.StopWaiting();
       return rpc.resumption_.ok;
     }
     Rpc& rpc;
@@ -72,13 +78,13 @@ auto Rpc::Operation(Begin begin) {
 // An operation that a silent client could hold up for ever.
 template <typename Begin>
 auto Rpc::ClientOperation(Begin begin) {
-  waiting_since_.store(Clock::now(), std::memory_order_relaxed);
+  waiting_since_.store(Clock::now(), std::memory_order_release);
   return Operation(begin);
 }
 
-auto Rpc::MoveTo(Lane lane) {
-  return Operation([this, lane](Completion* completion) {
-    dispatcher_.Schedule(lane, [completion] { completion->OnComplete(true); });
+auto Rpc::MoveToLane() {
+  return Operation([lane = route_->lane](Completion* completion) {
+    lane->Submit([completion] { completion->OnComplete(true); });
   });
 }
 
@@ -100,7 +106,6 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
   absl::Status status = Admit();
   grpc::ByteBuffer message;
   for (Turn::Then next = Turn::Then::kRead; status.ok() && next != Turn::Then::kFinish;) {
-    const Lane lane = route_->lane;
     call_->EndTurn();
     if (next == Turn::Then::kRead) {
       const bool read = co_await ClientOperation([&](void* tag) { stream_.Read(&message, tag); });
@@ -109,20 +114,22 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
     } else if (next == Turn::Then::kPause) {
       grpc::Alarm alarm;
       const auto until = std::chrono::system_clock::now() + kPauseLength;
-      co_await Operation([&](void* tag) { alarm.Set(&queue_, until, tag); });
+      paused_ = true;
+      co_await ClientOperation([&](void* tag) { alarm.Set(&queue_, until, tag); });
+      paused_ = false;
     }
 
     std::optional<absl::StatusOr<Turn>> turn;
-    if (lane == Lane::kQuick) {
+    if (route_->quick) {
       const Stopwatch stopwatch(record_.compute);
       turn = call_->TryQuickTurn();
     }
     if (!turn) {
-      status = dispatcher_.CheckQueue(lane, context_.deadline());
+      status = route_->lane->Check(context_.deadline());
       if (!status.ok()) break;
       {
         const Stopwatch stopwatch(record_.queue);
-        co_await MoveTo(lane);
+        co_await MoveToLane();
       }
       const Stopwatch stopwatch(record_.compute);
       turn = call_->TakeTurn();
@@ -140,8 +147,8 @@ Rpc::Coroutine Rpc::Serve(grpc::AsyncGenericService& service) {
   }
 
   // Before the status, so that a client who hears of a failed import finds its room free.
-  if (call_ && route_->lane == Lane::kBulk) {
-    co_await MoveTo(Lane::kBulk);
+  if (call_ && route_->method->needs.cost == Cost::kBulk) {
+    co_await MoveToLane();
     call_->Close();
   }
   const grpc::Status outcome = Conclude(status);
@@ -165,13 +172,13 @@ absl::Status Rpc::Admit() {
                  Quoted(context_.method()));
   }
   ASSIGN_OR_RETURN(Reservation place,
-                   dispatcher_.Admit(*route_->method, Metadata(context_, "authorization")));
+                   dispatcher_.Admit(*route_, peer_, Metadata(context_, "authorization")));
   ASSIGN_OR_RETURN(const wire::Encoding encoding, RequestedEncoding(context_));
   if (YieldsToCongestion(*route_->method)) {
     ASSIGN_OR_RETURN(connection_place_, dispatcher_.congestion().Admit(peer_, arrival_));
   }
   place_.emplace(std::move(place));
-  call_.emplace(dispatcher_.backend(), *route_->method, encoding);
+  call_.emplace(dispatcher_.backend(), *route_->method, encoding, peer_);
   call_->cancellation().set_deadline(context_.deadline());
   return absl::OkStatus();
 }
@@ -189,7 +196,10 @@ grpc::ByteBuffer Rpc::Outgoing(wire::MessageWriter reply) {
 
 grpc::Status Rpc::Conclude(const absl::Status& status) {
   record_.status = status;
-  if (status.ok()) return {};
+  if (status.ok()) {
+    if (call_->had_checked_fields()) context_.AddTrailingMetadata(wire::kHonouredMetadata, "1");
+    return {};
+  }
   if (call_) call_->EndTurn();
   place_.reset();
   connection_place_.reset();
@@ -200,16 +210,42 @@ grpc::Status Rpc::Conclude(const absl::Status& status) {
           std::string(MessageOf(status).substr(0, kMaxStatusMessageBytes))};
 }
 
-void Rpc::CancelIfStalled(Clock::time_point now) {
-  const Clock::time_point since = waiting_since_.load(std::memory_order_relaxed);
-  if (since >= now) return;
-  const bool open = route_->method == nullptr || route_->method->role == Role::kNone;
-  const Seconds patience = dispatcher_.backend().config.stall_timeout;
-  if (now - since < (open ? std::min(patience, kOpenStallTimeout) : patience)) return;
+void Rpc::Review(Clock::time_point now) {
+  const Clock::time_point since = waiting_since_.load(std::memory_order_acquire);
+  if (since >= now || now - arrival_ < std::min<Seconds>(kSlowAge, stall_timeout())) return;
+  const Seconds waited = now - since;
+  if (waited >= stall_timeout() && !paused_) {
+    if (std::exchange(stalled_, true)) return;
+    spdlog::warn("cancelling {} from {}: its client has stalled (--stall-timeout)",
+                 Quoted(context_.method()), peer_);
+    return context_.TryCancel();
+  }
+  if (!place_ || place_->size() == 0) return;
+  const size_t bytes = call_->bytes_held();
+  const Seconds patience = bytes == 0
+                               ? kRequestPatience
+                               : Seconds(1 + static_cast<double>(bytes) / kPoorLinkBytesPerSecond);
+  noted_as_slow_ = true;
+  // A transfer's client may well need time between its messages.
+  const bool abandoned = waited > patience && route_->method->needs.cost != Cost::kBulk;
+  dispatcher_.backend().slow_clients.Note(
+      this, {peer_, route_->places, bytes, abandoned, [this] { context_.TryCancel(); }});
+}
+
+Seconds Rpc::stall_timeout() const {
+  const bool open = route_->method == nullptr || route_->method->needs.role == Role::kNone;
+  const Seconds configured = dispatcher_.backend().config.stall_timeout;
+  return open ? std::min(configured, kOpenStallTimeout) : configured;
+}
+
+void Rpc::StopWaiting() {
   waiting_since_.store(Clock::time_point::max(), std::memory_order_relaxed);
-  spdlog::warn("cancelling {} from {}: its client has stalled (--stall-timeout)",
-               Quoted(context_.method()), peer_);
-  context_.TryCancel();
+  // A slow stream stays one between its messages.
+  if (noted_as_slow_ && !route_->method->stepped) ForgetSlowness();
+}
+
+void Rpc::ForgetSlowness() {
+  if (std::exchange(noted_as_slow_, false)) dispatcher_.backend().slow_clients.Forget(this);
 }
 
 // A client's deadline passes a little before ours, and then it cancels. So what tells an expiry
@@ -227,6 +263,7 @@ void Rpc::OnDone() {
 
 void Rpc::Release() {
   if (--users_ != 0) return;
+  ForgetSlowness();
   record_.total = Clock::now() - arrival_;
   // What the client saw, which for a cancelled call is not what we tried to send.
   if (call_ && context_.IsCancelled()) record_.status = call_->cancellation().Check();

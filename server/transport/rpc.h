@@ -11,8 +11,8 @@
 #include <optional>
 #include <string>
 
+#include "server/admission/dispatcher.h"
 #include "server/calls/call.h"
-#include "server/dispatcher.h"
 
 namespace tensorops::server {
 
@@ -45,8 +45,9 @@ class Rpc {
   // Waits for a call and serves it. If the server shuts down first, only `on_end` follows.
   void Start(grpc::AsyncGenericService& service, Events events);
 
-  // Cancels the call if it has been waiting too long for its client.
-  void CancelIfStalled(Clock::time_point now);
+  // If the call is waiting for its client, counts it as slow, or past --stall-timeout cancels it.
+  // For the queue's thread.
+  void Review(Clock::time_point now);
 
  private:
   // Starts at once, and frees itself at its end.
@@ -80,7 +81,7 @@ class Rpc {
   auto Operation(Begin begin);
   template <typename Begin>
   auto ClientOperation(Begin begin);
-  auto MoveTo(Lane lane);
+  auto MoveToLane();
 
   Coroutine Serve(grpc::AsyncGenericService& service);
   absl::Status Admit();
@@ -88,6 +89,9 @@ class Rpc {
   grpc::ByteBuffer Outgoing(wire::MessageWriter reply);
   grpc::Status Conclude(const absl::Status& status);
   bool ExpiredInTransit() const;
+  Seconds stall_timeout() const;
+  void StopWaiting();
+  void ForgetSlowness();
   void OnDone();
   void Release();
 
@@ -109,6 +113,10 @@ class Rpc {
   std::optional<Call> call_;
   Clock::time_point arrival_;
   std::atomic<Clock::time_point> waiting_since_ = Clock::time_point::max();
+  // These change only on the queue's thread. A pause holds a place, but is not the client's doing.
+  bool paused_ = false;
+  bool stalled_ = false;
+  bool noted_as_slow_ = false;
   CallRecord record_;
 };
 

@@ -10,7 +10,7 @@
 #include <list>
 #include <thread>
 
-#include "server/transport/address.h"
+#include "server/transport/listener.h"
 #include "server/transport/rpc.h"
 
 namespace tensorops::server {
@@ -51,7 +51,7 @@ class Poller {
 
  private:
   static constexpr int kWaitingRpcs = 16;
-  static constexpr milliseconds kStallCheckInterval{250};
+  static constexpr milliseconds kReviewInterval{100};
 
   void AwaitCall() {
     const auto rpc = rpcs_.emplace(rpcs_.end(), dispatcher_, *queue_);
@@ -66,13 +66,13 @@ class Poller {
       void* tag = nullptr;
       bool ok = false;
       const auto event =
-          queue_->AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kStallCheckInterval);
+          queue_->AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kReviewInterval);
       if (event == grpc::CompletionQueue::GOT_EVENT && tag != nullptr) {
         static_cast<Completion*>(tag)->OnComplete(ok);
       }
       if (const Rpc::Clock::time_point now = Rpc::Clock::now(); now >= next_check) {
-        for (Rpc& rpc : rpcs_) rpc.CancelIfStalled(now);
-        next_check = now + kStallCheckInterval;
+        for (Rpc& rpc : rpcs_) rpc.Review(now);
+        next_check = now + kReviewInterval;
       }
     }
   }
@@ -100,8 +100,8 @@ void LimitMemory(const Config& config, grpc::ServerBuilder& builder) {
 }
 
 void ConfigureConnections(const Config& config, grpc::ServerBuilder& builder) {
-  // Otherwise a second server would silently share the port.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Until it has passed, a connection that says nothing holds a descriptor.
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10'000);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // Clients find new replicas when they reconnect. Calls in flight are left to finish.
   builder.AddChannelArgument(
@@ -118,6 +118,7 @@ class GrpcServer final : public RpcServer {
   explicit GrpcServer(const Config& config) : config_(config) {}
 
   ~GrpcServer() override {
+    listener_.reset();
     if (server_ == nullptr) return;
     server_->Shutdown(std::chrono::system_clock::now() +
                       duration_cast<milliseconds>(config_.drain_timeout));
@@ -125,9 +126,12 @@ class GrpcServer final : public RpcServer {
   }
 
   absl::Status Listen(Dispatcher& dispatcher, const Tls& tls) {
+    using Experimental = grpc::ServerBuilder::experimental_type;
+    ASSIGN_OR_RETURN(listener_,
+                     Listener::Bind(config_.listen, dispatcher.backend().refused_connections));
     grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(config_.listen, tls.MakeCredentials(), &port);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        Experimental::ExternalConnectionType::FROM_FD, tls.MakeCredentials());
     builder.RegisterAsyncGenericService(&service_);
     LimitMemory(config_, builder);
     ConfigureConnections(config_, builder);
@@ -135,24 +139,23 @@ class GrpcServer final : public RpcServer {
       pollers_.emplace_back(dispatcher, service_, builder.AddCompletionQueue());
     }
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return Error(absl::StatusCode::kUnavailable,
-                   "cannot listen on {}: the port is in use, or the address is not this machine's; "
-                   "choose another with --listen",
-                   config_.listen);
-    }
+    if (server_ == nullptr) return absl::InternalError("gRPC's server did not start");
     for (Poller& poller : pollers_) poller.Start();
-    address_ = IsUnixAddress(config_.listen)
-                   ? config_.listen
-                   : fmt::format("{}:{}", *HostOf("--listen", config_.listen), port);
+    listener_->Start([this](int listening, int connection) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+      parameters.listener_fd = listening;
+      parameters.fd = connection;
+      acceptor_->HandleNewConnection(&parameters);
+    });
     return absl::OkStatus();
   }
 
-  const std::string& address() const override { return address_; }
+  const std::string& address() const override { return listener_->address(); }
 
  private:
   const Config& config_;
-  std::string address_;
+  std::unique_ptr<Listener> listener_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   grpc::AsyncGenericService service_;
   std::unique_ptr<grpc::Server> server_;
   std::list<Poller> pollers_;

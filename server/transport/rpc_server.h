@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "server/dispatcher.h"
+#include "server/admission/dispatcher.h"
 #include "server/transport/tls.h"
 
 namespace tensorops::server {

@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "server/text_file.h"
+#include "server/config/text_file.h"
 
 // The only user of gRPC's experimental TLS API, which changes between releases.
 namespace tensorops::server {

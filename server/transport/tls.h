@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "server/config.h"
+#include "server/config/config.h"
 
 namespace grpc {
 class ServerCredentials;

@@ -86,6 +86,12 @@ TEST_F(Access, TheTokenFileIsReadAsPeopleSaveItAndReloads) {
   TokensFlag("read-only two");
   EXPECT_TRUE(Eventually([&] { return list("two").ok(); }));
   EXPECT_THAT(list("one"), Fails(Code::kUnauthenticated, "not valid"));
+  TokensFlag("# read-only two");
+  EXPECT_TRUE(Eventually([&] { return !list("two").ok(); }));
+  EXPECT_THAT(list("two"), Fails(Code::kUnauthenticated, "not valid"));
+  EXPECT_THAT(server.Call("MapService/ListMaps", ""), Fails(Code::kUnauthenticated, "needs"));
+  TokensFlag("read-only three");
+  EXPECT_TRUE(Eventually([&] { return list("three").ok(); }));
 
   for (const char* text : {"", "admin x", "read-only", "read-only x\nread-write x"}) {
     TestServer refused({TokensFlag(text)});

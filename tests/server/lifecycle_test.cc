@@ -53,6 +53,21 @@ TEST(Start, NothingOfARunningServerCanBeTakenOver) {
   EXPECT_TRUE(Must(second.Connect().IsServing()));
 }
 
+TEST(Start, ItListensOnANameAndOnTheSocketFileOfAKilledServer) {
+  EXPECT_TRUE(Must(TestServer({"--listen=localhost:0"}).Connect().IsServing()));
+  const TempDir files;
+  for (const int signal : {SIGKILL, SIGTERM}) {
+    TestServer server({"--listen=unix:" + files / "socket"});
+    EXPECT_TRUE(Must(server.Connect().IsServing()));
+    server.Signal(signal);
+    server.AwaitExit();
+    EXPECT_EQ(std::filesystem::exists(files / "socket"), signal == SIGKILL);
+  }
+  WriteFile(files / "precious", "text");
+  ExpectRefusal({"--listen=unix:" + files / "precious"}, "cannot listen");
+  EXPECT_EQ(ReadFile(files / "precious"), "text");
+}
+
 TEST(Stop, SigtermTurnsUnreadyThenFinishesCallsInFlight) {
   TestServer server({"--drain-delay=600"});
   const Client client = server.Connect();

@@ -91,6 +91,19 @@ TEST(Limits, MalformedBytesAreNamedAsSuch) {
   EXPECT_THAT(silent.AwaitStatus(), IsInvalid("without a request"));
 }
 
+TEST(Limits, AnUnknownFieldIsIgnoredUnlessItsNumberSaysThatItMatters) {
+  const TestServer server;
+  const auto list = [&](const std::string& field) {
+    return CallWithBytes(server.address(), "MapService/ListMaps", field);
+  };
+  EXPECT_OK(list("\x98\x06\x01"));
+  EXPECT_THAT(list("\xa0\x06\x01"),
+              Fails(Code::kUnimplemented, "field 100 of tensorops.v1.ListMapsRequest"));
+  EXPECT_THAT(CallWithBytes(server.address(), kBucketize, Delimited('\x0a', "\xa8\x06\x01")),
+              Fails(Code::kUnimplemented, "field 101 of tensorops.v1.Tensor"));
+  EXPECT_OK(CallWithBytes(server.address(), kHealthCheck, "\xa0\x06\x01"));
+}
+
 TEST(Admission, ExcessCallsAreRefusedWhileHealthMetricsAndTransfersGoOn) {
   const TestServer server({"--max-inflight-calls=2", "--max-bulk-calls=1"});
   const Client client = server.Connect();
@@ -126,17 +139,15 @@ TEST(Admission, DecodedInputsAndUnsentRepliesCountAsBytesInFlight) {
   EXPECT_THAT(server.Call(kBucketize, PaddedBucketize(30'000'000)),
               Fails(Reason::kTooLarge, "--max-inflight-bytes"));
   {
-    RawCall unread(server.address(), kBucketize);
+    RawCall unread(server.address(), kBucketize, {.shared_connection = true});
     unread.Send(PaddedBucketize(24'900'000));
     ASSERT_TRUE(Eventually([&] { return server.Metric("tensorops_inflight_bytes") > 199e6; }));
-    EXPECT_THAT(server.Call(kBucketize, PaddedBucketize(1'000'000)),
+    // On the same connection, since another client's call would displace the unread one.
+    EXPECT_THAT(server.Call(kBucketize, PaddedBucketize(1'000'000), {.shared_connection = true}),
                 Fails(Reason::kOverloaded, "--max-inflight-bytes"));
     const Client client = server.Connect();
     ASSERT_OK(LoadTable(client, "m", 3'000, 256, 1));
-    ExportStream stream = Must(client.ExportMap("m"));
-    size_t rows = 0;
-    while (const auto entries = Must(stream.Next())) rows += entries->keys.size();
-    EXPECT_EQ(rows, 3'000);
+    EXPECT_EQ(ExportedRows(client, "m"), 3'000);
   }
   EXPECT_TRUE(server.Reaches("inflight_bytes", 0));
   EXPECT_OK(server.Call(kBucketize, PaddedBucketize(1'000'000)));

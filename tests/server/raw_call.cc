@@ -76,6 +76,7 @@ RawCall::RawCall(const std::string& address, const std::string& method, const Ra
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, options.shared_connection ? 0 : 1);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, options.fixed_window ? 0 : 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   for (const auto& [key, value] : options.metadata) state_->context.AddMetadata(key, value);

@@ -16,6 +16,8 @@ struct RawOptions {
   bool gzip = false;
   // Such calls use one connection, for as long as any of them lasts.
   bool shared_connection = false;
+  // Keeps gRPC from widening its window, and so from taking in replies that no one reads.
+  bool fixed_window = false;
 };
 
 // A call in whatever bytes and order a test likes, by default on a connection of its own. It shares

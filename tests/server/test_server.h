@@ -58,6 +58,13 @@ inline absl::StatusOr<MapInfo> LoadTable(const Client& client, const std::string
   return import.Commit();
 }
 
+inline size_t ExportedRows(const Client& client, const std::string& name) {
+  ExportStream stream = Must(client.ExportMap(name));
+  size_t rows = 0;
+  while (const auto entries = Must(stream.Next())) rows += entries->keys.size();
+  return rows;
+}
+
 // A few bytes that make the server work on `elements` floats.
 inline std::string PaddedBucketize(int64_t elements) {
   return fmt::format(

@@ -3,6 +3,7 @@
 #include <civetweb.h>
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -41,7 +42,7 @@ bool Eventually(const std::function<bool()>& condition, std::chrono::seconds lim
 }
 
 ServerProcess::ServerProcess(const std::vector<std::string>& flags,
-                             const std::vector<std::string>& environment) {
+                             const std::vector<std::string>& environment, size_t descriptors) {
   const std::string address_file = directory_ / "addresses";
   const std::string log_file = directory_ / "log";
   std::vector<std::string> arguments = {
@@ -59,6 +60,9 @@ ServerProcess::ServerProcess(const std::vector<std::string>& flags,
     const int log = open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
     dup2(log, STDOUT_FILENO);
     dup2(log, STDERR_FILENO);
+    if (const rlimit limit = {descriptors, descriptors}; descriptors != 0) {
+      setrlimit(RLIMIT_NOFILE, &limit);
+    }
     execve(argv[0], argv.data(), envp.data());
     _exit(127);
   }

@@ -21,8 +21,9 @@ bool Eventually(const std::function<bool()>& condition,
 class ServerProcess {
  public:
   // Returns once the server is ready, or has exited. `environment` holds NAME=VALUE strings.
+  // `descriptors` is the hard limit of open files, unless it is zero.
   explicit ServerProcess(const std::vector<std::string>& flags = {},
-                         const std::vector<std::string>& environment = {});
+                         const std::vector<std::string>& environment = {}, size_t descriptors = 0);
   ServerProcess(const ServerProcess&) = delete;
   ~ServerProcess();
 

@@ -5,11 +5,9 @@
 #include <string>
 
 #include "core/base/bytes.h"
+#include "server/config/needs.h"
 
 namespace tensorops::server {
-
-// Each role may do all that the ones before it may.
-enum class Role { kNone, kReadOnly, kReadWrite };
 
 using Seconds = std::chrono::duration<double>;
 
@@ -21,6 +19,9 @@ struct TlsFiles {
 
 // One member for each flag. docs/configuration.md describes them.
 struct Config {
+  // What MapStore::remote() will say, for those who must know before the store is open.
+  bool has_remote_store() const { return store.starts_with("redis:"); }
+
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";
   std::string address_file;

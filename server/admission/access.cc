@@ -1,4 +1,4 @@
-#include "server/access.h"
+#include "server/admission/access.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "core/base/status.h"
-#include "server/text_file.h"
+#include "server/config/text_file.h"
 
 namespace tensorops::server {
 namespace {
@@ -37,6 +37,9 @@ absl::StatusOr<std::unique_ptr<AccessControl>> AccessControl::Create(const Confi
   if (!config.tokens.empty()) {
     Lock lock(access->mutex_);
     ASSIGN_OR_RETURN(access->tokens_, access->ReadTokens());
+    if (access->tokens_.empty()) {
+      return InvalidArgument("the token file {} has no tokens", config.tokens);
+    }
   }
   return access;
 }
@@ -67,7 +70,6 @@ absl::StatusOr<std::vector<AccessControl::Token>> AccessControl::ReadTokens() co
     }
     tokens.push_back(token);
   }
-  if (tokens.empty()) return InvalidArgument("the token file {} has no tokens", path_);
   return tokens;
 }
 
@@ -79,10 +81,13 @@ void AccessControl::Reload() {
   }
   last_reload_ = tokens.status();
   if (!tokens.ok()) return;
-  Lock lock(mutex_);
-  if (*tokens == tokens_) return;
-  tokens_ = *std::move(tokens);
-  spdlog::info("loaded {} tokens from {}", tokens_.size(), path_);
+  {
+    Lock lock(mutex_);
+    if (*tokens == tokens_) return;
+    tokens_ = *tokens;
+  }
+  if (tokens->empty()) return spdlog::warn("{} has no tokens, so all are revoked", path_);
+  spdlog::info("loaded {} tokens from {}", tokens->size(), path_);
 }
 
 Role AccessControl::RoleOf(std::string_view authorization) const {

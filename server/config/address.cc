@@ -1,4 +1,4 @@
-#include "server/transport/address.h"
+#include "server/config/address.h"
 
 #include <absl/strings/numbers.h>
 #include <arpa/inet.h>
@@ -23,10 +23,9 @@ bool IsLoopback(const sockaddr& address) {
 }
 
 // True only if the host resolves, and to nothing but loopback addresses.
-bool IsLoopback(std::string host) {
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+bool IsLoopback(const std::string& host) {
   addrinfo* results = nullptr;
-  if (getaddrinfo(host.c_str(), nullptr, nullptr, &results) != 0) return false;
+  if (getaddrinfo(WithoutBrackets(host).c_str(), nullptr, nullptr, &results) != 0) return false;
   bool loopback = true;
   for (const addrinfo* result = results; result != nullptr; result = result->ai_next) {
     loopback &= IsLoopback(*result->ai_addr);
@@ -48,6 +47,12 @@ bool HasListener(std::string_view path) {
 
 bool IsUnixAddress(std::string_view address) { return address.starts_with(kUnixPrefix); }
 
+std::string_view UnixPathOf(std::string_view address) { return address.substr(kUnixPrefix.size()); }
+
+std::string WithoutBrackets(const std::string& host) {
+  return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+}
+
 absl::StatusOr<std::string> HostOf(std::string_view flag, std::string_view address) {
   const size_t colon = address.rfind(':');
   uint32_t port = 0;
@@ -61,7 +66,7 @@ absl::StatusOr<std::string> HostOf(std::string_view flag, std::string_view addre
 
 absl::Status CheckListenAddress(const Config& config) {
   if (IsUnixAddress(config.listen)) {
-    if (!HasListener(config.listen.substr(kUnixPrefix.size()))) return absl::OkStatus();
+    if (!HasListener(UnixPathOf(config.listen))) return absl::OkStatus();
     return Error(absl::StatusCode::kUnavailable, "another server listens on {}", config.listen);
   }
   ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", config.listen));

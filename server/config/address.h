@@ -5,17 +5,22 @@
 #include <string>
 #include <string_view>
 
-#include "server/config.h"
+#include "server/config/config.h"
 
 namespace tensorops::server {
 
 bool IsUnixAddress(std::string_view address);
 
+// The PATH of unix:PATH.
+std::string_view UnixPathOf(std::string_view address);
+
 // The HOST of HOST:PORT, with its brackets if it has them. INVALID_ARGUMENT names `flag`.
 absl::StatusOr<std::string> HostOf(std::string_view flag, std::string_view address);
 
+std::string WithoutBrackets(const std::string& host);
+
 // Refuses a gRPC address that would let other machines in unchecked, and a socket file on which
-// another server listens, which gRPC would silently take over.
+// another server listens, which would otherwise be taken over.
 absl::Status CheckListenAddress(const Config& config);
 
 }  // namespace tensorops::server

@@ -1,11 +1,11 @@
-#include "server/transport/metrics_endpoint.h"
+#include "server/metrics/metrics_endpoint.h"
 
 #include <civetweb.h>
 
 #include <array>
 
 #include "core/base/status.h"
-#include "server/transport/address.h"
+#include "server/config/address.h"
 
 namespace tensorops::server {
 namespace {

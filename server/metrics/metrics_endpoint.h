@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "server/metrics.h"
+#include "server/metrics/metrics.h"
 
 struct mg_context;
 

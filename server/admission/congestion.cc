@@ -1,4 +1,4 @@
-#include "server/calls/congestion.h"
+#include "server/admission/congestion.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "server/metrics.h"
+#include "server/metrics/metrics.h"
 
 #include <prometheus/counter.h>
 #include <prometheus/gauge.h>
@@ -11,7 +11,7 @@
 #include <map>
 #include <vector>
 
-#include "server/calls/latency_buckets.h"
+#include "server/config/latency_buckets.h"
 #include "server/pipelines/named_pipeline.h"
 
 namespace tensorops::server {
@@ -121,7 +121,7 @@ size_t ResidentBytes() {
 }
 
 void CollectServer(const Backend& backend, std::vector<MetricFamily>& families) {
-  const auto gauge = [&](const std::string& name, const std::string& help, size_t value) {
+  const auto gauge = [&](const std::string& name, const std::string& help, auto value) {
     AddSample(families.emplace_back(NewFamily(name, MetricType::Gauge, help)), value);
   };
   const absl::StatusOr<MapStore*> store = backend.store();
@@ -131,6 +131,20 @@ void CollectServer(const Backend& backend, std::vector<MetricFamily>& families) 
   gauge("inflight_limit_bytes", "--max-inflight-bytes.", backend.inflight_bytes.limit());
   gauge("store_bytes", "Memory of maps and imports.", store.ok() ? (*store)->bytes_in_use() : 0);
   gauge("store_limit_bytes", "--max-map-bytes.", backend.config.max_map_bytes);
+  const auto counter = [&](const std::string& name, const std::string& help, size_t value) {
+    AddSample(families.emplace_back(NewFamily(name, MetricType::Counter, help)), value);
+  };
+  counter("refused_connections_total", "Connections closed for lack of descriptors.",
+          backend.refused_connections);
+  counter("displaced_calls_total", "Slow clients' calls that were cancelled to make room.",
+          backend.slow_clients.cancelled());
+  if (const auto disk = store.ok() ? (*store)->disk_health() : std::nullopt) {
+    gauge("disk_wait_seconds", "The age of the oldest disk operation in progress.",
+          disk->oldest_operation.count());
+    gauge("disk_free_bytes", "Room left on the store's file system.", disk->free_bytes);
+    gauge("disk_used_bytes", "The store's files.", disk->used_bytes);
+    gauge("disk_needed_bytes", "The most that the present maps can take.", disk->needed_bytes);
+  }
 }
 
 void CollectDevice(const offload::Offload& device, std::vector<MetricFamily>& families) {

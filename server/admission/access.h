@@ -10,20 +10,21 @@
 #include <vector>
 
 #include "core/base/mutex.h"
-#include "server/config.h"
+#include "server/config/config.h"
 
 namespace tensorops::server {
 
 // Decides who may call what. Thread-safe. No error or log line holds any part of a token.
 class AccessControl {
  public:
-  // Fails if the token file is unreadable or malformed.
+  // Fails if the token file is unreadable, malformed or without tokens.
   static absl::StatusOr<std::unique_ptr<AccessControl>> Create(const Config& config);
 
   // `authorization` is the call's metadata of that name. UNAUTHENTICATED or PERMISSION_DENIED.
   absl::Status Check(Role needed, std::optional<std::string_view> authorization) const;
 
-  // Takes up a changed token file. A bad one is logged, and the present tokens stay. One thread.
+  // Takes up a changed token file, even one without tokens. A bad one is logged, and the present
+  // tokens stay. One thread.
   void Reload();
 
  private:

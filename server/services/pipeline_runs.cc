@@ -1,4 +1,4 @@
-#include "server/pipelines/serving.h"
+#include "server/services/pipeline_runs.h"
 
 #include <algorithm>
 #include <chrono>

@@ -1,0 +1,247 @@
+#include "server/transport/listener.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <fcntl.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <spdlog/spdlog.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <climits>
+#include <cstring>
+#include <filesystem>
+#include <map>
+#include <thread>
+#include <vector>
+
+#include "core/base/status.h"
+#include "server/config/address.h"
+
+namespace tensorops::server {
+namespace {
+
+using SteadyClock = std::chrono::steady_clock;
+
+// A peer that acknowledges nothing for this long is dropped, with the replies that wait for it.
+constexpr int kUnacknowledgedMilliseconds = 20'000;
+constexpr std::chrono::milliseconds kRecountInterval(100);
+
+// The soft limit is low only for the sake of programs that use select().
+size_t RaiseDescriptorLimit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::min<size_t>(limit.rlim_cur, INT_MAX);
+}
+
+// Zero if the descriptor is closed.
+ino_t InodeOf(int descriptor) {
+  struct stat status {};
+  return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
+}
+
+// How many connections each host has. gRPC closes them without a word, so a count can be too high
+// until it is taken again.
+class HostCounts {
+ public:
+  // False, with nothing added, if the host has `most` already.
+  bool TryAdd(int descriptor, const std::string& host, size_t most) {
+    if (const auto closed = connections_.find(descriptor); closed != connections_.end()) {
+      Remove(closed);
+    }
+    if (counts_[host] >= most) Recount();
+    if (counts_[host] >= most) return false;
+    ++counts_[host];
+    connections_[descriptor] = {host, InodeOf(descriptor)};
+    return true;
+  }
+
+ private:
+  struct Connection {
+    std::string host;
+    ino_t inode = 0;
+  };
+
+  void Remove(std::map<int, Connection>::iterator connection) {
+    if (--counts_[connection->second.host] == 0) counts_.erase(connection->second.host);
+    connections_.erase(connection);
+  }
+
+  void Recount() {
+    if (SteadyClock::now() < next_recount_) return;
+    for (auto next = connections_.begin(); next != connections_.end();) {
+      const auto connection = next++;
+      if (InodeOf(connection->first) != connection->second.inode) Remove(connection);
+    }
+    next_recount_ = SteadyClock::now() + kRecountInterval;
+  }
+
+  std::map<int, Connection> connections_;
+  std::map<std::string, size_t> counts_;
+  SteadyClock::time_point next_recount_;
+};
+
+class SocketListener final : public Listener {
+ public:
+  explicit SocketListener(std::atomic<size_t>& refused) : refused_(refused) {}
+
+  ~SocketListener() override {
+    stopping_ = true;
+    // This wakes the thread.
+    for (const pollfd& socket : sockets_) shutdown(socket.fd, SHUT_RDWR);
+    if (thread_.joinable()) thread_.join();
+    for (const pollfd& socket : sockets_) close(socket.fd);
+    if (!socket_file_.empty()) unlink(socket_file_.c_str());
+  }
+
+  // These give an errno, or zero.
+  int BindUnix(const std::string& address) {
+    const std::string path(UnixPathOf(address));
+    sockaddr_un name{.sun_family = AF_UNIX, .sun_path = {}};
+    if (path.size() >= sizeof name.sun_path) return ENAMETOOLONG;
+    path.copy(name.sun_path, path.size());
+    // Left by a server that was killed.
+    if (std::error_code absent; std::filesystem::is_socket(path, absent)) unlink(path.c_str());
+    const int error = Listen(reinterpret_cast<sockaddr&>(name), sizeof name);
+    if (error == 0) socket_file_ = path;
+    address_ = address;
+    return error;
+  }
+
+  // On every address of the host that this machine has, with one port for all.
+  int BindTcp(const std::string& address) {
+    const std::string host = *HostOf("--listen", address);
+    auto port = static_cast<uint16_t>(std::stoi(address.substr(host.size() + 1)));
+    // Either wildcard stands for both families, as it does in gRPC.
+    const bool anywhere = host == "0.0.0.0" || host == "[::]";
+    addrinfo hints{};
+    hints.ai_flags = AI_PASSIVE;
+    hints.ai_socktype = SOCK_STREAM;
+    addrinfo* names = nullptr;
+    if (getaddrinfo(anywhere ? nullptr : WithoutBrackets(host).c_str(), "0", &hints, &names) != 0) {
+      return EADDRNOTAVAIL;
+    }
+    const absl::Cleanup free_names = [&] { freeaddrinfo(names); };
+    std::vector<std::string> tried;
+    for (addrinfo* name = names; name != nullptr; name = name->ai_next) {
+      // A hosts file may list an address twice.
+      const std::string bytes(reinterpret_cast<char*>(name->ai_addr), name->ai_addrlen);
+      if (std::count(tried.begin(), tried.end(), bytes) != 0) continue;
+      tried.push_back(bytes);
+      // Both families have the port at the same offset.
+      in_port_t& its_port = reinterpret_cast<sockaddr_in*>(name->ai_addr)->sin_port;
+      its_port = htons(port);
+      const int error = Listen(*name->ai_addr, name->ai_addrlen);
+      if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT) continue;
+      if (error != 0) return error;
+      getsockname(sockets_.back().fd, name->ai_addr, &name->ai_addrlen);
+      port = ntohs(its_port);
+    }
+    address_ = fmt::format("{}:{}", host, port);
+    return sockets_.empty() ? EADDRNOTAVAIL : 0;
+  }
+
+  void Start(Adopt adopt) override {
+    adopt_ = std::move(adopt);
+    thread_ = std::thread([this] {
+      pthread_setname_np(pthread_self(), "listener");
+      while (!stopping_) {
+        poll(sockets_.data(), sockets_.size(), -1);
+        for (const pollfd& socket : sockets_) {
+          if (socket.revents != 0 && !stopping_) Accept(socket.fd);
+        }
+      }
+    });
+  }
+
+  const std::string& address() const override { return address_; }
+
+ private:
+  int Listen(const sockaddr& name, socklen_t size) {
+    const int descriptor = socket(name.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (descriptor < 0) return errno;
+    // Connections inherit these. One that does not suit the family fails, and does no harm.
+    const auto set = [&](int level, int option, int value) {
+      setsockopt(descriptor, level, option, &value, sizeof value);
+    };
+    set(SOL_SOCKET, SO_REUSEADDR, 1);
+    set(IPPROTO_IPV6, IPV6_V6ONLY, 1);
+    set(IPPROTO_TCP, TCP_NODELAY, 1);
+    set(IPPROTO_TCP, TCP_USER_TIMEOUT, kUnacknowledgedMilliseconds);
+    if (bind(descriptor, &name, size) != 0 || listen(descriptor, INT_MAX) != 0) {
+      const int error = errno;
+      close(descriptor);
+      return error;
+    }
+    sockets_.push_back({.fd = descriptor, .events = POLLIN, .revents = 0});
+    return 0;
+  }
+
+  void Accept(int listening) {
+    sockaddr_storage peer{};
+    socklen_t size = sizeof peer;
+    auto* const name = reinterpret_cast<sockaddr*>(&peer);
+    const int accepted = accept4(listening, name, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (accepted < 0) {
+      // The connection is still queued, so trying again at once would spin.
+      if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
+        std::this_thread::sleep_for(kRecountInterval);
+      }
+      return;
+    }
+    std::array<char, NI_MAXHOST> host{};
+    getnameinfo(name, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+    // Everything else takes the lowest free descriptor, so it finds those below the floor.
+    const int connection = fcntl(accepted, F_DUPFD_CLOEXEC, static_cast<int>(floor_));
+    close(accepted);
+    if (connection >= 0 &&
+        hosts_.TryAdd(connection, host.data(), (descriptors_ - floor_) * 3 / 4)) {
+      return adopt_(listening, connection);
+    }
+    if (connection >= 0) close(connection);
+    ++refused_;
+    if (SteadyClock::now() < next_warning_) return;
+    next_warning_ = SteadyClock::now() + std::chrono::seconds(10);
+    spdlog::warn("refusing a connection from {}: too many are open for {} descriptors (ulimit -n)",
+                 host.data(), descriptors_);
+  }
+
+  const size_t descriptors_ = RaiseDescriptorLimit();
+  // Of the usual 1,024, RocksDB may hold 256.
+  const size_t floor_ = std::min<size_t>(descriptors_ * 3 / 8, 4096);
+  std::atomic<size_t>& refused_;
+  std::string address_;
+  std::string socket_file_;
+  std::vector<pollfd> sockets_;
+  Adopt adopt_;
+  HostCounts hosts_;
+  SteadyClock::time_point next_warning_;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const std::string& address,
+                                                         std::atomic<size_t>& refused) {
+  auto listener = std::make_unique<SocketListener>(refused);
+  const int error =
+      IsUnixAddress(address) ? listener->BindUnix(address) : listener->BindTcp(address);
+  if (error == 0) return listener;
+  return Error(absl::StatusCode::kUnavailable,
+               "cannot listen on {}: {}; choose another address with --listen", address,
+               std::strerror(error));
+}
+
+}  // namespace tensorops::server

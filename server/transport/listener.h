@@ -1,0 +1,33 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace tensorops::server {
+
+// Accepts connections in gRPC's place. Its own listener takes every descriptor that the process
+// has, and before release 1.57 then stops for good.
+//
+// This one keeps the low descriptors for the store, and a quarter of the others from any one host.
+// A connection past either limit is closed at once.
+class Listener {
+ public:
+  // Takes over a non-blocking socket. It is called on the listener's thread.
+  using Adopt = std::function<void(int listening, int connection)>;
+
+  // `address` must have passed CheckListenAddress. `refused` counts, and must outlive the listener.
+  static absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::string& address,
+                                                        std::atomic<size_t>& refused);
+  virtual ~Listener() = default;
+
+  // Once only.
+  virtual void Start(Adopt adopt) = 0;
+  // With the port that was bound.
+  virtual const std::string& address() const = 0;
+};
+
+}  // namespace tensorops::server
