@@ -19,9 +19,20 @@ endif()
 
 add_library(tensorops_runtime STATIC
   runtime/context.cc
+  runtime/copy.cc
   runtime/machine.cc
   runtime/thread_pool.cc)
 target_link_libraries(tensorops_runtime PUBLIC tensorops_tensor)
+
+add_library(tensorops_offload STATIC
+  offload/jobs.cc
+  offload/offload.cc
+  offload/search_trees.cc
+  offload/transfer.cc)
+target_link_libraries(tensorops_offload PUBLIC tensorops_cpu tensorops_runtime)
+
+add_library(tensorops_calibration STATIC calibration/startup.cc calibration/trials.cc)
+target_link_libraries(tensorops_calibration PUBLIC tensorops_ops)
 
 add_subdirectory(cpu)
 add_subdirectory(cuda)

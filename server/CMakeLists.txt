@@ -1,5 +1,10 @@
 add_compile_definitions(TENSOROPS_VERSION="${PROJECT_VERSION}")
 
+# Each op registers itself, so nothing names these files, here or in the code.
+file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc)
+add_library(tensorops_op_table STATIC ${op_sources})
+target_link_libraries(tensorops_op_table PUBLIC tensorops_ops tensorops_pipeline tensorops_wire)
+
 # What requests mean. It needs no gRPC, so tests and fuzzers can drive it directly.
 add_library(tensorops_services STATIC
   calls/call.cc
@@ -8,7 +13,6 @@ add_library(tensorops_services STATIC
   calls/slow_clients.cc
   pipelines/compile.cc
   pipelines/directory.cc
-  pipelines/forecasts.cc
   pipelines/step_fields.cc
   services/inference_service.cc
   services/inference_tensors.cc
@@ -17,11 +21,10 @@ add_library(tensorops_services STATIC
   services/op_service.cc
   services/pipeline_runs.cc
   services/pipeline_service.cc
-  services/read_ops.cc
   services/services.cc
   services/status_services.cc)
 target_link_libraries(tensorops_services
-  PUBLIC tensorops_ops tensorops_pipeline tensorops_wire tensorops_standard_proto
+  PUBLIC "$<LINK_LIBRARY:WHOLE_ARCHIVE,tensorops_op_table>" tensorops_standard_proto
          prometheus-cpp::core spdlog::spdlog)
 
 add_library(tensorops_transport STATIC
@@ -42,7 +45,7 @@ target_link_libraries(tensorops_transport
 add_executable(tensorops-server flags.cc logging.cc main.cc open_device.cc open_store.cc
   salvage_command.cc signals.cc)
 target_link_libraries(tensorops-server
-  PRIVATE tensorops_cuda tensorops_disk tensorops_redis tensorops_transport CLI11::CLI11
+  PRIVATE tensorops_calibration tensorops_cuda tensorops_disk tensorops_redis tensorops_transport CLI11::CLI11
           nlohmann_json::nlohmann_json)
 if(TARGET absl::log_initialize)
   target_link_libraries(tensorops-server

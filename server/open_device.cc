@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "core/base/status.h"
+#include "core/calibration/startup.h"
 #include "core/cuda/open.h"
-#include "core/offload/startup.h"
 
 namespace tensorops::server {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "core/cuda/enqueue.h"
 
-#include "core/cuda/kernels.h"
+#include "core/cuda/kernels/kernels.h"
 
 namespace tensorops::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/cuda/launch.h"
+#include "core/cuda/kernels/launch.h"
 
 namespace tensorops::cuda {
 

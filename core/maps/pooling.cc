@@ -141,7 +141,7 @@ absl::StatusOr<Tensor> PoolValues(OpContext& context, const Map& map, const KeyB
   const RowCodec codec = map.codec();
   const size_t value_bytes = codec.values().width();
   const size_t row_size = value_bytes / ElementBytes(value.dtype);
-  RETURN_IF_ERROR(budget.Foresee(batch.keys.size(), value_bytes));
+  RETURN_IF_ERROR(budget.AnnounceRead(batch.keys.size(), value_bytes));
   ASSIGN_OR_RETURN(Bags bags, pooling.row_splits
                                   ? BagsOfSplits(batch.shape, *pooling.row_splits, budget)
                                   : BagsOfLastAxis(batch.shape, budget));

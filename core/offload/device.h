@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "core/cuda/launch.h"
+#include "core/cuda/kernels/launch.h"
 
 // All that the rest of the core knows of a GPU. The failures of a device and its streams are
 // INTERNAL.

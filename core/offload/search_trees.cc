@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "core/cpu/float_keys.h"
-#include "core/cuda/bucketize_kernel.h"
+#include "core/cuda/kernels/bucketize_kernel.h"
 
 namespace tensorops::offload {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "core/cpu/boundary_index.h"
-#include "core/cuda/launch.h"
+#include "core/cuda/kernels/launch.h"
 
 namespace tensorops::offload {
 

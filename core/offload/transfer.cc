@@ -5,7 +5,7 @@
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
-#include "core/ops/copy.h"
+#include "core/runtime/copy.h"
 
 namespace tensorops::offload {
 namespace {

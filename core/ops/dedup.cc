@@ -3,9 +3,9 @@
 #include <array>
 
 #include "core/base/status.h"
-#include "core/ops/copy.h"
 #include "core/ops/scratch.h"
 #include "core/ops/tuple_mask.h"
+#include "core/runtime/copy.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
 

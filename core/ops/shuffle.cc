@@ -10,9 +10,9 @@
 #include "core/cpu/gather.h"
 #include "core/cpu/swap.h"
 #include "core/offload/jobs.h"
-#include "core/ops/copy.h"
 #include "core/ops/random_stream.h"
 #include "core/ops/scratch.h"
+#include "core/runtime/copy.h"
 #include "core/tensor/builder.h"
 
 namespace tensorops {

@@ -111,7 +111,7 @@ absl::Status Pipeline::AddOutput(const std::string& name, const std::string& ref
   return Describe(outputs_.back(), specs_without_maps_, {}).status();
 }
 
-StepForecast Pipeline::Forecast(size_t step, const OperandSpecs& specs, Maps maps) const {
+StepTypes Pipeline::TypesOf(size_t step, const OperandSpecs& specs, Maps maps) const {
   const std::optional<size_t> map = steps_[step].map;
   const bool typed = map && !maps.empty() && maps[*map]->spec();
   return {specs[step], typed ? &*maps[*map]->spec() : nullptr};
@@ -123,7 +123,7 @@ absl::StatusOr<ValueSpec> Pipeline::Infer(const Source& source, const OperandSpe
   if (!source.step) {
     spec = ValueSpec::Of(inputs_[source.index].spec);
   } else if (source.element) {
-    ASSIGN_OR_RETURN(spec, steps_[*source.step].op->Infer(Forecast(*source.step, specs, maps),
+    ASSIGN_OR_RETURN(spec, steps_[*source.step].op->Infer(TypesOf(*source.step, specs, maps),
                                                           source.index, *source.element));
   }
   if (source.column && spec.shape) {
@@ -143,7 +143,7 @@ absl::Status Pipeline::CheckNextStep(OperandSpecs& specs, Maps maps) const {
     RETURN_IF_ERROR(InStep(step.name, WithContext(operand.field, spec.status())));
     specs.back().push_back(*std::move(spec));
   }
-  return InStep(step.name, step.op->Check(Forecast(index, specs, maps)));
+  return InStep(step.name, step.op->Check(TypesOf(index, specs, maps)));
 }
 
 absl::StatusOr<std::vector<ValueSpec>> Pipeline::InferOutputs(Maps maps) const {

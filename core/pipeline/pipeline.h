@@ -107,7 +107,7 @@ class Pipeline {
   absl::Status ClaimName(std::string_view field, const std::string& name, Source source);
   absl::StatusOr<Source> Resolve(std::string_view text, bool takes_list) const;
   // `maps` is empty if they are not known.
-  StepForecast Forecast(size_t step, const OperandSpecs& specs, Maps maps) const;
+  StepTypes TypesOf(size_t step, const OperandSpecs& specs, Maps maps) const;
   absl::StatusOr<ValueSpec> Infer(const Source& source, const OperandSpecs& specs, Maps maps) const;
   absl::StatusOr<ValueSpec> Describe(const Output& output, const OperandSpecs& specs,
                                      Maps maps) const;

@@ -37,7 +37,7 @@ struct StepRun {
 };
 
 // What is known of a step before it runs.
-struct StepForecast {
+struct StepTypes {
   // One for each binding, in order.
   std::span<const ValueSpec> operands;
   // Null if the map's spec is not known.
@@ -54,9 +54,9 @@ class StepOp {
   virtual std::string_view map_name() const = 0;
 
   // INVALID_ARGUMENT if no run could succeed.
-  virtual absl::Status Check(const StepForecast& step) const = 0;
+  virtual absl::Status Check(const StepTypes& step) const = 0;
   // What is known of one result. INVALID_ARGUMENT if there will be no such result.
-  virtual absl::StatusOr<ValueSpec> Infer(const StepForecast& step, size_t result,
+  virtual absl::StatusOr<ValueSpec> Infer(const StepTypes& step, size_t result,
                                           size_t element) const = 0;
   virtual absl::Status Run(StepRun& run) const = 0;
 };

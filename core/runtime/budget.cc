@@ -46,14 +46,14 @@ absl::Status Budget::Borrow(std::string_view field, size_t count, size_t bytes_e
   return Budget(*this).Charge(field, count, bytes_each);
 }
 
-absl::Status Budget::Foresee(size_t count, size_t bytes_each) {
+absl::Status Budget::AnnounceRead(size_t count, size_t bytes_each) {
   if (shared_ != nullptr) {
     Lock lock(*shared_mutex_);
-    return shared_->Foresee(count, bytes_each);
+    return shared_->AnnounceRead(count, bytes_each);
   }
   size_t bytes = 0;
   if (__builtin_mul_overflow(count, bytes_each, &bytes)) bytes = std::numeric_limits<size_t>::max();
-  return gate_ == nullptr ? absl::OkStatus() : gate_->Foresee(bytes);
+  return gate_ == nullptr ? absl::OkStatus() : gate_->AnnounceRead(bytes);
 }
 
 }  // namespace tensorops

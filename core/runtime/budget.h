@@ -17,7 +17,7 @@ class MemoryGate {
   virtual ~MemoryGate() = default;
   virtual absl::Status Admit(size_t bytes) = 0;
   // Hears of work that allocates nothing, and may stop it.
-  virtual absl::Status Foresee(size_t /*bytes*/) { return absl::OkStatus(); }
+  virtual absl::Status AnnounceRead(size_t /*bytes*/) { return absl::OkStatus(); }
 };
 
 // The bytes that one side of a call may use. A few bytes on the wire can describe a terabyte, so
@@ -45,7 +45,7 @@ class Budget {
 
   // For bytes that are about to be read, where they far outweigh what the work allocates. They
   // count towards no limit, but tell the gate how long the work will take.
-  absl::Status Foresee(size_t count, size_t bytes_each);
+  absl::Status AnnounceRead(size_t count, size_t bytes_each);
 
  private:
   size_t limit_ = std::numeric_limits<int64_t>::max();

@@ -75,7 +75,7 @@ void Call::ShrinkTo(size_t charged) {
   write_memory_.Resize(std::min(charged, write_memory_.size()));
 }
 
-absl::Status Call::Foresee(size_t bytes) {
+absl::Status Call::AnnounceRead(size_t bytes) {
   if (on_rpc_thread_ && bytes > kQuickTurnBytes - bytes_read_) return LeaveRpcThread();
   const size_t limit = kReadsPerMessageByte * backend_.config.max_message_bytes;
   if (bytes > limit - bytes_read_) {
@@ -153,8 +153,8 @@ void Call::WaiveLimits() {
   context_.budget() = reply_budget_ = Budget(std::numeric_limits<int64_t>::max(), this);
 }
 
-absl::Status Call::ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
-                                wire::ShortLists short_lists) {
+absl::Status Call::Parse(const std::shared_ptr<google::protobuf::Message>& message,
+                         wire::ShortLists short_lists) {
   const size_t limit = backend_.config.max_message_bytes;
   ASSIGN_OR_RETURN(const Measurement parsed,
                    MeasureParsed(*request_, *message->GetDescriptor(), limit + kParseSlackBytes));

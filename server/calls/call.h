@@ -46,11 +46,13 @@ class Call final : private MemoryGate, private WaitGate {
   OpContext& context() { return context_; }
   // The turn's message. Valid until the turn ends.
   template <typename Request>
-  absl::StatusOr<const Request*> Parse(wire::ShortLists short_lists = wire::ShortLists::kRefuse) {
+  absl::StatusOr<const Request*> Parse() {
     const auto request = std::make_shared<Request>();
-    RETURN_IF_ERROR(ParseMessage(request, short_lists));
+    RETURN_IF_ERROR(Parse(request, wire::ShortLists::kRefuse));
     return request.get();
   }
+  absl::Status Parse(const std::shared_ptr<google::protobuf::Message>& message,
+                     wire::ShortLists short_lists);
   // For the fields of the parsed message.
   wire::TensorDecoder& decoder() { return *decoder_; }
   absl::Status Encode(wire::MessageWriter& reply, int field_number, const Tensor& tensor) {
@@ -67,13 +69,11 @@ class Call final : private MemoryGate, private WaitGate {
 
  private:
   absl::Status Admit(size_t bytes) override;
-  absl::Status Foresee(size_t bytes) override;
+  absl::Status AnnounceRead(size_t bytes) override;
   absl::Status AllowWaiting() override;
   absl::Status LeaveRpcThread();
   absl::Status Hold(size_t bytes);
   void ShrinkTo(size_t charged);
-  absl::Status ParseMessage(const std::shared_ptr<google::protobuf::Message>& message,
-                            wire::ShortLists short_lists);
   absl::StatusOr<Turn> RunTurn(bool on_rpc_thread);
 
   Backend& backend_;

@@ -12,17 +12,15 @@ namespace tensorops::server {
 // Adds the methods of one service.
 class ServiceBuilder {
  public:
-  ServiceBuilder(Methods& methods, std::string service,
-                 wire::ShortLists short_lists = wire::ShortLists::kRefuse)
-      : methods_(methods), service_(std::move(service)), short_lists_(short_lists) {}
+  ServiceBuilder(Methods& methods, std::string service)
+      : methods_(methods), service_(std::move(service)) {}
 
   // A method with one request and one reply, which `handle` writes.
   template <typename Request>
   void Unary(std::string name, Needs needs,
              absl::Status (*handle)(Call&, const Request&, wire::MessageWriter&)) {
-    methods_.push_back({service_, std::move(name), needs, [handle, lists = short_lists_] {
-                          return std::make_unique<UnaryHandler<Request>>(handle, lists);
-                        }});
+    methods_.push_back({service_, std::move(name), needs,
+                        [handle] { return std::make_unique<UnaryHandler<Request>>(handle); }});
   }
 
   // A method that takes several turns.
@@ -38,11 +36,10 @@ class ServiceBuilder {
    public:
     using Function = absl::Status (*)(Call&, const Request&, wire::MessageWriter&);
 
-    UnaryHandler(Function handle, wire::ShortLists short_lists)
-        : handle_(handle), short_lists_(short_lists) {}
+    explicit UnaryHandler(Function handle) : handle_(handle) {}
 
     absl::StatusOr<Turn> OnRequest(Call& call) override {
-      ASSIGN_OR_RETURN(const Request* request, call.Parse<Request>(short_lists_));
+      ASSIGN_OR_RETURN(const Request* request, call.Parse<Request>());
       wire::MessageWriter reply;
       RETURN_IF_ERROR(handle_(call, *request, reply));
       return Turn{std::move(reply), Turn::Then::kFinish};
@@ -50,12 +47,10 @@ class ServiceBuilder {
 
    private:
     const Function handle_;
-    const wire::ShortLists short_lists_;
   };
 
   Methods& methods_;
   const std::string service_;
-  const wire::ShortLists short_lists_;
 };
 
 }  // namespace tensorops::server

@@ -6,11 +6,9 @@
 #include <vector>
 
 #include "core/base/status.h"
-#include "core/ops/bucketize.h"
 #include "core/tensor/shape.h"
-#include "server/pipelines/forecasts.h"
+#include "server/ops/op.h"
 #include "server/pipelines/step_fields.h"
-#include "server/services/read_ops.h"
 #include "wire/map_messages.h"
 
 namespace tensorops::server {
@@ -63,6 +61,7 @@ class StepCall final : public OpCall {
     result.push_back(tensor);
     return absl::OkStatus();
   }
+  void GiveOtherFields(const google::protobuf::Message&) override {}
 
  private:
   const StepFields& fields_;
@@ -70,122 +69,91 @@ class StepCall final : public OpCall {
   StepRun& run_;
 };
 
-template <typename Request, typename Response>
-class RequestStep : public StepOp {
+class OpStep final : public StepOp {
  public:
-  RequestStep(const Request& request, StepFields fields)
-      : request_(request), fields_(std::move(fields)) {}
-
-  const StepFields& fields() const { return fields_; }
-  // Does ahead of time what every run would.
-  virtual absl::Status Prepare(Budget&) { return absl::OkStatus(); }
-
-  std::span<const ResultField> results() const override { return response().fields; }
-
-  std::string_view map_name() const override {
-    if constexpr (requires { request_.map_name(); }) return request_.map_name();
-    return {};
-  }
-
-  absl::Status Check(const StepForecast& step) const override {
-    StepRun no_operands;
-    StepCall constants(fields_, response(), no_operands);
-    return CheckOp({fields_, step, constants}, request_);
-  }
-
-  absl::StatusOr<ValueSpec> Infer(const StepForecast& step, size_t result,
-                                  size_t element) const override {
-    StepRun no_operands;
-    StepCall constants(fields_, response(), no_operands);
-    return InferOp({fields_, step, constants}, request_, {response().numbers[result], element});
-  }
-
-  absl::Status Run(StepRun& run) const override {
-    StepCall call(fields_, response(), run);
-    return RunOp(call, request_);
-  }
-
- protected:
-  static const ResponseTensors& response() {
-    static const ResponseTensors tensors(*Response::descriptor());
-    return tensors;
-  }
-
-  const Request& request_;
-  const StepFields fields_;
-};
-
-// Builds the search tables of constant boundaries once.
-class BucketizeStep final : public RequestStep<v1::BucketizeRequest, v1::BucketizeResponse> {
- public:
-  using RequestStep::RequestStep;
-
-  absl::Status Prepare(Budget& budget) override {
-    if (fields_.IsBound("boundaries") || fields_.IsBound("column_boundaries")) {
-      return absl::OkStatus();
+  static absl::StatusOr<std::unique_ptr<OpStep>> Create(const v1::Step& step,
+                                                        wire::TensorDecoder& decoder) {
+    const auto op = std::find_if(AllOps().begin(), AllOps().end(), [&](const Op& one) {
+      return one.step_field.number() == step.op_case();
+    });
+    if (op == AllOps().end())
+      return InvalidArgument("it has no op, such as bucketize or batch_lookup");
+    RETURN_IF_ERROR(
+        decoder.budget().Charge("bind", kStepBytes + step.bind().size() * kBindingBytes));
+    const google::protobuf::Message& request =
+        v1::Step::GetReflection()->GetMessage(step, &op->step_field);
+    ASSIGN_OR_RETURN(StepFields fields, StepFields::Read(step, request, decoder));
+    auto made = std::make_unique<OpStep>(*op, request, std::move(fields));
+    if (op->prepare) {
+      const std::vector<ValueSpec> unknown(made->bindings().size());
+      ASSIGN_OR_RETURN(made->prepared_,
+                       op->prepare(Known(*made, {unknown}), request, decoder.budget()));
     }
-    StepRun no_operands;
-    StepCall constants(fields_, response(), no_operands);
-    ASSIGN_OR_RETURN(const BoundaryLists boundaries, DecodeBoundaries(constants, request_));
-    ASSIGN_OR_RETURN(prepared_, boundaries.per_column
-                                    ? PreparedBoundaries::PerColumn(boundaries.lists, budget)
-                                    : PreparedBoundaries::Flat(boundaries.lists[0], budget));
-    return absl::OkStatus();
+    return made;
+  }
+
+  OpStep(const Op& op, const google::protobuf::Message& request, StepFields fields)
+      : op_(op),
+        request_(request),
+        fields_(std::move(fields)),
+        response_(*op.method.output_type()) {
+    if (const auto* field = request.GetDescriptor()->FindFieldByName("map_name")) {
+      map_name_ = request.GetReflection()->GetString(request, field);
+    }
+  }
+
+  std::span<const Pipeline::Binding> bindings() const { return fields_.bindings(); }
+  std::span<const ResultField> results() const override { return response_.fields; }
+  std::string_view map_name() const override { return map_name_; }
+
+  absl::Status Check(const StepTypes& types) const override {
+    return op_.check(Known(*this, types), request_);
+  }
+
+  absl::StatusOr<ValueSpec> Infer(const StepTypes& types, size_t result,
+                                  size_t element) const override {
+    return op_.output_type(Known(*this, types), request_, {response_.numbers[result], element});
   }
 
   absl::Status Run(StepRun& run) const override {
-    if (!prepared_) return RequestStep::Run(run);
-    StepCall call(fields_, response(), run);
-    ASSIGN_OR_RETURN(const Tensor output,
-                     prepared_->Bucketize(run.context, call.Supplied("input")[0]));
-    return call.Give(v1::BucketizeResponse::kOutputFieldNumber, output);
+    StepCall call(fields_, response_, run);
+    return prepared_ ? prepared_(call) : op_.run(call, request_);
   }
 
  private:
-  std::optional<PreparedBoundaries> prepared_;
+  class Known final : public KnownStep {
+   public:
+    Known(const OpStep& step, const StepTypes& types)
+        : fields_(step.fields_), types_(types), constants_(fields_, step.response_, no_operands_) {}
+
+    OpCall& constants() const override { return constants_; }
+    bool IsBound(std::string_view field) const override { return fields_.IsBound(field); }
+    bool Has(std::string_view field) const override { return fields_.Has(field); }
+    std::vector<ValueSpec> Types(std::string_view field) const override {
+      return fields_.Types(field, types_);
+    }
+    const MapSpec* map() const override { return types_.map; }
+
+   private:
+    const StepFields& fields_;
+    const StepTypes types_;
+    StepRun no_operands_;
+    mutable StepCall constants_;
+  };
+
+  const Op& op_;
+  const google::protobuf::Message& request_;
+  const StepFields fields_;
+  const ResponseTensors response_;
+  std::string map_name_;
+  PreparedRun prepared_;
 };
 
-template <typename StepType, typename Request>
-absl::Status AddStepOf(const Request& request, const v1::Step& step, wire::TensorDecoder& decoder,
-                       Pipeline& pipeline) {
-  const auto make = [&]() -> absl::StatusOr<std::unique_ptr<StepType>> {
-    RETURN_IF_ERROR(
-        decoder.budget().Charge("bind", kStepBytes + step.bind().size() * kBindingBytes));
-    ASSIGN_OR_RETURN(StepFields fields, StepFields::Read(step, request, decoder));
-    auto op = std::make_unique<StepType>(request, std::move(fields));
-    RETURN_IF_ERROR(op->Prepare(decoder.budget()));
-    return op;
-  };
-  absl::StatusOr<std::unique_ptr<StepType>> op = make();
-  RETURN_IF_ERROR(InStep(step.name(), op.status()));
-  const std::span<const Pipeline::Binding> bindings = (*op)->fields().bindings();
-  return pipeline.AddStep(step.name(), *std::move(op), bindings);
-}
-
-template <typename Response, typename Request>
-absl::Status AddOp(const Request& request, const v1::Step& step, wire::TensorDecoder& decoder,
-                   Pipeline& pipeline) {
-  return AddStepOf<RequestStep<Request, Response>>(request, step, decoder, pipeline);
-}
-
 absl::Status AddStep(const v1::Step& step, wire::TensorDecoder& decoder, Pipeline& pipeline) {
-  switch (step.op_case()) {
-    case v1::Step::kBucketize:
-      return AddStepOf<BucketizeStep>(step.bucketize(), step, decoder, pipeline);
-    case v1::Step::kStatelessShuffle:
-      return AddOp<v1::StatelessShuffleResponse>(step.stateless_shuffle(), step, decoder, pipeline);
-    case v1::Step::kMergeDedupData:
-      return AddOp<v1::MergeDedupDataResponse>(step.merge_dedup_data(), step, decoder, pipeline);
-    case v1::Step::kSplitDedupData:
-      return AddOp<v1::SplitDedupDataResponse>(step.split_dedup_data(), step, decoder, pipeline);
-    case v1::Step::kTensorMapLookup:
-      return AddOp<v1::TensorMapLookupResponse>(step.tensor_map_lookup(), step, decoder, pipeline);
-    case v1::Step::kBatchLookup:
-      return AddOp<v1::BatchLookupResponse>(step.batch_lookup(), step, decoder, pipeline);
-    case v1::Step::OP_NOT_SET:
-      break;
-  }
-  return InStep(step.name(), InvalidArgument("it has no op, such as bucketize or batch_lookup"));
+  absl::StatusOr<std::unique_ptr<OpStep>> op = OpStep::Create(step, decoder);
+  RETURN_IF_ERROR(InStep(step.name(), op.status()));
+  const std::span<const Pipeline::Binding> bindings = (*op)->bindings();
+  return pipeline.AddStep(step.name(), *std::move(op), bindings);
 }
 
 // A protobuf map has no order of its own.

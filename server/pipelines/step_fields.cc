@@ -116,7 +116,7 @@ std::span<const Tensor> StepFields::Constant(std::string_view field) const {
   return constant == constants_.end() ? std::span<const Tensor>() : constant->second;
 }
 
-std::vector<ValueSpec> StepFields::Specs(std::string_view field, const StepForecast& step) const {
+std::vector<ValueSpec> StepFields::Types(std::string_view field, const StepTypes& step) const {
   if (const auto bound = bound_.find(field); bound != bound_.end()) {
     const std::span specs = step.operands.subspan(bound->second.first, bound->second.count);
     return {specs.begin(), specs.end()};
@@ -127,11 +127,6 @@ std::vector<ValueSpec> StepFields::Specs(std::string_view field, const StepForec
     specs.push_back(ValueSpec::Of(constant));
   }
   return specs;
-}
-
-ValueSpec StepFields::Spec(std::string_view field, const StepForecast& step) const {
-  std::vector<ValueSpec> specs = Specs(field, step);
-  return specs.empty() ? ValueSpec() : std::move(specs[0]);
 }
 
 void StepFields::Gather(std::span<Tensors> operands) const {

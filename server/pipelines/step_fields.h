@@ -33,9 +33,7 @@ class StepFields {
   std::span<const Tensor> Constant(std::string_view field) const;
 
   // What is known of each of the field's tensors; of a long constant list, only of its start.
-  std::vector<ValueSpec> Specs(std::string_view field, const StepForecast& step) const;
-  // The same, for a field that is one tensor.
-  ValueSpec Spec(std::string_view field, const StepForecast& step) const;
+  std::vector<ValueSpec> Types(std::string_view field, const StepTypes& step) const;
 
   // Joins the operands of each repeated field, for Supplied.
   void Gather(std::span<Tensors> operands) const;

@@ -5,7 +5,6 @@
 #include "core/maps/map_ops.h"
 #include "server/calls/registration.h"
 #include "server/services/map_requests.h"
-#include "server/services/served_op.h"
 #include "server/services/services.h"
 
 namespace tensorops::server {
@@ -96,16 +95,6 @@ absl::Status HandleBatchInsert(Call& call, const v1::BatchInsertRequest& request
   return BatchInsert(call.context(), *map, entries);
 }
 
-absl::Status HandleBatchLookup(Call& call, const v1::BatchLookupRequest& request,
-                               MessageWriter& reply) {
-  ServedOp op(call, reply);
-  RETURN_IF_ERROR(RunOp(op, request));
-  v1::BatchLookupResponse response;
-  response.set_map_id(op.map().id());
-  reply.AddFields(response);
-  return absl::OkStatus();
-}
-
 absl::Status HandleBatchErase(Call& call, const v1::BatchEraseRequest& request,
                               MessageWriter& reply) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, request.map_name()));
@@ -166,10 +155,8 @@ absl::Status HandleDelete(Call& call, const v1::DeleteMapRequest& request, Messa
 
 void AddMapService(Methods& methods) {
   ServiceBuilder service(methods, kMapService);
-  service.Unary("TensorMapLookup", kSmallRead, ServeOp<v1::TensorMapLookupRequest>);
   service.Unary("TensorMapHasKey", kSmallRead, HandleHasKey);
   service.Unary("TensorMapSize", kSmallRead, HandleSize);
-  service.Unary("BatchLookup", kSmallRead, HandleBatchLookup);
   service.Unary("GetMap", kSmallRead, HandleGet);
   service.Unary("ListMaps", kLargeRead, HandleList);
   service.Unary("TensorMapStackKeys", kLargeRead, HandleStackKeys);

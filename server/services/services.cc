@@ -5,7 +5,7 @@ namespace tensorops::server {
 const Methods& AllMethods() {
   static const Methods all = [] {
     Methods methods;
-    AddOpService(methods);
+    AddOps(methods);
     AddMapService(methods);
     AddMapTransfers(methods);
     AddStatusServices(methods);

@@ -7,7 +7,8 @@ namespace tensorops::server {
 // Every method that the server has.
 const Methods& AllMethods();
 
-void AddOpService(Methods& methods);
+// The RPC of each op, in whichever service it is.
+void AddOps(Methods& methods);
 void AddMapService(Methods& methods);
 // ImportMap, ExportMap and CopyMap.
 void AddMapTransfers(Methods& methods);

@@ -1,5 +1,5 @@
 add_library(tensorops_emulated_device STATIC emulated_device.cc)
-target_link_libraries(tensorops_emulated_device PUBLIC tensorops_ops)
+target_link_libraries(tensorops_emulated_device PUBLIC tensorops_calibration)
 # Kernels read bytes as whatever suits them, as nvcc allows.
 target_compile_options(tensorops_emulated_device PRIVATE -fno-strict-aliasing)
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/cuda/kernels.h"
+#include "core/cuda/kernels/kernels.h"
 
 namespace tensorops::cuda {
 

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <thread>
 
-#include "core/offload/startup.h"
-#include "core/offload/trials.h"
+#include "core/calibration/startup.h"
+#include "core/calibration/trials.h"
 #include "core/runtime/thread_pool.h"
 #include "tests/cuda/devices.h"
 #include "tests/cuda/emulated_grid.h"

@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include "core/offload/startup.h"
-#include "core/offload/trials.h"
+#include "core/calibration/startup.h"
+#include "core/calibration/trials.h"
 #include "core/ops/bucketize.h"
 #include "core/ops/shuffle.h"
 #include "tests/cuda/devices.h"

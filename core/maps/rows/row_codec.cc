@@ -145,7 +145,7 @@ absl::StatusOr<Column> CellCodec::EncodeBatch(std::string_view field, const Tens
   }
   const size_t each = *CountElements(spec_->shape);
   // A pipeline can pass on many views of one long string, each of which will be hashed.
-  RETURN_IF_ERROR(budget.Foresee(1, TextBytes(tensor)));
+  RETURN_IF_ERROR(budget.AnnounceRead(1, TextBytes(tensor)));
   if (width_ != kVariableWidth || each == 1) return Column(tensor, width_);
   return BuildColumn(
       field, tensor.size() / each, PackedBytes(tensor), budget, [&](size_t i, std::string& cell) {

@@ -1,5 +1,5 @@
 add_library(tensorops_gpu_bench OBJECT EXCLUDE_FROM_ALL main.cc)
-target_link_libraries(tensorops_gpu_bench PUBLIC tensorops_ops)
+target_link_libraries(tensorops_gpu_bench PUBLIC tensorops_calibration)
 
 add_executable(gpu_bench EXCLUDE_FROM_ALL)
 target_link_libraries(gpu_bench PRIVATE tensorops_gpu_bench tensorops_cuda)

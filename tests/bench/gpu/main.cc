@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "core/base/status.h"
+#include "core/calibration/trials.h"
 #include "core/cuda/open.h"
-#include "core/offload/trials.h"
 #include "core/ops/shuffle.h"
 #include "core/runtime/machine.h"
 #include "core/runtime/thread_pool.h"

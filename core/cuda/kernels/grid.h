@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/cuda/launch.h"
+#include "core/cuda/kernels/launch.h"
 
 // What lets a kernel be written once, for the GPU and for an emulated grid on the host.
 //

@@ -1,4 +1,4 @@
-#include "core/ops/copy.h"
+#include "core/runtime/copy.h"
 
 #include <algorithm>
 

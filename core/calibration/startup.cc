@@ -1,11 +1,11 @@
-#include "core/offload/startup.h"
+#include "core/calibration/startup.h"
 
 #include <algorithm>
 #include <array>
 
 #include "core/base/status.h"
-#include "core/cuda/grid.h"
-#include "core/offload/trials.h"
+#include "core/calibration/trials.h"
+#include "core/cuda/kernels/grid.h"
 
 namespace tensorops::offload {
 namespace {

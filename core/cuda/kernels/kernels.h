@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/cuda/bucketize_kernel.h"
-#include "core/cuda/gather_kernel.h"
+#include "core/cuda/kernels/bucketize_kernel.h"
+#include "core/cuda/kernels/gather_kernel.h"
 
 namespace tensorops::cuda {
 

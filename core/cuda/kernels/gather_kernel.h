@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/cuda/grid.h"
+#include "core/cuda/kernels/grid.h"
 
 namespace tensorops::cuda {
 

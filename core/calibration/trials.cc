@@ -1,4 +1,4 @@
-#include "core/offload/trials.h"
+#include "core/calibration/trials.h"
 
 #include <algorithm>
 #include <bit>
