@@ -1,8 +1,9 @@
 #include <algorithm>
-#include <utility>
+#include <vector>
 
 #include "core/ops/random_stream.h"
 #include "core/ops/shuffle.h"
+#include "core/tensor/convert.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
 #include "server/ops/op.h"
@@ -20,17 +21,13 @@ absl::StatusOr<std::vector<To>> IntegerList(OpCall& call, std::string_view field
   if (supplied.empty()) return std::vector<To>(values.begin(), values.end());
 
   const Tensor& vector = supplied[0];
-  return VisitDType(vector.dtype(), [&]<typename From>(From) -> absl::StatusOr<std::vector<To>> {
-    if constexpr (kIsInteger<From>) {
-      const std::span<const From> from = vector.values<From>();
-      const auto fits = [](From value) { return std::in_range<To>(value); };
-      if (vector.rank() == 1 && std::all_of(from.begin(), from.end(), fits)) {
-        return std::vector<To>(from.begin(), from.end());
-      }
+  if (IsInteger(vector.dtype()) && vector.rank() == 1) {
+    if (const absl::StatusOr<Tensor> list = ConvertNumbers(vector, DTypeOf<To>()); list.ok()) {
+      return std::vector<To>(list->values<To>().begin(), list->values<To>().end());
     }
-    return InvalidArgument("{} is bound to {}, but needs a vector of integers that {} can hold",
-                           field, Summary(vector), DTypeName(DTypeOf<To>()));
-  });
+  }
+  return InvalidArgument("{} is bound to {}, but needs a vector of integers that {} can hold",
+                         field, Summary(vector), DTypeName(DTypeOf<To>()));
 }
 
 absl::StatusOr<ShuffleOptions> DecodeShuffleOptions(OpCall& call,

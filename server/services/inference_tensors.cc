@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/tensor/convert.h"
 #include "core/tensor/packed_strings.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
@@ -93,7 +94,7 @@ absl::StatusOr<Tensor> DecodeList(const InferTensorContents& contents, const Sha
         T* element = tensor.values<T>().data();
         for (const auto& value : values) {
           if constexpr (kIsInteger<T>) {
-            if (!std::in_range<T>(value)) {
+            if (!ConvertNumber<T>(value)) {
               return InvalidArgument("{} has {}, which its datatype cannot hold", list, value);
             }
           }
