@@ -155,7 +155,8 @@ std::variant<Config, int> ParseFlags(int argc, const char* const* argv) {
       "tensorops-server");
   app.footer(
       "Each flag is also an environment variable (TENSOROPS_LISTEN) and a key in the config file\n"
-      "(listen = \"127.0.0.1:50051\"). A flag beats a variable, which beats the file.");
+      "(listen = \"127.0.0.1:50051\"). A flag beats a variable, which beats the file.\n"
+      "For a damaged directory of maps, see: tensorops-server salvage --help");
   app.set_version_flag("--version", TENSOROPS_VERSION);
   app.option_defaults()->always_capture_default()->take_last();
   app.set_config("--config", "", "TOML file of settings");

@@ -41,6 +41,28 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot use its disk or its Redis."
 
+      # Health stays SERVING meanwhile, because reads go on.
+      - alert: TensoropsDiskStalled
+        expr: tensorops_disk_wait_seconds > 10
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} does not answer, and writes wait for it."
+
+      - alert: TensoropsDiskTooSmall
+        expr: tensorops_disk_used_bytes + tensorops_disk_free_bytes < tensorops_disk_needed_bytes
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is too small for its maps."
+
+      - alert: TensoropsClientsCrowded
+        expr: rate(tensorops_refused_connections_total[2m]) + rate(tensorops_displaced_calls_total[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing connections or displacing slow calls."
+
       # One refused import matters. The series begins at 1, which increase() does not see.
       - alert: TensoropsStoreFull
         expr: |

@@ -150,3 +150,41 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: lost}
             exp_annotations: {summary: lost has stopped using its GPU.}
+
+  - name: a disk that stalls, one that is only slow, and one that is too small
+    interval: 1m
+    input_series:
+      - {series: 'tensorops_disk_wait_seconds{instance="stalled"}', values: 0 30+60x4 0x5}
+      - {series: 'tensorops_disk_wait_seconds{instance="slow"}', values: 9x10}
+      - {series: 'tensorops_disk_needed_bytes{instance="small"}', values: 100x40}
+      - {series: 'tensorops_disk_used_bytes{instance="small"}', values: 40x40}
+      - {series: 'tensorops_disk_free_bytes{instance="small"}', values: 59x40}
+      - {series: 'tensorops_disk_needed_bytes{instance="fits"}', values: 100x40}
+      - {series: 'tensorops_disk_used_bytes{instance="fits"}', values: 90x40}
+      - {series: 'tensorops_disk_free_bytes{instance="fits"}', values: 10x40}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: TensoropsDiskStalled
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: stalled}
+            exp_annotations: {summary: "The disk of stalled does not answer, and writes wait for it."}
+      - {eval_time: 8m, alertname: TensoropsDiskStalled}
+      - eval_time: 35m
+        alertname: TensoropsDiskTooSmall
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: small}
+            exp_annotations: {summary: The disk of small is too small for its maps.}
+
+  - name: lasting crowding counts, and one burst does not
+    interval: 1m
+    input_series:
+      - {series: 'tensorops_refused_connections_total{instance="crowded"}', values: 0x20}
+      - {series: 'tensorops_displaced_calls_total{instance="crowded"}', values: 0+3x20}
+      - {series: 'tensorops_refused_connections_total{instance="burst"}', values: 0x10 500x10}
+      - {series: 'tensorops_displaced_calls_total{instance="burst"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: TensoropsClientsCrowded
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: crowded}
+            exp_annotations: {summary: crowded keeps refusing connections or displacing slow calls.}

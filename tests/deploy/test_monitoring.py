@@ -33,7 +33,8 @@ def fetch(address, path, **parameters):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     ready = tmp_path_factory.mktemp("server") / "addresses"
-    command = "tensorops-server --listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0 --store memory"
+    command = "tensorops-server --listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0"
+    command += f" --store dir:{ready.parent}/maps"
     with running(*command.split(), "--address-file", ready, "--pipelines", PIPELINES) as process:
         await_from(process, ready.exists)
         yield dict(line.split() for line in ready.read_text().splitlines())
@@ -85,6 +86,12 @@ def test_each_alert_fires_when_it_should():
     cases = [case for test in tests for case in test["alert_rule_test"]]
     fired = {case["alertname"] for case in cases if "exp_alerts" in case}
     assert fired == {rule["alert"] for rule in RULES if "alert" in rule}
+
+
+def test_the_runbook_explains_each_alert():
+    explained = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/operations.md").read_text(), re.M)
+    alerts = {rule["alert"] for rule in RULES if "alert" in rule}
+    assert {f"Tensorops{name}" for name in explained} == alerts
 
 
 def test_promtool_accepts_the_metrics(server, query):

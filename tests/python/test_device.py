@@ -102,6 +102,7 @@ def test_cuda_refuses_to_start_and_says_why(start, program, flags, environment, 
 @UNUSABLE
 def test_auto_serves_from_the_cpu_and_says_why(start, program, flags, environment, cause):
     server = start(program, "--device=auto", *flags, **environment)
+    assert "warning --device auto uses no GPU" in server.log()
     assert cause in server.log()
     server.check_bucketize(200_000)
     assert server.client.get_server_info().device == "cpu"
