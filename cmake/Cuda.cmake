@@ -16,7 +16,17 @@ else()
 endif()
 
 if(TENSOROPS_HAS_CUDA)
-  # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later GPUs.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for")
+  # Machine code from Turing on, and PTX, which the driver compiles for other GPUs.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(choose_architectures ON)
+  endif()
   enable_language(CUDA)
+  if(choose_architectures)
+    set(architectures 75-real 80-real 90)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      # Blackwell. Its two families do not run each other's code.
+      list(APPEND architectures 100-real 120)
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "GPUs to compile for" FORCE)
+  endif()
 endif()
