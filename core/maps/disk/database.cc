@@ -149,7 +149,7 @@ absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenForWriting(const std::string& p
   options.create_if_missing = mode.create;
   // A compaction needs room for a copy of its inputs, so those are kept few and small. That costs
   // little: a log's keys only rise, and so its files mostly move down without being rewritten.
-  const size_t file_bytes = std::max(mode.working_bytes / 8, 64 * kKiB);
+  const size_t file_bytes = std::max(mode.working_bytes / 16, 64 * kKiB);
   options.write_buffer_size = file_bytes;
   options.target_file_size_base = file_bytes;
   options.level0_file_num_compaction_trigger = 2;
