@@ -54,6 +54,6 @@ endif()
 # No symbol of it is named here, so the linker must be told to keep it.
 target_link_options(tensorops-server PRIVATE LINKER:--no-as-needed)
 target_link_libraries(tensorops-server PRIVATE PkgConfig::jemalloc)
-# These run once, and full optimisation would take longer than any other file of the server. None at
-# all will not do: the linker gives the whole program this file's copies of std::string's members.
-set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O1)
+# Full optimisation would take long, for code that runs once. None at all will not do: the linker
+# gives the whole program these files' copies of std::string's members.
+target_compile_options(tensorops-server PRIVATE -O1)

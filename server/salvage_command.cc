@@ -1,6 +1,6 @@
 #include "server/salvage_command.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 #include <string_view>

@@ -1,18 +1,21 @@
-add_library(tensorops_load STATIC
+add_library(tensorops_load_calls STATIC
   generator.cc
-  report/chart.cc
-  report/html.cc
-  report/json.cc
-  report/summary.cc
-  runner.cc
   workload/maps.cc
   workload/pipelines.cc
   workload/scenario.cc
   workload/workload.cc)
-target_link_libraries(tensorops_load
+target_link_libraries(tensorops_load_calls
   PUBLIC tensorops_client tensorops_formats
   PRIVATE tensorops_ops nlohmann_json::nlohmann_json)
+
+add_library(tensorops_load STATIC
+  report/chart.cc
+  report/html.cc
+  report/json.cc
+  report/summary.cc
+  runner.cc)
+target_link_libraries(tensorops_load
+  PUBLIC tensorops_load_calls
+  PRIVATE nlohmann_json::nlohmann_json)
 # These do their work outside the measurement, so optimising them fully would only cost build time.
-set_source_files_properties(
-  report/chart.cc report/html.cc report/json.cc report/summary.cc runner.cc workload/scenario.cc
-  PROPERTIES COMPILE_OPTIONS -O1)
+target_compile_options(tensorops_load PRIVATE -O1)

@@ -7,10 +7,10 @@ namespace tensorops {
 namespace {
 
 // With this many rows, neither the sum of the spans nor rows times cores can overflow.
-constexpr int64_t kMostRows = int64_t{1} << 31;
+constexpr int64_t kMostMaskRows = int64_t{1} << 31;
 
 bool HasMaskShape(const Shape& shape) {
-  return shape == Shape{0} || (shape.size() == 2 && shape[0] <= kMostRows && shape[1] == 2);
+  return shape == Shape{0} || (shape.size() == 2 && shape[0] <= kMostMaskRows && shape[1] == 2);
 }
 
 }  // namespace

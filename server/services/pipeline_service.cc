@@ -47,7 +47,8 @@ absl::Status HandleRun(Call& call, const v1::RunPipelineRequest& request, Messag
   });
 }
 
-absl::Status HandleList(Call& call, const v1::ListPipelinesRequest& request, MessageWriter& reply) {
+absl::Status HandleListPipelines(Call& call, const v1::ListPipelinesRequest& request,
+                                 MessageWriter& reply) {
   const std::shared_ptr<const PipelineDirectory::Set> set = call.backend().pipelines.All();
   for (const auto& [name, named] : *set) {
     if (!request.pipeline_name().empty() && name != request.pipeline_name()) continue;
@@ -67,7 +68,7 @@ absl::Status HandleList(Call& call, const v1::ListPipelinesRequest& request, Mes
 void AddPipelineService(Methods& methods) {
   ServiceBuilder service(methods, "tensorops.v1.PipelineService");
   service.Unary("RunPipeline", kSmallRead, HandleRun);
-  service.Unary("ListPipelines", kStateless, HandleList);
+  service.Unary("ListPipelines", kStateless, HandleListPipelines);
 }
 
 }  // namespace tensorops::server

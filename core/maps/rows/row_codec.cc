@@ -7,6 +7,7 @@
 #include "core/base/bytes.h"
 #include "core/base/status.h"
 #include "core/tensor/builder.h"
+#include "core/tensor/convert.h"
 #include "core/tensor/packed_strings.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
@@ -18,32 +19,18 @@ using Strings = std::span<const std::string_view>;
 
 absl::Status MalformedCell() { return absl::DataLossError("a stored entry is malformed"); }
 
-template <typename From, typename To>
-absl::Status ConvertIntegers(std::string_view field, std::span<const From> from, std::span<To> to) {
-  for (size_t i = 0; i < from.size(); ++i) {
-    if (!std::in_range<To>(from[i])) {
-      return InvalidArgument("{}: element {} is {}, which the map's key dtype {} cannot hold",
-                             field, i, from[i], DTypeName(DTypeOf<To>()));
-    }
-    to[i] = static_cast<To>(from[i]);  // NOLINT(bugprone-signed-char-misuse)
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Tensor> ConvertIntegers(std::string_view field, const Tensor& tensor, DType dtype,
                                        Budget& budget) {
   ASSIGN_OR_RETURN(TensorBuilder converted,
                    TensorBuilder::Create(field, dtype, tensor.shape(), budget));
-  RETURN_IF_ERROR(VisitDType(tensor.dtype(), [&]<typename From>(From) {
-    return VisitDType(dtype, [&]<typename To>(To) {
-      if constexpr (kIsInteger<From> && kIsInteger<To>) {
-        return ConvertIntegers(field, tensor.values<From>(), converted.values<To>());
-      } else {
-        return absl::InternalError("not an integer dtype");
-      }
-    });
-  }));
-  return std::move(converted).Finish();
+  const std::optional<size_t> refused = ConvertElements(tensor, dtype, converted);
+  if (!refused) return std::move(converted).Finish();
+  const std::string value = VisitDType(tensor.dtype(), [&]<typename T>(T) -> std::string {
+    if constexpr (kIsInteger<T>) return std::to_string(tensor.values<T>()[*refused]);
+    return {};
+  });
+  return InvalidArgument("{}: element {} is {}, which the map's key dtype {} cannot hold", field,
+                         *refused, value, DTypeName(dtype));
 }
 
 // Makes `count` cells, of `bytes` in all, with `append(i, text)`.

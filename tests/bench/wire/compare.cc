@@ -1,7 +1,7 @@
 // Measures tensorops beside its peers, and prints one row for each work, number of callers and
 // server, as TSV. scripts/bench-wire starts the servers and gives the arguments.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 

@@ -7,7 +7,7 @@
 namespace tensorops {
 namespace {
 
-constexpr int64_t kWidth = 254;
+constexpr int64_t kRoomWidth = 254;
 constexpr size_t kRowBytes = 1024;
 constexpr size_t kReserve = 2 * kMiB;
 constexpr size_t kSlack = 512 * kKiB;
@@ -29,12 +29,12 @@ class DiskRoom : public ::testing::Test {
   absl::Status Import(const std::string& name, int64_t rows) {
     std::vector<MapEntries> chunks;
     for (int64_t first = 0; first < rows; first += 100) {
-      chunks.push_back(Filled(first, 100, kWidth, 0));
+      chunks.push_back(Filled(first, 100, kRoomWidth, 0));
     }
-    return store_.Import({name, FloatRows(kWidth), true}, chunks).status();
+    return store_.Import({name, FloatRows(kRoomWidth), true}, chunks).status();
   }
   absl::Status Write(const std::string& name, int64_t first, float value = 1) {
-    return store_.On(name, BatchInsert, Filled(first, 100, kWidth, value));
+    return store_.On(name, BatchInsert, Filled(first, 100, kRoomWidth, value));
   }
   size_t Free() { return disk_->capacity - std::min<size_t>(disk_->capacity, disk_->Used()); }
   void ExpectSameAfterRestart() {

@@ -18,7 +18,7 @@ Tensor Mask(const std::vector<int32_t>& kinds_and_spans) {
   return Shaped({static_cast<int64_t>(kinds_and_spans.size() / 2), 2}, kinds_and_spans);
 }
 Tensor Ints(const std::vector<int32_t>& values) { return Vec(values); }
-Tensor Floats(const std::vector<float>& values) { return Vec(values); }
+Tensor FloatVector(const std::vector<float>& values) { return Vec(values); }
 
 // Cuts each vector into shards first, and then each shard by the mask.
 Tuple ReferenceMerge(const std::array<Tensor, 2>& vectors, const std::vector<int32_t>& mask,
@@ -56,24 +56,25 @@ class DedupTest : public OpTest {
 
   ThreadPool pool_{"test", 3};
   OpContext threaded_{&pool_};
-  const DedupVectors empty_ = {Ints({}), Floats({})};
-  const DedupVectors vectors_ = {Ints({1, 2, 3}), Floats({0.1})};
+  const DedupVectors empty_ = {Ints({}), FloatVector({})};
+  const DedupVectors vectors_ = {Ints({1, 2, 3}), FloatVector({0.1})};
   const Tensor mask_ = Mask({0, 2, 1, 1, 0, 1});
-  const Tuple tuple_ = {Ints({1, 2}), Floats({0.1}), Ints({3})};
+  const Tuple tuple_ = {Ints({1, 2}), FloatVector({0.1}), Ints({3})};
 };
 
 TEST_F(DedupTest, DocumentedExample) { ExpectRoundTrip(vectors_, mask_, tuple_); }
 
 TEST_F(DedupTest, ShardedExample) {
-  ExpectRoundTrip({Ints({1, 2, 3, 4}), Floats({0.5, 0.6})}, Mask({0, 2, 1, 2, 0, 2}),
-                  {Ints({1}), Floats({0.5}), Ints({2}), Ints({3}), Floats({0.6}), Ints({4})},
-                  {.spmd_cores = 2});
+  ExpectRoundTrip(
+      {Ints({1, 2, 3, 4}), FloatVector({0.5, 0.6})}, Mask({0, 2, 1, 2, 0, 2}),
+      {Ints({1}), FloatVector({0.5}), Ints({2}), Ints({3}), FloatVector({0.6}), Ints({4})},
+      {.spmd_cores = 2});
 }
 
 TEST_F(DedupTest, AbsentKindsFallBackToUint32AndFloat) {
-  ExpectRoundTrip({Vec<uint32_t>({}), Floats({})}, Mask({}), {});
-  ExpectRoundTrip({Vec<uint32_t>({}), Floats({})}, Ints({}), {});
-  ExpectRoundTrip({Ints({7}), Floats({})}, Mask({0, 0, 0, 1}), {Ints({}), Ints({7})});
+  ExpectRoundTrip({Vec<uint32_t>({}), FloatVector({})}, Mask({}), {});
+  ExpectRoundTrip({Vec<uint32_t>({}), FloatVector({})}, Ints({}), {});
+  ExpectRoundTrip({Ints({7}), FloatVector({})}, Mask({0, 0, 0, 1}), {Ints({}), Ints({7})});
 }
 
 TEST_F(DedupTest, RandomTuplesMatchTheReferenceAndRoundTrip) {
@@ -107,8 +108,8 @@ TEST_F(DedupTest, LongElementsRoundTrip) {
   std::vector<int32_t> values(400'003);
   std::iota(values.begin(), values.end(), 0);
   const Tensor integers = Vec(values);
-  ExpectRoundTrip({integers, Floats({0.5})}, Mask({0, 3, 0, 200'000, 0, 0, 1, 1, 0, 200'000}),
-                  {integers.Rows(0, 3), integers.Rows(3, 200'000), Ints({}), Floats({0.5}),
+  ExpectRoundTrip({integers, FloatVector({0.5})}, Mask({0, 3, 0, 200'000, 0, 0, 1, 1, 0, 200'000}),
+                  {integers.Rows(0, 3), integers.Rows(3, 200'000), Ints({}), FloatVector({0.5}),
                    integers.Rows(200'003, 200'000)});
 }
 
@@ -129,9 +130,9 @@ TEST_F(DedupTest, NamesWhatIsWrongWithTheMask) {
 }
 
 TEST_F(DedupTest, MergeNeedsVectorsThatTheSpansUseUp) {
-  EXPECT_THAT(Merge({Ints({1, 2}), Floats({1})}, mask_),
+  EXPECT_THAT(Merge({Ints({1, 2}), FloatVector({1})}, mask_),
               IsInvalid("integer_tensor has the shape [2], but the spans of tuple_mask need [3]"));
-  EXPECT_THAT(Merge({Ints({1, 2, 3}), Floats({1, 2})}, mask_),
+  EXPECT_THAT(Merge({Ints({1, 2, 3}), FloatVector({1, 2})}, mask_),
               IsInvalid("float_tensor has the shape [2]"));
   EXPECT_THAT(Merge({Ints({1, 2, 3}), Tensor::Scalar(1.0F)}, mask_),
               IsInvalid("float_tensor has the shape []"));
@@ -166,7 +167,7 @@ TEST_F(DedupTest, BillionsOfCoresAreInstantOrRefused) {
 }
 
 TEST_F(DedupTest, SplitChargesItsVectors) {
-  EXPECT_THAT(Split({Floats(std::vector<float>(kLimit))}, Mask({1, kLimit})),
+  EXPECT_THAT(Split({FloatVector(std::vector<float>(kLimit))}, Mask({1, kLimit})),
               IsTooLarge("float_tensor"));
 }
 

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Checks that folders depend one way, and that the inner ones keep clear of the outer libraries."""
 
 import graphlib
@@ -8,7 +7,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ("client", "core", "include", "server", "wire")
 INCLUDE = re.compile(r'^#include [<"](.+)[>"]', re.MULTILINE)
 # The start of a file's path, and what it must not include.
