@@ -13,9 +13,10 @@ from typing import Any
 import grpc
 import numpy as np
 import tensorflow as tf
-from tensorops._contract import BUCKETIZE, message_class
+from tensorops._contract import OPS, message_class
 from tensorops._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE
 
+BUCKETIZE = OPS["bucketize"]
 Request = message_class(BUCKETIZE.request_type)
 Response = message_class(BUCKETIZE.response_type)
 LOOPBACK = "127.0.0.1"
