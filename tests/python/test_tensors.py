@@ -1,5 +1,8 @@
 """What callers pass, and what comes back, through a real untyped map."""
 
+import platform
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -105,6 +108,8 @@ def test_what_no_tensor_holds_is_refused_by_name(echo, value, error, message):
 
 def test_a_large_call_makes_no_copies_beyond_grpcios(blocking):
     values = np.zeros(2**20, np.float32)
+    # The first call of a size also reserves a block that it never touches.
+    blocking.bucketize(values, [0])
     tracemalloc.start()
     try:
         output = blocking.bucketize(values, [0])
@@ -113,4 +118,19 @@ def test_a_large_call_makes_no_copies_beyond_grpcios(blocking):
         tracemalloc.stop()
     # The request, and the reply twice: grpcio gathers its pieces and then joins them.
     assert peak < 3.2 * values.nbytes
-    assert not output.base.flags.owndata
+    assert isinstance(output.base, bytes)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's malloc")
+def test_large_calls_reuse_their_memory(address):
+    # In a new process, where malloc has not yet seen a large block.
+    program = f"""if True:
+        import resource, numpy, tensorops
+        client, values = tensorops.Client({address!r}), numpy.zeros(2**19, numpy.float32)
+        faults = []
+        for _ in range(30):
+            client.bucketize(values, [0])
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print(numpy.median(numpy.diff(faults)) * resource.getpagesize() / values.nbytes)
+    """
+    assert float(subprocess.check_output([sys.executable, "-c", program])) < 0.25

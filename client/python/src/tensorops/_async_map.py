@@ -14,9 +14,9 @@ from ._export_stream import ExportStream
 from ._import_stream import AsyncImportStream
 from ._map_messages import as_entries, as_keys, as_values, decode_info
 from ._op_arguments import Combiner, lookup_specs
+from ._reply import Reply
 from ._transport import Transport
 from ._types import LookupResult, MapEntries, MapInfo, MapSpec
-from ._wire import Reply
 
 
 class AsyncMap:

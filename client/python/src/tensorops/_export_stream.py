@@ -4,7 +4,7 @@ from typing import Self
 
 import grpc
 
-from . import _wire
+from . import _reply, _wire
 from ._channel import Download
 from ._contract import EXPORT_MAP
 from ._errors import Error
@@ -28,7 +28,7 @@ class ExportStream:
         checked = _wire.find_checked_field(EXPORT_MAP.request_type, request)
         download, first = await transport.download(EXPORT_MAP, request)
         try:
-            reply = _wire.decode(EXPORT_MAP.response_type, first or b"")
+            reply = _reply.decode(EXPORT_MAP.response_type, first or b"")
             return cls(download, decode_info(reply.plain.info), checked)
         except Error:
             download.cancel()
@@ -40,7 +40,7 @@ class ExportStream:
             if self._entry_count == self.info.size:
                 return None
         else:
-            part = _wire.decode(EXPORT_MAP.response_type, data).message("entries")
+            part = _reply.decode(EXPORT_MAP.response_type, data).message("entries")
             entries = MapEntries(part.tensor("keys"), part.tensor("values"))
             self._entry_count += count_entries(entries.keys, self.info.spec)
             if self._entry_count <= self.info.size:

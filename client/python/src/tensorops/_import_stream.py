@@ -6,7 +6,7 @@ from typing import Self
 
 from numpy.typing import ArrayLike
 
-from . import _wire
+from . import _reply, _wire
 from ._channel import Upload
 from ._contract import IMPORT_MAP
 from ._dtypes import STRING, Array
@@ -81,7 +81,7 @@ class AsyncImportStream:
         try:
             if error is None:
                 await self._send({"commit": {"entry_count": self._entry_count}})
-                reply = _wire.decode(IMPORT_MAP.response_type, await upload.finish(self._checked))
+                reply = _reply.decode(IMPORT_MAP.response_type, await upload.finish(self._checked))
                 self._info = decode_info(reply.plain.info)
         finally:
             self._upload = None

@@ -7,9 +7,10 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, Array
+from ._reply import malformed_reply
 from ._tensors import as_rows
 from ._types import MapEntries, MapInfo, MapSpec, TensorSpec
-from ._wire import Fields, malformed_reply
+from ._wire import Fields
 
 
 def encode_spec(spec: MapSpec | None) -> Fields | None:

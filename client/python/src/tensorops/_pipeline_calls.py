@@ -66,6 +66,6 @@ def _fit(name: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
         return as_tensor(name, value)
     array = cast_tensor(name, value, spec.dtype)
     # An empty list cannot show the shape of its rows.
-    if array.shape == (0,) and len(spec.shape) > 1:
+    if not array.size and array.shape == (0,) and len(spec.shape) > 1:
         return array.reshape(0, *(max(size, 0) for size in spec.shape[1:]))
     return array

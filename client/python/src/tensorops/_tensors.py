@@ -54,7 +54,7 @@ def cast_tensor(field: str, value: ArrayLike, dtype: DType) -> Array:
     Floats are rounded. Integers may be ids, so they must come through unchanged, and floats are
     never taken for them: an id that has been through a float may have lost its low bits.
     """
-    if type(value) is np.ndarray and value.dtype == dtype != STRING:
+    if type(value) is np.ndarray and value.dtype == dtype and not dtype.hasobject:
         return value
     try:
         with np.errstate(over="ignore", invalid="ignore"):

@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Self, TypeVar
 
 import grpc
+import numpy as np
 
-from . import _retry, _wire
+from . import _reply, _retry, _wire
 from ._channel import Channel, Download, Upload
 from ._contract import Method
 from ._errors import DeadlineExceededError, Error
@@ -25,6 +27,9 @@ _READY = grpc.ChannelConnectivity.READY
 
 # grpcio overflows on timeouts of centuries.
 _LONGEST_TIMEOUT = 1e9
+
+# glibc's malloc learns nothing from a block of 32 MiB or more.
+_LARGEST_LESSON = 31 << 20
 
 
 class _Servers:
@@ -102,14 +107,15 @@ class Transport:
     def with_deadline(self, deadline: float) -> Self:
         return replace(self, deadline=min(deadline, self.deadline))
 
-    async def call(self, method: Method, fields: _wire.Fields) -> _wire.Reply:
+    async def call(self, method: Method, fields: _wire.Fields) -> _reply.Reply:
         request = _wire.encode(method.request_type, fields)
         checked = _wire.find_checked_field(method.request_type, request)
         reply = await self._attempt(
             lambda channel, end: channel.call(method.path, request, _time_left(end), checked),
             writes=method.writes,
         )
-        return _wire.decode(method.response_type, reply)
+        _keep_freed_memory((len(request) + len(reply)).bit_length())
+        return _reply.decode(method.response_type, reply)
 
     async def upload(self, method: Method, request: bytes) -> Upload:
         """Opens the stream and sends its first message, which must change nothing."""
@@ -145,6 +151,17 @@ class Transport:
                 if time.monotonic() + pause >= deadline:
                     raise
             await channel.sleep(pause)
+
+
+@cache
+def _keep_freed_memory(size_bits: int) -> None:
+    """Lets calls of under 2**size_bits bytes reuse their memory, at no cost but the first time.
+
+    glibc hands free memory back to the kernel once it has twice the largest block freed so far.
+    grpcio holds three copies of a reply, so each call would fault all of them in again, which
+    triples its CPU time. Freeing one larger block, never touched, raises that mark.
+    """
+    np.empty(min(2 << size_bits, _LARGEST_LESSON), np.uint8)
 
 
 def _time_left(deadline: float) -> float | None:

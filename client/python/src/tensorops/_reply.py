@@ -1,0 +1,235 @@
+"""Decodes replies, with their tensors as read-only views of the `bytes` that grpcio delivers.
+
+Walking a message's fields in Python costs more than the server spends on a small tensor. So a walk
+gives a _Framing, which then reads every reply that differs only in its contents.
+"""
+
+import math
+import struct
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from ._contract import is_repeated
+from ._dtypes import DTYPE_OF_NUMBER, STRING, Array, DType
+from ._errors import Error
+from ._wire import CACHED_HEADERS, CONTENT, KEY, TENSOR, VALUE, TensorMessage, layout_of, scan
+
+# Takes one tensor or nested message from its place in a reply.
+_Reader: TypeAlias = Callable[[bytes], Any]
+# A message's type, and its first and last offsets in a reply.
+_Place: TypeAlias = tuple[str, int, int]
+
+_CACHED_FRAMING_BYTES = 8 << 20
+# About what Python's objects take for one hole of a framing, and for the rest of one.
+_HOLE_BYTES, _FRAMING_BYTES = 600, 1000
+
+
+class Reply:
+    """A decoded message. `plain` is a protobuf message of the fields that hold no tensor."""
+
+    __slots__ = ("_tensors", "plain")
+
+    def __init__(self, plain: Any, tensors: dict[str, Any]) -> None:
+        self.plain = plain
+        self._tensors = tensors
+
+    def tensor(self, name: str) -> Array:
+        array: Array = self._last(name)
+        return array
+
+    def tensors(self, name: str) -> list[Array]:
+        return list(self._tensors.get(name, ()))
+
+    def named_tensors(self, name: str) -> dict[str, Array]:
+        return dict(self._tensors.get(name, ()))
+
+    def message(self, name: str) -> "Reply":
+        nested: Reply = self._last(name)
+        return nested
+
+    def as_dict(self) -> dict[str, Any]:
+        """Each field by name, but for a tensor or a message that is absent."""
+        fields: dict[str, Any] = {}
+        for field in self.plain.DESCRIPTOR.fields:
+            if field.message_type is None or field.message_type.full_name != TENSOR:
+                if not field.has_presence or self.plain.HasField(field.name):
+                    fields[field.name] = getattr(self.plain, field.name)
+            elif is_repeated(field):
+                fields[field.name] = self.tensors(field.name)
+            elif field.name in self._tensors:
+                fields[field.name] = self.tensor(field.name)
+        return fields
+
+    def _last(self, name: str) -> Any:
+        if name not in self._tensors:
+            raise malformed_reply(f"{name} is missing")
+        return self._tensors[name][-1]
+
+
+def malformed_reply(cause: str) -> Error:
+    return Error(f"the server's reply is malformed: {cause}", grpc.StatusCode.INTERNAL)
+
+
+def decode(type_name: str, data: bytes) -> Reply:
+    try:
+        return _decode_message(type_name, data, 0, len(data))
+    except (DecodeError, IndexError, ValueError) as error:
+        raise malformed_reply(str(error)) from error
+
+
+def _decode_message(type_name: str, data: bytes, first: int, last: int) -> Reply:
+    place = type_name, first, last
+    framing = _FRAMINGS.get(place)
+    if framing is None or (plain := framing.match(data)) is None:
+        framing = _Framing(type_name, data, first, last)
+        plain = framing.read_plain(data)
+        _FRAMINGS.keep(place, framing)
+    return Reply(plain, framing.read_tensors(data))
+
+
+class _Framing:
+    """A message as fixed bytes around holes, and how to read each hole. It never changes.
+
+    A hole is a tensor's content, or something that has to be parsed each time: a tensor of strings,
+    a nested message, or a run of plain fields, since a map's entries come in any order.
+    """
+
+    def __init__(self, type_name: str, data: bytes, first: int, last: int) -> None:
+        self._message_class, tensor_fields = layout_of(type_name)
+        self._tensor_fields = tensor_fields.values()
+        self._holes: list[slice] = []
+        self._plain_runs: list[slice] = []
+        self._lists: dict[str, list[_Reader]] = {}
+        self._maps: dict[str, dict[str, _Reader]] = {}
+
+        run_start = first
+        for number, start, body, end in scan(data, first, last):
+            if (field := tensor_fields.get(number)) is None:
+                continue
+            self._add_plain_run(run_start, start)
+            run_start = end
+            if field.is_map:
+                parts = {part: (a, b) for part, _, a, b in scan(data, body, end)}
+                key = data[slice(*parts.get(KEY, (0, 0)))].decode()
+                reader = self._add_tensor(data, *parts.get(VALUE, (end, end)))
+                self._maps.setdefault(field.name, {})[key] = reader
+            elif field.type_name == TENSOR:
+                self._lists.setdefault(field.name, []).append(self._add_tensor(data, body, end))
+            else:
+                reader = self._add_message(field.type_name, body, end)
+                self._lists.setdefault(field.name, []).append(reader)
+        self._add_plain_run(run_start, last)
+
+        codes, position = [f"{first}x"], first
+        for hole in self._holes:
+            codes.append(f"{hole.start - position}s{hole.stop - hole.start}x")
+            position = hole.stop
+        self._pick_fixed = struct.Struct("".join(codes) + f"{last - position}s").unpack_from
+        self._fixed = self._pick_fixed(data)
+        self.footprint = (
+            _FRAMING_BYTES + _HOLE_BYTES * len(self._holes) + sum(map(len, self._fixed))
+        )
+
+    def match(self, data: bytes) -> Any:
+        """The plain fields of a message in the same place, or None if it is framed otherwise."""
+        if self._pick_fixed(data) != self._fixed:
+            return None
+        try:
+            plain = self.read_plain(data)
+        except DecodeError:
+            return None
+        for field in self._tensor_fields:
+            if getattr(plain, field.name) if field.repeated else plain.HasField(field.name):
+                return None
+        return plain
+
+    def read_plain(self, data: bytes) -> Any:
+        plain = self._message_class()
+        for run in self._plain_runs:
+            plain.MergeFromString(data[run])
+        return plain
+
+    def read_tensors(self, data: bytes) -> dict[str, Any]:
+        tensors: dict[str, Any] = {}
+        for name, readers in self._lists.items():
+            tensors[name] = [read(data) for read in readers]
+        for name, entries in self._maps.items():
+            tensors[name] = {key: read(data) for key, read in entries.items()}
+        return tensors
+
+    def _add_plain_run(self, first: int, last: int) -> None:
+        if first < last:
+            self._holes.append(slice(first, last))
+            self._plain_runs.append(slice(first, last))
+
+    def _add_message(self, type_name: str, first: int, last: int) -> _Reader:
+        self._holes.append(slice(first, last))
+        return lambda data: _decode_message(type_name, data, first, last)
+
+    def _add_tensor(self, data: bytes, first: int, last: int) -> _Reader:
+        for number, start, body, end in scan(data, first, last):
+            if number == CONTENT and end == last:
+                self._holes.append(slice(body, end))
+                return _content_reader(*_decode_header(data[first:start]), body, end)
+            # A typed list is for protobuf to parse, being far too slow to walk here.
+            if number >= CONTENT:
+                break
+        self._holes.append(slice(first, last))
+        return lambda data: _parse_tensor(data[first:last])
+
+
+class _Framings(dict[_Place, _Framing]):
+    """The last framing seen in each place. It starts afresh when full.
+
+    Threads share it without a lock: a race can only lose a framing, or put off the fresh start.
+    """
+
+    _bytes = 0
+
+    def keep(self, place: _Place, framing: _Framing) -> None:
+        self._bytes += framing.footprint
+        if self._bytes > _CACHED_FRAMING_BYTES:
+            self._bytes = 0
+            self.clear()
+        else:
+            self[place] = framing
+
+
+_FRAMINGS = _Framings()
+
+
+def _content_reader(dtype: DType, shape: tuple[int, ...], first: int, last: int) -> _Reader:
+    if dtype.hasobject or last - first != dtype.itemsize * math.prod(shape):
+        raise ValueError(f"a tensor of {dtype} and shape {list(shape)} has {last - first} bytes")
+    # Content lies wherever the fields before it end. NumPy copes with that slowly, and
+    # libraries that borrow its memory may not cope at all. The start of a `bytes` is aligned.
+    if first % dtype.alignment:
+        return lambda data: np.ndarray(shape, dtype, data[first:last])
+    return lambda data: np.ndarray(shape, dtype, data, first)
+
+
+def _parse_tensor(data: bytes) -> Array:
+    tensor = TensorMessage.FromString(data)
+    dtype, shape = _dtype_and_shape(tensor)
+    if dtype != STRING:
+        return np.frombuffer(tensor.tensor_content, dtype).reshape(shape)
+    array = np.fromiter(tensor.string_val, STRING, len(tensor.string_val))
+    array.flags.writeable = False
+    return array.reshape(shape)
+
+
+@lru_cache(CACHED_HEADERS)
+def _decode_header(header: bytes) -> tuple[DType, tuple[int, ...]]:
+    return _dtype_and_shape(TensorMessage.FromString(header))
+
+
+def _dtype_and_shape(tensor: Any) -> tuple[DType, tuple[int, ...]]:
+    shape = tuple(dim.size for dim in tensor.tensor_shape.dim)
+    if (dtype := DTYPE_OF_NUMBER.get(tensor.dtype)) is None or min(shape, default=0) < 0:
+        raise ValueError(f"a tensor has dtype {tensor.dtype} and shape {list(shape)}")
+    return dtype, shape
