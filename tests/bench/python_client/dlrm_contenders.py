@@ -2,19 +2,20 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import tensorops
-from dlrm_model import CANDIDATES, DENSE_COLUMNS, KEYS_A_BAG, ROWS, WIDTH, Array, Batch, Model
+from dlrm_model import DENSE_COLUMNS, KEYS_A_BAG, WIDTH, Array, Batch, Model
 
 PIPELINE_NAME = "dlrm"
 
 PIPELINE = "pipeline"
 UNPOOLED = "unpooled RPCs"
 POOLED = "pooled RPCs"
+PYTORCH = "PyTorch"
 TF_BY_KEY = "tf.function, by key"
 TF_BY_ROW = "tf.function, by row number"
 
@@ -26,6 +27,8 @@ class Contender:
     run: Callable[[Any], Sequence[Any]]
     # Gives a batch the form that `run` likes best, off the clock.
     prepare: Callable[[Batch], Any] = dict
+    # Entered around each round of calls, off the clock.
+    mode: Callable[[], AbstractContextManager[Any]] = nullcontext
     # A traced function does not keep its tables alive.
     resources: object = None
 
@@ -90,75 +93,7 @@ def single_rpcs(
         return batch | {name: batch[name].T.copy() for name in model.tables}
 
     def add_up(rows: Array) -> Array:
-        return (ones @ rows.reshape(KEYS_A_BAG, -1)).reshape(CANDIDATES, WIDTH)
+        return (ones @ rows.reshape(KEYS_A_BAG, -1)).reshape(-1, WIDTH)
 
     yield from contenders(UNPOOLED, with_bags_first, add_up)
     yield from contenders(POOLED, dict, lambda sums: sums, combiner="sum")
-
-
-def tensorflow(model: Model) -> Iterator[Contender]:
-    """TensorFlow is spared the conversion of its inputs and outputs, and knows the batch's size."""
-    # A variable that has been gathered from is copied whole by every other kind of read.
-    tables = [tf.constant(table) for table in model.tables.values()]
-    ids = tf.range(ROWS, dtype=tf.int64)
-    bag_of_key = tf.repeat(tf.range(CANDIDATES), KEYS_A_BAG)
-    signature = [tf.TensorSpec([CANDIDATES, DENSE_COLUMNS], tf.float32)]
-    signature += [tf.TensorSpec([CANDIDATES * KEYS_A_BAG], tf.int64)] * len(tables)
-
-    def sum_bags(rows: Any) -> Any:
-        return tf.reduce_sum(tf.reshape(rows, [CANDIDATES, KEYS_A_BAG, WIDTH]), axis=1)
-
-    def gather_and_sum(table: Any, rows: Any) -> Any:
-        return sum_bags(tf.gather(table, rows))
-
-    def segment_sum(table: Any, rows: Any) -> Any:
-        return tf.sparse.segment_sum(table, rows, bag_of_key)
-
-    def as_tensors(batch: Batch) -> list[Any]:
-        return [tf.constant(batch["dense"]), *(tf.constant(batch[n].ravel()) for n in model.tables)]
-
-    def contender(
-        family: str, variant: str, pool: Callable[[int, Any], Any], xla: bool = False
-    ) -> Contender:
-        def features(dense: Any, *bags: Any) -> list[Any]:
-            buckets = [
-                tf.raw_ops.Bucketize(input=column, boundaries=cuts.tolist())
-                for column, cuts in zip(tf.unstack(dense, axis=1), model.boundaries, strict=True)
-            ]
-            return [tf.stack(buckets, axis=1), *(pool(i, keys) for i, keys in enumerate(bags))]
-
-        traced = tf.function(features, jit_compile=xla).get_concrete_function(*signature)
-        return Contender(
-            family,
-            variant,
-            lambda tensors: traced(*tensors),
-            as_tensors,
-            resources=pool,
-        )
-
-    def dense_hash_table(values: Any, default: Any) -> Any:
-        table = tf.lookup.experimental.DenseHashTable(
-            tf.int64, values.dtype, default, empty_key=-1, deleted_key=-2
-        )
-        table.insert(ids, values)
-        return table
-
-    maps = [dense_hash_table(table, tf.zeros(WIDTH)) for table in tables]
-    yield contender(TF_BY_KEY, "DenseHashTable of rows", lambda i, keys: sum_bags(maps[i][keys]))
-    dense = [dense_hash_table(ids, -1) for _ in tables]
-    yield contender(
-        TF_BY_KEY,
-        "DenseHashTable, segment_sum",
-        lambda i, keys: segment_sum(tables[i], dense[i][keys]),
-    )
-    static = [
-        tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(ids, ids), -1) for _ in tables
-    ]
-    yield contender(
-        TF_BY_KEY,
-        "StaticHashTable, segment_sum",
-        lambda i, keys: segment_sum(tables[i], static[i][keys]),
-    )
-    yield contender(TF_BY_ROW, "gather", lambda i, keys: gather_and_sum(tables[i], keys))
-    yield contender(TF_BY_ROW, "segment_sum", lambda i, keys: segment_sum(tables[i], keys))
-    yield contender(TF_BY_ROW, "XLA", lambda i, keys: gather_and_sum(tables[i], keys), xla=True)

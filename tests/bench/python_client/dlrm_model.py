@@ -1,5 +1,6 @@
 """The features of a DLRM-shaped model, batches of candidates for it, and the right answers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,7 +11,6 @@ Array: TypeAlias = NDArray[Any]
 # "dense", then the keys of each table under its name.
 Batch: TypeAlias = dict[str, Array]
 
-CANDIDATES = 256
 DENSE_COLUMNS = 13
 BOUNDARIES = 100
 TABLES = 26
@@ -23,14 +23,14 @@ ZIPF_EXPONENT = 1.05
 @dataclass(frozen=True)
 class Model:
     boundaries: Array
-    # A key is its row's number, so that TensorFlow can also do without a hash table.
+    # A key is its row's number, so that a framework can do without a hash table.
     tables: dict[str, Array]
 
     def features(self, batch: Batch) -> list[Array]:
         """The buckets, then the sums of each table."""
         columns = zip(self.boundaries, batch["dense"].T, strict=True)
         buckets = [np.searchsorted(cuts, column, side="right") for cuts, column in columns]
-        sums = [table[batch[name]].sum(axis=1) for name, table in self.tables.items()]
+        sums = [table.take(batch[name].T, 0).sum(0) for name, table in self.tables.items()]
         return [np.stack(buckets, axis=1).astype(np.int32), *sums]
 
 
@@ -44,12 +44,14 @@ def make_model(rng: np.random.Generator) -> Model:
     return Model(boundaries, tables)
 
 
-def make_batches(model: Model, count: int, rng: np.random.Generator) -> list[Batch]:
-    weights = np.arange(1, ROWS + 1) ** -ZIPF_EXPONENT
-    columns = {"dense": rng.lognormal(size=(count, CANDIDATES, DENSE_COLUMNS)).astype(np.float32)}
-    for name in model.tables:
-        # The popular rows lie all over the table.
-        columns[name] = rng.choice(
-            rng.permutation(ROWS), (count, CANDIDATES, KEYS_A_BAG), p=weights / weights.sum()
-        )
-    return [{name: column[i] for name, column in columns.items()} for i in range(count)]
+def make_batches(model: Model, candidates: int, rng: np.random.Generator) -> Iterator[Batch]:
+    """New ones, without end."""
+    shares = np.cumsum(np.arange(1, ROWS + 1) ** -ZIPF_EXPONENT)
+    shares /= shares[-1]
+    # The popular rows lie all over the table.
+    by_rank = {name: rng.permutation(ROWS) for name in model.tables}
+    while True:
+        batch: Batch = {"dense": rng.lognormal(size=(candidates, DENSE_COLUMNS)).astype(np.float32)}
+        for name, rows in by_rank.items():
+            batch[name] = rows[shares.searchsorted(rng.random((candidates, KEYS_A_BAG)))]
+        yield batch
