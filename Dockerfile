@@ -1,13 +1,20 @@
 # docker build -t tensorops .
 # docker build -t tensorops:cuda --build-arg CUDA=ON .
 ARG BASE=debian:bookworm-slim
+# Only its /bin/micromamba is used.
+ARG MICROMAMBA=mambaorg/micromamba:2.9.0
 
+FROM ${MICROMAMBA} AS micromamba
+
+# The libraries are conda-forge's, because Debian's gRPC lacks security fixes.
 FROM ${BASE} AS tools
 SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
 ENV LANG=C.UTF-8
 WORKDIR /src
-COPY scripts/lib/common.sh scripts/lib/packages.sh scripts/lib/
-RUN source scripts/lib/common.sh; ensure_packages "${build_packages[@]}" dpkg-dev file
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+COPY scripts/lib/common.sh scripts/lib/conda.sh scripts/lib/packages.sh scripts/lib/
+COPY scripts/requirements/conda.txt scripts/requirements/
+RUN source scripts/lib/conda.sh; ensure_conda_dependencies /opt/tensorops
 
 # NVIDIA's wheels hold the compiler and the static runtime. The links give them the layout of a
 # toolkit, which is what nvcc expects.
@@ -24,17 +31,18 @@ SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
 ARG CUDA=OFF
 ARG CMAKE_ARGS=
 COPY . .
-RUN source scripts/lib/common.sh; PATH+=:/usr/local/cuda/bin; \
-    configure build -DTENSOROPS_TESTS=OFF -DTENSOROPS_CUDA="$CUDA" $CMAKE_ARGS; \
-    scripts/package
+# The programs find their libraries by an RPATH, so a deployment is free to set LD_LIBRARY_PATH.
+RUN source scripts/lib/conda.sh; PATH+=:/usr/local/cuda/bin; \
+    configure_on_conda /opt/tensorops build -DTENSOROPS_TESTS=OFF -DTENSOROPS_CUDA="$CUDA" \
+      -DCMAKE_EXE_LINKER_FLAGS=-Wl,--disable-new-dtags $CMAKE_ARGS; \
+    compile build tensorops-server tensorops_cli; \
+    cmake --install build --component programs --strip --prefix /image/usr; \
+    bundle_libraries /opt/tensorops /image /image/usr/bin/*; \
+    cp --parents /etc/ssl/certs/ca-certificates.crt /image
 
 FROM ${BASE}
-COPY --from=build /src/build/packages/tensorops_*.deb /tmp/tensorops.deb
-# The package names the libraries that the programs link, and nothing else is installed.
-RUN apt-get update -qq \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends /tmp/tensorops.deb \
- && apt-get clean \
- && rm -r /tmp/tensorops.deb /var/lib/apt/lists/* \
+COPY --from=build /image /
+RUN tensorops-server --version && tensorops --version \
  && groupadd --gid 10001 tensorops \
  && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /var/lib/tensorops \
       --shell /usr/sbin/nologin tensorops \

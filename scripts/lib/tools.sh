@@ -1,40 +1,11 @@
 # shellcheck shell=bash
 # Sourced, in place of common.sh, by the checks of packages and deployments: gets their tools.
 
-# shellcheck source=scripts/lib/common.sh
-source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+# shellcheck source=scripts/lib/conda.sh
+source "$(dirname "${BASH_SOURCE[0]}")/conda.sh"
 
 # Settings meant for a real server must reach neither a check's server nor its client.
 unset "${!TENSOROPS_@}"
-
-# unpack_packages DIRECTORY PACKAGE...: the files of Debian packages, without installing them, which
-# could start a service.
-unpack_packages() (
-  directory=$1
-  shift
-  [[ -f $directory/unpacked.txt && $(<"$directory/unpacked.txt") == "$*" ]] && return
-  rm -rf "$directory"
-  mkdir -p "$directory"
-  cd "$directory" || return
-  ((EUID != 0)) || apt-get update -qq >&2
-  apt-get download -qq -o APT::Sandbox::User=root "$@" >&2
-  for archive in *.deb; do dpkg-deb --extract "$archive" .; done
-  rm ./*.deb
-  echo "$*" >unpacked.txt
-)
-
-# ensure_conda DIRECTORY PACKAGE...: an environment of conda-forge's packages.
-ensure_conda() {
-  local directory=$1
-  shift
-  [[ -f $directory/installed.txt && $(<"$directory/installed.txt") == "$*" ]] && return
-  if ! command -v micromamba >/dev/null; then
-    echo "This check needs micromamba, to install from conda-forge: $*" >&2
-    return 1
-  fi
-  micromamba create --yes --quiet --prefix "$directory" --channel conda-forge "$@" >&2
-  echo "$*" >"$directory/installed.txt"
-}
 
 ensure_cluster_tools() {
   ensure_conda "$root/build/tools/cluster" docker-compose etcd kubernetes-client kubernetes-server
@@ -54,21 +25,32 @@ buildah() {
     --storage-opt overlay.skip_mount_home=true "$@"
 }
 
-# build_image BUILDAH_ARGUMENT...: builds on a minimal Debian 12 that is made here from packages, so
-# that no image registry is needed.
-build_image() {
+# ensure_image NAME SOURCE PATH: an image of nothing but one file, or the contents of one archive.
+ensure_image() {
+  buildah images "$1" &>/dev/null && return
+  local container
+  container=$(buildah from scratch)
+  buildah add --quiet "$container" "$2" "$3" >/dev/null
+  buildah commit --quiet --rm "$container" "$1" >/dev/null
+}
+
+# A minimal Debian 12 that is made here from packages, so that no image registry is needed.
+ensure_base_image() {
   if ((EUID != 0)); then
     echo "This check builds and runs containers, and needs root." >&2
     return 1
   fi
-  ensure_packages buildah mmdebstrap
-  if ! buildah images localhost/base &>/dev/null; then
-    local archive=$root/build/images/base.tar container
-    mmdebstrap --quiet --mode=root --variant=minbase bookworm "$archive"
-    container=$(buildah from scratch)
-    buildah add --quiet "$container" "$archive" / >/dev/null
-    buildah commit --quiet --rm "$container" localhost/base >/dev/null
-    rm "$archive"
-  fi
+  # Buildah's other choice of network stack would enable a service.
+  ensure_packages netavark buildah mmdebstrap
+  buildah images localhost/base &>/dev/null && return
+  local archive=$root/build/images/base.tar
+  mmdebstrap --quiet --mode=root --variant=minbase bookworm "$archive"
+  ensure_image localhost/base "$archive" /
+  rm "$archive"
+}
+
+# build_image BUILDAH_ARGUMENT...
+build_image() {
+  ensure_base_image
   buildah build --layers --force-rm --pull-never --format docker --build-arg BASE=localhost/base "$@"
 }

@@ -1,11 +1,14 @@
 """The image, run as `docker run` would."""
 
+import json
 import os
+import re
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 from container import CONFIG, IMAGE_ROOT, container, new_volume, private_network
+from support import ROOT
 
 HEALTH_CHECK = CONFIG["Healthcheck"]["Test"][1:]
 
@@ -56,10 +59,24 @@ def test_is_not_open_to_all_unless_told(start):
         assert "--allow-anonymous" in server.process.stderr.read()
 
 
+def test_runs_on_the_pinned_grpc(start):
+    pins = (ROOT / "scripts/requirements/conda.txt").read_text()
+    (version,) = re.findall(r"^libgrpc=(.*)$", pins, re.MULTILINE)
+    with start("--allow-anonymous") as server:
+        server.await_success(HEALTH_CHECK)
+        (loaded,) = set(re.findall(r"/\S*/libgrpc\+\+\.so\S*", server.run("cat", "/proc/1/maps")))
+    assert loaded == f"/opt/tensorops/env/lib/libgrpc++.so.{version.rpartition('.')[0]}"
+    assert not list(IMAGE_ROOT.glob("usr/lib/*/libgrpc*"))
+
+    (record,) = IMAGE_ROOT.glob("opt/tensorops/env/conda-meta/libgrpc-*.json")
+    assert json.loads(record.read_text())["version"] == version
+    assert list(IMAGE_ROOT.glob(f"opt/tensorops/licenses/libgrpc-{version}-*/*"))
+
+
 def test_has_no_build_tools():
-    programs = {path.name for path in (IMAGE_ROOT / "usr/bin").iterdir()}
+    programs = {path.name for path in IMAGE_ROOT.glob("**/bin/*")}
     assert "tensorops" in programs
-    assert not programs & {"c++", "cmake", "nvcc", "protoc", "python3"}
+    assert not programs & {"c++", "cmake", "micromamba", "nvcc", "protoc", "python3"}
 
 
 def test_only_the_cuda_variant_looks_for_the_driver():

@@ -1,11 +1,12 @@
 """The image, run with the environment, volumes and probes that the Kubernetes overlays give it."""
 
 import secrets
+import shutil
 from contextlib import contextmanager
 
 import pytest
 import yaml
-from container import CONFIG, container, new_volume, private_network
+from container import CONFIG, IMAGE_ROOT, container, new_volume, private_network
 from support import PIPELINES, attempt, await_from, render, run, running
 
 PROBES = ["startupProbe", "readinessProbe", "livenessProbe"]
@@ -71,7 +72,7 @@ def start(network, objects, tmp_path):
     """Starts an overlay's pod, and gives its container once each probe has passed."""
 
     @contextmanager
-    def start_pod(*kustomization):
+    def start_pod(*kustomization, node_mounts=None):
         manifests = yaml.safe_load_all(render(*kustomization))
         (deployment,) = (item for item in manifests if item["kind"] == "Deployment")
         pod = deployment["spec"]["template"]["spec"]
@@ -80,7 +81,7 @@ def start(network, objects, tmp_path):
         assert f"{user['runAsUser']}:{user['runAsGroup']}" == CONFIG["User"]
 
         paths = {mount["name"]: mount["mountPath"] for mount in server["volumeMounts"]}
-        mounts = {path: tmp_path / name for name, path in paths.items()}
+        mounts = {path: tmp_path / name for name, path in paths.items()} | (node_mounts or {})
         for volume in pod["volumes"]:
             directory = tmp_path / volume["name"]
             match volume:
@@ -146,3 +147,20 @@ def test_pipelines_load_from_a_config_map(start):
 def test_the_gpu_component_serves_also_without_a_device(start):
     with start("durable", "gpu") as pod:
         pod.call_each_op(environment=AS_WRITER)
+
+
+def test_the_gpu_component_finds_the_driver_where_gke_mounts_it(start, tmp_path):
+    driver = tmp_path / "driver"
+    driver.mkdir()
+    # Any library will do for the driver.
+    shutil.copy(next(IMAGE_ROOT.glob("usr/lib/*/libdl.so.2")), driver / "libcuda.so.1")
+    # What else the node has there must not displace the image's libraries.
+    for library in IMAGE_ROOT.glob("opt/tensorops/env/lib/*.so*"):
+        (driver / library.name).write_text("no library")
+    mounts = {"/usr/local/nvidia/lib64": driver}
+    command = ["env", "LD_PRELOAD=libcuda.so.1", "tensorops-server", "--version"]
+    with start("durable", node_mounts=mounts) as pod:
+        assert "cannot be preloaded" in pod.attempt(*command).stderr
+    with start("durable", "gpu", node_mounts=mounts) as pod:
+        result = pod.attempt(*command)
+        assert (result.returncode, result.stderr) == (0, "")

@@ -14,6 +14,9 @@ spec:
           env:
             - name: TENSOROPS_DEVICE
               value: auto
+            # Where GKE mounts the driver. The image's own libraries are found without this.
+            - name: LD_LIBRARY_PATH
+              value: /usr/local/nvidia/lib64
           resources:
             limits:
               nvidia.com/gpu: 1
