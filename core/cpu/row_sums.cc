@@ -1,6 +1,10 @@
 #include "core/cpu/row_sums.h"
 
+#include <algorithm>
 #include <cstdint>
+#include <utility>
+
+#include "core/cpu/row_prefetch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/cpu/row_sums.cc"
@@ -43,50 +47,78 @@ HWY_INLINE hn::Vec<D> LoadWidened(D floats, const char* row, size_t at) {
   }
 }
 
-// Adds whole vectors from element `at` on, and gives the element that it stopped at.
-template <RowType kType, class D>
-HWY_INLINE size_t AddVectors(D floats, std::span<const char* const> rows, bool from_zero,
-                             std::span<float> sums, size_t at) {
+// The rows of a run that belong to one bag.
+struct BagPart {
+  size_t begin;
+  size_t end;
+  bool starts_bag;
+  float* sum;
+};
+
+template <RowType kType>
+constexpr size_t kElementBytes = kType == RowType::kFloat ? sizeof(float) : sizeof(uint16_t);
+
+// The sums are parameters, since some targets' vectors cannot be put in an array.
+template <RowType kType, class D, size_t... kVector, class... Sums>
+HWY_INLINE void AddInRegisters(D floats, const RowPrefetcher& rows, const BagPart& part, size_t at,
+                               std::index_sequence<kVector...>, Sums... sums) {
   const size_t lanes = hn::Lanes(floats);
-  const auto start = [&](size_t element) HWY_ATTR {
-    return from_zero ? hn::Zero(floats) : hn::LoadU(floats, &sums[element]);
-  };
-  // An addition waits for the one before it, so four columns of them run side by side.
-  for (; at + 4 * lanes <= sums.size(); at += 4 * lanes) {
-    auto a = start(at), b = start(at + lanes), c = start(at + 2 * lanes), d = start(at + 3 * lanes);
-    for (const char* const row : rows) {
-      a = hn::Add(a, LoadWidened<kType>(floats, row, at));
-      b = hn::Add(b, LoadWidened<kType>(floats, row, at + lanes));
-      c = hn::Add(c, LoadWidened<kType>(floats, row, at + 2 * lanes));
-      d = hn::Add(d, LoadWidened<kType>(floats, row, at + 3 * lanes));
-    }
-    hn::StoreU(a, floats, &sums[at]);
-    hn::StoreU(b, floats, &sums[at + lanes]);
-    hn::StoreU(c, floats, &sums[at + 2 * lanes]);
-    hn::StoreU(d, floats, &sums[at + 3 * lanes]);
+  for (size_t i = part.begin; i < part.end; ++i) {
+    rows.AheadOf(i, at * kElementBytes<kType>, sizeof...(kVector) * lanes * kElementBytes<kType>);
+    const char* const row = rows[i];
+    if (HWY_UNLIKELY(row == nullptr)) continue;
+    ((sums = hn::Add(sums, LoadWidened<kType>(floats, row, at + kVector * lanes))), ...);
   }
-  for (; at + lanes <= sums.size(); at += lanes) {
-    auto sum = start(at);
-    for (const char* const row : rows) sum = hn::Add(sum, LoadWidened<kType>(floats, row, at));
-    hn::StoreU(sum, floats, &sums[at]);
+  (hn::StoreU(sums, floats, part.sum + at + kVector * lanes), ...);
+}
+
+// Adds strips of so many vectors from element `at` on, and gives the element that it stopped at.
+template <RowType kType, class D, size_t... kVector>
+HWY_INLINE size_t AddStrips(D floats, std::index_sequence<kVector...> vectors,
+                            const RowPrefetcher& rows, const BagPart& part, size_t at,
+                            size_t size) {
+  const size_t lanes = hn::Lanes(floats);
+  for (; at + vectors.size() * lanes <= size; at += vectors.size() * lanes) {
+    AddInRegisters<kType>(
+        floats, rows, part, at, vectors,
+        (part.starts_bag ? hn::Zero(floats)
+                         : hn::LoadU(floats, part.sum + at + kVector * lanes))...);
   }
   return at;
 }
 
 template <RowType kType>
-void AddRowsOf(std::span<const char* const> rows, bool from_zero, std::span<float> sums) {
-  const size_t done = AddVectors<kType>(hn::ScalableTag<float>(), rows, from_zero, sums, 0);
-  AddVectors<kType>(hn::CappedTag<float, 1>(), rows, from_zero, sums, done);
+void AddToBagsOf(const RowRun& run, const size_t* splits, float* sums) {
+  using std::make_index_sequence;
+  const hn::ScalableTag<float> full;
+  const size_t size = run.row_size;
+  const size_t first = run.first;
+  const size_t count = run.rows.size();
+  const RowPrefetcher rows(run.rows, size * kElementBytes<kType>);
+  for (size_t begin = 0; begin < count; ++splits, sums += size) {
+    const BagPart part = {begin, std::min(count, splits[1] - first), splits[0] >= first, sums};
+    if (part.end == begin) continue;
+    begin = part.end;
+    size_t at = AddStrips<kType>(full, make_index_sequence<8>(), rows, part, 0, size);
+    at = AddStrips<kType>(full, make_index_sequence<4>(), rows, part, at, size);
+    if (at == size) continue;
+    at = AddStrips<kType>(full, make_index_sequence<2>(), rows, part, at, size);
+    at = AddStrips<kType>(full, make_index_sequence<1>(), rows, part, at, size);
+    if (at == size) continue;
+    at =
+        AddStrips<kType>(hn::CappedTag<float, 4>(), make_index_sequence<1>(), rows, part, at, size);
+    AddStrips<kType>(hn::CappedTag<float, 1>(), make_index_sequence<1>(), rows, part, at, size);
+  }
 }
 
-void Add(RowType type, std::span<const char* const> rows, bool from_zero, std::span<float> sums) {
-  switch (type) {
+void AddToBagsOfAnyType(const RowRun& run, const size_t* splits, float* sums) {
+  switch (run.type) {
     case RowType::kFloat:
-      return AddRowsOf<RowType::kFloat>(rows, from_zero, sums);
+      return AddToBagsOf<RowType::kFloat>(run, splits, sums);
     case RowType::kHalf:
-      return AddRowsOf<RowType::kHalf>(rows, from_zero, sums);
+      return AddToBagsOf<RowType::kHalf>(run, splits, sums);
     case RowType::kBfloat16:
-      return AddRowsOf<RowType::kBfloat16>(rows, from_zero, sums);
+      return AddToBagsOf<RowType::kBfloat16>(run, splits, sums);
   }
 }
 
@@ -123,11 +155,10 @@ SubnormalsFlushed::SubnormalsFlushed() : previous_mode_(FloatMode()) {
 
 SubnormalsFlushed::~SubnormalsFlushed() { SetFloatMode(previous_mode_); }
 
-HWY_EXPORT(Add);
+HWY_EXPORT(AddToBagsOfAnyType);
 
-void AddRows(const SubnormalsFlushed&, RowType type, std::span<const char* const> rows,
-             bool from_zero, std::span<float> sums) {
-  HWY_DYNAMIC_DISPATCH(Add)(type, rows, from_zero, sums);
+void AddToBags(const SubnormalsFlushed&, const RowRun& run, const size_t* splits, float* sums) {
+  HWY_DYNAMIC_DISPATCH(AddToBagsOfAnyType)(run, splits, sums);
 }
 
 void DivideSums(const SubnormalsFlushed&, float divisor, std::span<float> sums) {

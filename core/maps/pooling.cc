@@ -86,32 +86,43 @@ std::vector<size_t> PieceEnds(std::span<const size_t> splits, size_t value_bytes
 // threads.
 struct BagAdder {
   void operator()(size_t first, std::span<const char* const> values) const {
+    if (!skip && std::find(values.begin(), values.end(), nullptr) == values.end()) {
+      std::fill_n(&found[first], values.size(), true);
+      return Add(first, values);
+    }
+    std::array<const char*, 512> rows;
+    for (size_t done = 0; done < values.size(); done += rows.size()) {
+      const size_t count = std::min(rows.size(), values.size() - done);
+      for (size_t i = 0; i < count; ++i) {
+        const char* const value = values[done + i];
+        const bool skipped = Skips(first + done + i);
+        found[first + done + i] = value != nullptr && !skipped;
+        const char* const row = value != nullptr ? value : fallback;
+        rows[i] = skipped ? nullptr : row;
+      }
+      Add(first + done, std::span(rows).first(count));
+    }
+  }
+
+  void Add(size_t first, std::span<const char* const> rows) const {
     const cpu::SubnormalsFlushed flushed;
-    const size_t end = first + values.size();
     auto bag = static_cast<size_t>(std::upper_bound(splits.begin(), splits.end(), first) -
                                    splits.begin() - 1);
-    std::array<const char*, 32> rows;
-    for (size_t key = first; key < end;) {
-      while (splits[bag + 1] == key) ++bag;
-      const bool starts_bag = key == splits[bag];
-      size_t count = 0;
-      for (const size_t stop = std::min({end, splits[bag + 1], key + rows.size()}); key < stop;
-           ++key) {
-        const char* const value = values[key - first];
-        const bool skipped = Skips(key);
-        found[key] = value != nullptr && !skipped;
-        const char* const row = value != nullptr ? value : fallback;
-        if (row != nullptr && !skipped) rows[count++] = row;
-      }
-      const std::span<float> sum = sums.subspan(bag * row_size, row_size);
-      cpu::AddRows(flushed, type, std::span(rows).first(count), starts_bag, sum);
-      if (combiner == Combiner::kMean && key == splits[bag + 1]) {
-        cpu::DivideSums(flushed, static_cast<float>(std::max<size_t>(1, KeptKeys(bag))), sum);
+    cpu::AddToBags(flushed, {type, row_size, first, rows}, &splits[bag], &sums[bag * row_size]);
+    if (combiner != Combiner::kMean) return;
+    for (; bag + 1 < splits.size() && splits[bag + 1] <= first + rows.size(); ++bag) {
+      if (const size_t kept = KeptKeys(bag); kept != 0) {
+        cpu::DivideSums(flushed, static_cast<float>(kept), sums.subspan(bag * row_size, row_size));
       }
     }
   }
 
-  bool Skips(size_t key) const { return skip && keys[key] == (*skip)[0]; }
+  bool Skips(size_t key) const {
+    if (!skip) return false;
+    // Ids are nearly always eight bytes, which need no call to memcmp.
+    if (keys.width() != sizeof(uint64_t)) return keys[key] == (*skip)[0];
+    return LoadUnaligned<uint64_t>(keys[key].data()) == LoadUnaligned<uint64_t>((*skip)[0].data());
+  }
 
   size_t KeptKeys(size_t bag) const {
     size_t kept = splits[bag + 1] - splits[bag];

@@ -82,7 +82,8 @@ template <typename T, typename Draw>
 void PooledLookup::CheckAgainstPlainLoops(Draw draw) {
   constexpr int64_t kRows = 50;
   constexpr int64_t kSkipped = 3;
-  for (const int64_t width : {1, 7, 64, 77}) {
+  // The last takes strips of every size, with the widest vectors.
+  for (const int64_t width : {1, 7, 64, 247}) {
     // The last row is the default, for the keys that are not loaded.
     std::vector<T> table(static_cast<size_t>((kRows + 1) * width));
     std::generate(table.begin(), table.end(), draw);

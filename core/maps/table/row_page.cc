@@ -3,46 +3,67 @@
 #include <algorithm>
 
 namespace tensorops {
+namespace {
 
-RowFormat::RowFormat(RowLayout layout) : key{0, layout.key_width}, value{0, layout.value_width} {
-  const size_t alignment = key.is_blob() || value.is_blob() ? alignof(Blob) : 1;
-  value.offset = RoundUp(key.bytes(), alignment);
-  stride = RoundUp(value.offset + value.bytes(), alignment);
-  rows_per_page = static_cast<uint32_t>(std::max<size_t>(1, kHugePageBytes / stride));
+char* NextCacheLine(char* data) {
+  return data + -reinterpret_cast<uintptr_t>(data) % kCacheLineBytes;
 }
 
+void FillCells(const CellFormat& cell, char* cells, size_t count, const char* source,
+               size_t copied) {
+  if (!cell.is_blob()) {
+    if (copied != 0) std::memcpy(cells, source, copied * cell.width);
+    return;
+  }
+  for (size_t i = 0; i < count; ++i) {
+    const size_t at = i * sizeof(Blob);
+    new (cells + at) Blob(i < copied ? CellFormat::blob(source + at) : Blob());
+  }
+}
+
+}  // namespace
+
+RowFormat::RowFormat(RowLayout layout)
+    : key{layout.key_width},
+      value{layout.value_width},
+      rows_per_page(static_cast<uint32_t>(
+          std::max<size_t>(1, (kHugePageBytes - alignof(Blob)) / row_bytes()))) {}
+
+// A huge page starts a cache line. A smaller block has room to skip to one.
 size_t RowFormat::PageBytes(size_t rows) const {
-  const size_t bytes = rows * stride;
-  return bytes >= kHugePageBytes / 16 * 15 ? std::max(bytes, kHugePageBytes) : bytes;
+  const size_t bytes = KeysOffset(rows) + rows * key.bytes();
+  return bytes >= kHugePageBytes / 16 * 15 ? std::max(bytes, kHugePageBytes)
+                                           : bytes + kCacheLineBytes;
 }
 
 RowPage::RowPage(const RowFormat& format, size_t capacity, const RowPage* source)
-    : format_(format), capacity_(capacity), memory_(format.PageBytes(capacity)) {
+    : format_(format),
+      capacity_(capacity),
+      memory_(format.PageBytes(capacity)),
+      values_(NextCacheLine(memory_.data())),
+      keys_(values_ + format.KeysOffset(capacity)) {
   // Takes the fault of a huge page here, where no reader is waiting.
-  *static_cast<volatile char*>(row(0)) = 0;
+  *static_cast<volatile char*>(values_) = 0;
   const size_t copied = source == nullptr ? 0 : std::min(capacity, source->capacity_);
-  if (copied != 0) std::memcpy(row(0), source->row(0), copied * format.stride);
-  for (const CellFormat& cell : {format.key, format.value}) {
-    if (!cell.is_blob()) continue;
-    for (size_t i = 0; i < capacity; ++i) {
-      new (row(i) + cell.offset) Blob(i < copied ? cell.blob(source->row(i)) : Blob());
-    }
+  FillCells(format.value, values_, capacity, copied == 0 ? nullptr : source->values_, copied);
+  FillCells(format.key, keys_, capacity, copied == 0 ? nullptr : source->keys_, copied);
+}
+
+template <typename Visitor>
+void RowPage::ForEachBlob(Visitor visit) const {
+  for (size_t i = 0; format_.key.is_blob() && i < capacity_; ++i) visit(CellFormat::blob(key(i)));
+  for (size_t i = 0; format_.value.is_blob() && i < capacity_; ++i) {
+    visit(CellFormat::blob(value(i)));
   }
 }
 
 RowPage::~RowPage() {
-  for (const CellFormat& cell : {format_.key, format_.value}) {
-    if (!cell.is_blob()) continue;
-    for (size_t i = 0; i < capacity_; ++i) cell.blob(row(i)).~Blob();
-  }
+  ForEachBlob([](Blob& blob) { blob.~Blob(); });
 }
 
 void RowPage::ChargeTo(Quota& memory) {
   size_t bytes = memory_.size();
-  for (const CellFormat& cell : {format_.key, format_.value}) {
-    if (!cell.is_blob()) continue;
-    for (size_t i = 0; i < capacity_; ++i) bytes += Blob::HeapBytes(cell.view(row(i)).size());
-  }
+  ForEachBlob([&](const Blob& blob) { bytes += Blob::HeapBytes(blob.view().size()); });
   charge_.emplace(memory).Resize(bytes);
 }
 

@@ -13,30 +13,31 @@
 
 namespace tensorops {
 
-// The place of a key or a value within a row in memory: its bytes, or a Blob if its width varies.
+// How a key or a value lies in memory: as its bytes, or as a Blob if its width varies.
 struct CellFormat {
-  size_t offset;
   size_t width;
 
   bool is_blob() const { return width == kVariableWidth; }
   size_t bytes() const { return is_blob() ? sizeof(Blob) : width; }
-  Blob& blob(char* row) const { return *reinterpret_cast<Blob*>(row + offset); }
-  const Blob& blob(const char* row) const { return *reinterpret_cast<const Blob*>(row + offset); }
-  std::string_view view(const char* row) const {
-    return is_blob() ? blob(row).view() : std::string_view(row + offset, width);
+  static Blob& blob(char* cell) { return *reinterpret_cast<Blob*>(cell); }
+  static const Blob& blob(const char* cell) { return *reinterpret_cast<const Blob*>(cell); }
+  std::string_view view(const char* cell) const {
+    return is_blob() ? blob(cell).view() : std::string_view(cell, width);
   }
 };
 
-// A row is its key and then its value, so one prefetch serves the comparison and the copy.
+// A page has all its values, from the start of a cache line, and then all its keys. So a value of
+// 64 floats takes four lines and not five, and a lookup that the index has settled reads no key.
 struct RowFormat {
   explicit RowFormat(RowLayout layout);
 
-  // The memory of a page that has room for `rows`.
+  size_t row_bytes() const { return key.bytes() + value.bytes(); }
+  // For a page that has room for `rows`.
+  size_t KeysOffset(size_t rows) const { return RoundUp(rows * value.bytes(), alignof(Blob)); }
   size_t PageBytes(size_t rows) const;
 
   CellFormat key;
   CellFormat value;
-  size_t stride;
   // As many as fill a huge page, and at least one.
   uint32_t rows_per_page;
 };
@@ -49,7 +50,8 @@ class RowPage {
   ~RowPage();
 
   size_t capacity() const { return capacity_; }
-  char* row(size_t index) const { return memory_.data() + index * format_.stride; }
+  char* key(size_t row) const { return keys_ + row * format_.key.bytes(); }
+  char* value(size_t row) const { return values_ + row * format_.value.bytes(); }
 
   // Pins `page` until the result and its copies are gone.
   static std::shared_ptr<const RowPage> Pin(const std::shared_ptr<RowPage>& page);
@@ -60,9 +62,14 @@ class RowPage {
   void ChargeTo(Quota& memory);
 
  private:
+  template <typename Visitor>
+  void ForEachBlob(Visitor visit) const;
+
   const RowFormat format_;
   const size_t capacity_;
   const Pages memory_;
+  char* const values_;
+  char* const keys_;
   std::atomic<int> pins_ = 0;
   std::optional<Reservation> charge_;
 };

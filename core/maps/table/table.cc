@@ -5,34 +5,24 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <limits>
 #include <random>
 
+#include "core/cpu/row_prefetch.h"
 #include "core/runtime/thread_pool.h"
 
 namespace tensorops {
 namespace {
 
-// Past this much of a row, the processor's own prefetcher follows the reader.
-constexpr size_t kMostPrefetchBytes = 10 * kCacheLineBytes;
+constexpr size_t kMostValuesShown = 1024;
 
 // How many rows of this size come to at most `bytes`, between 1 and `most`.
-size_t RowsIn(size_t bytes, size_t stride, size_t most) {
-  return std::clamp<size_t>(bytes / stride, 1, most);
+size_t RowsIn(size_t bytes, size_t row_bytes, size_t most) {
+  return std::clamp<size_t>(bytes / row_bytes, 1, most);
 }
 
 // The writer's share of rows for one hold of the lock.
-size_t PieceRows(const RowFormat& format) { return RowsIn(64 * kKiB, format.stride, 256); }
-
-uint64_t FoldedProduct(uint64_t left, uint64_t right) {
-  const __uint128_t product = static_cast<__uint128_t>(left) * right;
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-}
-
-// Ids are nearly always eight bytes, which need no call to memcmp.
-[[gnu::always_inline]] inline bool SameKey(std::string_view left, std::string_view right) {
-  if (left.size() != sizeof(uint64_t) || right.size() != sizeof(uint64_t)) return left == right;
-  return LoadUnaligned<uint64_t>(left.data()) == LoadUnaligned<uint64_t>(right.data());
-}
+size_t PieceRows(const RowFormat& format) { return RowsIn(64 * kKiB, format.row_bytes(), 256); }
 
 uint64_t RandomSeed() {
   std::random_device entropy;
@@ -54,14 +44,14 @@ class StagedCells {
     for (size_t i = begin; i < end; ++i) blobs_.emplace_back(column[i]);
   }
 
-  void Store(size_t index, char* row, size_t& heap_bytes, size_t& text_bytes) {
+  void Store(size_t index, char* target, size_t& heap_bytes, size_t& text_bytes) {
     if (!cell_.is_blob()) {
-      std::memcpy(row + cell_.offset, column_[index].data(), cell_.width);
+      std::memcpy(target, column_[index].data(), cell_.width);
       return;
     }
-    heap_bytes += HeapBytes(cell_, column_[index]) - HeapBytes(cell_, cell_.view(row));
-    text_bytes += column_[index].size() - cell_.view(row).size();
-    std::swap(cell_.blob(row), blobs_[index - begin_]);
+    heap_bytes += HeapBytes(cell_, column_[index]) - HeapBytes(cell_, cell_.view(target));
+    text_bytes += column_[index].size() - cell_.view(target).size();
+    std::swap(CellFormat::blob(target), blobs_[index - begin_]);
   }
 
  private:
@@ -74,137 +64,139 @@ class StagedCells {
 }  // namespace
 
 Table::Table(RowLayout layout, Quota& memory)
-    : format_(layout), seed_(RandomSeed()), memory_(memory) {
+    : format_(layout),
+      page_reciprocal_(std::numeric_limits<uint64_t>::max() / format_.rows_per_page),
+      seed_(RandomSeed()),
+      memory_(memory),
+      index_(RandomSeed()) {
   UpdateBytes();
 }
 
-// Seeded for each table, so that no set of keys is slow by design or by accident.
-inline uint32_t Table::Hash(std::string_view key) const {
-  const uint64_t word = key.size() == sizeof(uint64_t)
-                            ? LoadUnaligned<uint64_t>(key.data())
-                            : absl::HashOf(seed_, absl::string_view(key.data(), key.size()));
-  const uint64_t mixed = FoldedProduct(word ^ seed_, 0x9e3779b97f4a7c15);
-  return static_cast<uint32_t>(FoldedProduct(mixed, 0xd6e8feb86659fd93));
+inline uint64_t Table::Word(std::string_view key) const {
+  if (format_.key.width == sizeof(uint64_t)) return LoadUnaligned<uint64_t>(key.data());
+  if (format_.key.width == sizeof(uint32_t)) return LoadUnaligned<uint32_t>(key.data());
+  if (!keys_are_words()) {
+    return absl::HashOf(seed_, absl::string_view(key.data(), key.size())) | uint64_t{1} << 63;
+  }
+  uint64_t word = 0;
+  std::memcpy(&word, key.data(), key.size());
+  return word;
 }
 
-inline RowIndex::Slot& Table::FindSlot(std::string_view key, uint32_t hash) const {
-  return index_.Find(hash, [&](uint32_t row) { return SameKey(format_.key.view(Row(row)), key); });
+// At least Word(key), without hashing.
+inline uint64_t Table::WordBound(std::string_view key) const {
+  return keys_are_words() ? Word(key) : std::numeric_limits<uint64_t>::max();
+}
+
+// The product falls just short of link / rows_per_page, so its whole part is that of the row's.
+inline size_t Table::PageOf(uint32_t link) const {
+  return static_cast<size_t>(static_cast<__uint128_t>(page_reciprocal_) * link >> 64);
+}
+
+inline char* Table::Cell(char* PageCells::*part, size_t cell_bytes, uint32_t link) const {
+  const size_t page = PageOf(link);
+  return page_cells_[page].*part + (link - 1 - page * format_.rows_per_page) * cell_bytes;
+}
+
+inline uint32_t Table::FindLink(std::string_view key, uint64_t word) const {
+  return index_.Find(
+      word, [&](uint32_t link) { return keys_are_words() || format_.key.view(Key(link)) == key; });
+}
+
+// Each pass is a short loop of independent cache misses, so the processor has many under way.
+void Table::FindLinks(const Column& keys, size_t first, std::span<uint32_t> links) const {
+  std::array<uint64_t, RowIndex::kBatch> words;
+  if (format_.key.width == sizeof(uint64_t)) {
+    std::memcpy(words.data(), keys[first].data(), links.size() * sizeof(uint64_t));
+  } else {
+    for (size_t i = 0; i < links.size(); ++i) words[i] = Word(keys[first + i]);
+  }
+  index_.FindAll(std::span(words).first(links.size()), links.data());
+  if (keys_are_words()) return;
+  // A hash gives only a guess, which must be made a row's link and compared with that row's key.
+  for (const auto last = static_cast<uint32_t>(size()); uint32_t & link : links) {
+    if (link == 0) continue;
+    link = std::min(link, last);
+    __builtin_prefetch(Key(link));
+    __builtin_prefetch(Value(link));
+  }
+  for (size_t i = 0; i < links.size(); ++i) {
+    const std::string_view key = keys[first + i];
+    if (links[i] != 0 && format_.key.view(Key(links[i])) != key) links[i] = FindLink(key, words[i]);
+  }
 }
 
 template <typename Visitor>
-void Table::FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
-                     Visitor visit) const {
-  if (format_.key.width == sizeof(uint64_t)) {
-    FindRowsOf<sizeof(uint64_t)>(keys, begin, end, prefetch_bytes, visit);
-  } else {
-    FindRowsOf<kVariableWidth>(keys, begin, end, prefetch_bytes, visit);
+void Table::ForEachLink(const Column& keys, size_t begin, size_t end, Visitor visit) const {
+  std::array<uint32_t, RowIndex::kBatch> links;
+  for (size_t first = begin; first < end; first += links.size()) {
+    const size_t count = std::min(links.size(), end - first);
+    FindLinks(keys, first, std::span(links).first(count));
+    for (size_t i = 0; i < count; ++i) visit(first + i, links[i]);
   }
 }
 
-// Each key costs two cache misses, one after the other: its slot, then its row. So three stages run
-// kLead keys apart, and by the time a key reaches one, what it needs has arrived. The fewer
-// instructions lie between the misses, the more of them the processor keeps in flight.
-template <size_t kKeyWidth, typename Visitor>
-void Table::FindRowsOf(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
-                       Visitor visit) const {
-  constexpr size_t kLead = 16;
-  struct Probe {
-    uint32_t hash;
-    // The first row with that hash, which is nearly always the key's.
-    uint32_t number;
-    const char* row;
-  };
-  std::array<Probe, 4 * kLead> probes;
-  const auto key_at = [&, packed = keys.cells().bytes().data()](size_t i) {
-    return kKeyWidth == kVariableWidth ? keys[i]
-                                       : std::string_view(packed + i * kKeyWidth, kKeyWidth);
-  };
-  const auto key_in = [&](const char* row) {
-    if constexpr (kKeyWidth == kVariableWidth) {
-      return format_.key.view(row);
-    } else {
-      return std::string_view(row, kKeyWidth);
-    }
-  };
-  const auto aim = [&](Probe& probe, const RowIndex::Slot& slot) {
-    probe.number = slot.row();
-    probe.row = slot.link == 0 ? nullptr : Row(slot.row());
-  };
-  for (size_t i = begin; i < end + 2 * kLead; ++i) {
-    if (i < end) index_.Prefetch(probes[i % probes.size()].hash = Hash(key_at(i)));
-    if (i >= begin + kLead && i < end + kLead) {
-      Probe& probe = probes[(i - kLead) % probes.size()];
-      aim(probe, index_.Find(probe.hash, [](uint32_t) { return true; }));
-      if (probe.row != nullptr) {
-        for (size_t at = 0; at < prefetch_bytes; at += kCacheLineBytes) {
-          __builtin_prefetch(probe.row + at);
-        }
-        __builtin_prefetch(probe.row + prefetch_bytes - 1);
-      }
-    }
-    if (i >= begin + 2 * kLead) {
-      const size_t ready = i - 2 * kLead;
-      Probe& probe = probes[ready % probes.size()];
-      if (probe.row != nullptr && !SameKey(key_in(probe.row), key_at(ready))) {
-        aim(probe, FindSlot(key_at(ready), probe.hash));
-      }
-      visit(ready, probe.number, probe.row);
-    }
-  }
+size_t Table::lookup_grain() const {
+  return RowsIn(512 * kKiB, format_.row_bytes(), kMostValuesShown);
 }
-
-size_t Table::lookup_grain() const { return RowsIn(512 * kKiB, format_.stride, 1024); }
 
 void Table::Lookup(const Column& keys, size_t begin, size_t end, const LookupOutput& output) const {
-  const CellFormat value = format_.value;
-  const bool wants_values = output.fixed_values != nullptr || output.variable_values != nullptr;
-  const size_t wanted_bytes = wants_values ? format_.stride : format_.key.bytes();
-  ReaderLock lock(mutex_);
-  FindRows(keys, begin, end, std::min(wanted_bytes, kMostPrefetchBytes),
-           [&, output](size_t i, uint32_t, const char* row) {
-             output.found[i] = row != nullptr;
-             if (row == nullptr) return;
-             if (output.fixed_values != nullptr) {
-               std::memcpy(output.fixed_values + i * value.width, row + value.offset, value.width);
-             } else if (output.variable_values != nullptr) {
-               output.variable_values[i] = value.blob(row);
-             }
-           });
+  if (output.fixed_values == nullptr && output.variable_values == nullptr) {
+    ReaderLock lock(mutex_);
+    ForEachLink(keys, begin, end, [&](size_t i, uint32_t link) { output.found[i] = link != 0; });
+    return;
+  }
+  Visit(keys, begin, end, [&](size_t first, std::span<const char* const> values) {
+    const size_t bytes = format_.value.bytes();
+    const cpu::RowPrefetcher prefetcher(values, bytes);
+    for (size_t i = 0; i < values.size(); ++i) {
+      prefetcher.AheadOf(i);
+      output.found[first + i] = values[i] != nullptr;
+      if (values[i] == nullptr) continue;
+      if (output.fixed_values != nullptr) {
+        std::memcpy(output.fixed_values + (first + i) * bytes, values[i], bytes);
+      } else {
+        output.variable_values[first + i] = CellFormat::blob(values[i]);
+      }
+    }
+  });
 }
 
 void Table::Visit(const Column& keys, size_t begin, size_t end, ValueVisitor visit) const {
-  // Few enough that their prefetched lines are all still in the nearest cache.
-  std::array<const char*, 32> values;
-  size_t count = 0;
+  std::array<const char*, kMostValuesShown> values;
+  const size_t bytes = format_.value.bytes();
   ReaderLock lock(mutex_);
-  FindRows(keys, begin, end, std::min(format_.stride, kMostPrefetchBytes),
-           [&, offset = format_.value.offset](size_t i, uint32_t, const char* row) {
-             values[count++] = row == nullptr ? nullptr : row + offset;
-             if (count < values.size() && i + 1 < end) return;
-             visit(i + 1 - count, std::span(values).first(count));
-             count = 0;
-           });
+  for (size_t first = begin; first < end; first += values.size()) {
+    const size_t count = std::min(values.size(), end - first);
+    ForEachLink(keys, first, first + count, [&](size_t i, uint32_t link) {
+      values[i - first] = link == 0 ? nullptr : Cell(&PageCells::values, bytes, link);
+    });
+    visit(first, std::span(values).first(count));
+  }
 }
 
 void Table::AddGrowth(const Rows& rows, Growth& growth) const {
-  FindRows(rows.keys, 0, rows.keys.size(), 1, [&](size_t i, uint32_t number, const char* row) {
+  ForEachLink(rows.keys, 0, rows.keys.size(), [&](size_t i, uint32_t link) {
     const size_t needed = HeapBytes(format_.value, rows.values[i]);
-    if (row == nullptr) {
+    if (link == 0) {
       ++growth.rows;
       growth.heap_bytes += HeapBytes(format_.key, rows.keys[i]) + needed;
+      growth.largest_word = std::max(growth.largest_word, WordBound(rows.keys[i]));
     } else {
-      growth.copies_pages |= pages_[number / format_.rows_per_page]->pinned();
+      growth.copies_pages |= pages_[PageOf(link)]->pinned();
       growth.heap_bytes +=
-          needed - std::min(needed, HeapBytes(format_.value, format_.value.view(row)));
+          needed - std::min(needed, HeapBytes(format_.value, format_.value.view(Value(link))));
     }
   });
 }
 
 size_t Table::BytesFor(const Growth& growth) const {
   const size_t rows = size() + growth.rows;
-  const size_t structure =
-      StructureBytes(DivideRoundingUp(rows, format_.rows_per_page), PageCapacityFor(rows),
-                     std::max(index_.capacity(), RowIndex::CapacityFor(rows)));
+  const size_t index_bytes = index_.HasRoom(rows, growth.largest_word)
+                                 ? index_.bytes()
+                                 : std::max(index_.bytes(), RowIndex::MostBytes(rows));
+  const size_t structure = StructureBytes(DivideRoundingUp(rows, format_.rows_per_page),
+                                          PageCapacityFor(rows), index_bytes);
   const size_t structure_now = bytes() - heap_bytes_;
   return structure - std::min(structure, structure_now) + growth.heap_bytes;
 }
@@ -242,22 +234,20 @@ size_t Table::PageCapacityFor(size_t rows) const {
   return std::max(now, std::min<size_t>(std::bit_ceil(rows), format_.rows_per_page));
 }
 
-void Table::ReserveRows(size_t rows) {
-  if (const size_t needed = RowIndex::CapacityFor(rows); needed > index_.capacity()) {
-    ResizeIndex(needed);
-  }
+void Table::ReserveRows(size_t rows, uint64_t largest_word) {
+  if (!index_.HasRoom(rows, largest_word)) ReplaceIndex(index_.Grown(rows, largest_word));
   const size_t capacity = PageCapacityFor(rows);
   if (!pages_.empty() && pages_[0]->capacity() < capacity) ReplacePage(0, capacity);
   while (pages_.size() * capacity < rows) {
     auto page = std::make_shared<RowPage>(format_, capacity);
     Lock lock(mutex_);
-    page_starts_.push_back(page->row(0));
+    page_cells_.push_back({page->key(0), page->value(0)});
     pages_.push_back(std::move(page));
   }
 }
 
-void Table::ResizeIndex(size_t capacity) {
-  RowIndex index = index_.Resized(capacity);
+// The old index is freed after the lock is released.
+void Table::ReplaceIndex(RowIndex index) {
   Lock lock(mutex_);
   std::swap(index, index_);
 }
@@ -266,7 +256,7 @@ void Table::ReplacePage(size_t page, size_t capacity) {
   auto copy = std::make_shared<RowPage>(format_, capacity, pages_[page].get());
   if (pages_[page]->pinned()) pages_[page]->ChargeTo(memory_);
   Lock lock(mutex_);
-  page_starts_[page] = copy->row(0);
+  page_cells_[page] = {copy->key(0), copy->value(0)};
   std::swap(copy, pages_[page]);
 }
 
@@ -280,32 +270,39 @@ void Table::UnpinRows(size_t begin, size_t end) {
 
 // Makes the rows of these keys writable and brings them into the cache. Gives how many exist.
 size_t Table::PrepareRows(const Column& keys, size_t begin, size_t end) {
-  std::vector<size_t> present;
-  FindRows(keys, begin, end, 1, [&](size_t, uint32_t number, const char* row) {
-    if (row != nullptr) present.push_back(number);
+  std::vector<uint32_t> present;
+  ForEachLink(keys, begin, end, [&](size_t, uint32_t link) {
+    if (link != 0) present.push_back(link);
   });
-  for (const size_t number : present) UnpinRows(number, number + 1);
+  for (const uint32_t link : present) {
+    UnpinRows(link - 1, link);
+    __builtin_prefetch(Value(link));
+  }
   return present.size();
 }
 
 void Table::InsertPiece(const Rows& rows, size_t begin, size_t end) {
-  size_t count = size();
+  auto count = static_cast<uint32_t>(size());
   const size_t most = count + (end - begin) - PrepareRows(rows.keys, begin, end);
-  ReserveRows(most);
+  uint64_t largest_word = 0;
+  for (size_t i = begin; most != count && i < end; ++i) {
+    largest_word = std::max(largest_word, WordBound(rows.keys[i]));
+  }
+  ReserveRows(most, largest_word);
   UnpinRows(count, most);
   StagedCells keys(format_.key, rows.keys, begin, end);
   StagedCells values(format_.value, rows.values, begin, end);
 
   Lock lock(mutex_);
   for (size_t i = begin; i < end; ++i) {
-    const uint32_t hash = Hash(rows.keys[i]);
-    RowIndex::Slot& slot = FindSlot(rows.keys[i], hash);
-    if (slot.link == 0) {
-      slot.hash = hash;
-      slot.set_row(count++);
-      keys.Store(i, Row(slot.row()), heap_bytes_, text_bytes_);
+    const uint64_t word = Word(rows.keys[i]);
+    uint32_t link = FindLink(rows.keys[i], word);
+    if (link == 0) {
+      link = ++count;
+      index_.Add(word, link);
+      keys.Store(i, Key(link), heap_bytes_, text_bytes_);
     }
-    values.Store(i, Row(slot.row()), heap_bytes_, text_bytes_);
+    values.Store(i, Value(link), heap_bytes_, text_bytes_);
   }
   size_.store(count, std::memory_order_relaxed);
 }
@@ -314,29 +311,32 @@ size_t Table::ErasePiece(const Column& keys, size_t begin, size_t end) {
   const size_t before = size();
   UnpinRows(before - std::min(before, PrepareRows(keys, begin, end)), before);
   std::vector<Blob> erased;  // Freed after the lock is released.
+  const auto fill_hole = [&](const CellFormat& cell, char* hole, char* last) {
+    if (!cell.is_blob()) {
+      std::memmove(hole, last, cell.width);
+      return;
+    }
+    heap_bytes_ -= HeapBytes(cell, cell.view(hole));
+    text_bytes_ -= cell.view(hole).size();
+    std::swap(CellFormat::blob(hole), CellFormat::blob(last));
+    erased.push_back(std::exchange(CellFormat::blob(last), Blob()));
+  };
 
   Lock lock(mutex_);
   auto count = static_cast<uint32_t>(before);
   for (size_t i = begin; i < end; ++i) {
-    RowIndex::Slot& slot = FindSlot(keys[i], Hash(keys[i]));
-    if (slot.link == 0) continue;
-    const uint32_t hole = slot.row();
-    index_.Remove(slot);
-    const uint32_t last = --count;
+    const uint64_t word = Word(keys[i]);
+    const uint32_t hole = FindLink(keys[i], word);
+    if (hole == 0) continue;
+    index_.Remove(word, hole);
+    const uint32_t last = count--;
     if (hole != last) {
-      const std::string_view moved_key = format_.key.view(Row(last));
-      FindSlot(moved_key, Hash(moved_key)).set_row(hole);
+      const uint64_t moved = Word(format_.key.view(Key(last)));
+      index_.Remove(moved, last);
+      index_.Add(moved, hole);
     }
-    for (const CellFormat& cell : {format_.key, format_.value}) {
-      if (cell.is_blob()) {
-        heap_bytes_ -= HeapBytes(cell, cell.view(Row(hole)));
-        text_bytes_ -= cell.view(Row(hole)).size();
-        std::swap(cell.blob(Row(hole)), cell.blob(Row(last)));
-        erased.push_back(std::exchange(cell.blob(Row(last)), Blob()));
-      } else {
-        std::memmove(Row(hole) + cell.offset, Row(last) + cell.offset, cell.width);
-      }
-    }
+    fill_hole(format_.key, Key(hole), Key(last));
+    fill_hole(format_.value, Value(hole), Value(last));
   }
   size_.store(count, std::memory_order_relaxed);
   return before - count;
@@ -347,20 +347,17 @@ void Table::Shrink() {
     const std::shared_ptr<RowPage> spare = pages_.back();
     Lock lock(mutex_);
     pages_.pop_back();
-    page_starts_.pop_back();
+    page_cells_.pop_back();
   }
-  // The margin keeps a table that hovers around one size from rehashing again and again.
-  if (const size_t roomy = RowIndex::CapacityFor(2 * size()); roomy < index_.capacity()) {
-    ResizeIndex(roomy);
-  }
+  if (std::optional<RowIndex> smaller = index_.Shrunk()) ReplaceIndex(*std::move(smaller));
 }
 
-size_t Table::StructureBytes(size_t pages, size_t page_capacity, size_t index_capacity) const {
-  return pages * format_.PageBytes(page_capacity) + index_capacity * sizeof(RowIndex::Slot);
+size_t Table::StructureBytes(size_t pages, size_t page_capacity, size_t index_bytes) const {
+  return pages * format_.PageBytes(page_capacity) + index_bytes;
 }
 
 void Table::UpdateBytes() {
-  bytes_ = StructureBytes(pages_.size(), PageCapacityFor(0), index_.capacity()) + heap_bytes_;
+  bytes_ = StructureBytes(pages_.size(), PageCapacityFor(0), index_.bytes()) + heap_bytes_;
   static_assert(kVariableWidth == 0);
   cell_bytes_ = size() * (format_.key.width + format_.value.width) + text_bytes_;
 }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/base/mutex.h"
@@ -12,10 +13,10 @@
 
 namespace tensorops {
 
-// A hash table of packed rows, for many readers and one writer at a time.
+// A table of packed rows, for many readers and one writer at a time.
 //
 // Rows are dense: erasing one moves the last into its place. The writer does what is slow (finding
-// rows, rehashing, allocating, copying and freeing pages) without the lock, since nobody else
+// rows, indexing, allocating, copying and freeing pages) without the lock, since nobody else
 // changes the table, and takes the lock only to change a few rows or to swap a pointer.
 class Table {
  public:
@@ -23,6 +24,7 @@ class Table {
   struct Growth {
     size_t rows = 0;
     size_t heap_bytes = 0;
+    uint64_t largest_word = 0;
     // Whether a row to overwrite lies in a page that a snapshot has pinned.
     bool copies_pages = false;
   };
@@ -36,6 +38,7 @@ class Table {
   // The length of all keys and values together.
   size_t cell_bytes() const { return cell_bytes_.load(std::memory_order_relaxed); }
   void Lookup(const Column& keys, size_t begin, size_t end, const LookupOutput& output) const;
+  // The values are located but not read, so prefetching them is up to the visitor.
   void Visit(const Column& keys, size_t begin, size_t end, ValueVisitor visit) const;
   // How many keys are worth one Lookup or Visit: it holds off the writer for tens of microseconds.
   size_t lookup_grain() const;
@@ -52,34 +55,44 @@ class Table {
   TableSnapshot Snapshot() const;
 
  private:
-  uint32_t Hash(std::string_view key) const;
-  char* Row(uint32_t row) const {
-    return page_starts_[row / format_.rows_per_page] + row % format_.rows_per_page * format_.stride;
-  }
-  RowIndex::Slot& FindSlot(std::string_view key, uint32_t hash) const;
-  // Calls `visit(i, number, row)` for each i in [begin, end); `row` is null for an absent key.
-  // It must not change the table: the rows of the next keys have already been located.
+  struct PageCells {
+    char* keys;
+    char* values;
+  };
+
+  // The index knows a key of up to eight bytes as a number, and any other by its hash.
+  bool keys_are_words() const { return !format_.key.is_blob() && format_.key.width <= 8; }
+  uint64_t Word(std::string_view key) const;
+  uint64_t WordBound(std::string_view key) const;
+
+  // Rows go by their links, as in RowIndex.
+  size_t PageOf(uint32_t link) const;
+  char* Cell(char* PageCells::*part, size_t cell_bytes, uint32_t link) const;
+  char* Key(uint32_t link) const { return Cell(&PageCells::keys, format_.key.bytes(), link); }
+  char* Value(uint32_t link) const { return Cell(&PageCells::values, format_.value.bytes(), link); }
+
+  uint32_t FindLink(std::string_view key, uint64_t word) const;
+  // For up to RowIndex::kBatch keys from `first` on.
+  void FindLinks(const Column& keys, size_t first, std::span<uint32_t> links) const;
+  // Calls `visit(i, link)` for each i in [begin, end). It must not change the table.
   template <typename Visitor>
-  void FindRows(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
-                Visitor visit) const;
-  // `kKeyWidth` is that of the table's keys, or kVariableWidth for any.
-  template <size_t kKeyWidth, typename Visitor>
-  void FindRowsOf(const Column& keys, size_t begin, size_t end, size_t prefetch_bytes,
-                  Visitor visit) const;
+  void ForEachLink(const Column& keys, size_t begin, size_t end, Visitor visit) const;
 
   size_t PageCapacityFor(size_t rows) const;
-  void ReserveRows(size_t rows);
-  void ResizeIndex(size_t capacity);
+  void ReserveRows(size_t rows, uint64_t largest_word);
+  void ReplaceIndex(RowIndex index);
   void ReplacePage(size_t page, size_t capacity);
   void UnpinRows(size_t begin, size_t end);
   size_t PrepareRows(const Column& keys, size_t begin, size_t end);
   void InsertPiece(const Rows& rows, size_t begin, size_t end);
   size_t ErasePiece(const Column& keys, size_t begin, size_t end);
   void Shrink();
-  size_t StructureBytes(size_t pages, size_t page_capacity, size_t index_capacity) const;
+  size_t StructureBytes(size_t pages, size_t page_capacity, size_t index_bytes) const;
   void UpdateBytes();
 
   const RowFormat format_;
+  // 2^64 / rows_per_page, rounded down, which turns a division into a multiplication.
+  const uint64_t page_reciprocal_;
   const uint64_t seed_;
   Quota& memory_;
 
@@ -89,7 +102,7 @@ class Table {
   // All are full-sized, unless there is just one.
   std::vector<std::shared_ptr<RowPage>> pages_;
   // Their memory, so that finding a row costs no visit to its page's object.
-  std::vector<char*> page_starts_;
+  std::vector<PageCells> page_cells_;
   std::atomic<size_t> size_ = 0;
 
   size_t heap_bytes_ = 0;

@@ -21,10 +21,13 @@ class TableSnapshot {
   Rows Next(size_t bytes, MapCursor::Parts parts);
 
  private:
-  const char* Row(size_t row) const {
-    return pages_[row / format_.rows_per_page]->row(row % format_.rows_per_page);
+  // RowPage::key or RowPage::value.
+  using Part = char* (RowPage::*)(size_t) const;
+
+  const char* Cell(Part part, size_t row) const {
+    return (*pages_[row / format_.rows_per_page].*part)(row % format_.rows_per_page);
   }
-  Column Gather(const CellFormat& cell, size_t count) const;
+  Column Gather(const CellFormat& cell, Part part, size_t count) const;
 
   RowFormat format_;
   std::vector<std::shared_ptr<const RowPage>> pages_;
