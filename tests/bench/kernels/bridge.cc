@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <iostream>
+#include <string>
 #include <vector>
 
 #include "core/base/memory.h"
@@ -31,7 +32,7 @@ struct Array {
 // The calls that make up one timed round, and what they share.
 struct Workload {
   std::unique_ptr<MapStore> store;
-  std::shared_ptr<Map> map;
+  std::vector<std::shared_ptr<Map>> maps;
   std::shared_ptr<char> copy_target;
   std::vector<std::function<std::vector<Tensor>(OpContext&)>> calls;
 };
@@ -141,27 +142,48 @@ void AddSplit(Workload* workload, const Array* integers, const Array* floats, co
 }
 
 // The first rows give the map its spec. The arrays need not outlive this call.
-void InsertRows(Workload* workload, const Array* keys, const Array* values) {
+void InsertRows(Workload* workload, size_t map, const Array* keys, const Array* values) {
   const MapEntries entries = {ToTensor(*keys), ToTensor(*values)};
-  if (workload->map == nullptr) {
+  if (workload->store == nullptr) workload->store = OrExit(OpenLocalStore({}));
+  if (map == workload->maps.size()) {
+    const std::string name = std::to_string(map);
     const MapSpec spec = {SpecOfRows(entries.keys), SpecOfRows(entries.values)};
-    workload->store = OrExit(OpenLocalStore({}));
-    OrExit(OrExit(workload->store->BeginImport({}, {"bench", spec}))->Commit({}));
-    workload->map = OrExit(workload->store->Open({}, "bench"));
+    OrExit(OrExit(workload->store->BeginImport({}, {name, spec}))->Commit({}));
+    workload->maps.push_back(OrExit(workload->store->Open({}, name)));
   }
   OpContext context;
-  OrExit(BatchInsert(context, *workload->map, entries));
+  OrExit(BatchInsert(context, *workload->maps.at(map), entries));
 }
 
-int64_t MapBytes(const Workload* workload) { return OrExit(workload->map->Describe({})).bytes; }
+int64_t MapBytes(const Workload* workload) { return OrExit(workload->maps[0]->Describe({})).bytes; }
 
 void AddLookup(Workload* workload, const Array* keys, const Array* default_value) {
-  workload->calls.emplace_back([map = workload->map, batch = ToTensor(*keys),
+  workload->calls.emplace_back([map = workload->maps[0], batch = ToTensor(*keys),
                                 fallback = std::optional(ToTensor(*default_value))](auto& context) {
     LookupCounts counts;
     return std::vector{OrExit(BatchLookup(context, *map, batch, fallback, counts)).values};
   });
 }
+
+// `keys` has a matrix for each map, whose rows are the bags to sum.
+void AddPooledLookups(Workload* workload, const Array* keys) {
+  const Tensor all = ToTensor(*keys);
+  std::vector<Tensor> batches;
+  for (size_t i = 0; i < workload->maps.size(); ++i) batches.push_back(all.Rows(i, 1));
+  workload->calls.emplace_back([maps = workload->maps, batches](OpContext& context) {
+    std::vector<Tensor> sums(maps.size());
+    // As a pipeline runs its steps.
+    OrExit(context.ForRanges(maps.size(), 1, [&](size_t i, size_t) {
+      OpContext step = context;
+      LookupCounts counts;
+      sums[i] = OrExit(BatchLookup(step, *maps[i], batches[i], {}, counts, Pooling())).values;
+    }));
+    return sums;
+  });
+}
+
+// Keeps the maps.
+void ForgetCalls(Workload* workload) { workload->calls.clear(); }
 
 // Makes every call and drops the results. Gives the mean seconds of one.
 double TimeRound(const Workload* workload, ThreadPool* pool) {

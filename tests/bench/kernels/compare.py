@@ -16,6 +16,7 @@ import peer
 import tensorflow as tf
 from cases import CASES, Case, embedding_rows, integer_keys
 from ours import Bridge, Pool, joined_bytes
+from report import duration, print_header, print_row
 
 SEED = 2
 THREAD_COUNTS = (1, 2)
@@ -33,24 +34,6 @@ def median_seconds(timers: list[Callable[[], float]]) -> list[float]:
             while time.monotonic() < end:
                 seconds.append(time_round())
     return [statistics.median(seconds) for seconds in rounds]
-
-
-def duration(seconds: float) -> str:
-    scale, unit = next(
-        (s, u) for s, u in ((1e3, "ms"), (1e6, "µs"), (1e9, "ns")) if seconds * s >= 1
-    )
-    value = seconds * scale
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:#.3g} {unit}"
-
-
-def print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-
-
-def print_header(*titles: str) -> None:
-    print()
-    print_row(*titles)
-    print_row("---", *["---:"] * (len(titles) - 1))
 
 
 def compare(bridge: Bridge, pools: list[Pool], case: Case) -> None:

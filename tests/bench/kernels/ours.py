@@ -8,10 +8,22 @@ from typing import Any, NewType, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-import tensorflow as tf
 
 Array: TypeAlias = npt.NDArray[Any]
 Pool = NewType("Pool", ctypes.c_void_p)
+
+# The numbers of tensorops::DType.
+_DTYPES = {
+    "float32": 1,
+    "float64": 2,
+    "int32": 3,
+    "uint8": 4,
+    "int64": 9,
+    "bool": 10,
+    "uint32": 22,
+    "uint64": 23,
+}
+_STRING = 7
 
 
 class _CArray(ctypes.Structure):
@@ -30,7 +42,7 @@ def _by_reference(array: Array) -> Any:
     shape = (ctypes.c_int64 * array.ndim)(*array.shape)
     return ctypes.byref(
         _CArray(
-            tf.as_dtype(array.dtype).as_datatype_enum,
+            _STRING if array.dtype.kind == "S" else _DTYPES[array.dtype.name],
             array.ndim,
             ctypes.cast(shape, ctypes.c_void_p),
             array.ctypes.data,
@@ -52,8 +64,14 @@ class Workload:
         self._borrowed += arguments
         getattr(self._library, f"Add{op}")(self._handle, *map(_by_reference, arguments))
 
-    def insert_rows(self, keys: Array, values: Array) -> None:
-        self._library.InsertRows(self._handle, _by_reference(keys), _by_reference(values))
+    def forget_calls(self) -> None:
+        self._library.ForgetCalls(self._handle)
+        self._borrowed.clear()
+
+    def insert_rows(self, keys: Array, values: Array, table: int = 0) -> None:
+        self._library.InsertRows(
+            self._handle, ctypes.c_size_t(table), _by_reference(keys), _by_reference(values)
+        )
 
     def map_bytes(self) -> int:
         return int(self._library.MapBytes(self._handle))
