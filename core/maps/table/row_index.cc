@@ -1,6 +1,7 @@
 #include "core/maps/table/row_index.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/runtime/thread_pool.h"
 
@@ -13,10 +14,22 @@ size_t RowsThatFit(size_t buckets) { return buckets * 15 / 4; }
 }  // namespace
 
 inline uint32_t RowIndex::Bucket::Match(uint64_t word) const {
-  const auto at = [&](size_t slot) {
-    return links[slot] & -static_cast<uint32_t>(words[slot] == word);
+  // Every processor can compare 32-bit lanes, so this needs no choice of instruction set.
+  using Lanes = int32_t __attribute__((vector_size(16)));
+  const auto load = [](const void* bytes) {
+    Lanes lanes;
+    std::memcpy(&lanes, bytes, sizeof lanes);
+    return lanes;
   };
-  return at(0) | at(1) | at(2) | at(3) | at(4);
+  const auto low = static_cast<int32_t>(word);
+  const auto high = static_cast<int32_t>(word >> 32);
+  const Lanes left = load(words.data()) == Lanes{low, high, low, high};
+  const Lanes right = load(&words[2]) == Lanes{low, high, low, high};
+  Lanes found = __builtin_shufflevector(left, right, 0, 2, 4, 6) &
+                __builtin_shufflevector(left, right, 1, 3, 5, 7) & load(links.data());
+  found |= __builtin_shufflevector(found, found, 2, 3, 0, 1);
+  found |= __builtin_shufflevector(found, found, 1, 0, 3, 2);
+  return static_cast<uint32_t>(found[0]) | (links[4] & -static_cast<uint32_t>(words[4] == word));
 }
 
 size_t RowIndex::Form::bytes() const {
@@ -60,9 +73,9 @@ void RowIndex::FindAll(std::span<const uint64_t> words, uint32_t* links) const {
     const size_t rows = rows_;
     for (const uint64_t word : words) *links++ = word < rows ? static_cast<uint32_t>(word) + 1 : 0;
   } else {
-    // So short a loop needs no prefetching: the processor runs dozens of its loads at once.
     const uint32_t* const by_word = array();
     const uint64_t beyond = form_.words;
+    for (const uint64_t word : words) __builtin_prefetch(by_word + std::min(word, beyond));
     for (const uint64_t word : words) *links++ = by_word[std::min(word, beyond)];
   }
 }

@@ -113,12 +113,16 @@ void Table::FindLinks(const Column& keys, size_t first, std::span<uint32_t> link
   }
   index_.FindAll(std::span(words).first(links.size()), links.data());
   if (keys_are_words()) return;
+  // A few keys cannot hide one wait behind another, so their values are fetched along with them.
+  const size_t early_bytes = links.size() > 32 ? 0 : std::min(format_.value.bytes(), kKiB);
   // A hash gives only a guess, which must be made a row's link and compared with that row's key.
   for (const auto last = static_cast<uint32_t>(size()); uint32_t & link : links) {
     if (link == 0) continue;
     link = std::min(link, last);
     __builtin_prefetch(Key(link));
-    __builtin_prefetch(Value(link));
+    for (size_t at = 0; at < early_bytes; at += kCacheLineBytes) {
+      __builtin_prefetch(Value(link) + at);
+    }
   }
   for (size_t i = 0; i < links.size(); ++i) {
     const std::string_view key = keys[first + i];
