@@ -18,10 +18,10 @@ TABLES = 26
 ROWS = 100_000
 BAGS = 256
 ZIPF_EXPONENT = 1.05
-TURNS = 9
+TURNS = 7
 KEYS_PER_TURN = 1_000_000
-# Long enough for one side's idle threads to stop spinning before the other side starts.
-PAUSE_SECONDS = 0.03
+# OpenMP's idle threads spin for up to 200 ms, which would take cores from our turn.
+PAUSE_SECONDS = 0.22
 
 
 @dataclass(frozen=True)
@@ -87,27 +87,43 @@ class Tables:
 
 
 def compare(bridge: Bridge, ours: Workload, tables: Tables, case: Case, threads: int) -> list[str]:
-    """The sides take turns on the same calls, and no call is timed twice."""
+    """The sides take turns on the same fresh calls, each after warming up on the last turn's."""
     rng = np.random.default_rng([SEED, threads])
     torch.set_num_threads(threads)
     offsets = torch.arange(case.bags) * case.bag
-    keys = TABLES * case.bags * case.bag
+    count = min(200, KEYS_PER_TURN // (TABLES * case.bags * case.bag) + 1)
+
+    def time_ours(calls: list[Array]) -> float:
+        ours.forget_calls()
+        for keys in calls:
+            ours.add("PooledLookups", keys)
+        return ours.time_round(pool)
+
+    def time_theirs(calls: list[list[torch.Tensor]]) -> float:
+        start = time.perf_counter()
+        for indices in calls:
+            tables.pool(indices, offsets)
+        return (time.perf_counter() - start) / len(calls)
+
+    def draw_turn() -> tuple[list[Array], list[list[torch.Tensor]]]:
+        calls = [tables.draw(rng, case) for _ in range(count)]
+        return (
+            [tables.ids[call] for call in calls],
+            [list(torch.from_numpy(call.reshape(TABLES, -1))) for call in calls],
+        )
+
     our_times, their_times = [], []
     with bridge.pool(threads) as pool, torch.inference_mode():
+        our_calls, their_calls = draw_turn()
         for _ in range(TURNS):
-            calls = [tables.draw(rng, case) for _ in range(min(200, KEYS_PER_TURN // keys + 1))]
-            their_calls = [list(torch.from_numpy(call.reshape(TABLES, -1))) for call in calls]
-            ours.forget_calls()
-            for call in calls:
-                ours.add("PooledLookups", tables.ids[call])
-
-            time.sleep(PAUSE_SECONDS)
-            our_times.append(ours.time_round(pool))
-            time.sleep(PAUSE_SECONDS)
-            start = time.perf_counter()
-            for indices in their_calls:
-                tables.pool(indices, offsets)
-            their_times.append((time.perf_counter() - start) / len(calls))
+            our_last, their_last = our_calls, their_calls
+            our_calls, their_calls = draw_turn()
+            if threads > 1:
+                time.sleep(PAUSE_SECONDS)
+            time_ours(our_last)
+            our_times.append(time_ours(our_calls))
+            time_theirs(their_last)
+            their_times.append(time_theirs(their_calls))
 
         sums = [part.numpy() for indices in their_calls for part in tables.pool(indices, offsets)]
         if not ours.produces(pool, joined_bytes(sums)):
