@@ -54,7 +54,7 @@ TEST_F(DiskRoom, OverwritesNeverFillADiskOfTheStatedSize) {
   for (const auto& [name, rows] : maps) ASSERT_OK(Import(name, rows));
   const size_t needed = store_->disk_health()->needed_bytes;
   EXPECT_EQ(needed,
-            (9'500 * 9 / 8.0 + 6'000) * kRowBytes + 3 * (kSlack / 16 + kMiB) + 2 * kReserve);
+            9'500 * kRowBytes * 9 / 8 + 6'000 * kRowBytes + 3 * (kSlack / 16 + kMiB) + 2 * kReserve);
   disk_->capacity = needed;
   {
     std::vector<std::jthread> writers;
