@@ -171,6 +171,7 @@ class Calls {
  private:
   template <typename T>
   Returns<T> Send(absl::StatusOr<client_internal::Request> request,
+                  // NOLINTNEXTLINE(performance-unnecessary-value-param): a future keeps it.
                   std::function<ResultOf<T>(const client_internal::Reply&)> decode) const;
 };
 
