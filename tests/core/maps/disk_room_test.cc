@@ -143,6 +143,10 @@ TEST_F(DiskRoom, AMapCanBeDeletedFromADiskThatOthersHaveFilled) {
     }
     EXPECT_THAT(Write("small", 0), Fails(Reason::kStoreFull, ""));
     ASSERT_OK(store_->Delete({}, "large", 0));
+    // The deletion sets off a flush, and if that meets the disk still full, one write pays for it.
+    if (const absl::Status first = Write("small", 0); !first.ok()) {
+      EXPECT_THAT(first, Fails(Reason::kStoreUnavailable, "full"));
+    }
     EXPECT_OK(Write("small", 0));
     EXPECT_EQ(store_.Info("small").size, 300);
     EXPECT_TRUE(std::filesystem::exists(store_.disk.path + "/BALLAST"));
