@@ -53,8 +53,8 @@ TEST_F(DiskRoom, OverwritesNeverFillADiskOfTheStatedSize) {
   const std::map<std::string, int64_t> maps = {{"a", 6'000}, {"b", 3'000}, {"c", 500}};
   for (const auto& [name, rows] : maps) ASSERT_OK(Import(name, rows));
   const size_t needed = store_->disk_health()->needed_bytes;
-  EXPECT_EQ(needed,
-            9'500 * kRowBytes * 9 / 8 + 6'000 * kRowBytes + 3 * (kSlack / 16 + kMiB) + 2 * kReserve);
+  EXPECT_EQ(needed, 9'500 * kRowBytes * 9 / 8 + 6'000 * kRowBytes + 3 * (kSlack / 16 + kMiB) +
+                        2 * kReserve);
   disk_->capacity = needed;
   {
     std::vector<std::jthread> writers;
