@@ -169,6 +169,7 @@ void AddLookup(Workload* workload, const Array* keys, const Array* default_value
 void AddPooledLookups(Workload* workload, const Array* keys) {
   const Tensor all = ToTensor(*keys);
   std::vector<Tensor> batches;
+  batches.reserve(workload->maps.size());
   for (size_t i = 0; i < workload->maps.size(); ++i) batches.push_back(all.Rows(i, 1));
   workload->calls.emplace_back([maps = workload->maps, batches](OpContext& context) {
     std::vector<Tensor> sums(maps.size());
