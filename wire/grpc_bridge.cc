@@ -4,6 +4,7 @@
 #include <absl/synchronization/mutex.h>
 #include <malloc.h>
 
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -44,6 +45,9 @@ absl::StatusOr<ReceivedBytes> Receive(grpc::ByteBuffer& message) {
 }
 
 void TuneProcessForGrpc() {
+  // EventEngine reads sockets on threads of its own, so every call would pay two hand-offs, which
+  // doubles the CPU time of a small one.
+  setenv("GRPC_EXPERIMENTS", "-event_engine_client,-event_engine_listener", /*replace=*/0);
   // Debian's Abseil otherwise records every lock that gRPC takes in one global graph.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // By default glibc returns each large message's memory and faults it in again for the next call,

@@ -25,11 +25,10 @@ ensure_conda() {
   local directory=$1
   shift
   [[ -f $directory/installed.txt && $(<"$directory/installed.txt") == "$*" ]] && return
-  if ! command -v micromamba >/dev/null; then
-    echo "This check needs micromamba, to install from conda-forge: $*" >&2
-    return 1
-  fi
-  micromamba create --yes --quiet --prefix "$directory" --channel conda-forge "$@" >&2
+  echo "Installing from conda-forge: $*" >&2
+  ensure_venv conda-installer
+  "$root/build/venv/conda-installer/bin/python" "$root/scripts/lib/conda_install.py" \
+    "$directory" "$@"
   echo "$*" >"$directory/installed.txt"
 }
 
