@@ -69,6 +69,10 @@ class Pipeline {
   void RenameInput(size_t index, std::string name) { inputs_[index].name = std::move(name); }
   void RenameOutput(size_t index, std::string name) { outputs_[index].name = std::move(name); }
 
+  // Identifies the dense layers that the outputs are meant for. Empty for none.
+  const std::string& head_digest() const { return head_digest_; }
+  void set_head_digest(std::string digest) { head_digest_ = std::move(digest); }
+
   std::span<const Input> inputs() const { return inputs_; }
   std::span<const Output> outputs() const { return outputs_; }
   // Without repeats.
@@ -129,6 +133,7 @@ class Pipeline {
   std::vector<Step> steps_;
   std::vector<Output> outputs_;
   std::vector<std::string> map_names_;
+  std::string head_digest_;
   size_t bindings_ = 0;
   // The steps of one stage depend only on those of earlier stages.
   std::vector<std::vector<size_t>> stages_;

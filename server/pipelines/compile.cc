@@ -20,6 +20,7 @@ namespace {
 constexpr size_t kStepBytes = 1024;
 constexpr size_t kBindingBytes = 512 + kMaxRank * sizeof(int64_t);
 constexpr size_t kMostExternalNameBytes = 1024;
+constexpr size_t kMostHeadDigestBytes = 256;
 
 // The tensors of a response, which are what later steps can refer to.
 struct ResponseTensors {
@@ -212,7 +213,12 @@ absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message,
   if (message.outputs().empty()) return InvalidArgument("the pipeline has no outputs");
   RETURN_IF_ERROR(decoder.budget().Charge(
       "inputs and outputs", message.inputs().size() + message.outputs().size(), kBindingBytes));
+  if (message.head_digest().size() > kMostHeadDigestBytes) {
+    return InvalidArgument("head_digest has {} bytes, but may have {}",
+                           message.head_digest().size(), kMostHeadDigestBytes);
+  }
   Pipeline pipeline;
+  pipeline.set_head_digest(message.head_digest());
   for (const auto* input : SortedByName(message.inputs())) {
     ASSIGN_OR_RETURN(
         TensorSpec spec,

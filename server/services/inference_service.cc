@@ -244,6 +244,9 @@ absl::Status Infer(Call& call, FoundPipeline& model, const ModelInferRequest& re
     response.set_model_version(std::to_string(model.version));
     response.set_id(request.id());
     InferParameters& parameters = *response.mutable_parameters();
+    if (!pipeline.head_digest().empty()) {
+      parameters["head_digest"].set_string_param(pipeline.head_digest());
+    }
     for (size_t i = 0; i < answer.maps.size(); ++i) {
       const uint64_t id = answer.maps[i]->id();
       parameters["map_id." + pipeline.map_names()[i]].set_uint64_param(id);

@@ -74,6 +74,9 @@ absl::Status WriteRunReply(Call& call, const FoundPipeline& found, const Pipelin
   if (found.version != 0) {
     reply.AddNumber(Response::kVersionFieldNumber, static_cast<uint64_t>(found.version));
   }
+  if (!pipeline.head_digest().empty()) {
+    reply.AddText(Response::kHeadDigestFieldNumber, pipeline.head_digest());
+  }
   for (size_t i = 0; i < answer.maps.size(); ++i) {
     reply.AddNumberEntry(Response::kMapIdsFieldNumber, pipeline.map_names()[i],
                          answer.maps[i]->id());
