@@ -80,6 +80,15 @@ void AddServingFlags(CLI::App& app, Config& config) {
                  "File of Redis's password; or set TENSOROPS_REDIS_PASSWORD");
   app.add_option("--redis-ca-cert", config.redis_ca_cert,
                  "PEM file of the authorities to trust for rediss://, in place of the system's");
+  CLI::Option* const certificate =
+      app.add_option("--redis-client-cert", config.redis_client_cert,
+                     "PEM certificate chain to present to a Redis that asks for one");
+  CLI::Option* const key =
+      app.add_option("--redis-client-key", config.redis_client_key, "Its PEM private key");
+  certificate->needs(key);
+  key->needs(certificate);
+  app.add_flag("--redis-allow-volatile", config.redis_allow_volatile,
+               "Write to a Redis that would lose acknowledged writes in a restart, or evict them");
   AddSeconds(app, "--redis-timeout", config.redis_timeout, 0.1,
              "A Redis node that is silent for this long counts as down");
   app.add_option("--redis-mirror", config.redis_mirror,
@@ -160,6 +169,8 @@ void AddAccessFlags(CLI::App& app, Config& config) {
   app.add_option("--tokens", config.tokens, "File of bearer tokens: ROLE TOKEN on each line");
   app.add_flag("--allow-anonymous", config.allow_anonymous,
                "Listen beyond loopback with neither tokens nor client certificates");
+  app.add_flag("--allow-plaintext-tokens", config.allow_plaintext_tokens,
+               "Take tokens without TLS beyond loopback, because a service mesh encrypts");
 }
 
 // CLI11's own support ranks the environment below the config file, and drops a bad value silently.

@@ -32,6 +32,9 @@ struct Config {
   bool sync_writes = true;
   std::string redis_password_file;
   std::string redis_ca_cert;
+  std::string redis_client_cert;
+  std::string redis_client_key;
+  bool redis_allow_volatile = false;
   Seconds redis_timeout{5};
   std::vector<std::string> redis_mirror;
   Seconds redis_max_staleness{1};
@@ -61,6 +64,7 @@ struct Config {
   std::string tokens;
   Role client_cert_role = Role::kReadOnly;
   bool allow_anonymous = false;
+  bool allow_plaintext_tokens = false;
 
   std::string log_format = "text";
   std::string log_level = "info";
