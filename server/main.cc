@@ -1,5 +1,6 @@
 #include <absl/cleanup/cleanup.h>
 #include <spdlog/spdlog.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <cstdio>
@@ -42,12 +43,12 @@ absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store, Signals&
 }
 
 // Whoever waits for the file never sees half of it.
-absl::Status WriteAddressFile(const std::string& path, const std::string& text) {
+absl::Status WriteAddressFile(const std::string& path, const std::string& text, mode_t mode) {
   if (path.empty()) return absl::OkStatus();
   const std::string partial = path + ".partial";
-  if ((std::ofstream(partial) << text << std::flush) &&
-      std::rename(partial.c_str(), path.c_str()) == 0) {
-    return absl::OkStatus();
+  if (std::ofstream(partial) << text << std::flush) {
+    chmod(partial.c_str(), mode);  // Some file systems have no modes.
+    if (std::rename(partial.c_str(), path.c_str()) == 0) return absl::OkStatus();
   }
   return InvalidArgument("cannot write --address-file {}", path);
 }
@@ -100,6 +101,8 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   // However this function ends, health watches must end before the server waits for its calls.
   absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
 
+  // RocksDB takes no mode for its files. The socket file, made above, follows the user's mask.
+  const mode_t user_mask = umask(S_IRWXG | S_IRWXO);
   ASSIGN_OR_RETURN(std::unique_ptr<MapStore> store, LoadStore(std::move(claimed), signals));
   const std::string maps = DescribeStore(config, *store);
   backend.pipelines.Review(*store);
@@ -109,9 +112,9 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   const std::string metrics_address = endpoint ? endpoint->address() : "off";
   spdlog::info("tensorops {} serves on {}, metrics on {}; {} threads, {}; {}", TENSOROPS_VERSION,
                server->address(), metrics_address, config.threads, cpu::SimdTargetName(), maps);
-  RETURN_IF_ERROR(
-      WriteAddressFile(config.address_file,
-                       fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address)));
+  RETURN_IF_ERROR(WriteAddressFile(
+      config.address_file, fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address),
+      0666 & ~user_mask));
 
   const int signal = KeepHouse(signals, *access, *tls, dispatcher);
   backend.phase = Backend::Phase::kDraining;

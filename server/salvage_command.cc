@@ -1,6 +1,7 @@
 #include "server/salvage_command.h"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
 
 #include <cstdio>
 #include <string_view>
@@ -54,6 +55,7 @@ int RunSalvage(int argc, char** argv) {
     std::fputs(kUsage, stderr);
     return kMisused;
   }
+  umask(S_IRWXG | S_IRWXO);  // RocksDB takes no mode for its files.
   const absl::StatusOr<SalvageReport> report = Salvage(argv[1], argv[2]);
   if (!report.ok()) {
     fmt::print(stderr, "nothing was saved: {}\n", MessageOf(report.status()));

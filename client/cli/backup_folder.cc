@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -61,11 +62,18 @@ absl::StatusOr<std::string_view> ManifestBody(std::string_view text) {
 
 absl::StatusOr<std::unique_ptr<BackupWriter>> BackupWriter::Open(const std::string& folder) {
   std::unique_ptr<BackupWriter> writer(new BackupWriter(folder));
+  // A backup has every row, so its folder and files are their owner's alone.
+  umask(S_IRWXG | S_IRWXO);
   std::error_code error;
   writer->made_folder_ = fs::create_directories(folder, error);
   const bool empty = !error && fs::is_empty(folder, error);
   if (error) return InvalidArgument("cannot write to {}: {}", Quoted(folder), error.message());
-  if (empty) return writer;
+  if (empty) {
+    // This fails for another user's folder, such as a mounted volume. The files are still private.
+    fs::permissions(folder, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove,
+                    error);
+    return writer;
+  }
   return InvalidArgument("{} {}; give a new or empty folder", folder,
                          fs::exists(writer->folder_ / kBackupManifest, error)
                              ? "has a backup already"

@@ -13,8 +13,9 @@ namespace tensorops::disk {
 // A data directory that this process has to itself, in a format that it can read.
 class Directory {
  public:
-  // Creates it if it is missing or empty. FAILED_PRECONDITION, with nothing changed, if another
-  // process has it, if its format is newer, or if it holds something else.
+  // Creates it if it is missing or empty, and makes all that is in it private to its owner.
+  // FAILED_PRECONDITION, with nothing changed, if another process has it, if its format is newer,
+  // or if it holds something else.
   static absl::StatusOr<std::unique_ptr<Directory>> Open(const std::filesystem::path& path);
   // For reading what is left of one. It changes nothing, and lets a damaged FORMAT pass.
   static absl::StatusOr<std::unique_ptr<Directory>> OpenDamaged(const std::filesystem::path& path);
@@ -47,16 +48,20 @@ class Directory {
   void PersistSyncedSequence();
 
  private:
-  Directory(std::filesystem::path path, int lock) : path_(std::move(path)), lock_(lock) {}
+  Directory(std::filesystem::path path, int descriptor)
+      : path_(std::move(path)), descriptor_(descriptor) {}
 
   static absl::StatusOr<std::unique_ptr<Directory>> Take(const std::filesystem::path& path);
+  absl::Status LockFile(int open_flags, int operation);
+  // Reads the format, or makes sure that the directory is new. Writes nothing.
+  absl::Status Identify();
   absl::Status ReadFormat();
-  absl::Status BeginFormat();
   absl::Status WritePendingFormat(int version) const;
   absl::Status AdoptPendingFormat() const;
 
   const std::filesystem::path path_;
-  const int lock_;
+  const int descriptor_;
+  int lock_file_ = -1;
   bool initialised_ = false;
   // Once the directory is open, this guards the version.
   Mutex format_mutex_;
