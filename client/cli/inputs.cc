@@ -47,7 +47,7 @@ absl::StatusOr<std::vector<Tensor>> RowsOf(const Literal& list,
 }  // namespace
 
 absl::StatusOr<ReadOptions> InputOptions::Parse() const {
-  ReadOptions options = {.decimal_comma = decimal_comma.given};
+  ReadOptions options = {.decimal_comma = decimal_comma.given, .keeps_spaces = keep_spaces.given};
   if (format.given) {
     options.format = FindFormat(absl::AsciiStrToLower(format.text), IsReadable);
     if (!options.format) {
@@ -84,6 +84,14 @@ absl::StatusOr<ChosenOptions> MapOptionFlags::Parse() const {
   if (encoding.given) {
     ASSIGN_OR_RETURN(chosen.encoding, ParseEncoding(encoding.name, encoding.text));
   }
+  if (position.given) {
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> numbers, ParseNumbers<uint64_t>(position));
+    if (numbers.size() != 1) {
+      return InvalidArgument("{} is {}, but needs to be one number", position.name,
+                             Quoted(position.text));
+    }
+    chosen.position = numbers[0];
+  }
   if (!time_to_live.given) return chosen;
   absl::Duration time = absl::InfiniteDuration();
   if (time_to_live.text != "none" && !absl::ParseDuration(time_to_live.text, &time)) {
@@ -92,14 +100,6 @@ absl::StatusOr<ChosenOptions> MapOptionFlags::Parse() const {
   }
   chosen.time_to_live = time;
   return chosen;
-}
-
-absl::StatusOr<uint64_t> MapOptionFlags::ParsePosition() const {
-  if (!position.given) return 0;
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> numbers, ParseNumbers<uint64_t>(position));
-  if (numbers.size() == 1) return numbers[0];
-  return InvalidArgument("{} is {}, but needs to be one number", position.name,
-                         Quoted(position.text));
 }
 
 absl::StatusOr<Tensor> InputOptions::ReadTensor(const Parameter& source,

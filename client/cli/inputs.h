@@ -21,6 +21,8 @@ struct InputOptions {
   const Parameter& header = command.Flag("--header", "A table's first row names its columns");
   const Parameter& no_header = command.Flag("--no-header", "A table's first row is data");
   const Parameter& decimal_comma = command.Flag("--decimal-comma", "In a table, 1,5 means 1.5");
+  const Parameter& keep_spaces =
+      command.Flag("--keep-spaces", "Spaces around a table's unquoted fields are data");
   const Parameter& verbatim = command.Flag("--verbatim", "A table's quotes, spaces and # are data");
   const Parameter& no_verbatim =
       command.Flag("--no-verbatim", "They are quoting, padding and comments");
@@ -36,12 +38,13 @@ struct InputOptions {
 
 // The options of a map that the user has chosen. The others stay as they were.
 struct ChosenOptions {
-  bool any() const { return encoding || time_to_live; }
+  bool changes_map_options() const { return encoding || time_to_live; }
   MapOptions Over(MapOptions others) const;
 
   std::optional<RowEncoding> encoding = {};
   // Infinite for never.
   std::optional<absl::Duration> time_to_live = {};
+  std::optional<uint64_t> position = {};
 };
 
 struct MapOptionFlags {
@@ -51,11 +54,10 @@ struct MapOptionFlags {
                      "Keep rows of float32 as half, bfloat16, int8 or int4; none for as they are");
   const Parameter& time_to_live = command.Option(
       "--time-to-live TIME", "Forget a row this long after its last write: 90s, 24h, or none");
-  const Parameter& position =
-      command.Option("--position N", "Where the rows stand in a stream of changes [0]");
+  const Parameter& position = command.Option(
+      "--position N", "Where the rows stand in a stream of changes [a .pb export's, else 0]");
 
   absl::StatusOr<ChosenOptions> Parse() const;
-  absl::StatusOr<uint64_t> ParsePosition() const;
 };
 
 // What an option such as --dtype asks for. No shape is allowed.

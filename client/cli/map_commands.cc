@@ -30,13 +30,13 @@ struct Create {
       spec = {key, value};
     }
     ASSIGN_OR_RETURN(const ChosenOptions options, option_flags.Parse());
-    ASSIGN_OR_RETURN(const MapInfo map, Make(client, spec, options.Over({})));
+    ASSIGN_OR_RETURN(const MapInfo map,
+                     Make(client, spec, options.Over({}), options.position.value_or(0)));
     return Print("Created " + Synopsis(map));
   }
 
   absl::StatusOr<MapInfo> Make(const Client& client, const std::optional<MapSpec>& spec,
-                               const MapOptions& options) const {
-    ASSIGN_OR_RETURN(const uint64_t position, option_flags.ParsePosition());
+                               const MapOptions& options, uint64_t position) const {
     if (position == 0) return client.EmptyTensorMap(name.text, spec, options);
     // Only an import can start at a position.
     ASSIGN_OR_RETURN(

@@ -12,11 +12,24 @@
 #include "client/cli/reports.h"
 #include "client/cli/upload.h"
 #include "client/formats/files.h"
+#include "client/formats/safetensors_shards.h"
 #include "client/io/text.h"
 #include "core/base/status.h"
 
 namespace tensorops::cli {
 namespace {
+
+struct RowCounts {
+  int64_t written = 0;
+  // Left out by the reader, for repeating a key.
+  int64_t skipped = 0;
+};
+
+absl::Status PrintRepeats(int64_t rows, std::string_view kept) {
+  if (rows <= 0) return absl::OkStatus();
+  return Print(fmt::format("{} repeated a key; the {} of each was kept.\n",
+                           Counted(static_cast<size_t>(rows), "row", "rows"), kept));
+}
 
 // Says on standard error how the file is being read, and counts its rows on their way to a sink.
 class Narrator final : public MapSink {
@@ -25,6 +38,8 @@ class Narrator final : public MapSink {
 
   void Explain(const Account& account) override { account_ = account; }
   void TakeOptions(const MapOptions& options) override { sink_.TakeOptions(options); }
+  void TakePosition(uint64_t position) override { sink_.TakePosition(position); }
+  void SkipRepeatedKey() override { ++rows_.skipped; }
 
   absl::Status Begin(const std::optional<MapSpec>& spec) override {
     has_begun_ = true;
@@ -41,17 +56,17 @@ class Narrator final : public MapSink {
   }
 
   absl::Status Write(const MapEntries& entries) override {
-    rows_ += CountEntries(spec_, entries.keys);
+    rows_.written += CountEntries(spec_, entries.keys);
     return sink_.Write(entries);
   }
 
   absl::Status WriteTransferred(const TransferredEntries& entries) override {
-    rows_ += CountEntries(spec_, entries.keys);
+    rows_.written += CountEntries(spec_, entries.keys);
     return sink_.WriteTransferred(entries);
   }
 
   bool has_begun() const { return has_begun_; }
-  int64_t rows() const { return rows_; }
+  RowCounts rows() const { return rows_; }
 
  private:
   const std::string files_;
@@ -59,7 +74,7 @@ class Narrator final : public MapSink {
   std::optional<Account> account_;
   std::optional<MapSpec> spec_;
   bool has_begun_ = false;
-  int64_t rows_ = 0;
+  RowCounts rows_;
 };
 
 // For --dry-run: prints the first rows, and drops the rest.
@@ -137,16 +152,14 @@ struct Load {
     }
     // The one whose progress is shown.
     const std::string& path = (file.given ? file : values.given ? values : keys).text;
-    if (!keys.given &&
-        (files.format.given ? files.format.text == "parquet" : IsParquetPath(path))) {
-      return HandOverToPython(connection, PythonArguments(path));
-    }
+    const bool is_parquet = files.format.given ? files.format.text == "parquet"
+                                               : IsParquetPath(path) && !IsShardedModel(path);
+    if (is_parquet && !keys.given) return HandOverToPython(connection, PythonArguments(path));
     ASSIGN_OR_RETURN(const ReadOptions options, files.Parse());
     ImportHeader header = {.map_name = name.text,
                            .replace = replace.given,
                            .allow_spec_change = allow_spec_change.given};
     ASSIGN_OR_RETURN(header.expected_map_id, ParsePositive<uint64_t>(expect_id));
-    ASSIGN_OR_RETURN(header.position, option_flags.ParsePosition());
     ASSIGN_OR_RETURN(const ChosenOptions chosen, option_flags.Parse());
     ASSIGN_OR_RETURN(Input input, Input::Open(path));
     ASSIGN_OR_RETURN(const MapSelection selection, Select(client));
@@ -155,14 +168,13 @@ struct Load {
     ASSIGN_OR_RETURN(const Loaded loaded,
                      Upload(client, std::move(header), chosen, input, options, selection));
     RETURN_IF_ERROR(Print("Loaded " + Synopsis(loaded.map)));
-    if (loaded.rows <= loaded.map.size) return absl::OkStatus();
-    return Print(Counted(static_cast<size_t>(loaded.rows - loaded.map.size), "row", "rows") +
-                 " repeated a key; the last of each was kept.\n");
+    RETURN_IF_ERROR(PrintRepeats(loaded.rows.skipped, "first"));
+    return PrintRepeats(loaded.rows.written - loaded.map.size, "last");
   }
 
   struct Loaded {
     MapInfo map;
-    int64_t rows = 0;
+    RowCounts rows;
   };
 
   // The line of progress is gone when this returns.
@@ -170,7 +182,7 @@ struct Load {
                                 const ChosenOptions& chosen, Input& input,
                                 const ReadOptions& options, const MapSelection& selection) const {
     Uploader uploader(client, std::move(header), input, chosen);
-    const absl::StatusOr<int64_t> rows = Read(input, options, selection, uploader);
+    const absl::StatusOr<RowCounts> rows = Read(input, options, selection, uploader);
     RETURN_IF_ERROR(uploader.failure());
     RETURN_IF_ERROR(rows.status());
     ASSIGN_OR_RETURN(MapInfo map, uploader.Commit());
@@ -180,8 +192,8 @@ struct Load {
   absl::Status Rehearse(Input& input, const ReadOptions& options,
                         const MapSelection& selection) const {
     auto preview = std::make_unique<Preview>(input);
-    ASSIGN_OR_RETURN(const int64_t rows, Read(input, options, selection, *preview));
-    const MapInfo map = {.name = name.text, .spec = preview->spec(), .size = rows};
+    ASSIGN_OR_RETURN(const RowCounts rows, Read(input, options, selection, *preview));
+    const MapInfo map = {.name = name.text, .spec = preview->spec(), .size = rows.written};
     preview.reset();
     return Print("Would load " + Synopsis(map));
   }
@@ -203,9 +215,9 @@ struct Load {
     return selection;
   }
 
-  // Gives the number of rows. The sink has then begun.
-  absl::StatusOr<int64_t> Read(Input& input, const ReadOptions& options,
-                               const MapSelection& selection, MapSink& sink) const {
+  // On success, the sink has had its Begin call, even if the file has no entries.
+  absl::StatusOr<RowCounts> Read(Input& input, const ReadOptions& options,
+                                 const MapSelection& selection, MapSink& sink) const {
     std::optional<Input> key_input;
     if (keys.given && values.given) {
       ASSIGN_OR_RETURN(key_input, Input::Open(keys.text));
@@ -215,7 +227,7 @@ struct Load {
     RETURN_IF_ERROR(file.given ? ReadMap(input, options, selection, narrator)
                                : ReadMapPair(key_side, values.given ? &input : nullptr, options,
                                              selection, narrator));
-    if (narrator.rows() == 0 && replace.given && !allow_empty.given) {
+    if (narrator.rows().written == 0 && replace.given && !allow_empty.given) {
       return InvalidArgument("{} has no entries; give --allow-empty to replace a map with none",
                              input.name());
     }

@@ -25,7 +25,8 @@ void Uploader::TakeOptions(const MapOptions& options) {
 
 absl::Status Uploader::Begin(const std::optional<MapSpec>& spec) {
   header_.spec = spec;
-  if (chosen_.any()) {
+  header_.position = chosen_.position.value_or(header_.position);
+  if (chosen_.changes_map_options()) {
     const absl::StatusOr<MapOptions> others = InheritedOptions();
     if (!others.ok()) return failure_ = others.status();
     header_.options = chosen_.Over(*others);
@@ -66,7 +67,8 @@ absl::StatusOr<MapInfo> UploadMap(const Client& client, ImportHeader header, Inp
   ASSIGN_OR_RETURN(const Format* const format, ChooseInputFormat(input, {&kProto}));
   ASSIGN_OR_RETURN(const std::string_view start, input.Peek(1));
   if (start.empty()) return InvalidArgument("{} is empty", input.name());
-  Uploader uploader(client, std::move(header), input);
+  const ChosenOptions chosen = {.position = header.position};
+  Uploader uploader(client, std::move(header), input, chosen);
   const absl::Status read = ReadMap(input, {format}, {}, uploader);
   RETURN_IF_ERROR(uploader.failure());
   RETURN_IF_ERROR(read);

@@ -34,6 +34,7 @@ class Uploader final : public MapSink {
       : client_(client), header_(std::move(header)), input_(input), chosen_(chosen) {}
 
   void TakeOptions(const MapOptions& options) override;
+  void TakePosition(uint64_t position) override { header_.position = position; }
   absl::Status Begin(const std::optional<MapSpec>& spec) override;
   absl::Status Write(const MapEntries& entries) override;
   absl::Status WriteTransferred(const TransferredEntries& entries) override;
@@ -58,7 +59,7 @@ class Uploader final : public MapSink {
   absl::Status failure_;
 };
 
-// Imports a .pb export, with its types, its options and its rows as they are.
+// Imports a .pb export, with its types, options and rows as they are, at the header's position.
 absl::StatusOr<MapInfo> UploadMap(const Client& client, ImportHeader header, Input& input);
 
 }  // namespace tensorops::cli

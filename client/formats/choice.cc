@@ -8,6 +8,7 @@
 
 #include "client/formats/files.h"
 #include "client/formats/foreign.h"
+#include "client/formats/safetensors_shards.h"
 #include "client/io/lines.h"
 #include "core/base/status.h"
 
@@ -76,6 +77,9 @@ bool HasDataExtension(std::string_view path) {
 
 absl::StatusOr<const Format*> ChooseInputFormat(Input& input, const ReadOptions& options,
                                                 Purpose purpose) {
+  if ((!options.format || options.format == &kSafetensors) && IsShardedModel(input.name())) {
+    return &kSafetensors;
+  }
   ASSIGN_OR_RETURN(const std::string_view magic, input.Peek(3));
   if (magic == "\x1f\x8b\x08" && !input.is_gzipped()) input.Gunzip();
   std::string_view path = input.name();
@@ -99,7 +103,7 @@ absl::StatusOr<const Format*> ChooseInputFormat(Input& input, const ReadOptions&
       (!kJson.recognises(sample) || (IsOneObject(sample) && start.size() < kBatchBytes))) {
     return &kJsonLines;
   }
-  return ChooseByContent(sample, !options.speaks_of_tables(), purpose);
+  return ChooseByContent(sample, !options.has_table_options(), purpose);
 }
 
 }  // namespace tensorops::cli

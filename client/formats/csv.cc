@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "client/formats/csv_columns.h"
+#include "client/formats/csv_padding.h"
 #include "client/formats/csv_table.h"
 #include "client/formats/files.h"
 #include "client/io/text.h"
@@ -37,33 +38,35 @@ void AppendFields(const Tensor& rows, size_t row, char delimiter, std::string& l
   }
 }
 
-// Writes tensors with equally many rows side by side.
-absl::Status WriteRows(Output& output, char delimiter, std::initializer_list<Tensor> tensors) {
-  std::string line;
-  for (size_t row = 0; row < CountRows(*tensors.begin()); ++row) {
-    line.clear();
-    for (const Tensor& tensor : tensors) AppendFields(tensor, row, delimiter, line);
-    line.back() = '\n';
-    RETURN_IF_ERROR(output.Write(line));
-  }
-  return absl::OkStatus();
-}
-
 absl::Status WriteHeader(Output& output, char delimiter, const std::vector<std::string>& names) {
   if (names.empty()) return InvalidArgument("rows without elements make no table; use npy or pb");
-  return output.Write(fmt::format("{}\n", fmt::join(names, std::string(1, delimiter))));
+  return output.Write(fmt::format("{}", fmt::join(names, std::string(1, delimiter))));
 }
 
+// A line is ended only when the next one starts, or by Finish. So an export that fails into a pipe
+// lacks its last line ending, and is refused by the reader.
 class CsvWriter final : public TensorWriter, public MapWriter {
  public:
   CsvWriter(Output& output, char delimiter) : output_(output), delimiter_(delimiter) {}
 
-  absl::Status Write(const Tensor& rows) override { return WriteRows(output_, delimiter_, {rows}); }
+  absl::Status Write(const Tensor& rows) override { return WriteSideBySide({rows}); }
   absl::Status Write(const MapEntries& entries) override {
-    return WriteRows(output_, delimiter_, {entries.keys, entries.values});
+    return WriteSideBySide({entries.keys, entries.values});
   }
+  absl::Status Finish() override { return output_.Write("\n"); }
 
  private:
+  absl::Status WriteSideBySide(std::initializer_list<Tensor> tensors) {
+    std::string line;
+    for (size_t row = 0; row < CountRows(*tensors.begin()); ++row) {
+      line = "\n";
+      for (const Tensor& tensor : tensors) AppendFields(tensor, row, delimiter_, line);
+      line.pop_back();
+      RETURN_IF_ERROR(output_.Write(line));
+    }
+    return absl::OkStatus();
+  }
+
   Output& output_;
   const char delimiter_;
 };
@@ -72,18 +75,20 @@ class CsvWriter final : public TensorWriter, public MapWriter {
 class ColumnReader {
  public:
   ColumnReader(const CsvTable& table, std::vector<size_t> columns, const Selection& selection,
-               bool decimal_comma)
+               const ReadOptions& options)
       : header_(table.header()),
         columns_(std::move(columns)),
         declared_(header_ ? DeclaredSpec(*header_, columns_) : std::nullopt),
         has_typed_names_(header_ && HasTypedNames(*header_)),
-        decimal_comma_(decimal_comma),
+        decimal_comma_(options.decimal_comma),
         columns_option_(selection.columns.empty() ? selection.columns_option : ""),
         parser_(selection.type, declared_ ? std::optional(declared_->dtype) : std::nullopt),
         vector_shapes_(columns_.size()) {
-    const bool takes_vectors = !has_typed_names_ && !decimal_comma && !selection.type.is_key &&
+    const bool takes_vectors = !has_typed_names_ && !decimal_comma_ && !selection.type.is_key &&
                                parser_.dtype() != DType::kString;
+    const bool is_padded = table.is_padded();
     for (size_t i = 0; i < columns_.size(); ++i) {
+      if (!options.is_verbatim) padding_checks_.emplace_back(columns_[i], is_padded);
       if (takes_vectors) vector_shapes_[i] = FindVectorShape(table.sample(), columns_[i]);
       const size_t cells = *CountElements(vector_shapes_[i].value_or(Shape()));
       cell_columns_.insert(cell_columns_.end(), cells, columns_[i]);
@@ -145,18 +150,24 @@ class ColumnReader {
       return InvalidArgument("{}; {} chooses other columns", MessageOf(batch.status()),
                              columns_option_);
     }
-    // Only the command's own tables hold strings that are not text.
-    if (batch->dtype() == DType::kString && !has_typed_names_) {
-      for (size_t i = 0; i < cells.size(); ++i) {
-        if (IsUtf8(cells[i].text)) continue;
-        return InvalidArgument("{} is {}, which is not UTF-8; save the table as CSV in UTF-8",
-                               locate(i), Quoted(cells[i].text));
-      }
-    }
+    if (batch->dtype() == DType::kString) RETURN_IF_ERROR(CheckStrings(rows));
     return batch;
   }
 
  private:
+  absl::Status CheckStrings(const std::vector<CsvRecord>& rows) {
+    for (const CsvRecord& row : rows) {
+      for (PaddingCheck& check : padding_checks_) RETURN_IF_ERROR(check.Add(row));
+      for (const size_t column : columns_) {
+        // Only the command's own tables hold strings that are not text.
+        if (has_typed_names_ || IsUtf8(row[column])) continue;
+        return InvalidArgument("{} is {}, which is not UTF-8; save the table as CSV in UTF-8",
+                               Place(row, column), Quoted(row[column]));
+      }
+    }
+    return absl::OkStatus();
+  }
+
   // Nothing unless the column has a vector in each cell. A type with a shape says that it has.
   std::optional<Shape> FindVectorShape(std::span<const CsvRecord> rows, size_t column) const {
     const TypeChoice& type = parser_.choice();
@@ -196,6 +207,8 @@ class ColumnReader {
   std::vector<std::optional<Shape>> vector_shapes_;
   // For each element of a row, the column that holds it.
   std::vector<size_t> cell_columns_;
+  // Empty if the user has said what spaces are.
+  std::vector<PaddingCheck> padding_checks_;
 };
 
 class CsvReader final : public TensorReader {
@@ -310,7 +323,7 @@ Made<TensorReader> MakeCsvReader(Input& input, const ReadOptions& given,
         table.header()->line, option.starts_with("--") ? option : "--columns", indexes + 1,
         table.width());
   }
-  ColumnReader reader(table, std::move(columns), selection, options.decimal_comma);
+  ColumnReader reader(table, std::move(columns), selection, options);
   return {std::make_unique<CsvReader>(std::move(table), std::move(reader))};
 }
 
@@ -353,8 +366,8 @@ absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelecti
         "vocab?",
         Counted(table.width(), "column", "columns"));
   }
-  ColumnReader keys(table, key_columns, selection.keys, options.decimal_comma);
-  ColumnReader values(table, std::move(value_columns), selection.values, options.decimal_comma);
+  ColumnReader keys(table, key_columns, selection.keys, options);
+  ColumnReader values(table, std::move(value_columns), selection.values, options);
   ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.NextRows());
   if (rows.empty() && !(keys.is_declared() && values.is_declared())) return absl::OkStatus();
   sink.Explain({table.layout(), keys.origin(), values.origin()});

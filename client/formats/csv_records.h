@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include "client/formats/format.h"
 #include "client/io/file.h"
 
 // CSV's syntax, through libcsv.
@@ -18,6 +19,12 @@ struct CsvRecord {
     size_t size;
     // Nothing between the delimiters, not even quotes.
     bool is_missing;
+    bool is_quoted = false;
+    // How many spaces and tabs were trimmed from each side.
+    size_t spaces_before = 0;
+    size_t spaces_after = 0;
+
+    bool has_spaces() const { return spaces_before + spaces_after > 0; }
   };
 
   size_t size() const { return fields.size(); }
@@ -39,12 +46,14 @@ struct CsvRecord {
 // nothing, such as blank lines and a spreadsheet's ",,,".
 class CsvRecordReader {
  public:
-  // If `is_verbatim`, quotes and spaces are data.
-  CsvRecordReader(Input& input, char delimiter, bool is_verbatim, int64_t first_line = 1);
+  // `options` can make spaces data, or both spaces and quotes.
+  CsvRecordReader(Input& input, char delimiter, const ReadOptions& options, int64_t first_line = 1);
   ~CsvRecordReader();
 
   // Nothing at the end. A stray quote is INVALID_ARGUMENT, once the records before it are out.
   absl::StatusOr<std::optional<CsvRecord>> Next();
+  // Whether the input has ended in a record without a line ending.
+  bool lacks_last_line_ending() const;
 
  private:
   struct State;

@@ -2,6 +2,7 @@
 #include <absl/strings/ascii.h>
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <span>
 #include <tuple>
@@ -55,12 +56,12 @@ bool IsCutAmiss(const CsvRecord& row) {
 }
 
 // The delimiter that cuts the most rows alike, and of those, into the largest share of numbers.
-char ChooseDelimiter(std::string_view sample, bool is_verbatim) {
+char ChooseDelimiter(std::string_view sample, const ReadOptions& options) {
   char best = ',';
   std::tuple<size_t, double> best_score = {0, 0};
   for (const char delimiter : {'\t', ';', '|', ','}) {
     Input input = Input::FromBytes("", sample);
-    CsvRecordReader reader(input, delimiter, is_verbatim);
+    CsvRecordReader reader(input, delimiter, options);
     std::vector<CsvRecord> rows;
     double numeric_share = 0;
     while (rows.size() < kSampleRows) {
@@ -187,25 +188,13 @@ absl::Status CheckComments(const Preamble& preamble, const CsvRecord& row, char 
   return absl::OkStatus();
 }
 
-// A tokenizer's "the" and " the" are two tokens. Padding would be wider, on every row, or
-// around other fields too.
-absl::Status CheckLeadingSpaces(std::string_view sample, int64_t line) {
-  std::optional<int64_t> spaced;
-  bool has_unspaced = false;
-  for (const std::string_view text : SampleLines(sample, sample.size() < kSampleBytes)) {
-    const std::string_view field = text.substr(0, text.find('\t'));
-    const bool is_padded = field.starts_with("  ") || field.starts_with(" \"") ||
-                           text.find("\t ") != text.npos ||
-                           (field.size() > 1 && field.ends_with(' '));
-    if (is_padded) return absl::OkStatus();
-    if (!field.starts_with(' ')) {
-      has_unspaced |= text.data() != sample.data() || text.find_first_of("0123456789") != text.npos;
-    } else if (!spaced && !LooksNumeric(field.substr(1))) {
-      spaced = line + std::count(sample.data(), text.data(), '\n');
-    }
+// Whether a field has spaces around it that cannot be data, since it is a number or is quoted.
+bool HasPadding(const CsvRecord& row) {
+  for (size_t column = 0; column < row.size(); ++column) {
+    const CsvRecord::Field& field = row.fields[column];
+    if (field.has_spaces() && (field.is_quoted || LooksNumeric(row[column]))) return true;
   }
-  if (!spaced || !has_unspaced) return absl::OkStatus();
-  return CouldBeVerbatim(*spaced, "starts with a space, which could be a part of the key");
+  return false;
 }
 
 // The rows of a lone phrase that stand above a wider table's header.
@@ -229,21 +218,17 @@ absl::StatusOr<CsvTable> CsvTable::Open(Input& input, const ReadOptions& options
   ASSIGN_OR_RETURN(const std::string_view sample, input.Peek(kSampleBytes));
   std::optional<char> delimiter = options.delimiter ? options.delimiter : preamble.delimiter;
   const bool is_tsv = usual_delimiter == '\t' && sample.find('\t') != sample.npos;
-  if (!delimiter) delimiter = is_tsv ? '\t' : ChooseDelimiter(sample, is_verbatim);
+  if (!delimiter) delimiter = is_tsv ? '\t' : ChooseDelimiter(sample, options);
   // A single column of 1,5 has no delimiter at all.
   if (options.decimal_comma && !options.delimiter && delimiter == ',' &&
       sample.find('"') == sample.npos) {
     delimiter = ';';
   }
 
-  if (!options.is_verbatim && delimiter == '\t') {
-    RETURN_IF_ERROR(CheckLeadingSpaces(sample, preamble.lines + 1));
-  }
-
   CsvTable table;
   table.delimiter_ = *delimiter;
   table.records_ =
-      std::make_unique<CsvRecordReader>(input, *delimiter, is_verbatim, preamble.lines + 1);
+      std::make_unique<CsvRecordReader>(input, *delimiter, options, preamble.lines + 1);
   ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.ReadBatch());
   if (rows.empty()) return table;
   if (!options.delimiter && rows.front().size() == 1 && HasSpacedNumbers(rows.front()[0])) {
@@ -276,6 +261,11 @@ absl::StatusOr<std::vector<CsvRecord>> CsvTable::NextRows() {
   std::vector<CsvRecord> rows = std::exchange(first_rows_, {});
   if (rows.empty()) {
     ASSIGN_OR_RETURN(rows, ReadBatch());
+  }
+  if (records_->lacks_last_line_ending() && header_ && HasTypedNames(*header_)) {
+    return InvalidArgument(
+        "it is cut short: an export, as its typed column names show it to be, ends with a line "
+        "ending; add one if the file is complete");
   }
   for (const CsvRecord& row : rows) {
     if (row.size() > width_) {
@@ -322,6 +312,15 @@ std::string CsvTable::layout() const {
 
 std::span<const CsvRecord> CsvTable::sample() const {
   return {first_rows_.data(), std::min(first_rows_.size(), kSampleRows)};
+}
+
+bool CsvTable::is_padded() const {
+  const Rows rows = sample();
+  if (header_ && std::any_of(header_->fields.begin(), header_->fields.end(),
+                             std::mem_fn(&CsvRecord::Field::has_spaces))) {
+    return true;
+  }
+  return 2 * std::count_if(rows.begin(), rows.end(), HasPadding) >= std::ssize(rows);
 }
 
 size_t CsvTable::CountIndexColumns() const {

@@ -30,6 +30,8 @@ class CsvTable {
   std::string layout() const;
   // Up to a hundred of the first rows, until NextRows is called.
   std::span<const CsvRecord> sample() const;
+  // Whether the header or most sampled rows show that the table's author put spaces around fields.
+  bool is_padded() const;
   // How many of the first columns have no name, as an index from pandas or R has none.
   size_t CountIndexColumns() const;
 

@@ -66,9 +66,12 @@ struct Account {
 class MapSink {
  public:
   virtual ~MapSink() = default;
-  // These two come before Begin, if at all. Only an export has options.
+  // These three come before Begin, if at all. Only a .pb export has options and a position.
   virtual void Explain(const Account&) {}
   virtual void TakeOptions(const MapOptions&) {}
+  virtual void TakePosition(uint64_t) {}
+  // Reports a row that the reader left out, because its format keeps the first row of each key.
+  virtual void SkipRepeatedKey() {}
   // Comes once, before any entries; or never, from a file that has neither entries nor types.
   virtual absl::Status Begin(const std::optional<MapSpec>& spec) = 0;
   virtual absl::Status Write(const MapEntries& entries) = 0;
@@ -115,8 +118,12 @@ struct ReadOptions {
   bool decimal_comma = false;
   // Whether a table's quotes, spaces and # are data.
   std::optional<bool> is_verbatim = {};
+  // Makes spaces data, while quotes still quote.
+  bool keeps_spaces = false;
 
-  bool speaks_of_tables() const { return delimiter || has_header || decimal_comma || is_verbatim; }
+  bool has_table_options() const {
+    return delimiter || has_header || decimal_comma || is_verbatim || keeps_spaces;
+  }
 };
 
 // The start of a file, by which its format is told.

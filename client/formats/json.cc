@@ -1,6 +1,6 @@
 // Tensors and maps as JSON. A tensor is nested lists. A map is an object from keys to values, or a
-// list of records, {"key": K, "value": V}, which {"key_type": T, "value_type": T} may precede.
-// JSON Lines has one such record, or one row of a tensor, on each line.
+// list of records, such as {"key": K, "value": V}, which {"key_type": T, "value_type": T} may
+// precede. JSON Lines has one such record, or one row of a tensor, on each line.
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
@@ -238,7 +238,6 @@ class JsonMapReader {
           return InvalidArgument("line {} needs to be an object; rows alone go by --values",
                                  line.number);
         }
-        if (count_ == 0) GuessMembers(record);
         RETURN_IF_ERROR(Add(Kind::kList, std::move(record), line.number));
       }
     }
@@ -282,6 +281,7 @@ class JsonMapReader {
       RETURN_IF_ERROR(keys_.Declare(*key_type));
       return values_.Declare(*value_type);
     } else {
+      if (count_ == 0 && item.kind == Kind::kObject) GuessMembers(item);
       absl::Status status = keys_.AddFrom(item, line);
       status.Update(values_.AddFrom(item, line));
       if (!status.ok()) return WithContext(EntryName(count_ + 1, line), status);

@@ -144,6 +144,7 @@ absl::Status ReadProtoMap(Input& input, const ReadOptions&, const MapSelection& 
     ASSIGN_OR_RETURN(const MapOptions options, wire::DecodeMapOptions(part->info().options()));
     sink.TakeOptions(options);
   }
+  sink.TakePosition(info.position);
   RETURN_IF_ERROR(sink.Begin(info.spec));
 
   uint64_t count = 0;

@@ -10,6 +10,7 @@
 
 #include "client/formats/arrays.h"
 #include "client/formats/files.h"
+#include "client/formats/safetensors_shards.h"
 #include "client/io/text.h"
 #include "core/base/status.h"
 #include "core/tensor/shape.h"
@@ -156,10 +157,15 @@ class SafetensorsArchive final : public Archive {
   std::vector<ByteRange> ranges_;
 };
 
-Made<Archive> OpenSafetensors(Input& input) {
+Made<Archive> OpenSafetensorsFile(Input& input) {
   auto archive = std::make_unique<SafetensorsArchive>(input);
   RETURN_IF_ERROR(archive->ReadHeader());
   return {std::move(archive)};
+}
+
+Made<Archive> OpenSafetensors(Input& input) {
+  return IsShardedModel(input.name()) ? OpenShardedModel(input.name(), OpenSafetensorsFile)
+                                      : OpenSafetensorsFile(input);
 }
 
 // Gives where in the file each tensor starts.

@@ -8,9 +8,11 @@
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "client/formats/files.h"
+#include "client/formats/word2vec_spaces.h"
 #include "client/io/lines.h"
 #include "client/io/text.h"
 #include "core/base/status.h"
@@ -213,10 +215,21 @@ class WordVectorReader {
         header_->count, found);
   }
 
+  // Of the entries with one token, only the first is passed on, as in gensim.
   absl::Status Feed(const Tensor& keys, const Tensor& values) {
     entries_ += CountRows(keys);
     if (header_ && entries_ > header_->count) return WrongCount("more");
-    return feeder_.Feed(keys, values);
+    size_t first = 0;
+    const auto feed_up_to = [&](size_t end) {
+      return feeder_.Feed(keys.Rows(first, end - first), values.Rows(first, end - first));
+    };
+    for (size_t row = 0; row < CountRows(keys); ++row) {
+      if (seen_tokens_.insert(ElementText(keys, row)).second) continue;
+      if (row > first) RETURN_IF_ERROR(feed_up_to(row));
+      sink_.SkipRepeatedKey();
+      first = row + 1;
+    }
+    return feed_up_to(CountRows(keys));
   }
 
   absl::Status ReadText(const Shape& shape) {
@@ -263,22 +276,36 @@ class WordVectorReader {
     }
   }
 
+  // Adds the tokens of about kBatchBytes of whole entries, and gives how many bytes those take.
+  absl::StatusOr<size_t> SplitBinaryEntries(std::string_view block,
+                                            std::vector<Cell>& tokens) const {
+    const size_t row_bytes = header_->width * sizeof(float);
+    size_t used = 0;
+    while (used < kBatchBytes) {
+      const size_t token = used + (block.substr(used).starts_with('\n') ? 1 : 0);
+      const size_t space = block.find(' ', token);
+      if (space == block.npos || block.size() - space - 1 < row_bytes) break;
+      if (const size_t rest = CountRestOfToken(block.substr(space + 1), row_bytes); rest > 0) {
+        return InvalidArgument(
+            "entry {}'s token {} has a space, which ends a token in binary word2vec; replace the "
+            "space, or save the vectors as text",
+            entries_ + tokens.size() + 1, Quoted(block.substr(token, space + rest - token)));
+      }
+      tokens.push_back({block.substr(token, space - token)});
+      used = space + 1 + row_bytes;
+    }
+    return used;
+  }
+
   absl::Status ReadBinary() {
     constexpr size_t kLongestToken = 64 * kKiB;
     const size_t row_bytes = header_->width * sizeof(float);
     ASSIGN_OR_RETURN(const std::string_view start, input_.Peek(kKiB));
     RETURN_IF_ERROR(input_.Read(start.find('\n') + 1).status());
     std::vector<Cell> tokens;
-    for (const size_t wanted = kBatchBytes + kLongestToken + row_bytes;; tokens.clear()) {
+    for (const size_t wanted = kBatchBytes + 2 * kLongestToken + row_bytes;; tokens.clear()) {
       ASSIGN_OR_RETURN(const std::string_view block, input_.Peek(wanted));
-      size_t used = 0;
-      while (true) {
-        const size_t token = used + (block.substr(used).starts_with('\n') ? 1 : 0);
-        const size_t space = block.find(' ', token);
-        if (space == block.npos || block.size() - space - 1 < row_bytes) break;
-        tokens.push_back({block.substr(token, space - token)});
-        used = space + 1 + row_bytes;
-      }
+      ASSIGN_OR_RETURN(const size_t used, SplitBinaryEntries(block, tokens));
       if (tokens.empty()) {
         if (block.find_first_not_of("\r\n") == block.npos && block.size() < wanted)
           return absl::OkStatus();
@@ -309,6 +336,7 @@ class WordVectorReader {
   TokenParser tokens_;
   std::optional<Word2vecHeader> header_;
   uint64_t entries_ = 0;
+  std::unordered_set<std::string> seen_tokens_;
 };
 
 template <typename Matches>

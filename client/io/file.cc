@@ -25,7 +25,8 @@ absl::StatusOr<size_t> CountOrError(ssize_t count) {
   return static_cast<size_t>(count);
 }
 
-// Takes several streams in a row, as `cat a.gz b.gz` and parallel compressors make them.
+// Takes several streams in a row, as `cat a.gz b.gz` and parallel compressors make them. Zeros may
+// follow each, since tape and block writers pad a file with them.
 class Gunzipper {
  public:
   explicit Gunzipper(Input packed) : packed_(std::move(packed)) {
@@ -41,6 +42,11 @@ class Gunzipper {
     while (stream_.avail_out == bytes.size()) {
       ASSIGN_OR_RETURN(const std::string_view block, packed_.Peek(kSmallestRead));
       if (block.empty() && between_streams_) return 0;
+      if (between_streams_ && block[0] == '\0') {
+        RETURN_IF_ERROR(
+            packed_.Read(std::min(block.find_first_not_of('\0'), block.size())).status());
+        continue;
+      }
       stream_.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(block.data()));
       stream_.avail_in = static_cast<uInt>(block.size());
       const int result = inflate(&stream_, Z_NO_FLUSH);

@@ -60,15 +60,19 @@ struct Loaded final : MapSink {
   std::vector<MapEntries> batches;
 };
 
-inline absl::StatusOr<Loaded> Load(std::string_view bytes, const ReadOptions& options = {},
-                                   MapSelection selection = {}, const std::string& name = "file") {
-  Input input = Input::FromBytes(name, bytes);
+inline absl::StatusOr<Loaded> LoadInput(Input input, const ReadOptions& options,
+                                        MapSelection selection) {
   selection.keys.columns_option = "--key-columns";
   selection.values.columns_option = "--value-columns";
   selection.keys.type.is_key = true;
   Loaded loaded;
   RETURN_IF_ERROR(ReadMap(input, options, selection, loaded));
   return loaded;
+}
+
+inline absl::StatusOr<Loaded> Load(std::string_view bytes, const ReadOptions& options = {},
+                                   MapSelection selection = {}, const std::string& name = "file") {
+  return LoadInput(Input::FromBytes(name, bytes), options, std::move(selection));
 }
 
 inline absl::StatusOr<std::string> Exported(const Format& format, const MapInfo& info,

@@ -184,6 +184,8 @@ TEST(Tables, GiveOneResultHoweverTheyWereSaved) {
            ",x,y\n9007199254740993,0.5,2\n7,-1,3\n",
            R"({"9007199254740993": [0.5, 2], "7": [-1, 3]})",
            R"([{"key": 9007199254740993, "value": [0.5, 2]}, {"value": [-1, 3], "key": 7}])",
+           R"([{"id": 9007199254740993, "v": [0.5, 2]}, {"id": 7, "v": [-1, 3]}])",
+           R"([{"x": 0.5, "id": 9007199254740993, "y": 2}, {"x": -1, "id": 7, "y": 3}])",
        }) {
     SCOPED_TRACE(table);
     const MapEntries entries = Must(Load(table)).batches.at(0);
@@ -211,8 +213,9 @@ TEST(Tables, NameTheLineAndTheCause) {
       {"\xff\xfei\0d\0\n\0"sv, "line 1 is not UTF-8"},
       {"{\"a\": 1,\n \"b\": }", "line 2"},
       {R"({"a": [1], "b": [1, 2]})", "entry 2's value: the value is a list of 2"},
+      {"[[1, [2]]]", "entry 1: it has no member \"key\""},
       {R"({"keys": [1], "values": [2]})", "--keys and --values"},
-      {R"([{"id": 1, "value": 2}])", "entry 1: it has no member \"key\"; --key-columns"},
+      {R"([{"a": 1, "b": 2, "value": 3}])", "entry 1: it has no member \"key\"; --key-columns"},
   };
   for (const auto& [file, message] : cases) EXPECT_THAT(Load(file), IsInvalid(message)) << file;
 }
@@ -263,6 +266,29 @@ TEST(Maps, AreNotTakenFromACutProtoFile) {
   for (size_t size = 1; size < whole.size(); ++size) {
     EXPECT_THAT(Load(whole.substr(0, size), {&kProto}), IsInvalid("file: it ")) << size;
   }
+}
+
+TEST(Maps, AreNotTakenFromAnExportedTableThatIsCutInsideALine) {
+  const MapInfo info = {"m", MapSpec{{DType::kString}, {DType::kFloat}}, 1, 2};
+  const MapEntries entries = {Vec(Strings{"a", "b"}), Vec<float>({0.75, 1.25})};
+  for (const Format* const format : {&kCsv, &kTsv}) {
+    const std::string whole = Must(Exported(*format, info, {entries}));
+    for (size_t size = whole.find('\n'); size < whole.size(); ++size) {
+      if (whole[size - 1] == '\n') continue;
+      EXPECT_FALSE(Load(whole.substr(0, size), {format}).ok()) << size;
+    }
+    EXPECT_THAT(Load(whole.substr(0, whole.size() - 2), {format}), IsInvalid("cut short"));
+  }
+  const std::string tensor = Must(Written(kCsv, entries.values));
+  EXPECT_THAT(Read(tensor.substr(0, tensor.size() - 2)), IsInvalid("cut short"));
+}
+
+TEST(Maps, AreNotTakenFromATableWhoseExportFailedBetweenBatches) {
+  const MapInfo info = {"m", MapSpec{{DType::kInt64}, {DType::kFloat}}, 1, 2};
+  const std::string unfinished = Must(Capture([&](Output& output) {
+    return Must(MakeMapWriter(output, kCsv, info))->Write({Vec<int64_t>({1}), Vec<float>({2})});
+  }));
+  EXPECT_THAT(Load(unfinished), IsInvalid("cut short"));
 }
 
 TEST(Maps, NeedAsManyValuesAsKeys) {

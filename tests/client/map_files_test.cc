@@ -115,7 +115,7 @@ TEST(Tables, AreRefusedIfTheyCouldBeReadTwoWays) {
                  {"1,a\n2,\"b\n3,c\"\n", "--verbatim"},
                  {"v,word\n[0.5 1.5],a\n", "column 1 has vectors"},
                  {"[PAD] \nthe \n", "--input-format vocab"},
-                 {"the\t1\n the\t2\n", "line 2 starts with a space"},
+                 {"the\t1\n the\t2\n", "line 2, column 1 has a space"},
                  {"id,x\n1,0.5\n2,NA\n3,NA",
                   R"(line 3, column 2 ("x") is "NA", which marks a missing value)"},
                  {"id,x\n1,NULL\n2,\\N\n", "marks a missing value"},
@@ -133,6 +133,51 @@ TEST(Tables, AreRefusedIfTheyCouldBeReadTwoWays) {
                 Vec<int64_t>({4}));
   ExpectEntries(Load("k\tv\n a \t 0\nb\t1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
   ExpectEntries(Load("a,0\nb,1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
+}
+
+TEST(Spaces, ThatMayBelongToAStringAreNeverDroppedUnasked) {
+  ExpectRefused({{"the,1\n the,2\n cat,3\n", "line 2, column 1 has a space beside \"the\""},
+                 {" the,1\n cat,2\n", "--keep-spaces"},
+                 {"the ,1\nthe,2\n", "line 1, column 1 has a space"},
+                 {"the, 1\n the, 2\n", "line 2, column 1 has a space"},
+                 {" the, 1\nthe, 2\n", "line 1, column 1 has a space"},
+                 {"id,token\n1,the\n2, the\n", "line 3, column 2 has a space"},
+                 {"id, token\n1, the\n2,  the\n", "line 3, column 2 has a space"},
+                 {"the;1\n\tthe;2\n", "line 2, column 1 has a space"}});
+  const std::string table = "the,1\n the,2\n\",\",3\n ,4\n";
+  ExpectEntries(Load(table, {.keeps_spaces = true}), Vec(Strings{"the", " the", ",", " "}),
+                Vec<int64_t>({1, 2, 3, 4}));
+  ExpectEntries(Load("a,1\n b,2\n", {.is_verbatim = false}), Vec(Strings{"a", "b"}),
+                Vec<int64_t>({1, 2}));
+  ExpectEntries(Load("a,1\n\" a\",2\n"), Vec(Strings{"a", " a"}), Vec<int64_t>({1, 2}));
+}
+
+TEST(Spaces, ThatPadATableAreDropped) {
+  for (const std::string_view table :
+       {"id, name\n1, ox\n22, a cat\n", "id , name\n1 , ox\n22 , a cat \n",
+        "id, name\n 1,    ox\n22, a cat\n", "id,name \n1 ,ox   \n22,a cat\n",
+        "id,name\n1, \"ox\"\n22, a cat\n"}) {
+    SCOPED_TRACE(table);
+    ExpectEntries(Load(table), Vec<int64_t>({1, 22}), Vec(Strings{"ox", "a cat"}));
+  }
+}
+
+// The quotes, line endings and blank lines before it must not hide a space, in any block or batch.
+TEST(Spaces, AreFoundAtAnyLine) {
+  std::mt19937 random(1);
+  const Strings keys = {"plain", "\"a \"\"b\"\", c\"", " \" x \" ", "\"\"", "a b"};
+  const Strings endings = {"\n", "\r\n", ",\n", " \n"};
+  std::string table = "key,value\n";
+  int64_t lines = 1;
+  for (const size_t size : {size_t{100}, size_t{70'000}, 2 * kBatchBytes}) {
+    for (; table.size() < size; ++lines) {
+      table += fmt::format("{},{:040}{}", keys[random() % 5], lines, endings[random() % 4]);
+      if (random() % 50 == 0) table += fmt::format("{:{}}\n", "", 1 + ++lines % 3);
+    }
+    const MapSelection numbers = {{}, {{.dtype = DType::kInt64}}};
+    EXPECT_THAT(Load(table + " the,1\n", {}, numbers),
+                IsInvalid(fmt::format("line {}, column 1 has a space", lines + 1)));
+  }
 }
 
 TEST(Keys, MayBeWrittenAsSavetxtDoes) {
@@ -189,6 +234,50 @@ TEST(WordVectors, NameTheLineAndTheCause) {
                  {"a\n\nb\n\nc\n", "line 4 is a second empty line"}});
 }
 
+TEST(WordVectors, KeepTheFirstEntryOfARepeatedToken) {
+  const std::string text = "a 0.5 2\na 9 9\nb -1 3\na 8 8\n";
+  const std::string row(Vec<float>({9, 9}).bytes());
+  const std::string binary = fmt::format("4 2\na {}a {}b {}b {}", kVectors.Rows(0, 1).bytes(), row,
+                                         kVectors.Rows(1, 1).bytes(), row);
+  for (const std::string& file : {text, "4 2\n" + text, binary}) {
+    ExpectEntries(Load(file), Vec(Strings{"a", "b"}), kVectors);
+  }
+}
+
+std::string BinaryWord2vec(const Strings& tokens, size_t width, std::string_view row_ending,
+                           std::mt19937& random) {
+  std::normal_distribution<float> weight(0, 0.3f);
+  std::string file = fmt::format("{} {}\n", tokens.size(), width);
+  for (const std::string_view token : tokens) {
+    file += fmt::format("{} ", token);
+    for (size_t i = 0; i < width; ++i) AppendRaw(file, weight(random));
+    file += row_ending;
+  }
+  return file;
+}
+
+TEST(WordVectors, InBinaryAreRefusedIfATokenHasASpace) {
+  std::mt19937 random(1);
+  for (const std::string_view token : {"new york", "a b", "the end", "a la carte", " the", "é é"}) {
+    for (size_t trial = 0; trial < 60; ++trial) {
+      Strings tokens = {"first", "second", "third"};
+      tokens[trial % 3] = token;
+      const std::string file = BinaryWord2vec(tokens, 8 + trial, trial % 2 ? "\n" : "", random);
+      EXPECT_THAT(
+          Load(file, {}, {{{.dtype = DType::kString}}, {}}),
+          IsInvalid(fmt::format("entry {}'s token {} has a space", trial % 3 + 1, Quoted(token))));
+    }
+  }
+}
+
+TEST(WordVectors, InBinaryMayHaveRowsThatStartLikeText) {
+  std::mt19937 random(1);
+  std::vector<std::string> tokens;
+  for (int i = 0; i < 30'000; ++i) tokens.push_back(fmt::format("w{}", i));
+  const Strings views(tokens.begin(), tokens.end());
+  EXPECT_EQ(Must(Load(BinaryWord2vec(views, 2, "", random))).batches.at(0).keys, Vec(views));
+}
+
 TEST(JsonLines, HoldARecordOnEachLine) {
   for (const std::string_view file :
        {"{\"key\": 9007199254740993, \"value\": [0.5, 2], \"note\": null}\r\n\r\n{\"value\": [-1, "
@@ -230,6 +319,30 @@ TEST(Archives, GiveTheirArraysByName) {
   EXPECT_THAT(Load(Seed("npz/objects.npz")), IsInvalid("pickled"));
 }
 
+TEST(Archives, MayBeShardedOverAFolder) {
+  const TempDir folder;
+  const std::string index = folder / "model.safetensors.index.json";
+  const auto load = [](const std::string& path, const std::string& tensor) {
+    return LoadInput(Must(Input::Open(path)), {}, Columns({}, {tensor}));
+  };
+  WriteFile(folder / "1.safetensors", Seed("safetensors/model.safetensors"));
+  WriteFile(folder / "2.safetensors", Must(Written(kSafetensors, kVectors)));
+  ExpectEntries(load(folder.path(), "values"), Vec<int64_t>({0, 1}), kVectors);
+
+  WriteFile(index, R"({"metadata": {}, "weight_map": {"embed.weight": "1.safetensors",
+      "values": "2.safetensors", "moved": "2.safetensors", "absent": "3.safetensors"}})");
+  for (const std::string& path : {std::string(folder.path()), index}) {
+    ExpectEntries(load(path, "values"), Vec<int64_t>({0, 1}), kVectors);
+    ExpectEntries(load(path, "embed.weight"), Vec<int64_t>({0, 1}),
+                  Must(Convert(kVectors, DType::kBfloat16)));
+    EXPECT_THAT(load(path, "typo"), IsInvalid("\"embed.weight\" (bfloat16[2,2])"));
+    EXPECT_THAT(load(path, "moved"), IsInvalid("2.safetensors, which lacks it"));
+    EXPECT_THAT(load(path, "absent"), IsInvalid("3.safetensors: No such file"));
+  }
+  WriteFile(index, R"({"weight_map": {"values": "../2.safetensors"}})");
+  EXPECT_THAT(load(index, "values"), IsInvalid("a file beside the index"));
+}
+
 TEST(Archives, AreRefusedIfCutOrDamaged) {
   const std::string tensors = Seed("safetensors/map.safetensors");
   const std::string stored = Seed("npz/stored.npz");
@@ -248,6 +361,10 @@ TEST(Archives, AreRefusedIfCutOrDamaged) {
 
 TEST(Gzip, WrapsAnyTextButNoBomb) {
   ExpectEntries(Load(Gzip("id,x,y\n9007199254740993,0.") + Gzip("5,2\n7,-1,3\n")), kIds, kVectors);
+  const std::string zeros(100'000, '\0');
+  ExpectEntries(Load(Gzip("9007199254740993,0.5,2\n") + zeros + Gzip("7,-1,3\n") + zeros), kIds,
+                kVectors);
+  EXPECT_THAT(Load(Gzip("1,2\n") + zeros + "junk"), IsInvalid("gzip stream is damaged"));
   EXPECT_THAT(Load(Gzip("1,2\n") + "junk"), IsInvalid("gzip stream is damaged"));
   const std::string megabyte = Gzip(std::string(kMiB, '\n'));
   std::string bomb;

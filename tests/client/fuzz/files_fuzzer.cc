@@ -78,6 +78,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   ReadOptions options = {.format = index < kFormats.size() ? kFormats[index] : nullptr,
                          .decimal_comma = (data[0] & 0x10) != 0};
   if ((data[0] & 0x20) != 0) options.has_header = true;
+  options.keeps_spaces = (data[0] & 0x40) == 0;
   if ((data[0] & 0x80) != 0) options.is_verbatim = true;
   ReadEveryWay(bytes, options);
   return 0;
