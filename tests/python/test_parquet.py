@@ -2,6 +2,7 @@
 
 import asyncio
 import decimal
+import json
 import os
 import subprocess
 import sys
@@ -61,6 +62,11 @@ def bigquery_lists():
     return pa.array([{"list": [{"element": float(x)} for x in row]} for row in ROWS], type)
 
 
+def decimals(*numbers, scale=0):
+    return pa.array(map(decimal.Decimal, numbers), pa.decimal128(38, scale))
+
+
+PRICES = decimals("19.99", "1.15", "-0.07", scale=2).cast(pa.decimal128(10, 2))
 FRAME = pd.DataFrame({"id": IDS, "v": list(ROWS)})
 TOKENS = ['"', "nan", " 007\0"]
 DOUBLES = {"id": IDS, "v": vectors(ROWS.astype(float))}
@@ -95,6 +101,37 @@ READINGS = {
     ),
     "bigquery list": ({"id": IDS, "v": bigquery_lists()}, {}, IDS, ROWS),
     "decimal ids": ({"id": [decimal.Decimal(int(n)) for n in IDS], "x": X}, {}, IDS, X),
+    "prices": ({"id": IDS, "p": PRICES}, {}, IDS, np.array([19.99, 1.15, -0.07])),
+    "rounded prices": (
+        {"id": IDS, "p": PRICES},
+        {"value_type": "float32"},
+        IDS,
+        np.float32([19.99, 1.15, -0.07]),
+    ),
+    "lists of prices": (
+        {"id": IDS, "p": pa.FixedSizeListArray.from_arrays(PRICES, 1)},
+        {},
+        IDS,
+        np.array([[19.99], [1.15], [-0.07]]),
+    ),
+    "unsigned decimal ids": (
+        {"id": decimals(1, 2**63, 2**64 - 1), "x": X},
+        {"key_type": "uint64"},
+        np.uint64([1, 2**63, 2**64 - 1]),
+        X,
+    ),
+    "decimal ids with zeros": (
+        {"id": decimals(*map(int, IDS), scale=9), "x": X},
+        {"key_type": "int64"},
+        IDS,
+        X,
+    ),
+    "decimal ids as text": (
+        {"id": decimals(0, 7, 10**25), "x": X},
+        {"key_type": "string"},
+        words("0", "7", str(10**25)),
+        X,
+    ),
     "pandas": (FRAME.assign(v=list(np.nan_to_num(ROWS))), {}, IDS, np.nan_to_num(ROWS)),
     "index": (pd.DataFrame({"n": NUMBERS, "id": IDS}).set_index("id"), {}, IDS, NUMBERS),
     "range index": (
@@ -188,6 +225,16 @@ REFUSALS = {
         {"key_type": "int64"},
         ROW_2 + '"key" has "03"',
     ),
+    "large decimal": (
+        {"id": decimals(1, 2, 2**64 - 1), "x": X},
+        {},
+        ROW_2 + '"id" has 18446744073709551615, which int64 cannot',
+    ),
+    "decimal fraction": (
+        {"id": decimals(1, 2, "3.00000000000000000001", scale=20), "x": X},
+        {"key_type": "int64"},
+        ROW_2 + '"id" has 3.00000000000000000001',
+    ),
     "float ids": ({"key": X, "x": X}, {}, "holds floats.*key_type='int64'"),
     "ids with a point": ({"id": X, "x": X}, {}, "holds floats.*key_type='int64'"),
     "id second": ({"index": NUMBERS, "id": IDS, "n": NUMBERS}, {}, "could be any of"),
@@ -280,6 +327,74 @@ def test_partitions_are_read_but_never_taken_for_rows_without_keys(blocking, tmp
     frame.to_parquet(tmp_path / "ids", partition_cols=["id"], index=False)
     with pytest.raises(ValueError, match="the key may be in the folders' names"):
         blocking.load_file("n", tmp_path / "ids")
+
+
+@pytest.mark.parametrize(
+    ("shops", "keys"),
+    [(IDS, IDS), (["a/b c", "007", "é=1"], words("a/b c", "007", "é=1"))],
+)
+@pytest.mark.parametrize("name", ["shop_id", "shop", "_shop"])
+def test_a_partitions_column_can_be_the_key(blocking, tmp_path, name, shops, keys):
+    pq.write_to_dataset(pa.table({name: shops, "clicks": NUMBERS, "ctr": X}), tmp_path, [name])
+    for options in ({}, {"value_columns": "ctr"}):
+        with pytest.raises(ValueError, match=f'names, which hold "{name}".*key_columns='):
+            blocking.load_file("m", tmp_path, **options)
+    blocking.load_file("m", tmp_path, key_columns=name, value_columns="ctr")
+    assert_holds(blocking, keys, X)
+
+
+def test_partitions_may_be_a_part_of_the_key_or_the_value(blocking, tmp_path):
+    table = pa.table({"shop_id": NUMBERS, "item_id": [7, 7, 7], "ctr": X})
+    pq.write_to_dataset(table, tmp_path, ["shop_id"])
+    with pytest.raises(ValueError, match="the key may be in the folders' names"):
+        blocking.load_file("m", tmp_path)
+    blocking.load_file("m", tmp_path, key_columns=["shop_id", "item_id"])
+    assert_holds(blocking, np.stack([NUMBERS, [7, 7, 7]], 1), X)
+    blocking.load_file("n", tmp_path, key_columns=0, value_columns="shop_id", value_type="float32")
+    assert_holds(blocking, NUMBERS, np.float32(NUMBERS), "n")
+    write(tmp_path / "shop_id=__HIVE_DEFAULT_PARTITION__/a.parquet", table.drop(["shop_id"]))
+    with pytest.raises(ValueError, match='"shop_id" is null'):
+        blocking.load_file("o", tmp_path, key_columns="shop_id", value_columns="ctr")
+
+
+@pytest.mark.parametrize("folder", ["", "data", "data/day=1", "data/day=1/hour=2"])
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [
+        ("_delta_log/0.json", "Delta table"),
+        (".hoodie/hoodie.properties", "Hudi table"),
+        ("_spark_metadata/0", "Spark stream"),
+        ("metadata/v1.metadata.json", "Iceberg table"),
+        ("data/_temporary/0", "has not finished"),
+    ],
+)
+def test_no_folder_of_a_table_with_a_log_is_loaded(blocking, tmp_path, folder, marker, message):
+    write(tmp_path / "data/day=1/hour=2/a.parquet", {"id": IDS, "x": X})
+    (tmp_path / marker).parent.mkdir()
+    (tmp_path / marker).touch()
+    with pytest.raises(ValueError, match=message):
+        blocking.load_file("m", tmp_path / folder)
+
+
+def test_only_the_parts_that_databricks_committed_are_loaded(blocking, tmp_path):
+    replaced, live, uncommitted = (f"part-00000-tid-{job}-c000.parquet" for job in (1, 2, 3))
+    for job, name in enumerate([replaced, live, uncommitted], 1):
+        write(tmp_path / name, {"id": IDS + job, "x": X})
+        (tmp_path / f"_started_{job}").touch()
+    (tmp_path / "_committed_1").write_text(json.dumps({"added": [replaced], "removed": []}))
+    (tmp_path / "_committed_2").write_text(json.dumps({"added": [live], "removed": [replaced]}))
+    blocking.load_file("m", tmp_path)
+    assert_holds(blocking, IDS + 2, X)
+
+    (tmp_path / live).rename(tmp_path / "stray.parquet")
+    with pytest.raises(ValueError, match=f"it lacks {live}"):
+        blocking.load_file("n", tmp_path)
+    write(tmp_path / live, {"id": IDS, "x": X})
+    with pytest.raises(ValueError, match=r"stray\.parquet: no _committed_ file lists it"):
+        blocking.load_file("n", tmp_path)
+    (tmp_path / "_committed_3").write_text('{"add')
+    with pytest.raises(ValueError, match="_committed_3: it does not list"):
+        blocking.load_file("n", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
-"""The tables and columns of pandas and Arrow, as arguments."""
+"""The frames and columns of pandas, polars and Arrow, as arguments."""
 
 import subprocess
 import sys
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import tensorops
@@ -16,6 +18,17 @@ IDS = np.array([2**62 + 1, 7, 9])
 WORDS = np.array([b"a\0", "é".encode(), b""], object)
 TEXT = [word.decode() for word in WORDS]
 LISTS = pa.array(list(ROWS))
+
+
+class Stream:
+    """A frame of some other library: it has only Arrow's stream, which can be read once."""
+
+    def __init__(self, columns):
+        table = pa.table(columns)
+        self._reader = pa.RecordBatchReader.from_batches(table.schema, iter(table.to_batches(2)))
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        return self._reader.__arrow_c_stream__(requested_schema)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +62,22 @@ LISTS = pa.array(list(ROWS))
         (pa.chunked_array([LISTS[:1], LISTS[1:]]), ROWS),
         (pa.table({"x": ROWS[:, 0], "y": ROWS[:, 1]}), ROWS),
         (pa.record_batch({"v": LISTS}), ROWS),
+        (pa.table({"x": IDS, "y": IDS}).slice(0, 0), np.empty((0, 2), np.int64)),
+        (pa.array([Decimal("19.99"), Decimal("1.15")]), np.array([19.99, 1.15])),
+        (pa.array([Decimal(2**64 - 1)]), np.uint64([2**64 - 1])),
+        (pl.Series(IDS), IDS),
+        (pl.concat([pl.Series(IDS[:1]), pl.Series(IDS[1:])], rechunk=False), IDS),
+        (pl.Series(TEXT), WORDS),
+        (pl.Series(TEXT * 2, dtype=pl.Categorical), np.tile(WORDS, 2)),
+        (pl.Series(TEXT, dtype=pl.Enum(TEXT))[1:], WORDS[1:]),
+        (pl.Series(TEXT, dtype=pl.Object), WORDS),
+        (pl.Series([], dtype=pl.String), WORDS[:0]),
+        (pl.Series([True, False]), np.array([True, False])),
+        (pl.Series([1.5, None]), np.array([1.5, np.nan])),
+        (pl.Series(ROWS)[1:], ROWS[1:]),
+        (pl.Series(ROWS.tolist(), dtype=pl.List(pl.Float32))[1:], ROWS[1:]),
+        (pl.DataFrame(ROWS), ROWS),
+        (Stream({"x": ROWS[:, 0], "y": ROWS[:, 1]}), ROWS),
     ],
 )
 def test_a_table_or_column_is_a_tensor(value, expected):
@@ -66,6 +95,12 @@ def test_a_table_or_column_is_a_tensor(value, expected):
         (pd.DataFrame({"id": pd.array([1, None, 3])}), "column 'id', row 1 is missing"),
         (pd.DataFrame({"a": IDS, "b": IDS.astype(np.uint64)}), "would round their integers"),
         (pd.Series([[1, 2], [3, 4], [5]]), r"row 2 has the shape \(1,\), not \(2,\)"),
+        (pl.Series([2**53 + 1, 2**53, None]), "keys: row 2 is null"),
+        (pl.Series([1.0, 2.0, None]), "keys: row 2 is missing"),
+        (pl.Series(["a", None, "c"], dtype=pl.Categorical), "keys: row 1 is null"),
+        (pl.DataFrame({"id": [1, None, 3]}), "column 'id', row 1 is null"),
+        (pl.DataFrame({"a": IDS, "b": ROWS[:, 0]}), "would round their integers"),
+        (Stream({"id": [1, 2, None]}), "column 'id', row 2 is null"),
         (pa.array([1, None, 3]), "keys: row 1 is null"),
         (pa.chunked_array([[1], [2, None]]), "keys: row 2 is null"),
         (pa.array([[1, 2], [3, None], [5, 6]]), "keys: row 1 has a null element"),
@@ -96,9 +131,19 @@ def test_a_table_is_a_pipelines_inputs(client, make):
     assert_same(outputs["v"], ROWS)
 
 
+def test_a_polars_string_is_hashed_with_its_trailing_nul(blocking):
+    assert blocking.hash(pl.Series(["a\0", "a"]), 1000).tolist() == [180, 939]
+
+
+def test_a_frame_that_needs_pyarrow_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ImportError, match="polars's data is read by pyarrow: pip install"):
+        as_tensor("x", pl.Series(IDS))
+
+
 def test_the_package_imports_none_of_these_libraries():
     program = (
         "import sys, tensorops; tensorops.convert; tensorops._tensors.as_tensor('x', [[1]]); "
-        "print({'pandas', 'pyarrow', 'torch', 'tensorflow', 'keras'} & set(sys.modules))"
+        "print({'pandas', 'polars', 'pyarrow', 'torch', 'tensorflow', 'keras'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

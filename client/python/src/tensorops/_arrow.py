@@ -1,6 +1,6 @@
 """Arrow's columns as NumPy arrays, with an axis more for each level of lists.
 
-Whoever holds a column has imported pyarrow. The usual paths keep to the columns' buffers, because
+pyarrow must have been imported. The usual paths keep to the columns' buffers, because
 pyarrow's own conversions import pandas and its compute module, which takes as long as a large load.
 """
 
@@ -43,16 +43,23 @@ def describe(type: Any) -> tuple[DType | None, tuple[int | None, ...]]:
         return dtype, (getattr(type, "list_size", None), *shape)
     if _is_wrapper(type):
         return describe(type.field(type.num_fields - 1).type)
-    # Warehouses keep ids as decimals.
-    if arrow.types.is_decimal(type) and type.scale == 0:
-        return np.dtype(np.int64), ()
+    # Warehouses keep ids as decimals without a fraction.
+    if arrow.types.is_decimal(type):
+        return np.dtype(np.float64 if type.scale > 0 else np.int64), ()
     return _DTYPES.get(str(type).partition("[")[0]), ()
 
 
 def to_numpy(
-    column: Any, *, row_shape: Sequence[int] | None = None, missing_as_nan: bool = False
+    column: Any,
+    *,
+    row_shape: Sequence[int] | None = None,
+    missing_as_nan: bool = False,
+    wanted: DType | None = None,
 ) -> Array:
-    """Raises RowError for a null, or a row unlike `row_shape` or the first. Text is `bytes`."""
+    """Raises RowError for a null, or a row unlike `row_shape` or the first. Text is `bytes`.
+
+    NumPy has no decimals, so they take the `wanted` dtype if that is an integer or a string.
+    """
     arrow = sys.modules["pyarrow"]
     if isinstance(column, arrow.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -67,31 +74,33 @@ def to_numpy(
     rows = len(column)
     lengths: list[int] = []
     while True:
-        in_a_row = math.prod(lengths)
+        per_row = math.prod(lengths)
         if isinstance(column, arrow.ExtensionArray):
             column = column.storage
         elif arrow.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
+            column = _decode_dictionary(column)
         elif column.null_count and not (missing_as_nan and arrow.types.is_floating(column.type)):
             fault = "has a null element" if lengths else "is null"
-            raise RowError(_first(column.is_null()) // in_a_row, fault)
+            raise RowError(_first(column.is_null()) // per_row, fault)
         elif _is_wrapper(column.type):
             if (
                 column.type.num_fields > 1
                 and (sparse := _numbers(column.field(0), "i1") != 1).any()
             ):
-                raise RowError(int(sparse.argmax()) // in_a_row, "is a sparse vector")
+                raise RowError(int(sparse.argmax()) // per_row, "is a sparse vector")
             column = column.field(column.type.num_fields - 1)
         elif hasattr(column.type, "list_size"):
             lengths.append(size := column.type.list_size)
             column = column.values.slice(column.offset * size, len(column) * size)
         elif _is_list(column.type):
             length, column = _flatten(
-                column, row_shape[len(lengths)] if row_shape else None, in_a_row
+                column, row_shape[len(lengths)] if row_shape else None, per_row
             )
             lengths.append(length)
         else:
             shape = lengths if None in declared else declared
+            if arrow.types.is_decimal(column.type):
+                return _decimals(column, dtype, wanted, per_row).reshape(rows, *shape)
             return _elements(column, dtype).reshape(rows, *shape)
 
 
@@ -107,7 +116,16 @@ def _is_wrapper(type: Any) -> bool:
     return type.num_fields == 1 or [field.name for field in type] == _SPARK_VECTOR
 
 
-def _flatten(lists: Any, length: int | None, in_a_row: int) -> tuple[int, Any]:
+def _decode_dictionary(column: Any) -> Any:
+    entries = column.dictionary
+    # pyarrow cannot index into string views, which polars uses for its categories.
+    if str(entries.type).endswith("_view"):
+        arrow = sys.modules["pyarrow"]
+        entries = arrow.array(entries.to_pylist(), arrow.large_binary())
+    return entries.take(column.indices)
+
+
+def _flatten(lists: Any, length: int | None, per_row: int) -> tuple[int, Any]:
     """The length that the lists share, and their elements."""
     if not len(lists):
         return length or 0, lists.values.slice(0, 0)
@@ -116,7 +134,7 @@ def _flatten(lists: Any, length: int | None, in_a_row: int) -> tuple[int, Any]:
     length = int(lengths[0]) if length is None else length
     if lengths[odd := int((lengths != length).argmax())] != length:
         fault = f"has {lengths[odd]} elements, but the first row has {length}"
-        raise RowError(odd // in_a_row, fault)
+        raise RowError(odd // per_row, fault)
     return length, lists.values.slice(int(offsets[0]), len(lists) * length)
 
 
@@ -126,11 +144,28 @@ def _elements(column: Any, dtype: DType) -> Array:
         if "string" in (name := str(column.type)):
             column = column.view(arrow.type_for_alias(name.replace("string", "binary")))
         return np.fromiter(column.to_pylist(), object, len(column))
-    if arrow.types.is_decimal(column.type):
-        column = column.cast(arrow.int64())
     if dtype.kind == "b" or column.null_count:
         return np.asarray(column.to_numpy(zero_copy_only=False))
     return _numbers(column, dtype)
+
+
+def _decimals(column: Any, default: DType, wanted: DType | None, per_row: int) -> Array:
+    arrow = sys.modules["pyarrow"]
+    dtype = wanted if wanted is not None and wanted.kind in "iuO" else default
+    if dtype == STRING:
+        return np.array([f"{number:f}".encode() for number in column.to_pylist()], object)
+    if dtype.kind == "f":
+        # Arrow's direct cast is not correctly rounded: it gives 19.990000000000002 for 19.99.
+        return _numbers(column.cast(arrow.string()).cast(arrow.float64()), dtype)
+    try:
+        return _numbers(column.cast(arrow.from_numpy_dtype(dtype)), dtype)
+    except arrow.ArrowInvalid:
+        limits, numbers = np.iinfo(dtype), column.to_pylist()
+    if wanted is None and min(numbers) >= 0:
+        return _decimals(column, default, np.dtype(np.uint64), per_row)
+    fits = [number == int(number) and limits.min <= int(number) <= limits.max for number in numbers]
+    index = fits.index(False)
+    raise RowError(index // per_row, f"has {numbers[index]}, which {dtype} cannot hold exactly")
 
 
 def _numbers(column: Any, dtype: DType | str) -> Array:

@@ -29,13 +29,15 @@ class Column(NamedTuple):
     # None if no tensor can hold it.
     dtype: DType | None
     is_list: bool = False
-    # Whether it is a DataFrame's index, and whether one that its author named.
+    # Whether it is a DataFrame's index, and if so, whether the index has a name.
     is_index: bool = False
     is_named: bool = True
-    # What an export says that its map had.
+    # The dtype that the map had, if the file is an export.
     recorded: DType | None = None
     # What the file calls its type.
     type_name: str = ""
+    # Whether its values are in the names of folders, such as "day=3".
+    is_partition: bool = False
 
 
 ROW_NUMBERS = Column("", np.dtype(np.int64))
@@ -96,15 +98,21 @@ def quoted(text: str) -> str:
     return f'"{text}"' if text.isprintable() and len(text) <= 80 else repr(text[:80])
 
 
-def choose(columns: Sequence[Column], choices: Choices) -> tuple[list[Column], list[Column]]:
-    """The key's columns and the value's. Raises ValueError where there are two ways to read."""
+def choose(
+    columns: Sequence[Column], choices: Choices, has_folders: bool = False
+) -> tuple[list[Column], list[Column]]:
+    """The key's columns and the value's. Raises ValueError where there are two ways to read.
+
+    `has_folders` says that the rows are spread over folders, whose names could hold the key.
+    """
     values = _named(columns, choices, "value_columns")
     if choices.key_columns in (0, "0"):
         keys = [ROW_NUMBERS]
     else:
         taken = set(values)
         rest = [column for column in columns if column not in taken]
-        keys = _named(columns, choices, "key_columns") or _guess_keys(rest, values, choices)
+        guess = _guess_keys_in_folders if has_folders else _guess_keys
+        keys = _named(columns, choices, "key_columns") or guess(rest, values, choices)
     values = values or _other_columns(columns, keys, choices)
     uses = Counter(column.name for column in columns)
     for column in [*keys, *values]:
@@ -187,17 +195,41 @@ def _guess_keys(rest: Sequence[Column], values: Sequence[Column], choices: Choic
     )
 
 
+def _guess_keys_in_folders(
+    rest: Sequence[Column], values: Sequence[Column], choices: Choices
+) -> list[Column]:
+    """Goes only by names: partitioning by the key leaves some other column first in the files."""
+    if named := [column for column in rest if column.name == "key"]:
+        return named
+    partitions = [column for column in rest if column.is_partition]
+    stored = [column for column in rest if not column.is_partition]
+    if any(map(_is_named_as_key, stored)) and not any(map(_is_named_as_key, partitions)):
+        keys = _guess_keys(stored, values, choices)
+        if all(map(_is_named_as_key, keys)):
+            return keys
+    in_names = f", which hold {listed(partitions)}," if partitions else ""
+    raise ValueError(
+        f"the key may be in the folders' names{in_names} or among the columns {listed(stored)}; "
+        f"name it with {choices.option('key_columns')}, or number the rows from 0 with "
+        f"{choices.option('key_columns', 0)}"
+    )
+
+
+def _is_named_as_key(column: Column) -> bool:
+    return (column.is_index and column.is_named) or bool(_NAME_OF_AN_ID.fullmatch(column.name))
+
+
 def _can_be_an_id(column: Column) -> bool:
     if column.dtype is None or column.is_list:
         return False
-    # A gap turns a column of ids into floats.
+    # pandas turns a column of ids into floats if one is missing.
     return column.dtype.kind in "iuO" or bool(_NAME_OF_AN_ID.fullmatch(column.name))
 
 
 def _other_columns(
     columns: Sequence[Column], keys: Sequence[Column], choices: Choices
 ) -> list[Column]:
-    others = [column for column in columns if column not in keys and not column.is_index]
+    others = [c for c in columns if c not in keys and not c.is_index and not c.is_partition]
     if not others:
         raise ValueError(f"no column is left for the value, after the key {listed(keys)}")
     kinds = {_kind(column) for column in others}

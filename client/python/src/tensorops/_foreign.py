@@ -1,11 +1,13 @@
-"""NumPy arrays from the tables and tensors of pandas, Arrow, PyTorch and TensorFlow.
+"""NumPy arrays from the frames and tensors of pandas, PyTorch, TensorFlow and any Arrow producer.
 
-None of these is imported here: whoever holds one of its objects has imported it already. Their own
-conversions would turn a column of ids with a gap into floats, and know neither bfloat16 nor rows.
+The libraries' own conversions would turn a column of ids with a null into floats, drop a string's
+trailing NULs, and know neither bfloat16 nor columns of vectors. Only pyarrow is ever imported here,
+to read Arrow's C interface; a caller that holds another library's object has imported that library.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,9 @@ def _is(value: Any, library: str, *classes: str) -> bool:
     return any(isinstance(value, getattr(module, name, ())) for name in classes)
 
 
-def _is_arrow_table(value: Any) -> bool:
-    return _is(value, "pyarrow", "Table", "RecordBatch")
-
-
-def _is_arrow_column(value: Any) -> bool:
-    return _is(value, "pyarrow", "Array", "ChunkedArray")
+def _exports_arrow(value: Any) -> bool:
+    # On the type, because a frame may answer any attribute with a column.
+    return hasattr(type(value), "__arrow_c_stream__") or hasattr(type(value), "__arrow_c_array__")
 
 
 def _is_pandas_column(value: Any) -> bool:
@@ -34,25 +33,74 @@ def _is_pandas_column(value: Any) -> bool:
     )
 
 
+def is_array(value: Any) -> bool:
+    """Whether `to_numpy` takes it."""
+    return hasattr(value, "__array__") or _exports_arrow(value)
+
+
 def is_tabular(value: Any) -> bool:
-    """Whether it is a table or a column, whose dtype is seldom its owner's choice."""
+    """Whether it is a frame or a column, whose dtype is seldom its owner's choice."""
     return type(value) is not np.ndarray and (
-        _is(value, "pandas", "DataFrame")
-        or _is_pandas_column(value)
-        or _is_arrow_table(value)
-        or _is_arrow_column(value)
+        _exports_arrow(value) or _is(value, "pandas", "DataFrame") or _is_pandas_column(value)
     )
 
 
+class FrameColumns(dict[str, Any]):
+    """A frame's columns by name. Unlike the entries of a dict, some may be meant for no input."""
+
+
 def by_name(inputs: Any) -> Mapping[str, Any]:
-    """A table's columns, or else `inputs` itself."""
-    if _is_arrow_table(inputs):
-        return dict(zip(inputs.column_names, inputs.columns, strict=True))
-    return dict(inputs.items()) if _is(inputs, "pandas", "DataFrame") else inputs
+    """A frame's columns, or else `inputs` itself."""
+    if isinstance(inputs, Mapping) or not is_tabular(inputs):
+        return inputs  # type: ignore[no-any-return]
+    if (columns := _frame_columns(inputs)) is None:
+        raise TypeError(f"a {type(inputs).__name__} is one column, but a frame or a dict is needed")
+    named = FrameColumns(columns)
+    if len(named) < len(columns):
+        repeated = Counter(name for name, _ in columns).most_common(1)[0][0]
+        raise ValueError(f"several columns are named {repeated!r}")
+    return named
+
+
+def only_declared(inputs: Mapping[str, Any], declared: Container[str]) -> Mapping[str, Any]:
+    """Drops a frame's undeclared columns. A dict stays whole, so that a typo is refused."""
+    if type(inputs) is not FrameColumns:
+        return inputs
+    return {name: column for name, column in inputs.items() if name in declared}
+
+
+def _frame_columns(value: Any) -> list[tuple[Any, Any]] | None:
+    """The names and columns of something tabular, or None if it is one column."""
+    if _is(value, "pandas", "DataFrame"):
+        return list(value.items())
+    # One column of a type that Arrow lacks would otherwise fail the whole frame, even if unused.
+    if _is(value, "polars", "DataFrame"):
+        return [(column.name, column) for column in value.get_columns()]
+    return None if _is_pandas_column(value) else _struct_fields(_import_arrow(value))
+
+
+def _import_arrow(value: Any) -> Any:
+    """A pyarrow column. A frame comes as a column of structs."""
+    try:
+        import pyarrow
+    except ImportError as error:
+        library = type(value).__module__.partition(".")[0]
+        raise ImportError(f"{library}'s data is read by pyarrow: pip install pyarrow") from error
+    if isinstance(value, pyarrow.Array | pyarrow.ChunkedArray):
+        return value
+    if hasattr(value, "__arrow_c_stream__"):
+        return pyarrow.chunked_array(value)
+    return pyarrow.array(value)
+
+
+def _struct_fields(column: Any) -> list[tuple[Any, Any]] | None:
+    if not sys.modules["pyarrow"].types.is_struct(column.type):
+        return None
+    return list(zip((field.name for field in column.type), column.flatten(), strict=True))
 
 
 def to_numpy(value: Any) -> Array:
-    """`value`, which has `__array__`, as an array that shares its memory where possible."""
+    """`value`, of which `is_array` holds, as an array that shares its memory where possible."""
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if _is(value, "torch", "Tensor"):
@@ -62,13 +110,18 @@ def to_numpy(value: Any) -> Array:
     if _is(value, "tensorflow", "Tensor") and hasattr(value, "numpy"):
         # A scalar string would lose its trailing NULs.
         return np.asarray(value.numpy(), object if value.dtype.name == "string" else None)
-    if _is(value, "pandas", "DataFrame") and value.shape[1]:
-        return _from_table(list(value.items()))
-    if _is_arrow_table(value) and value.num_columns:
-        return _from_table(list(zip(value.column_names, value.columns, strict=True)))
-    if _is_arrow_column(value):
-        return _arrow.to_numpy(value, missing_as_nan=True)
-    return _from_pandas(value) if _is_pandas_column(value) else np.asarray(value)
+    if _is_pandas_column(value):
+        return _from_pandas(value)
+    if _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame"):
+        return _from_table(columns) if (columns := _frame_columns(value)) else np.asarray(value)
+    # polars gives Arrow the addresses of Python objects, which would pass for strings.
+    if not _exports_arrow(value) or (_is(value, "polars", "Series") and value.dtype.is_object()):
+        return np.asarray(value)
+    column = _import_arrow(value)
+    # A struct in one of pyarrow's own columns is a cell, such as Spark's vector.
+    if column is not value and (columns := _struct_fields(column)):
+        return _from_table(columns)
+    return _arrow.to_numpy(column, missing_as_nan=True)
 
 
 def _from_pandas(column: Any) -> Array:

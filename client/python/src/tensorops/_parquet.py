@@ -4,20 +4,19 @@ import itertools
 import json
 import os
 import re
-import stat
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from . import _arrow, _columns
+from . import _arrow, _columns, _parquet_folders
 from ._columns import ROW_NUMBERS, Choices, Column, Type, listed, quoted
 from ._dtypes import STRING, Array, DType
 from ._errors import RowError
-from ._tensors import FLOAT32, is_float
+from ._tensors import FLOAT32, INT64, is_float
 from ._types import MapEntries, MapSpec, TensorSpec
 
 try:
@@ -39,21 +38,18 @@ _LARGEST_ROW_BYTES = 64 << 20
 
 # In a field's metadata: the dtype that the exported map had.
 _RECORDED_DTYPE = b"tensorops.dtype"
-# The last is what it becomes on the way through CSV.
+# "Unnamed: 0" is what pandas calls an index that has been through CSV.
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: 0")
-# Folders whose files are not the table's rows, each once.
-_NOT_PLAIN_PARTS = {
-    "_delta_log": "is a Delta table, whose files include deleted rows; write it as plain Parquet",
-    ".hoodie": "is a Hudi table, whose files include deleted rows; write it as plain Parquet",
-    "_temporary": "has a _temporary folder, so the job that writes it has not finished",
-}
+
+# The values in the names of the folders above a part, by column.
+Partition: TypeAlias = dict[str, str | None]
 
 
 class Side(NamedTuple):
-    """The key or the value."""
+    """How a map's key, or its value, is read from the columns."""
 
     columns: list[Column]
-    # Of each column's rows.
+    # The shape of a row of each column.
     shapes: list[tuple[int, ...] | None]
     spec: TensorSpec
 
@@ -64,6 +60,8 @@ class Side(NamedTuple):
             source = f"the {count} columns {listed(self.columns)}"
         elif self.columns[0] is ROW_NUMBERS:
             source = "the row's number, from 0"
+        elif self.columns[0].is_partition:
+            source = f"the folders' names {listed(self.columns)}"
         elif self.columns[0].is_index:
             source = f"pandas's index {listed(self.columns)}"
         own = {column.recorded or column.dtype for column in self.columns} - {self.spec.dtype}
@@ -80,9 +78,9 @@ class Reader:
     def __init__(
         self, path: Path, choices: Choices, expected_key: Type | None, expected_value: Type | None
     ) -> None:
-        self._paths = _find_parts(path)
+        self._paths = _parquet_folders.find_parts(path)
         if not self._paths:
-            raise ValueError(f"{path}: the folder has no parts")
+            raise ValueError(f"{path}: the folder has no committed parts")
         self.part_count = len(self._paths)
         counts = []
         for each in self._paths:
@@ -93,41 +91,37 @@ class Reader:
         self._paths = [
             p for p, count in zip(self._paths, counts, strict=True) if count
         ] or self._paths[:1]
+        self._partitions = [_parquet_folders.partitions(path, each) for each in self._paths]
+        in_names = _partition_columns(self._partitions)
 
         with _Part.open(self._paths[0]) as part:
-            keys, values = _columns.choose(part.columns, choices)
-            if (
-                keys == [ROW_NUMBERS]
-                and choices.key_columns is None
-                and part.path.parent != path != part.path
-            ):
-                raise ValueError(
-                    "the key may be in the folders' names, which are not read; to number the rows "
-                    f"from 0, give {choices.option('key_columns', 0)}"
-                )
+            stored = {column.name for column in part.columns}
+            in_names = [column for column in in_names if column.name not in stored]
+            has_folders = bool(in_names) or len({each.parent for each in self._paths}) > 1
+            keys, values = _columns.choose([*part.columns, *in_names], choices, has_folders)
             part.check_size([*keys, *values])
             self.key = part.side("key", keys, expected_key, choices)
             self.value = part.side("value", values, expected_value, choices)
             names = {column.name for column in part.columns if not column.is_index}
         for each in self._paths[1:]:
             with _Part.open(each) as part:
-                self._check_alike(part, names, choices)
+                self._check_same_columns(part, names, choices)
                 part.check_size([*keys, *values])
         self.spec = MapSpec(self.key.spec, self.value.spec)
 
-    def _check_alike(self, part: "_Part", names: set[str], choices: Choices) -> None:
+    def _check_same_columns(self, part: "_Part", names: set[str], choices: Choices) -> None:
         first = self._paths[0].name
         own = {column.name: column for column in part.columns}
         for side, chosen in ((self.key, choices.key_type), (self.value, choices.value_type)):
             for column, shape in zip(side.columns, side.shapes, strict=True):
-                if column is ROW_NUMBERS:
+                if column is ROW_NUMBERS or column.is_partition:
                     continue
-                if (twin := own.get(column.name)) is None:
+                if (other := own.get(column.name)) is None:
                     raise ValueError(f"it lacks the column {quoted(column.name)} of {first}")
-                converts = twin.dtype is not None and (chosen or twin.dtype == column.dtype)
-                if not converts or part.rank(twin) != len(shape or ()):
+                converts = other.dtype is not None and (chosen or other.dtype == column.dtype)
+                if not converts or part.rank(other) != len(shape or ()):
                     raise ValueError(
-                        f"its column {quoted(column.name)} is {twin.type_name}, but in {first} it "
+                        f"its column {quoted(column.name)} is {other.type_name}, but in {first} it "
                         f"is {column.type_name}"
                     )
         extra = [c for c in part.columns if c.name not in names and not c.is_index]
@@ -139,34 +133,30 @@ class Reader:
 
     def batches(self) -> Generator[MapEntries, None, None]:
         done = 0
-        for path in self._paths:
+        for path, partition in zip(self._paths, self._partitions, strict=True):
             with _Part.open(path) as part:
                 start = 0
                 for batch in part.batches([*self.key.columns, *self.value.columns]):
-                    yield MapEntries(
-                        *(part.cells(batch, s, start, done) for s in (self.key, self.value))
-                    )
+                    sides = self.key, self.value
+                    yield MapEntries(*(part.cells(batch, s, start, done, partition) for s in sides))
                     start += batch.num_rows
                 if start != part.rows:
                     raise ValueError(f"its footer counts {part.rows} rows, but it has {start}")
                 done += start
 
 
-def _find_parts(path: Path) -> list[Path]:
-    """In the order of their numbers. Names that start with _ or . are bookkeeping."""
-    if not stat.S_ISDIR(path.stat().st_mode):
-        return [path]
-    parts: list[Path] = []
-    for entry in sorted(path.iterdir(), key=_by_number):
-        if fault := _NOT_PLAIN_PARTS.get(entry.name):
-            raise ValueError(f"{path}: it {fault}")
-        if not entry.name.startswith(("_", ".")):
-            parts += _find_parts(entry)
-    return parts
-
-
-def _by_number(path: Path) -> list[Any]:
-    return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"([0-9]+)", path.name))]
+def _partition_columns(partitions: Sequence[Partition]) -> list[Column]:
+    """int64 where every folder's value is written as that type would print it, and else strings."""
+    columns = []
+    for name in dict.fromkeys(itertools.chain(*partitions)):
+        texts = [text for each in partitions if (text := each.get(name)) is not None]
+        dtype = INT64
+        try:
+            _columns.convert(np.array([text.encode() for text in texts], object), dtype)
+        except RowError:
+            dtype = STRING
+        columns.append(Column(name, dtype, is_partition=True, type_name=str(Type(dtype))))
+    return columns
 
 
 class _Part:
@@ -186,7 +176,7 @@ class _Part:
     @classmethod
     @contextmanager
     def open(cls, path: Path) -> Iterator["_Part"]:
-        """Puts the file's name before any complaint that is raised meanwhile."""
+        """Opens a part. An error inside the block becomes a ValueError that names the file."""
         try:
             if not path.is_file():
                 raise ValueError("Parquet is read from its end, so it needs a regular file")
@@ -222,8 +212,8 @@ class _Part:
                 numbers, name = range(index["start"], index["stop"], index["step"]), index["name"]
                 label = "__index_level_0__" if name is None else str(name)
                 # Tools that filter rows pass the description on, though it no longer holds.
-                is_telling = name is not None or numbers != range(self.rows)
-                if is_telling and len(numbers) == self.rows and label not in self._schema.names:
+                holds_keys = name is not None or numbers != range(self.rows)
+                if holds_keys and len(numbers) == self.rows and label not in self._schema.names:
                     self._ranges[label] = numbers
                     index = {"is_index": True, "is_named": name is not None, "type_name": "int64"}
                     described.append(Column(label, np.dtype(np.int64), **index))
@@ -264,7 +254,7 @@ class _Part:
         if None not in shape:
             return tuple(shape)
         for batch in self._file.iter_batches(1, columns=[column.name], use_threads=False):
-            with _blaming(column, 0):
+            with _naming_row(column, 0):
                 return _arrow.to_numpy(batch.column(column.name)).shape[1:]
         return None
 
@@ -279,11 +269,15 @@ class _Part:
         ]
 
     def _stored_names(self, columns: Sequence[Column]) -> list[str]:
-        names = (column.name for column in columns if column is not ROW_NUMBERS)
+        names = (
+            column.name
+            for column in columns
+            if column is not ROW_NUMBERS and not column.is_partition
+        )
         return [name for name in dict.fromkeys(names) if name not in self._ranges]
 
     def _decoded_bytes(self, group: int, leaves: list[int]) -> int:
-        """As far as the footer tells, which leaves out strings that are repeated by reference."""
+        """A row group's size by the footer, which counts a dictionary's strings only once."""
         chunks = map(self._file.metadata.row_group(group).column, leaves)
         return sum(
             max(
@@ -325,7 +319,10 @@ class _Part:
                 yield batch
 
     def _longest_text(self, group: int, leaf: int) -> int:
-        """What a row may take of a dictionary's strings, which the first row brings along."""
+        """The most bytes that a row's dictionary-encoded strings can take.
+
+        Reading the first row loads the whole dictionary, which has the longest string.
+        """
         metadata = self._file.metadata.row_group(group)
         if (chunk := metadata.column(leaf)).physical_type != "BYTE_ARRAY":
             return 0
@@ -338,17 +335,26 @@ class _Part:
                 break
         return (longest + _STRING_OVERHEAD) * int(chunk.num_values // metadata.num_rows)
 
-    def cells(self, batch: Any, side: Side, start: int, before: int) -> Array:
+    def cells(self, batch: Any, side: Side, start: int, before: int, partition: Partition) -> Array:
         """A side of the batch at row `start` of this part, which has `before` rows before it."""
         arrays, rows = [], batch.num_rows
         for column, shape in zip(side.columns, side.shapes, strict=True):
-            with _blaming(column, start):
+            with _naming_row(column, start):
                 if column is ROW_NUMBERS:
                     array = np.arange(before + start, before + start + rows)
+                elif column.is_partition:
+                    if (text := partition.get(column.name)) is None:
+                        raise RowError(0, "is null")
+                    value = np.array([text.encode()], object)
+                    if side.spec.dtype.kind not in "iuO":
+                        value = _columns.convert(value, np.dtype(column.dtype))
+                    array = _columns.convert(value, side.spec.dtype).repeat(rows)
                 elif numbers := self._ranges.get(column.name):
                     array = np.arange(start, start + rows) * numbers.step + numbers.start
                 else:
-                    array = _arrow.to_numpy(batch.column(column.name), row_shape=shape)
+                    array = _arrow.to_numpy(
+                        batch.column(column.name), row_shape=shape, wanted=side.spec.dtype
+                    )
                 if array.shape[1:] != shape:
                     raise RowError(0, f"has the shape {array.shape[1:]}, but the first has {shape}")
                 arrays.append(_columns.convert(array, side.spec.dtype).reshape(rows, -1))
@@ -360,7 +366,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8}
 
 
 @contextmanager
-def _blaming(column: Column, start: int) -> Iterator[None]:
+def _naming_row(column: Column, start: int) -> Iterator[None]:
     try:
         yield
     except RowError as error:
@@ -400,23 +406,23 @@ class Writer:
         self._writer = pq.ParquetWriter(
             file, self._schema, use_dictionary=False, write_page_checksum=True
         )
-        self._waiting: list[Any] = []
-        self._waiting_bytes = 0
+        self._pending: list[Any] = []
+        self._pending_bytes = 0
         # A cancelled task closes the writer while its thread may still be writing.
         self._lock = threading.Lock()
 
     def write(self, entries: MapEntries) -> None:
         columns = [_column(*pair) for pair in zip(self._schema, entries, strict=True)]
-        self._waiting.append(batch := pa.record_batch(columns, schema=self._schema))
-        self._waiting_bytes += batch.nbytes
-        if self._waiting_bytes >= _ROW_GROUP_BYTES:
+        self._pending.append(batch := pa.record_batch(columns, schema=self._schema))
+        self._pending_bytes += batch.nbytes
+        if self._pending_bytes >= _ROW_GROUP_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        if self._waiting:
+        if self._pending:
             with self._lock:
-                self._writer.write_table(pa.Table.from_batches(self._waiting))
-        self._waiting, self._waiting_bytes = [], 0
+                self._writer.write_table(pa.Table.from_batches(self._pending))
+        self._pending, self._pending_bytes = [], 0
 
     def close(self) -> None:
         with self._lock:

@@ -65,7 +65,7 @@ def cast_tensor(field: str, value: ArrayLike, dtype: DType) -> Array:
         return value
     try:
         with np.errstate(over="ignore", invalid="ignore"):
-            if hasattr(value, "__array__"):
+            if _foreign.is_array(value):
                 value = _as_array(value)
             array = _convert(value, dtype)
             # Python integers that became floats are checked as an array of them would be.
@@ -109,7 +109,7 @@ def _check_exact(integers: Array, floats: Array) -> None:
 
 
 def _convert(value: Any, dtype: DType | None) -> Array:
-    if hasattr(value, "__array__") or isinstance(value, str | bytes | memoryview):
+    if _foreign.is_array(value) or isinstance(value, str | bytes | memoryview):
         array = _as_array(value)
         if (own_dtype := wire_dtype(array.dtype)) != STRING:
             return array.astype(own_dtype, copy=False)
