@@ -18,8 +18,7 @@ static_assert(int{v1::RestoreRequest::kEntriesFieldNumber} ==
 absl::StatusOr<std::unique_ptr<Stream>> Backups::OpenBackup(const Client& client,
                                                             v1::BackupContents& contents) {
   return OpenWithRetries(client.route_, [&]() -> absl::StatusOr<std::unique_ptr<Stream>> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream,
-                     OpenStream(client.route_, kBackup, CheckedFields::Of<v1::BackupRequest>()));
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(client.route_, kBackup));
     RETURN_IF_ERROR(stream->WriteLast({}));
     v1::BackupResponse first;
     RETURN_IF_ERROR(stream->Read(first).status());
@@ -37,8 +36,7 @@ absl::StatusOr<std::unique_ptr<Stream>> Backups::OpenRestore(const Client& clien
   request.mutable_header()->set_replace(replace);
   const wire::MessageWriter first(request);
   return OpenWithRetries(client.route_, [&]() -> absl::StatusOr<std::unique_ptr<Stream>> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream,
-                     OpenStream(client.route_, kRestore, CheckedFields::Of<v1::RestoreRequest>()));
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(client.route_, kRestore));
     RETURN_IF_ERROR(stream->Write(first));
     return stream;
   });

@@ -248,7 +248,7 @@ absl::StatusOr<const OpField*> OpSchema::Find(std::string_view field) const {
 
 absl::StatusOr<Request> OpSchema::Encode(const ByName<OpArgument>& arguments) const {
   // Only what changes nothing can be a step.
-  Request request = {{path.c_str(), Effect::kRead}, &checked, {}};
+  Request request = {{path.c_str(), Effect::kRead}, {}};
   for (const auto& [field_name, argument] : arguments) {
     ASSIGN_OR_RETURN(const OpField* const field, Find(field_name));
     RETURN_IF_ERROR(WithContext(field_name, AddArgument(*field, argument, request.message)));
@@ -278,7 +278,6 @@ std::vector<OpSchema> OpsOf(const Descriptor& step) {
     OpSchema op = {.name = std::string(choice.field(i)->name()),
                    .path = fmt::format("/{}/{}", std::string(method->service()->full_name()),
                                        std::string(method->name())),
-                   .checked = CheckedFields(request),
                    .response = method->output_type()};
     AddFieldsOf(request, {}, op.fields);
     for (int j = 0; j < op.response->field_count(); ++j) {

@@ -10,8 +10,9 @@
 #include "client/cpp/transport.h"
 
 namespace google::protobuf {
+class Descriptor;
 class FieldDescriptor;
-}
+}  // namespace google::protobuf
 
 // The ops, as the descriptors give them. Each field of Step's `op` is one: its message is the
 // request, and the RPC is the method that takes that message.
@@ -41,7 +42,6 @@ struct OpSchema {
 
   std::string name;
   std::string path;
-  CheckedFields checked;
   const google::protobuf::Descriptor* response;
   std::vector<OpField> fields = {};
   // The names of the response's fields.

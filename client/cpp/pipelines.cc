@@ -107,9 +107,7 @@ absl::StatusOr<ByName<Tensor>> ConvertInputs(const Specs* declared, ByName<Tenso
   return inputs;
 }
 
-Request RunWithoutInputs(wire::MessageWriter source) {
-  return {kRunPipeline, &CheckedFields::Of<v1::RunPipelineRequest>(), std::move(source)};
-}
+Request RunWithoutInputs(wire::MessageWriter source) { return {kRunPipeline, std::move(source)}; }
 
 // The exchanges of one call of a named pipeline.
 class NamedRun : public std::enable_shared_from_this<NamedRun> {

@@ -196,7 +196,7 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
 
   Request Run() {
     // It is repeated only as a write is: a lost attempt could still be writing to the region.
-    Request request = {{run_.method.path, Effect::kWrite}, run_.checked, run_.message};
+    Request request = {{run_.method.path, Effect::kWrite}, run_.message};
     v1::RunPipelineRequest fields;
     v1::SharedInputs& shared = *fields.mutable_shared();
     shared.set_region(region_->key);

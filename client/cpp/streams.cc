@@ -16,7 +16,6 @@
 namespace tensorops {
 namespace {
 
-using client_internal::CheckedFields;
 using client_internal::Effect;
 using client_internal::MalformedReply;
 using client_internal::Stream;
@@ -112,9 +111,7 @@ absl::StatusOr<ImportStream> Client::ImportMap(const ImportHeader& header) const
   fields.set_position(header.position);
   const wire::MessageWriter first(request);
   return OpenWithRetries(route_, [&]() -> absl::StatusOr<ImportStream> {
-    ASSIGN_OR_RETURN(
-        std::unique_ptr<Stream> stream,
-        OpenStream(route_, kImportMap, CheckedFields::Of<v1::ImportMapRequest>(), first));
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(route_, kImportMap));
     RETURN_IF_ERROR(stream->Write(first));
     return ImportStream(std::move(stream), header.spec);
   });
@@ -148,14 +145,9 @@ absl::StatusOr<ExportStream> Client::ExportMap(std::string_view map_name,
                                                const ExportOptions& options) const {
   v1::ExportMapRequest request;
   request.set_map_name(std::string(map_name));
-  if (options.encoded) {
-    // An older server has no such maps, and would fail the call for the field alone.
-    ASSIGN_OR_RETURN(const MapInfo info, GetMap(map_name));
-    request.set_encoded(info.options.encoding != RowEncoding::kNone);
-  }
+  request.set_encoded(options.encoded);
   return OpenWithRetries(route_, [&]() -> absl::StatusOr<ExportStream> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream,
-                     OpenStream(route_, kExportMap, CheckedFields::Of<v1::ExportMapRequest>()));
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(route_, kExportMap));
     RETURN_IF_ERROR(stream->WriteLast(wire::MessageWriter(request)));
     ASSIGN_OR_RETURN(MapInfo info, ReadInfo<v1::ExportMapResponse>(*stream));
     return ExportStream(std::move(stream), std::move(info));

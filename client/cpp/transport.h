@@ -25,8 +25,6 @@ struct Method {
 
 struct Request {
   Method method;
-  // Of the message's type. A reply that does not confirm those that are set is UNIMPLEMENTED.
-  const CheckedFields* checked;
   wire::MessageWriter message;
   // For a call of several exchanges, which share its deadline and its Cancel. Takes this one's
   // reply, and gives the next request, a failure to end the call with, or nothing if the reply is
@@ -36,9 +34,8 @@ struct Request {
   std::shared_ptr<const RegionLoan> loan = {};
 };
 
-template <typename Message>
-Request MakeRequest(Method method, const Message& fields) {
-  return {method, &CheckedFields::Of<Message>(), wire::MessageWriter(fields)};
+inline Request MakeRequest(Method method, const google::protobuf::MessageLite& fields) {
+  return {method, wire::MessageWriter(fields)};
 }
 
 // A streaming call. Each step blocks for at most the route's timeout. Once the call has ended,
@@ -70,10 +67,6 @@ std::shared_ptr<PendingCall> FailedCall(absl::Status failure);
 // Runs `work` on a new thread. What it gives is the reply; Cancel reaches it through its argument.
 std::shared_ptr<PendingCall> StartOnThread(
     std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work);
-// `checked` is as in Request, and shows in the status at the end. `first` is what will be written
-// first: if the server is too old for that, no call is begun.
-absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, Method method,
-                                                   const CheckedFields& checked,
-                                                   const wire::MessageWriter& first = {});
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, Method method);
 
 }  // namespace tensorops::client_internal

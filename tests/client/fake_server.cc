@@ -46,10 +46,6 @@ class Call final : public FakeCall {
     Await();
   }
 
-  void AddTrailer(const std::string& key, const std::string& value) override {
-    context_.AddTrailingMetadata(key, value);
-  }
-
   void WaitUntilClientGivesUp() override { WaitUntilDone(); }
 
   void Finish(const absl::Status& status) {

@@ -18,7 +18,6 @@ class FakeCall {
   // Nothing once the client has finished or gone.
   virtual std::optional<std::string> Read() = 0;
   virtual void Write(const std::string& message) = 0;
-  virtual void AddTrailer(const std::string& key, const std::string& value) = 0;
   virtual void WaitUntilClientGivesUp() = 0;
 };
 

@@ -1,4 +1,4 @@
-// Ops that the library has never seen, and fields that a server has never seen.
+// Ops that the library has never seen.
 
 #include "client/cpp/ops.h"
 
@@ -9,7 +9,6 @@
 #include "tensorops/v1/pipeline.pb.h"
 #include "tests/client/fake_server.h"
 #include "tests/support/matchers.h"
-#include "wire/grpc_bridge.h"
 
 namespace tensorops::client_internal {
 namespace {
@@ -73,15 +72,12 @@ absl::StatusOr<OpResult> RunProbe(const FakeServer& server, const ByName<OpArgum
   return Probe().Decode(RunCall(RouteTo(server), Must(Probe().Encode(arguments)))->Wait());
 }
 
-FakeServer::Handler GiveSeven(bool confirms) {
-  return [confirms](FakeCall& call) {
-    call.Read();
-    wire::MessageWriter response;
-    response.AddTensor(1, Tensor::Scalar(7));
-    call.Write(std::move(response).Flatten());
-    if (confirms) call.AddTrailer(wire::kHonouredMetadata, "1");
-    return absl::OkStatus();
-  };
+absl::Status GiveSeven(FakeCall& call) {
+  call.Read();
+  wire::MessageWriter response;
+  response.AddTensor(1, Tensor::Scalar(7));
+  call.Write(std::move(response).Flatten());
+  return absl::OkStatus();
 }
 
 TEST(Ops, ANewOneNeedsOnlyItsDescriptors) {
@@ -98,7 +94,7 @@ TEST(Ops, ANewOneNeedsOnlyItsDescriptors) {
             R"(input { dtype: DT_INT8 tensor_shape { } tensor_content: "A" } )"
             "bins: 1000 salt: 18446744073709551615 salt: 2 flatten: true mode: OUTPUT_MODE_ONE_HOT "
             "dtype: DT_HALF options { old: -3 newer: true } ");
-  const FakeServer server(GiveSeven(false));
+  const FakeServer server(GiveSeven);
   EXPECT_EQ(Must(RunProbe(server, {{"bins", 1}})).tensors.at("output"), Tensor::Scalar(7));
 }
 
@@ -128,54 +124,6 @@ TEST(Ops, CoverEveryStepAndEveryField) {
       })) << request.field(j)->full_name();
     }
   }
-}
-
-TEST(CheckedFields, FailACallUnlessTheServerConfirmsThem) {
-  const FakeServer old_server(GiveSeven(false));
-  const FakeServer new_server(GiveSeven(true));
-  // Large enough to travel as a piece of its own.
-  const std::vector input = {Vec(std::vector<float>(10'000))};
-  const std::pair<ByName<OpArgument>, std::string> cases[] = {
-      {{{"input", input}, {"options.old", 1}, {"weights", Tensor()}}, "weights"},
-      {{{"input", input}, {"options.newer", true}}, "newer"}};
-  for (const auto& [arguments, field] : cases) {
-    const auto too_old =
-        Fails(absl::StatusCode::kUnimplemented, "too old to know the field " + field);
-    EXPECT_THAT(RunProbe(old_server, arguments), too_old);
-    EXPECT_OK(RunProbe(new_server, arguments));
-
-    const auto stream_to = [request = Must(Probe().Encode(arguments))](const FakeServer& server) {
-      const auto stream = Must(OpenStream(RouteTo(server), request.method, *request.checked));
-      EXPECT_OK(stream->WriteLast(request.message));
-      return stream->End();
-    };
-    EXPECT_THAT(stream_to(old_server), too_old);
-    EXPECT_OK(stream_to(new_server));
-  }
-  EXPECT_OK(RunProbe(old_server, {{"input", input}, {"options.old", 1}, {"options.newer", false}}));
-}
-
-// It answers any call, as the first release answers one whose newer fields it has ignored.
-absl::Status AnswerEmptily(FakeCall& call, std::vector<std::string>& received) {
-  if (const std::optional<std::string> message = call.Read()) received.push_back(*message);
-  call.Write("");
-  return absl::OkStatus();
-}
-
-TEST(CheckedFields, KeepAWriteFromAServerThatWouldIgnoreThem) {
-  std::vector<std::string> received;
-  {
-    const FakeServer server([&](FakeCall& call) { return AnswerEmptily(call, received); });
-    const Client client = Must(Client::Create({.addresses = {server.address()}}));
-    const auto not_sent =
-        Fails(absl::StatusCode::kUnimplemented, "options, so the call was not sent");
-    EXPECT_THAT(client.EmptyTensorMap("secret", {}, {RowEncoding::kInt8}), not_sent);
-    EXPECT_THAT(client.async().EmptyTensorMap("secret", {}, {RowEncoding::kInt8}).Get(), not_sent);
-    EXPECT_THAT(client.ImportMap({.map_name = "secret", .options = MapOptions()}), not_sent);
-    EXPECT_OK(client.DeleteMap("plain"));
-  }
-  EXPECT_THAT(received, testing::SizeIs(4));
-  EXPECT_THAT(received, testing::Each(testing::Not(testing::HasSubstr("secret"))));
 }
 
 }  // namespace

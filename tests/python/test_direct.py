@@ -177,7 +177,7 @@ def test_windows_are_obeyed_and_frames_may_be_cut_anywhere():
 
     with raw_server(script, settings=b"\0\4\0\0\0\3") as calls:
         for message in messages:
-            assert calls.call("/s/m", message, 20, None) == message
+            assert calls.call("/s/m", message, 20) == message
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_windows_are_obeyed_and_frames_may_be_cut_anywhere():
 def test_a_call_that_was_not_run_goes_to_a_new_connection(refusal):
     reply = frame(DATA, 0, 1, b"\0\0\0\0\2ok") + trailers(1)
     with raw_server(answering(refusal), answering(reply)) as calls:
-        assert calls.call("/s/m", b"", 20, None) == b"ok"
+        assert calls.call("/s/m", b"", 20) == b"ok"
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_a_call_that_was_not_run_goes_to_a_new_connection(refusal):
 )
 def test_an_answer_that_is_not_understood_is_never_a_reply(answer):
     with raw_server(answering(answer)) as calls, pytest.raises(_http2.ForeignPeerError):
-        calls.call("/s/m", b"", 20, None)
+        calls.call("/s/m", b"", 20)
 
 
 def test_a_peer_that_is_not_understood_is_left_to_grpcio():
@@ -283,9 +283,9 @@ def test_a_slow_server_that_answers_pings_is_waited_for(monkeypatch):
     monkeypatch.setattr(_http2, "PING_INTERVAL", 0.1)
     with scripted_server(m=grpc.unary_unary_rpc_method_handler(answer)) as address:
         calls = direct(address)
-        assert calls.call("/s/m", b"", 20, None) == b"late"
+        assert calls.call("/s/m", b"", 20) == b"late"
         with pytest.raises(tensorops.DeadlineExceededError):
-            calls.call("/s/m", b"", 0.02, None)
+            calls.call("/s/m", b"", 0.02)
         calls.close()
 
 
@@ -297,7 +297,7 @@ def test_only_a_lone_caller_of_a_quick_server_waits_awake(monkeypatch):
     def spins(seconds, timeout=20):
         """Before the reply begins, that is."""
         start = time.monotonic()
-        assert calls.call("/s/m", b"%f" % seconds, timeout, None) == b"done"
+        assert calls.call("/s/m", b"%f" % seconds, timeout) == b"done"
         return any(start < moment < start + seconds for moment in yields)
 
     yields = []

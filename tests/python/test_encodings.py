@@ -1,12 +1,11 @@
 """Encoded rows and the newer pooling options, as the client passes them."""
 
-import grpc
 import ml_dtypes
 import numpy as np
 import pytest
 import tensorops
-from harness import assert_same, scripted_server
-from tensorops import MapSpec, TensorSpec, _wire
+from harness import assert_same
+from tensorops import MapSpec, TensorSpec
 
 IDS = np.array([10, 20, 30])
 # Every encoding holds these exactly.
@@ -110,37 +109,3 @@ def test_each_key_has_its_own_default(client):
 def test_a_wrong_pooling_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         tensorops.Pipeline().open_map("m").batch_lookup(IDS, combiner="sum", **options)
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda client, **options: client.empty_tensor_map("m", SPEC, **options),
-        lambda client, **options: client.load_map("m", IDS, ROWS, replace=True, **options),
-    ],
-)
-def test_the_first_release_is_sent_no_write_that_it_would_misapply(connect, write):
-    calls = []
-    info = _wire.encode("tensorops.v1.GetMapResponse", {"info": {"name": "m"}})
-
-    def apply(request, context):
-        calls.append(list(request) and "write")
-        return info
-
-    handlers = {
-        "ListPipelines": grpc.unary_unary_rpc_method_handler(
-            lambda *_: calls.append("read") or b""
-        ),
-        "GetMap": grpc.unary_unary_rpc_method_handler(lambda *_: info),
-        "EmptyTensorMap": grpc.unary_unary_rpc_method_handler(apply),
-        "ImportMap": grpc.stream_unary_rpc_method_handler(apply),
-    }
-    with scripted_server(**handlers) as address:
-        client = connect(address)
-        with pytest.raises(
-            tensorops.Error, match="field options, so the call was not sent"
-        ) as raised:
-            write(client, encoding="int8")
-        assert (raised.value.code, calls) == (grpc.StatusCode.UNIMPLEMENTED, ["read"])
-        write(client)
-        assert calls == ["read", "write"]

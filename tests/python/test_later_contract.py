@@ -1,6 +1,5 @@
-"""The package, unchanged, over a contract with an op and with fields that it has never seen."""
+"""The package, unchanged, over a contract with an op and a field that it has never seen."""
 
-import asyncio
 import importlib.util
 import shutil
 import sys
@@ -18,8 +17,6 @@ ADDITIONS = {
     "service OpService {": "rpc Probe(ProbeRequest) returns (ProbeResponse);",
     "oneof op {": "ProbeRequest probe = 99;",
     "message BucketizeRequest {": "bool probed = 999;",
-    "message Header {": "bool probed = 999;",
-    "message ExportMapRequest {": "bool probed = 999;",
 }
 PROBE = """
 message ProbeRequest {
@@ -80,63 +77,9 @@ def test_a_new_op_is_called_and_is_a_step(later):
         assert (sent.mode, sent.dtype, list(sent.mask_value.string_val)) == (4, 19, [b""])
 
 
-async def call(later, client, probed):
-    await client.op("bucketize", input=[1], probed=probed)
-
-
-async def run_inline(later, client, probed):
-    pipeline = later.Pipeline()
-    pipeline.output("y", pipeline.op("bucketize", input=[1], probed=probed)["output"])
-    await client.run_pipeline(pipeline, {})
-
-
-async def import_map(later, client, probed):
-    options = {"probed": probed, "replace": True}
-    async with later.AsyncImportStream(client._transport, "m", None, options):
-        pass
-
-
-async def export_map(later, client, probed):
-    method = later._contract.EXPORT_MAP
-    request = later._wire.encode(method.request_type, {"map_name": "e", "probed": probed})
-    checked = later._wire.find_checked_field(method.request_type, request)
-    download, _ = await client._transport.download(method, request)
-    while await download.read(checked):
-        pass
-
-
-@pytest.mark.parametrize("use", [call, run_inline, import_map, export_map])
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_newer_field_needs_the_servers_confirmation(later, use, is_async):
-    info = later._wire.encode("tensorops.v1.GetMapResponse", {"info": {"name": "m"}})
-    trailers = []
-
-    def answer(request, context):
-        if not isinstance(request, bytes):
-            list(request)
-        context.set_trailing_metadata(trailers)
-        return b"" if isinstance(request, bytes) else info
-
-    unary = grpc.unary_unary_rpc_method_handler(answer)
-    handlers = {
-        "Bucketize": unary,
-        "RunPipeline": unary,
-        "ImportMap": grpc.stream_unary_rpc_method_handler(answer),
-        "ExportMap": grpc.unary_stream_rpc_method_handler(
-            lambda *call: iter([answer(*call) + info])
-        ),
-    }
-
-    async def run(address):
-        async with (
-            later.AsyncClient(address) if is_async else later.Client(address)._inner as client
-        ):
-            await use(later, client, False)
-            with pytest.raises(later.Error, match="too old to know the field probed") as raised:
-                await use(later, client, True)
-            assert raised.value.code == grpc.StatusCode.UNIMPLEMENTED
-            trailers.append(("tensorops-honoured", "1"))
-            await use(later, client, True)
-
-    with scripted_server(**handlers) as address:
-        asyncio.run(run(address))
+def test_the_server_refuses_a_field_that_it_does_not_know(later, address):
+    with later.Client(address) as client:
+        assert client.op("bucketize", input=[1], probed=False)["output"].tolist() == [0]
+        with pytest.raises(later.Error, match="field 999") as raised:
+            client.op("bucketize", input=[1], probed=True)
+    assert raised.value.code == grpc.StatusCode.UNIMPLEMENTED

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-import grpc
 import numpy as np
 import pytest
 import tensorops
@@ -225,14 +224,3 @@ def test_a_file_that_loses_its_map_or_its_name_is_reported(tmp_path):
     with server(store, "--pipelines", files) as one, tensorops.Client(one.address) as client:
         assert (whole_version(client), one.metric(skipped)) == (7, 1)
         wait_until(lambda: "skipping the file for pipeline rank" in one.log.read_text())
-
-
-def test_a_reply_says_when_a_later_field_was_honoured(address):
-    def trailers(request):
-        with grpc.insecure_channel(address) as channel:
-            method = channel.unary_unary("/tensorops.v1.PipelineService/ListPipelines")
-            return dict(method.with_call(request)[1].trailing_metadata())
-
-    name, version = b"\x0a\x01p", b"\xa0\x06\x01"  # The fields 1 and 100.
-    assert "tensorops-honoured" in trailers(name + version)
-    assert "tensorops-honoured" not in trailers(name)

@@ -14,8 +14,7 @@ namespace {
 // Runs one operation at a time on a queue of its own.
 class BlockingStream final : public Stream {
  public:
-  BlockingStream(Route route, Method method, const CheckedFields& checked)
-      : route_(std::move(route)), method_(method), checked_(checked) {}
+  BlockingStream(Route route, Method method) : route_(std::move(route)), method_(method) {}
 
   ~BlockingStream() override {
     if (outcome_ || !call_) return;
@@ -23,13 +22,12 @@ class BlockingStream final : public Stream {
     End().IgnoreError();
   }
 
-  absl::Status Open(const wire::MessageWriter& first) {
+  absl::Status Open() {
     const absl::Time deadline = StepDeadline(route_);
     // Nothing is due on the queue yet, but waiting on it is what drives the connections.
     while ((server_ = route_.transport->Pick(deadline)) == nullptr) {
       NextEvent(absl::Now() + kConnectPollInterval);
     }
-    RETURN_IF_ERROR(ProbeFor(first));
     route_.transport->Prepare(context_, route_.deadline);
     call_ = server_->stub.PrepareCall(&context_, method_.path, &queue_);
     call_->StartCall(this);
@@ -68,37 +66,13 @@ class BlockingStream final : public Stream {
     return outcome_.emplace(stalled_ ? Error(absl::StatusCode::kDeadlineExceeded,
                                              "the stream made no progress for {}",
                                              absl::FormatDuration(route_.timeout))
-                                     : FromGrpcStatus(status, context_, *server_, checked_field_));
+                                     : FromGrpcStatus(status, context_, *server_));
   }
 
  private:
   bool Send(wire::MessageWriter message, grpc::WriteOptions options) {
-    if (absl::Status probed = ProbeFor(message); !probed.ok()) {
-      context_.TryCancel();
-      End().IgnoreError();
-      outcome_ = std::move(probed);
-      return false;
-    }
     call_->Write(wire::ToByteBuffer(std::move(message)), options, this);
     return Await();
-  }
-
-  // Fails if the server must not be sent `message`.
-  absl::Status ProbeFor(const wire::MessageWriter& message) {
-    if (checked_field_.empty()) checked_field_ = checked_.FindIn(message);
-    if (method_.effect == Effect::kRead || checked_field_.empty() || server_->checks_fields) {
-      return absl::OkStatus();
-    }
-    grpc::ClientContext context;
-    route_.transport->Prepare(context, StepDeadline(route_));
-    const auto reader =
-        server_->stub.PrepareUnaryCall(&context, Probe::kPath, Probe::Request(), &queue_);
-    grpc::ByteBuffer response;
-    grpc::Status status;
-    reader->StartCall();
-    reader->Finish(&response, &status, this);
-    NextEvent(absl::InfiniteFuture());
-    return Probe::Judge(status, context, *server_, checked_field_);
   }
 
   bool Receive(grpc::ByteBuffer& bytes) {
@@ -130,8 +104,6 @@ class BlockingStream final : public Stream {
 
   const Route route_;
   const Method method_;
-  const CheckedFields& checked_;
-  std::string_view checked_field_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   Server* server_ = nullptr;
@@ -142,11 +114,9 @@ class BlockingStream final : public Stream {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, Method method,
-                                                   const CheckedFields& checked,
-                                                   const wire::MessageWriter& first) {
-  auto stream = std::make_unique<BlockingStream>(route, method, checked);
-  RETURN_IF_ERROR(stream->Open(first));
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, Method method) {
+  auto stream = std::make_unique<BlockingStream>(route, method);
+  RETURN_IF_ERROR(stream->Open());
   return std::unique_ptr<Stream>(std::move(stream));
 }
 

@@ -8,7 +8,6 @@
 
 #include "client/cpp/transport.h"
 #include "core/base/status.h"
-#include "tensorops/v1/pipeline.pb.h"
 #include "wire/grpc_bridge.h"
 
 namespace tensorops::client_internal {
@@ -76,16 +75,8 @@ Server::Server(const std::string& address, const ClientOptions& options)
     : address(address), channel(MakeChannel(address, options)), stub(channel) {}
 
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
-                            const Server& server, std::string_view checked_field) {
-  if (status.ok()) {
-    if (checked_field.empty() ||
-        context.GetServerTrailingMetadata().contains(wire::kHonouredMetadata)) {
-      return absl::OkStatus();
-    }
-    return Error(absl::StatusCode::kUnimplemented,
-                 "{} is too old to know the field {}, and has run the call without it; upgrade it",
-                 server.address, checked_field);
-  }
+                            const Server& server) {
+  if (status.ok()) return absl::OkStatus();
   Reason reason = Reason::kUnspecified;
   const auto& trailers = context.GetServerTrailingMetadata();
   if (const auto found = trailers.find(wire::kReasonMetadata); found != trailers.end()) {
@@ -94,30 +85,6 @@ absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContex
   const absl::Status failure = MakeStatus(static_cast<absl::StatusCode>(status.error_code()),
                                           reason, status.error_message());
   return absl::IsUnavailable(failure) ? WithContext(server.address, failure) : failure;
-}
-
-grpc::ByteBuffer Probe::Request() {
-  v1::ListPipelinesRequest request;
-  request.set_pipeline_name("?");  // No pipeline can have it.
-  request.set_version(1);
-  return wire::ToByteBuffer(wire::MessageWriter(request));
-}
-
-absl::Status Probe::Judge(const grpc::Status& status, const grpc::ClientContext& context,
-                          Server& server, std::string_view checked_field) {
-  if (status.ok() && !context.GetServerTrailingMetadata().contains(wire::kHonouredMetadata)) {
-    return Error(absl::StatusCode::kUnimplemented,
-                 "{} is too old to know the field {}, so the call was not sent; upgrade it",
-                 server.address, checked_field);
-  }
-  const absl::Status answer = FromGrpcStatus(status, context, server, {});
-  // Only a server that looks at such fields can object to the probe's.
-  if (!absl::IsUnimplemented(answer) && !absl::IsNotFound(answer) &&
-      !absl::IsInvalidArgument(answer)) {
-    RETURN_IF_ERROR(answer);
-  }
-  server.checks_fields = true;
-  return absl::OkStatus();
 }
 
 Reply ToReply(grpc::ByteBuffer& message) {
@@ -163,9 +130,9 @@ Server* Transport::Pick(absl::Time deadline) {
     if (state == GRPC_CHANNEL_READY) connected.push_back(&server);
     connecting |= state == GRPC_CHANNEL_IDLE || state == GRPC_CHANNEL_CONNECTING;
   }
-  const size_t turn = turn_.fetch_add(1, std::memory_order_relaxed);
-  if (!connected.empty()) return connected[turn % connected.size()];
-  return connecting && absl::Now() < deadline ? nullptr : &servers_[turn % servers_.size()];
+  const size_t index = next_server_.fetch_add(1, std::memory_order_relaxed);
+  if (!connected.empty()) return connected[index % connected.size()];
+  return connecting && absl::Now() < deadline ? nullptr : &servers_[index % servers_.size()];
 }
 
 void Transport::Prepare(grpc::ClientContext& context, absl::Time deadline) const {

@@ -32,23 +32,10 @@ struct Server {
   std::string address;
   std::shared_ptr<grpc::Channel> channel;
   grpc::GenericStub stub;
-  // Whether a probe has shown that it honours or refuses each checked field.
-  std::atomic<bool> checks_fields = false;
 };
 
-// The first release would apply a write without a field that it does not know, and its reply would
-// tell us too late. So a server gets no such write until it has passed this read.
-struct Probe {
-  static constexpr char kPath[] = "/tensorops.v1.PipelineService/ListPipelines";
-  static grpc::ByteBuffer Request();
-  // OK if the write, which sets `checked_field`, may go to `server`.
-  static absl::Status Judge(const grpc::Status& status, const grpc::ClientContext& context,
-                            Server& server, std::string_view checked_field);
-};
-
-// `checked_field` is one that the request set and the server has to confirm, or is empty.
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
-                            const Server& server, std::string_view checked_field);
+                            const Server& server);
 
 // Takes over a message, in a form that any thread may drop.
 Reply ToReply(grpc::ByteBuffer& message);
@@ -84,7 +71,7 @@ class Transport {
   const std::string authorization_;
   const int max_attempts_;
   std::deque<Server> servers_;
-  std::atomic<size_t> turn_ = 0;
+  std::atomic<size_t> next_server_ = 0;
 
   std::promise<void> closing_;
   std::thread idle_reader_;

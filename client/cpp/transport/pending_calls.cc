@@ -127,7 +127,6 @@ class UnaryCall final : public AwaitedCall, public Waiter {
  private:
   struct Exchange {
     Method method;
-    std::string_view checked_field;
     grpc::ByteBuffer request;
     RetrySchedule retries;
     decltype(Request::follow_up) follow_up;
@@ -136,7 +135,6 @@ class UnaryCall final : public AwaitedCall, public Waiter {
 
   struct Attempt {
     Server* server = nullptr;
-    bool is_probe = false;
     grpc::ClientContext context;
     std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
     grpc::ByteBuffer response;
@@ -145,8 +143,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
 
   void Begin(Request request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     exchange_ = std::make_unique<Exchange>(
-        Exchange{request.method, request.checked->FindIn(request.message),
-                 wire::ToByteBuffer(std::move(request.message)),
+        Exchange{request.method, wire::ToByteBuffer(std::move(request.message)),
                  RetrySchedule(request.method.effect, transport_->max_attempts(), deadline_),
                  std::move(request.follow_up), std::move(request.loan)});
     SendOrPause();
@@ -156,16 +153,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
   bool Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     pause_.reset();
     if (attempt_) {
-      Server& server = *attempt_->server;
-      const std::string_view field = exchange_->checked_field;
-      absl::Status status =
-          attempt_->is_probe ? Probe::Judge(attempt_->status, attempt_->context, server, field)
-                             : FromGrpcStatus(attempt_->status, attempt_->context, server, field);
-      if (attempt_->is_probe && status.ok()) {
-        attempt_.reset();
-        if (!cancelled_) SendTo(server);
-        return GoesOn();
-      }
+      absl::Status status = FromGrpcStatus(attempt_->status, attempt_->context, *attempt_->server);
       reply_ = status.ok() ? ToReply(attempt_->response) : Reply{std::move(status)};
       if (reply_.status.ok()) reply_.loan = exchange_->loan;
       attempt_.reset();
@@ -179,7 +167,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     return GoesOn();
   }
 
-  // The same, once an exchange has its final reply.
+  // Begins the next exchange, once this one has its final reply. False if there is none.
   bool FollowUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!exchange_->follow_up) return false;
     absl::StatusOr<std::optional<Request>> next = exchange_->follow_up(reply_);
@@ -201,21 +189,11 @@ class UnaryCall final : public AwaitedCall, public Waiter {
   void SendOrPause() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Server* const server = transport_->Pick(deadline_);
     if (server == nullptr) return PauseUntil(absl::Now() + kConnectPollInterval);
-    SendTo(*server);
-  }
-
-  void SendTo(Server& server) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     attempt_ = std::make_unique<Attempt>();
-    attempt_->server = &server;
-    attempt_->is_probe = exchange_->method.effect == Effect::kWrite &&
-                         !exchange_->checked_field.empty() && !server.checks_fields;
+    attempt_->server = server;
     transport_->Prepare(attempt_->context, deadline_);
-    attempt_->reader =
-        attempt_->is_probe
-            ? server.stub.PrepareUnaryCall(&attempt_->context, Probe::kPath, Probe::Request(),
-                                           &queue_)
-            : server.stub.PrepareUnaryCall(&attempt_->context, exchange_->method.path,
-                                           exchange_->request, &queue_);
+    attempt_->reader = server->stub.PrepareUnaryCall(&attempt_->context, exchange_->method.path,
+                                                     exchange_->request, &queue_);
     attempt_->reader->StartCall();
     attempt_->reader->Finish(&attempt_->response, &attempt_->status, static_cast<Waiter*>(this));
   }

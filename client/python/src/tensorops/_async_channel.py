@@ -9,7 +9,7 @@ import grpc
 
 from . import _fork
 from ._channel import run_now
-from ._errors import Error, error_from_status, require_honoured, stalled
+from ._errors import Error, error_from_status, stalled
 from ._options import ChannelSettings
 
 T = TypeVar("T")
@@ -41,9 +41,7 @@ class AsyncChannel:
         _fork.open_async_channels.add(self)
         return self._opened
 
-    async def call(
-        self, path: str, request: bytes, timeout: float | None, checked: str | None
-    ) -> bytes:
+    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
         channel = self._channel
         if (stub := self._stubs.get(path)) is None:
             stub = self._stubs[path] = channel.unary_unary(path)
@@ -52,8 +50,6 @@ class AsyncChannel:
             reply: bytes = await call
         except grpc.RpcError:
             raise await _failure(self._address, call) from None
-        if checked:
-            require_honoured(self._address, checked, await call.trailing_metadata())
         return reply
 
     def upload(self, path: str, timeout: float | None, patience: float | None) -> "_Stream":
@@ -96,17 +92,14 @@ class _Stream:
     async def write(self, request: bytes) -> None:
         await self._step(self._call.write(request))
 
-    async def finish(self, checked: str | None) -> bytes:
+    async def finish(self) -> bytes:
         await self._step(self._call.done_writing())
         reply: bytes = await self._step(self._call)
-        require_honoured(self._address, checked, await self._call.trailing_metadata())
         return reply
 
-    async def read(self, checked: str | None) -> bytes | None:
-        if isinstance(reply := await self._step(self._call.read()), bytes):
-            return reply
-        require_honoured(self._address, checked, await self._call.trailing_metadata())
-        return None
+    async def read(self) -> bytes | None:
+        reply = await self._step(self._call.read())
+        return reply if isinstance(reply, bytes) else None
 
     def cancel(self) -> None:
         self._call.cancel()

@@ -13,7 +13,7 @@ import grpc
 from . import _fork
 from ._contract import HEALTH_CHECK, LIST_PIPELINES, RUN_PIPELINE
 from ._direct import DirectCalls
-from ._errors import Error, error_from_status, require_honoured, stalled
+from ._errors import Error, error_from_status, stalled
 from ._http2 import ForeignPeerError
 from ._options import ChannelSettings
 from ._shared_memory import REGISTER
@@ -42,17 +42,15 @@ class BlockingChannel:
         _fork.require_grpc(open_channel)
         return self._links.setdefault(_fork.generation, _Link(open_channel()))
 
-    async def call(
-        self, path: str, request: bytes, timeout: float | None, checked: str | None
-    ) -> bytes:
+    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
         # grpcio may not have survived a fork.
         if self._direct and self._use_direct and (path in _DIRECT_PATHS or _fork.generation):
             start = time.monotonic()
             try:
                 # This finds out about the peer before it is sent what cannot be repeated.
                 if path not in _DIRECT_PATHS and not self._direct.has_answered:
-                    self._direct.call(HEALTH_CHECK.path, b"", timeout, None)
-                return self._direct.call(path, request, timeout, checked)
+                    self._direct.call(HEALTH_CHECK.path, b"", timeout)
+                return self._direct.call(path, request, timeout)
             except ForeignPeerError:
                 self._use_direct = False
                 if path not in _DIRECT_PATHS and self._direct.has_answered:
@@ -63,14 +61,10 @@ class BlockingChannel:
         if (stub := link.stubs.get(path)) is None:
             stub = link.stubs[path] = link.channel.unary_unary(path)
         try:
-            if not checked:
-                reply: bytes = stub(request, timeout=timeout, metadata=self._metadata)
-                return reply
-            reply, ended = stub.with_call(request, timeout=timeout, metadata=self._metadata)
+            reply: bytes = stub(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as call:
             raise _failure(self._address, call) from None
-        require_honoured(self._address, checked, ended.trailing_metadata())
-        return bytes(reply)
+        return reply
 
     def upload(self, path: str, timeout: float | None, patience: float | None) -> "_Upload":
         outbox = _Outbox()
@@ -153,7 +147,7 @@ class _Upload:
         if self._call.done() and self._call.code() != grpc.StatusCode.OK:
             raise _failure(self._address, self._call)
 
-    async def finish(self, checked: str | None) -> bytes:
+    async def finish(self) -> bytes:
         self._outbox.requests.put(None)
         try:
             reply: bytes = self._call.result(self._patience)
@@ -162,7 +156,6 @@ class _Upload:
             raise stalled(self._patience) from None
         except (grpc.RpcError, grpc.FutureCancelledError):
             raise _failure(self._address, self._call) from None
-        require_honoured(self._address, checked, self._call.trailing_metadata())
         return reply
 
     def cancel(self) -> None:
@@ -177,7 +170,7 @@ class _Download:
         self._patience = patience
         self._stalled = False
 
-    async def read(self, checked: str | None) -> bytes | None:
+    async def read(self) -> bytes | None:
         # A read has no timeout of its own, so another thread has to cut it short.
         watchdog = threading.Timer(self._patience or 0, self._give_up)
         if self._patience is not None:
@@ -190,8 +183,6 @@ class _Download:
             raise _failure(self._address, self._call) from None
         finally:
             watchdog.cancel()
-        if reply is None:
-            require_honoured(self._address, checked, self._call.trailing_metadata())
         return reply
 
     def cancel(self) -> None:

@@ -2,7 +2,7 @@
 
 The coroutines of a blocking channel block where they would suspend, so whatever is built on one
 runs to its end in a single step, with no event loop. Timeouts are in seconds, or None for no limit.
-Failures are raised as Error. `checked` is a field of the request that the server has to confirm.
+Failures are raised as Error.
 """
 
 from collections.abc import Coroutine
@@ -27,14 +27,14 @@ class Upload(Protocol):
     async def write(self, request: bytes) -> None:
         """Returns once gRPC has taken the message. A refusal may show only at a later step."""
 
-    async def finish(self, checked: str | None) -> bytes:
+    async def finish(self) -> bytes:
         """Ends the requests and gives the reply."""
 
     def cancel(self) -> None: ...
 
 
 class Download(Protocol):
-    async def read(self, checked: str | None) -> bytes | None:
+    async def read(self) -> bytes | None:
         """The next reply, or None once the call has ended well."""
 
     def cancel(self) -> None: ...
@@ -43,9 +43,7 @@ class Download(Protocol):
 class Channel(Protocol):
     """The connections to one address. A stream's `patience` bounds each of its steps."""
 
-    async def call(
-        self, path: str, request: bytes, timeout: float | None, checked: str | None
-    ) -> bytes:
+    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
         """A long reply may be a read-only memoryview, which reads the same."""
 
     def upload(self, path: str, timeout: float | None, patience: float | None) -> Upload: ...

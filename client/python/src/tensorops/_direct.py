@@ -16,7 +16,7 @@ from typing import Self
 from grpc import StatusCode
 
 from . import _fork
-from ._errors import Error, error_from_status, require_honoured
+from ._errors import Error, error_from_status
 from ._http2 import (
     Connection,
     ExpiredError,
@@ -77,7 +77,7 @@ class DirectCalls:
             return None
         return cls(address, (bare, int(port)), settings)
 
-    def call(self, path: str, request: bytes, timeout: float | None, checked: str | None) -> bytes:
+    def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
         """Raises Error, or ForeignPeerError, after which the call may have run."""
         deadline = time.monotonic() + (timeout or math.inf)
         headers = self._headers.get(path) or self._make_headers(path)
@@ -93,8 +93,6 @@ class DirectCalls:
         status = trailers.get("grpc-status", "")
         if status == "0" and reply is not None:
             self.has_answered = True
-            if checked:
-                require_honoured(self._address, checked, trailers.items())
             return reply
         if status == "0" or status not in _CODES:
             raise ForeignPeerError

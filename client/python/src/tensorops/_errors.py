@@ -1,7 +1,7 @@
 """The exceptions for failed calls."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 from grpc import StatusCode
 
@@ -52,7 +52,7 @@ class PositionMismatchError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """The call is over a limit (reason "TOO_LARGE"), or the store has no room ("STORE_FULL")."""
+    """The call is over a limit (reason "TOO_LARGE"), or the store has no capacity ("STORE_FULL")."""
 
 
 class AccessDeniedError(Error):
@@ -65,19 +65,6 @@ class UnavailableError(Error, ConnectionError):
 
 class DeadlineExceededError(Error, TimeoutError):
     """Time ran out. A write may have happened."""
-
-
-class UnconfirmedError(Error):
-    """The server at `address` answered without confirming a field that is newer than it."""
-
-    address = ""
-
-    @classmethod
-    def of(cls, address: str, field: str, outcome: str) -> Self:
-        message = f"{address} is too old to know the field {field}, {outcome}; upgrade it"
-        error = cls(message, StatusCode.UNIMPLEMENTED)
-        error.address = address
-        return error
 
 
 class RowError(ValueError):
@@ -124,9 +111,3 @@ def error_from_status(
 def stalled(timeout: float | None) -> DeadlineExceededError:
     message = f"the stream made no progress for {timeout:g} s"
     return DeadlineExceededError(message, StatusCode.DEADLINE_EXCEEDED)
-
-
-def require_honoured(address: str, field: str | None, trailers: Iterable[Any] | None) -> None:
-    """For a call that has succeeded, and whose request set `field`, which needs confirming."""
-    if field and not any(key == "tensorops-honoured" for key, _ in trailers or ()):
-        raise UnconfirmedError.of(address, field, "and has run the call without it")

@@ -16,10 +16,9 @@ from ._types import MapEntries, MapInfo
 class ExportStream:
     """A map as it was at one moment. A stream that is cut short is an error."""
 
-    def __init__(self, download: Download, info: MapInfo, checked: str | None, field: str) -> None:
+    def __init__(self, download: Download, info: MapInfo, field: str) -> None:
         self.info = info
         self._download = download
-        self._checked = checked
         self._values_field = field
         self._entry_count = 0
 
@@ -27,21 +26,20 @@ class ExportStream:
     async def open(cls, transport: Transport, name: str, *, encoded: bool = False) -> Self:
         """With `encoded`, the values that come are the rows as they are stored."""
         request = _wire.encode(EXPORT_MAP.request_type, {"map_name": name, "encoded": encoded})
-        checked = _wire.find_checked_field(EXPORT_MAP.request_type, request)
         download, first = await transport.download(EXPORT_MAP, request)
         try:
             reply = _reply.decode(EXPORT_MAP.response_type, first or b"")
             info = decode_info(reply.plain.info)
             if encoded and not info.options.encoding:
                 raise TypeError(f"encoded=True needs a map with an encoding, but {name!r} has none")
-            return cls(download, info, checked, "encoded_values" if encoded else "values")
+            return cls(download, info, "encoded_values" if encoded else "values")
         except (Error, TypeError):
             download.cancel()
             raise
 
     async def read(self) -> MapEntries | None:
         """The next batch, or None once all `info.size` entries have come."""
-        if (data := await self._download.read(self._checked)) is None:
+        if (data := await self._download.read()) is None:
             if self._entry_count == self.info.size:
                 return None
         else:

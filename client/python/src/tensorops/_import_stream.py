@@ -53,7 +53,6 @@ class AsyncImportStream:
         self._encoding = encoding
         self._upload: Upload | None = None
         self._used = False
-        self._checked: str | None = None
         self._entry_count = 0
         self._failure: BaseException | None = None
         self._info: MapInfo | None = None
@@ -113,7 +112,8 @@ class AsyncImportStream:
             raise ValueError("an import stream serves one `with` block")
         self._used = True
         header = {**self._header, "options": await self._options()}
-        self._upload = await self._transport.upload(IMPORT_MAP, self._encode({"header": header}))
+        request = _wire.encode(IMPORT_MAP.request_type, {"header": header})
+        self._upload = await self._transport.upload(IMPORT_MAP, request)
         return self
 
     async def _options(self) -> _wire.Fields | None:
@@ -139,7 +139,7 @@ class AsyncImportStream:
         try:
             if error is None:
                 await self._send({"commit": {"entry_count": self._entry_count}})
-                reply = _reply.decode(IMPORT_MAP.response_type, await upload.finish(self._checked))
+                reply = _reply.decode(IMPORT_MAP.response_type, await upload.finish())
                 self._info = decode_info(reply.plain.info)
         finally:
             self._upload = None
@@ -148,12 +148,7 @@ class AsyncImportStream:
     async def _send(self, fields: _wire.Fields) -> None:
         if self._failure:
             raise self._failure
-        await self._open_upload().write(self._encode(fields))
-
-    def _encode(self, fields: _wire.Fields) -> bytes:
-        request = _wire.encode(IMPORT_MAP.request_type, fields)
-        self._checked = self._checked or _wire.find_checked_field(IMPORT_MAP.request_type, request)
-        return request
+        await self._open_upload().write(_wire.encode(IMPORT_MAP.request_type, fields))
 
     def _open_upload(self) -> Upload:
         if self._upload is None:

@@ -90,7 +90,6 @@ class _Caller:
     def __init__(self, declared: Mapping[str, TensorSpec], **source: Any) -> None:
         self.declared = declared
         self._opening = _Request(**source).SerializeToString()
-        self._checked = _wire.find_checked_field(_RUN.request_type, self._opening)
         # For arrays that need no conversion.
         self._plans: dict[Any, _Plan] = {}
 
@@ -99,7 +98,7 @@ class _Caller:
         strings = plan.take_strings(arrays) if plan.string_places else b""
         if (regions := transport.servers.regions) is None:
             request = plan.encode(self._opening + strings, arrays)
-            return _read(await transport.send(_RUN, request, self._checked), None)
+            return _read(await transport.send(_RUN, request), None)
 
         async def send(channel: Channel, deadline: float) -> PipelineResult:
             opening = self._opening + strings
@@ -108,7 +107,7 @@ class _Caller:
                 if result := await self._share(regions, channel, deadline, plan, opening, arrays):
                     return result
             request = plan.encode(opening, arrays)
-            reply = await channel.call(_RUN.path, request, time_left(deadline), self._checked)
+            reply = await channel.call(_RUN.path, request, time_left(deadline))
             return _read(reply, None)
 
         return await transport.attempt(send, writes=False)
@@ -157,7 +156,7 @@ class _Caller:
                 memory[place] = array.tobytes()
         request = opening + fields + _naming_region(region.key)
         try:
-            reply = await channel.call(_RUN.path, request, time_left(deadline), self._checked)
+            reply = await channel.call(_RUN.path, request, time_left(deadline))
         except BaseException as error:
             if isinstance(error, Error) and error.reason == "REGION_ABSENT":
                 regions.discard_with_its_peers(region)

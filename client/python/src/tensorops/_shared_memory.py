@@ -122,7 +122,7 @@ class Regions:
         try:
             key = region.key.encode()
             request = _wire.delimited(_NAME, key) + _wire.delimited(_KEY, key)
-            await channel.call(REGISTER, request + _wire.unsigned(_BYTE_SIZE, size), timeout, None)
+            await channel.call(REGISTER, request + _wire.unsigned(_BYTE_SIZE, size), timeout)
         except ResourceExhaustedError as error:
             self._note_full(str(error))
             return None

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import grpc
 import numpy as np
 
-from . import _probe, _reply, _retry, _wire
+from . import _reply, _retry, _wire
 from ._channel import Channel, Download, Upload
 from ._contract import Method
 from ._errors import DeadlineExceededError, Error
@@ -117,16 +117,13 @@ class Transport:
 
     async def call(self, method: Method, fields: _wire.Fields) -> _reply.Reply:
         request = _wire.encode(method.request_type, fields)
-        checked = _wire.find_checked_field(method.request_type, request)
-        return _reply.decode(method.response_type, await self.send(method, request, checked))
+        return _reply.decode(method.response_type, await self.send(method, request))
 
-    async def send(self, method: Method, request: bytes, checked: str | None) -> bytes:
+    async def send(self, method: Method, request: bytes) -> bytes:
         """As call, with both messages encoded."""
 
         async def send_on(channel: Channel, deadline: float) -> bytes:
-            if checked and method.writes:
-                await _probe.require_support(channel, checked, time_left(deadline))
-            return await channel.call(method.path, request, time_left(deadline), checked)
+            return await channel.call(method.path, request, time_left(deadline))
 
         reply = await self.attempt(send_on, writes=method.writes)
         _keep_freed_memory((len(request) + len(reply)).bit_length())
@@ -135,9 +132,7 @@ class Transport:
     async def upload(self, method: Method, request: bytes) -> Upload:
         """Opens the stream and sends its first message, which must change nothing."""
 
-        async def open_on(channel: Channel, deadline: float) -> Upload:
-            if checked := _wire.find_checked_field(method.request_type, request):
-                await _probe.require_support(channel, checked, time_left(deadline))
+        async def open_on(channel: Channel, _: float) -> Upload:
             stream = channel.upload(method.path, time_left(self.deadline), self.timeout)
             await _or_cancel(stream, stream.write(request))
             return stream
@@ -149,7 +144,7 @@ class Transport:
 
         async def open_on(channel: Channel, _: float) -> tuple[Download, bytes | None]:
             stream = channel.download(method.path, request, time_left(self.deadline), self.timeout)
-            return stream, await _or_cancel(stream, stream.read(None))
+            return stream, await _or_cancel(stream, stream.read())
 
         return await self.attempt(open_on, writes=method.writes)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ._contract import fields_of, message_class
+from ._contract import message_class
 from ._dtypes import NUMBER_OF_DTYPE, STRING, Array, DType
 
 # By field name. A Tensor is an array, any other message a mapping, and None leaves a field unset.
@@ -31,10 +31,6 @@ _PIPELINE = "tensorops.v1.Pipeline"
 KEY, VALUE = 1, 2
 # A model's tensors have the same few names, dtypes and shapes in call after call.
 CACHED_HEADERS = 4096
-
-# A request field from this number up is newer than the first release, which would ignore it, and
-# changes the answer. So the server has to confirm it.
-_FIRST_CHECKED_FIELD = 100
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -79,33 +75,6 @@ def _holds_tensors(type_name: str) -> bool:
 
 def encode(type_name: str, fields: Fields) -> bytes:
     return b"".join(_encode_message(type_name, fields))
-
-
-@cache
-def checked_fields(type_name: str) -> Mapping[int, Any]:
-    """By number, the fields that a server has to confirm, and those that hold some."""
-    return {
-        field.number: field
-        for field in fields_of(type_name)
-        if field.number >= _FIRST_CHECKED_FIELD
-        or (field.message_type and checked_fields(field.message_type.full_name))
-    }
-
-
-def find_checked_field(
-    type_name: str, data: bytes, first: int = 0, last: int | None = None
-) -> str | None:
-    """The name of one that the encoded request sets. It costs nothing if the type has none."""
-    if not (checked := checked_fields(type_name)):
-        return None
-    for number, _, body, end in scan(data, first, len(data) if last is None else last):
-        if (field := checked.get(number)) is None:
-            continue
-        if number >= _FIRST_CHECKED_FIELD:
-            return str(field.name)
-        if found := find_checked_field(field.message_type.full_name, data, body, end):
-            return found
-    return None
 
 
 def _encode_message(type_name: str, fields: Fields) -> _Pieces:
