@@ -1,7 +1,6 @@
 #include "server/transport/listener.h"
 
 #include <absl/cleanup/cleanup.h>
-#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -9,7 +8,6 @@
 #include <pthread.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -19,12 +17,12 @@
 #include <climits>
 #include <cstring>
 #include <filesystem>
-#include <map>
 #include <thread>
 #include <vector>
 
 #include "core/base/status.h"
 #include "server/config/address.h"
+#include "server/transport/open_connections.h"
 
 namespace tensorops::server {
 namespace {
@@ -33,7 +31,7 @@ using SteadyClock = std::chrono::steady_clock;
 
 // A peer that acknowledges nothing for this long is dropped, with the replies that wait for it.
 constexpr int kUnacknowledgedMilliseconds = 20'000;
-constexpr std::chrono::milliseconds kRecountInterval(100);
+constexpr std::chrono::milliseconds kAcceptPause(100);
 
 // The soft limit is low only for the sake of programs that use select().
 size_t RaiseDescriptorLimit() {
@@ -46,70 +44,39 @@ size_t RaiseDescriptorLimit() {
 }
 
 // A congestion control that paces, as BBR does, spreads a large reply out in time even where there
-// is no network. Every Linux has Reno, which does not.
-void StopPacing(int connection) {
-  constexpr std::string_view kReno = "reno";
-  setsockopt(connection, IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
+// is no network. Every Linux has Reno, which does not. A connection that has once been paced stays
+// so, and it starts with the listening socket's control. So that socket has Reno, and connections
+// from other machines get the system's choice back.
+constexpr std::string_view kUnpacedControl = "reno";
+
+std::string CongestionControlOf(int socket) {
+  std::array<char, 17> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  return name.data();
 }
 
-// Zero if the descriptor is closed.
-ino_t InodeOf(int descriptor) {
-  struct stat status {};
-  return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
+void SetCongestionControl(int socket, std::string_view name) {
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), static_cast<socklen_t>(name.size()));
 }
-
-// How many connections each host has. gRPC closes them without a word, so a count can be too high
-// until it is taken again.
-class HostCounts {
- public:
-  // False, with nothing added, if the host has `most` already.
-  bool TryAdd(int descriptor, const std::string& host, size_t most) {
-    if (const auto closed = connections_.find(descriptor); closed != connections_.end()) {
-      Remove(closed);
-    }
-    if (counts_[host] >= most) Recount();
-    if (counts_[host] >= most) return false;
-    ++counts_[host];
-    connections_[descriptor] = {host, InodeOf(descriptor)};
-    return true;
-  }
-
- private:
-  struct Connection {
-    std::string host;
-    ino_t inode = 0;
-  };
-
-  void Remove(std::map<int, Connection>::iterator connection) {
-    if (--counts_[connection->second.host] == 0) counts_.erase(connection->second.host);
-    connections_.erase(connection);
-  }
-
-  void Recount() {
-    if (SteadyClock::now() < next_recount_) return;
-    for (auto next = connections_.begin(); next != connections_.end();) {
-      const auto connection = next++;
-      if (InodeOf(connection->first) != connection->second.inode) Remove(connection);
-    }
-    next_recount_ = SteadyClock::now() + kRecountInterval;
-  }
-
-  std::map<int, Connection> connections_;
-  std::map<std::string, size_t> counts_;
-  SteadyClock::time_point next_recount_;
-};
 
 class SocketListener final : public Listener {
  public:
   explicit SocketListener(std::atomic<size_t>& refused) : refused_(refused) {}
 
-  ~SocketListener() override {
-    stopping_ = true;
+  ~SocketListener() override { Stop(); }
+
+  void Stop() override {
+    if (stopping_.exchange(true)) return;
     // This wakes the thread.
     for (const pollfd& socket : sockets_) shutdown(socket.fd, SHUT_RDWR);
     if (thread_.joinable()) thread_.join();
     for (const pollfd& socket : sockets_) close(socket.fd);
     if (!socket_file_.empty()) unlink(socket_file_.c_str());
+  }
+
+  void AwaitClosed(SteadyClock::time_point deadline) override {
+    connections_.AwaitClosed(deadline);
   }
 
   // These give an errno, or zero.
@@ -186,6 +153,8 @@ class SocketListener final : public Listener {
     set(IPPROTO_IPV6, IPV6_V6ONLY, 1);
     set(IPPROTO_TCP, TCP_NODELAY, 1);
     set(IPPROTO_TCP, TCP_USER_TIMEOUT, kUnacknowledgedMilliseconds);
+    system_control_ = CongestionControlOf(descriptor);
+    SetCongestionControl(descriptor, kUnpacedControl);
     if (bind(descriptor, &name, size) != 0 || listen(descriptor, INT_MAX) != 0) {
       const int error = errno;
       close(descriptor);
@@ -203,21 +172,15 @@ class SocketListener final : public Listener {
     if (accepted < 0) {
       // The connection is still queued, so trying again at once would spin.
       if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
-        std::this_thread::sleep_for(kRecountInterval);
+        std::this_thread::sleep_for(kAcceptPause);
       }
       return;
     }
-    if (IsLoopback(*name)) StopPacing(accepted);
+    if (!IsLoopback(*name)) SetCongestionControl(accepted, system_control_);
     std::array<char, NI_MAXHOST> host{};
     getnameinfo(name, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-    // Everything else takes the lowest free descriptor, so it finds those below the floor.
-    const int connection = fcntl(accepted, F_DUPFD_CLOEXEC, static_cast<int>(floor_));
-    close(accepted);
-    if (connection >= 0 &&
-        hosts_.TryAdd(connection, host.data(), (descriptors_ - floor_) * 3 / 4)) {
-      return adopt_(listening, connection);
-    }
-    if (connection >= 0) close(connection);
+    const int connection = connections_.Add(accepted, host.data());
+    if (connection >= 0) return adopt_(listening, connection);
     ++refused_;
     if (SteadyClock::now() < next_warning_) return;
     next_warning_ = SteadyClock::now() + std::chrono::seconds(10);
@@ -226,14 +189,13 @@ class SocketListener final : public Listener {
   }
 
   const size_t descriptors_ = RaiseDescriptorLimit();
-  // Of the usual 1,024, RocksDB may hold 256.
-  const size_t floor_ = std::min<size_t>(descriptors_ * 3 / 8, 4096);
   std::atomic<size_t>& refused_;
   std::string address_;
   std::string socket_file_;
+  std::string system_control_;
   std::vector<pollfd> sockets_;
   Adopt adopt_;
-  HostCounts hosts_;
+  OpenConnections connections_{descriptors_};
   SteadyClock::time_point next_warning_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

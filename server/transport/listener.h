@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
@@ -12,8 +13,7 @@ namespace tensorops::server {
 // Accepts connections in gRPC's place. Its own listener takes every descriptor that the process
 // has, and before release 1.57 then stops for good.
 //
-// This one keeps the low descriptors for the store, and a quarter of the others from any one host.
-// A connection past either limit is closed at once.
+// This one closes a connection at once if it is past a limit of OpenConnections.
 class Listener {
  public:
   // Takes over a non-blocking socket. It is called on the listener's thread.
@@ -26,6 +26,11 @@ class Listener {
 
   // Once only.
   virtual void Start(Adopt adopt) = 0;
+  // Refuses further connections.
+  virtual void Stop() = 0;
+  // Returns when the last bytes of every connection have been delivered, or at `deadline`.
+  // Destroying the listener cuts those deliveries short.
+  virtual void AwaitClosed(std::chrono::steady_clock::time_point deadline) = 0;
   // With the port that was bound.
   virtual const std::string& address() const = 0;
 };

@@ -173,10 +173,12 @@ class GrpcServer final : public RpcServer {
   }
 
   ~GrpcServer() override {
-    listener_.reset();
     if (server_ == nullptr) return;
-    server_->Shutdown(std::chrono::system_clock::now() +
-                      duration_cast<milliseconds>(config_.drain_timeout));
+    listener_->Stop();
+    const auto timeout = duration_cast<milliseconds>(config_.drain_timeout);
+    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    server_->Shutdown(std::chrono::system_clock::now() + timeout);
+    listener_->AwaitClosed(deadline);
     for (Poller& poller : pollers_) poller.Stop();
   }
 

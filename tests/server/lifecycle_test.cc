@@ -93,9 +93,8 @@ TEST(Stop, SigtermTurnsUnreadyThenFinishesCallsInFlight) {
   EXPECT_OK(watch.AwaitStatus());
   EXPECT_TRUE(Eventually([&] { return !server.Connect().ListMaps().ok(); }));
   EXPECT_TRUE(server.running());
-  // A reply too large for the client's socket can be lost to gRPC's closing of the connection.
-  slow.Send(PaddedBucketize(1'000));
-  EXPECT_THAT(slow.Receive().value_or(""), HasSubstr("size: 1000"));
+  slow.Send(PaddedBucketize(1'000'000));
+  EXPECT_THAT(slow.Receive().value_or(""), HasSubstr("size: 1000000"));
   EXPECT_OK(slow.AwaitStatus());
   EXPECT_EQ(server.AwaitExit(), 0);
 }

@@ -18,9 +18,12 @@ TEST(Listener, LoopbackConnectionsAreNotPaced) {
   std::promise<std::string> control;
   std::once_flag first;
   const auto listener = Must(Listener::Bind("127.0.0.1:0", refused));
-  listener->Start([&](int, int connection) {
+  listener->Start([&](int listening, int connection) {
     std::array<char, 17> name{};
     socklen_t size = name.size() - 1;
+    // Reno that is set only after the handshake would leave the pacing on.
+    EXPECT_EQ(getsockopt(listening, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size), 0);
+    EXPECT_STREQ(name.data(), "reno");
     EXPECT_EQ(getsockopt(connection, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size), 0);
     std::call_once(first, [&] { control.set_value(name.data()); });
     close(connection);
