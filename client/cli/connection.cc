@@ -59,6 +59,7 @@ absl::StatusOr<ClientOptions> ConnectionOptions::Resolve() const {
     options.token = token;
   }
   absl::StripAsciiWhitespace(&options.token);
+  options.allow_plaintext_tokens = allow_plaintext_tokens.given;
   if (uses_tls()) {
     options.tls = {.server_name = server_name.text};
     ASSIGN_OR_RETURN(options.tls->root_certificates, ReadFile(ca_cert));

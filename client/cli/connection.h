@@ -17,6 +17,9 @@ struct ConnectionOptions {
       "--timeout DURATION", "For a call, or each step of a transfer [30s]", "TENSOROPS_TIMEOUT");
   const Parameter& token_file = command.Option(
       "--token-file FILE", "Holds a bearer token, which TENSOROPS_TOKEN can hold instead");
+  const Parameter& allow_plaintext_tokens = command.Flag(
+      "--allow-plaintext-tokens", "Send the token without TLS, because a service mesh encrypts",
+      "TENSOROPS_ALLOW_PLAINTEXT_TOKENS");
   const Parameter& tls =
       command.Flag("--tls", "Use TLS; implied by each option below", "TENSOROPS_TLS");
   const Parameter& ca_cert = command.Option(

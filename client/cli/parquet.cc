@@ -61,6 +61,7 @@ absl::StatusOr<std::vector<std::string>> EnvironmentFor(const ConnectionOptions&
       {"TENSOROPS_ADDRESS", fmt::format("{}", fmt::join(options.addresses, ","))},
       {"TENSOROPS_TIMEOUT", fmt::format("{}s", absl::ToDoubleSeconds(options.timeout))},
       {"TENSOROPS_TOKEN", options.token},
+      {"TENSOROPS_ALLOW_PLAINTEXT_TOKENS", options.allow_plaintext_tokens ? "1" : ""},
       {"TENSOROPS_TLS", connection.uses_tls() ? "1" : ""},
       {"TENSOROPS_CA_CERT", connection.ca_cert.text},
       {"TENSOROPS_CLIENT_CERT", connection.client_cert.text},

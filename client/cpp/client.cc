@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/address.h"
 #include "client/cpp/pipelines.h"
 #include "client/cpp/shared_memory.h"
 #include "client/cpp/transport.h"
@@ -43,6 +44,24 @@ absl::Status CheckTls(const ClientOptions::Tls& tls) {
   return CheckPem("the private key", tls.private_key);
 }
 
+absl::Status CheckToken(const ClientOptions& options) {
+  // gRPC aborts the process on metadata that it cannot send.
+  if (!IsVisibleAscii(options.token)) {
+    return InvalidArgument("the token needs to be ASCII, without spaces or line breaks");
+  }
+  if (options.token.empty() || options.tls || options.allow_plaintext_tokens) {
+    return absl::OkStatus();
+  }
+  for (const std::string& address : options.addresses) {
+    if (client_internal::IsLocalAddress(address)) continue;
+    return InvalidArgument(
+        "the token would go to {} unencrypted; use TLS, or if a service mesh encrypts, set "
+        "allow_plaintext_tokens (--allow-plaintext-tokens on a command line)",
+        address);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSharedMemory(const ClientOptions& options) {
   const std::string& prefix = options.shared_memory;
   if (prefix.size() < 2 || prefix.rfind('/') != 0 || prefix.find('\0') != prefix.npos) {
@@ -58,10 +77,7 @@ absl::Status CheckSharedMemory(const ClientOptions& options) {
 absl::Status CheckOptions(const ClientOptions& options) {
   if (options.addresses.empty()) return InvalidArgument("addresses is empty, but needs a server");
   for (const std::string& address : options.addresses) RETURN_IF_ERROR(CheckAddress(address));
-  // gRPC aborts the process on metadata that it cannot send.
-  if (!IsVisibleAscii(options.token)) {
-    return InvalidArgument("the token needs to be ASCII, without spaces or line breaks");
-  }
+  RETURN_IF_ERROR(CheckToken(options));
   if (options.tls) RETURN_IF_ERROR(CheckTls(*options.tls));
   if (!options.shared_memory.empty()) RETURN_IF_ERROR(CheckSharedMemory(options));
   if (options.timeout <= absl::ZeroDuration()) {

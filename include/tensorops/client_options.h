@@ -23,9 +23,10 @@ struct ClientOptions {
   // Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached, and among
   // the IP addresses of each HOST. Servers share maps only if they have the same Redis.
   std::vector<std::string> addresses = {"127.0.0.1:50051"};
-  // Without it, nothing is encrypted, the token included.
+  // Without it, nothing is encrypted.
   std::optional<Tls> tls = {};
-  // Sent as a bearer token, unless it is empty.
+  // Sent as a bearer token, unless it is empty. It needs `tls`, except on loopback or a Unix
+  // socket.
   std::string token = {};
   // Bounds each call, retries included, and each step of an import or export.
   absl::Duration timeout = absl::Seconds(30);
@@ -35,6 +36,8 @@ struct ClientOptions {
   // The server's --shared-memory-prefix, such as "/rank". Pipelines then pass their tensors through
   // shared memory. It needs one address, on this machine.
   std::string shared_memory = {};
+  // Sends the token to other machines without TLS. For when a service mesh or a tunnel encrypts.
+  bool allow_plaintext_tokens = false;
 };
 
 }  // namespace tensorops

@@ -57,6 +57,26 @@ TEST(ClientOptions, RefusesWhatCannotWork) {
   EXPECT_THAT(Client::Create({.max_attempts = 0}), IsInvalid("1 or more"));
 }
 
+// Creating a client connects to nothing.
+TEST(ClientOptions, ATokenLeavesTheMachineOnlyWithTlsOrByChoice) {
+  for (const char* address : {"127.0.0.1:1", "127.9.8.7:1", "LocalHost:1", "[::1]:1", "0.0.0.0:1",
+                              "[::]:1", "[::ffff:127.0.0.1]:1", "unix:socket"}) {
+    EXPECT_OK(Client::Create({.addresses = {address}, .token = "secret"})) << address;
+  }
+  for (const std::string address :
+       {"192.0.2.1:1", "server.test:1", "[2001:db8::1]:1", "[::ffff:192.0.2.1]:1",
+        "127.0.0.1.test:1", "localhost.test:1"}) {
+    const std::vector<std::string> addresses = {"localhost:1", address};
+    EXPECT_THAT(Client::Create({.addresses = addresses, .token = "secret"}),
+                IsInvalid("the token would go to " + address + " unencrypted"));
+    EXPECT_OK(Client::Create({.addresses = addresses}));
+    EXPECT_OK(
+        Client::Create({.addresses = addresses, .tls = ClientOptions::Tls(), .token = "secret"}));
+    EXPECT_OK(Client::Create(
+        {.addresses = addresses, .token = "secret", .allow_plaintext_tokens = true}));
+  }
+}
+
 TEST(Transport, SendsTheTokenOverAUnixSocket) {
   const TempDir directory;
   const FakeServer server(

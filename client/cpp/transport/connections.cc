@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/address.h"
 #include "client/cpp/transport.h"
 #include "core/base/status.h"
 #include "wire/grpc_bridge.h"
@@ -39,6 +40,8 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kAnswerTimeoutMs);
   // By default all the clients of a process share one connection to each server.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A proxy would connect to its own machine's loopback, and could read the token.
+  if (IsLocalAddress(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (!options.tls) {
     return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
   }
@@ -72,7 +75,10 @@ absl::Time StepDeadline(const Route& route) {
 }
 
 Server::Server(const std::string& address, const ClientOptions& options)
-    : address(address), channel(MakeChannel(address, options)), stub(channel) {}
+    : address(address),
+      proxy_variable(ProxyVariableFor(address)),
+      channel(MakeChannel(address, options)),
+      stub(channel) {}
 
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
                             const Server& server) {
@@ -82,9 +88,15 @@ absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContex
   if (const auto found = trailers.find(wire::kReasonMetadata); found != trailers.end()) {
     reason = ReasonFromName({found->second.data(), found->second.size()});
   }
-  const absl::Status failure = MakeStatus(static_cast<absl::StatusCode>(status.error_code()),
-                                          reason, status.error_message());
-  return absl::IsUnavailable(failure) ? WithContext(server.address, failure) : failure;
+  const auto code = static_cast<absl::StatusCode>(status.error_code());
+  std::string message = status.error_message();
+  if (code != absl::StatusCode::kUnavailable) return MakeStatus(code, reason, message);
+  // A reason comes from the server, so a call that has one got through.
+  if (reason == Reason::kUnspecified && !server.proxy_variable.empty()) {
+    message += fmt::format(". Calls go through the proxy in {}, unless no_proxy lists the host",
+                           server.proxy_variable);
+  }
+  return WithContext(server.address, MakeStatus(code, reason, message));
 }
 
 Reply ToReply(grpc::ByteBuffer& message) {

@@ -30,6 +30,8 @@ struct Server {
   Server(const std::string& address, const ClientOptions& options);
 
   std::string address;
+  // The environment variable that names a proxy for `address`, or empty.
+  std::string_view proxy_variable;
   std::shared_ptr<grpc::Channel> channel;
   grpc::GenericStub stub;
 };

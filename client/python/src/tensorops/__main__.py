@@ -55,6 +55,9 @@ def _add_connection(parser: argparse.ArgumentParser) -> None:
     def variable(name: str) -> str | None:
         return os.environ.get(f"TENSOROPS_{name}") or None
 
+    def is_on(name: str) -> bool:
+        return (variable(name) or "0").lower() not in ("0", "false", "no", "off")
+
     add("-a", "--address", default=variable("ADDRESS") or DEFAULT_ADDRESS, help="HOST:PORT,...")
     add(
         "--timeout",
@@ -63,8 +66,13 @@ def _add_connection(parser: argparse.ArgumentParser) -> None:
         help="of a step",
     )
     add("--token-file", type=Path, metavar="FILE")
-    is_on = (variable("TLS") or "0").lower() not in ("0", "false", "no", "off")
-    add("--tls", action="store_true", default=is_on, help="implied by the options below")
+    add(
+        "--allow-plaintext-tokens",
+        action="store_true",
+        default=is_on("ALLOW_PLAINTEXT_TOKENS"),
+        help="send the token without TLS, because a service mesh encrypts",
+    )
+    add("--tls", action="store_true", default=is_on("TLS"), help="implied by the options below")
     for name in ("ca-cert", "client-cert", "client-key"):
         add(
             f"--{name}", type=Path, metavar="FILE", default=variable(name.upper().replace("-", "_"))
@@ -122,7 +130,13 @@ def _connect(options: argparse.Namespace) -> Client:
             server_name=options.server_name,
         )
     addresses = [address.strip() for address in options.address.split(",")]
-    return Client(addresses, tls=tls, token=token.strip(), timeout=min(options.timeout, 1e9))
+    return Client(
+        addresses,
+        tls=tls,
+        token=token.strip(),
+        timeout=min(options.timeout, 1e9),
+        allow_plaintext_tokens=options.allow_plaintext_tokens,
+    )
 
 
 def _synopsis(info: MapInfo) -> str:

@@ -32,7 +32,7 @@ class AsyncChannel:
         if self._opened is not None and self._generation == _fork.generation:
             return self._opened
         _fork.require_grpc(partial(self._settings.open_channel, self._address))
-        credentials, arguments = self._settings.credentials, self._settings.arguments
+        credentials, arguments = self._settings.credentials, self._settings.arguments(self._address)
         if credentials is None:
             self._opened = grpc.aio.insecure_channel(self._address, arguments)
         else:

@@ -76,25 +76,25 @@ class AsyncClient:
         timeout: float | None = DEFAULT_TIMEOUT,
         max_attempts: int = DEFAULT_MAX_ATTEMPTS,
         shared_memory: str | None = None,
+        allow_plaintext_tokens: bool = False,
     ) -> None:
-        self._connect(AsyncChannel, addresses, tls, token, timeout, max_attempts, shared_memory)
+        settings = ChannelSettings(tls, token, allow_plaintext_tokens)
+        self._connect(AsyncChannel, addresses, settings, timeout, max_attempts, shared_memory)
 
     def _connect(
         self,
         channel: Callable[[str, ChannelSettings], Channel],
         addresses: str | Sequence[str],
-        tls: Tls | None,
-        token: str | None,
+        settings: ChannelSettings,
         timeout: float | None,
         max_attempts: int,
         shared_memory: str | None,
     ) -> None:
         self._transport = Transport.create(
-            channel, addresses, tls, token, timeout, max_attempts, shared_memory
+            channel, addresses, settings, timeout, max_attempts, shared_memory
         )
         self._addresses = [addresses] if isinstance(addresses, str) else list(addresses)
-        self._tls = tls
-        self._token = token
+        self._settings = settings
         self._blocks = channel is not AsyncChannel
 
     def _over(self, transport: Transport) -> Self:

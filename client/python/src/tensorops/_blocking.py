@@ -24,7 +24,7 @@ from ._channel import run_now
 from ._encodings import Encoding
 from ._import_stream import AsyncImportStream
 from ._map_messages import TimeToLive
-from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, Tls
+from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, ChannelSettings, Tls
 from ._types import MapEntries, MapInfo, MapSpec
 
 P = ParamSpec("P")
@@ -175,13 +175,15 @@ class Client:
     Args:
         addresses: Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached,
             and among the IP addresses of each HOST. Servers share maps only through Redis.
-        tls: Without it, nothing is encrypted, the token included.
-        token: Sent as a bearer token.
+        tls: Without it, nothing is encrypted.
+        token: Sent as a bearer token. It needs `tls`, except on loopback or a Unix socket.
         timeout: Seconds for each call, retries included, and for each step of an import or export.
         max_attempts: How often a call may be sent. A read is repeated after any UnavailableError; a
             write only if the server was overloaded, which proves that it had no effect.
         shared_memory: The --shared-memory-prefix of the server, such as "/rank". run_pipeline then
             passes its tensors through shared memory. It needs one address, on this machine.
+        allow_plaintext_tokens: Sends the token to other machines without TLS. For when a service
+            mesh or a tunnel encrypts.
     """
 
     def __init__(
@@ -193,10 +195,12 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
         max_attempts: int = DEFAULT_MAX_ATTEMPTS,
         shared_memory: str | None = None,
+        allow_plaintext_tokens: bool = False,
     ) -> None:
+        settings = ChannelSettings(tls, token, allow_plaintext_tokens)
         self._inner = object.__new__(AsyncClient)
         self._inner._connect(
-            BlockingChannel, addresses, tls, token, timeout, max_attempts, shared_memory
+            BlockingChannel, addresses, settings, timeout, max_attempts, shared_memory
         )
 
     op = _blocking(AsyncClient.op)

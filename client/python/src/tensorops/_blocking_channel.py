@@ -20,6 +20,7 @@ from ._shared_memory import REGISTER
 
 # All that running a pipeline takes. Each is safe to send again.
 _DIRECT_PATHS = frozenset([RUN_PIPELINE.path, LIST_PIPELINES.path, REGISTER])
+_STATES = {state.value[0]: state for state in grpc.ChannelConnectivity}
 
 
 class BlockingChannel:
@@ -80,13 +81,14 @@ class BlockingChannel:
         return _Download(self._address, call, patience)
 
     def state(self) -> grpc.ChannelConnectivity:
-        link = self._link()
-        if link.watcher is None:
-            link.watcher = _StateWatcher()
-            link.channel.subscribe(link.watcher, try_to_connect=True)
-            # grpcio's polling thread lives as long as the subscription.
-            weakref.finalize(self, link.channel.unsubscribe, link.watcher)
-        return link.watcher.state
+        # grpcio's public way, subscribe(), keeps a thread inside gRPC for good. That hangs the
+        # interpreter's exit, and makes gRPC skip its fork handlers, which crashes forked children.
+        core = self._link().channel._channel  # type: ignore[attr-defined]
+        code = core.check_connectivity_state(True)
+        if _STATES[code] == grpc.ChannelConnectivity.CONNECTING:
+            # Some releases of grpcio go on with a handshake only while a thread waits on them.
+            core.watch_connectivity_state(code, time.time())
+        return _STATES[code]
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -102,14 +104,6 @@ class _Link:
     def __init__(self, channel: grpc.Channel) -> None:
         self.channel = channel
         self.stubs: dict[str, Any] = {}
-        self.watcher: _StateWatcher | None = None
-
-
-class _StateWatcher:
-    state = grpc.ChannelConnectivity.IDLE
-
-    def __call__(self, state: grpc.ChannelConnectivity) -> None:
-        self.state = state
 
 
 def _failure(address: str, call: Any) -> Error:

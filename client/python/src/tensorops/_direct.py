@@ -16,6 +16,7 @@ from typing import Self
 from grpc import StatusCode
 
 from . import _fork
+from ._address import proxy_variable
 from ._errors import Error, error_from_status
 from ._http2 import (
     Connection,
@@ -30,7 +31,6 @@ from ._options import ANSWER_TIMEOUT, ChannelSettings
 # A server that is stopping waits for an answer from each connection, so idle ones are looked after.
 _TENDING_INTERVAL = 0.1
 _LONGEST_IDLE = 60.0
-_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 # The headers must fit the smallest frame.
 _LONGEST_METADATA = 4096
 _TIMEOUT_NAME = encode_header("grpc-timeout", "")[:-1]
@@ -69,10 +69,11 @@ class DirectCalls:
         host, _, port = address.rpartition(":")
         bare = host.removeprefix("[").removesuffix("]")
         try:
-            is_local = host == "localhost" or ipaddress.ip_address(bare).is_loopback
+            if host != "localhost":
+                ipaddress.ip_address(bare)
         except ValueError:
             return None
-        is_proxied = not is_local and any(map(os.environ.get, _PROXY_VARIABLES))
+        is_proxied = proxy_variable(address)
         if is_proxied or ":" in bare == host or not port.isdecimal() or int(port) > 0xFFFF:
             return None
         return cls(address, (bare, int(port)), settings)

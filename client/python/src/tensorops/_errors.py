@@ -5,6 +5,8 @@ from typing import Any
 
 from grpc import StatusCode
 
+from ._address import proxy_variable
+
 
 class Error(Exception):
     """A call failed. Subclasses stand for the failures that programs commonly handle.
@@ -52,7 +54,7 @@ class PositionMismatchError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """The call is over a limit (reason "TOO_LARGE"), or the store has no capacity ("STORE_FULL")."""
+    """The call is over a limit (reason "TOO_LARGE"), or the store is full ("STORE_FULL")."""
 
 
 class AccessDeniedError(Error):
@@ -105,6 +107,9 @@ def error_from_status(
         message = f"{address}: {message}"
         if "failed to connect" in message or "all backends failing" in message:
             message += ". Check that a server listens there, and that both use TLS or neither does"
+        # A reason comes from the server, so a call that has one got through.
+        if reason is None and (variable := proxy_variable(address)):
+            message += f". Calls go through the proxy in {variable}, unless no_proxy lists the host"
     return (_BY_REASON.get(reason) or _BY_CODE.get(code, Error))(message, code, reason)
 
 

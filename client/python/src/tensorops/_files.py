@@ -262,9 +262,10 @@ def _environment(client: "AsyncClient", folder: Path) -> dict[str, str]:
     settings = {
         "ADDRESS": ",".join(client._addresses),
         "TIMEOUT": f"{client._transport.timeout or 1e9:f}s",
-        "TOKEN": client._token,
+        "TOKEN": client._settings.token,
+        "ALLOW_PLAINTEXT_TOKENS": "1" if client._settings.allow_plaintext_tokens else None,
     }
-    if tls := client._tls:
+    if tls := client._settings.tls:
         settings |= {"TLS": "1", "SERVER_NAME": tls.server_name}
         pems = {
             "CA_CERT": tls.root_certificates,

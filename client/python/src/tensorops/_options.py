@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from ._address import is_local
+
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_MAX_ATTEMPTS = 4
@@ -41,9 +43,14 @@ class Tls:
 class ChannelSettings:
     """The client's options, in the forms that grpcio takes."""
 
-    def __init__(self, tls: Tls | None, token: str | None) -> None:
+    def __init__(
+        self, tls: Tls | None, token: str | None, allow_plaintext_tokens: bool = False
+    ) -> None:
         if token and not all("!" <= character <= "~" for character in token):
             raise ValueError("token needs printable ASCII, with no space or line end")
+        self.tls = tls
+        self.token = token
+        self.allow_plaintext_tokens = allow_plaintext_tokens
         self.metadata = (("authorization", f"Bearer {token}"),) if token else None
         self.credentials = (
             grpc.ssl_channel_credentials(
@@ -52,7 +59,7 @@ class ChannelSettings:
             if tls
             else None
         )
-        self.arguments: list[tuple[str, int | str]] = [
+        self._arguments: list[tuple[str, int | str]] = [
             ("grpc.max_receive_message_length", -1),
             ("grpc.lb_policy_name", "round_robin"),
             # By default a client shuns a restarted server for up to two minutes.
@@ -75,9 +82,20 @@ class ChannelSettings:
             ("grpc.client_idle_timeout_ms", 2**31 - 1),
         ]
         if tls and tls.server_name:
-            self.arguments.append(("grpc.ssl_target_name_override", tls.server_name))
+            self._arguments.append(("grpc.ssl_target_name_override", tls.server_name))
+
+    def check_token_is_private(self, address: str) -> None:
+        if self.token and not (self.tls or self.allow_plaintext_tokens or is_local(address)):
+            raise ValueError(
+                f"the token would go to {address} unencrypted; use TLS, or if a service mesh "
+                "encrypts, set allow_plaintext_tokens (--allow-plaintext-tokens on a command line)"
+            )
+
+    def arguments(self, address: str) -> list[tuple[str, int | str]]:
+        # A proxy would connect to its own machine's loopback, and could read the token.
+        return [*self._arguments, ("grpc.enable_http_proxy", int(not is_local(address)))]
 
     def open_channel(self, address: str) -> grpc.Channel:
         if self.credentials is None:
-            return grpc.insecure_channel(address, self.arguments)
-        return grpc.secure_channel(address, self.credentials, self.arguments)
+            return grpc.insecure_channel(address, self.arguments(address))
+        return grpc.secure_channel(address, self.credentials, self.arguments(address))

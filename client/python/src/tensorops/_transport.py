@@ -15,7 +15,7 @@ from . import _reply, _retry, _wire
 from ._channel import Channel, Download, Upload
 from ._contract import Method
 from ._errors import DeadlineExceededError, Error
-from ._options import ChannelSettings, Tls
+from ._options import ChannelSettings
 from ._shared_memory import Regions
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class _Servers:
     def __init__(self, channels: list[Channel], regions: Regions | None) -> None:
         self.regions = regions
         self._channels = channels
-        self._turns = itertools.count()
+        self._call_counter = itertools.count()
         self._closed = False
 
     async def pick(self, deadline: float) -> Channel:
@@ -56,7 +56,7 @@ class _Servers:
             connecting = any(state in _CONNECTING for state in states.values())
             if ready or not connecting or time.monotonic() >= deadline:
                 candidates = ready or self._channels
-                return candidates[next(self._turns) % len(candidates)]
+                return candidates[next(self._call_counter) % len(candidates)]
             await self._channels[0].sleep(_CONNECT_POLL_INTERVAL)
 
     async def close(self) -> None:
@@ -93,8 +93,7 @@ class Transport:
         cls,
         make_channel: Callable[[str, ChannelSettings], Channel],
         addresses: str | Sequence[str],
-        tls: Tls | None,
-        token: str | None,
+        settings: ChannelSettings,
         timeout: float | None,
         max_attempts: int,
         shared_memory: str | None = None,
@@ -105,7 +104,8 @@ class Transport:
         regions = None if shared_memory is None else Regions(shared_memory)
         if regions and len(addresses) > 1:
             raise ValueError(f"shared_memory needs one address, but there are {len(addresses)}")
-        settings = ChannelSettings(tls, token)
+        for address in addresses:
+            settings.check_token_is_private(address)
         channels = [make_channel(address, settings) for address in addresses]
         return cls(_Servers(channels, regions), max_attempts, timeout)
 
