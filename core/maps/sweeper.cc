@@ -1,6 +1,5 @@
 #include "core/maps/sweeper.h"
 
-#include <absl/time/clock.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -16,8 +15,8 @@ namespace {
 
 // A step holds off the map's writers for a look at these, and at most one write.
 constexpr size_t kRowsPerStep = 16 * 1024;
-constexpr absl::Duration kListingPeriod = absl::Seconds(1);
-constexpr absl::Duration kPauseAfterFailure = absl::Seconds(10);
+constexpr std::chrono::seconds kListingPeriod(1);
+constexpr std::chrono::seconds kPauseAfterFailure(10);
 
 // Between the starts of passes, so that expired rows add about a tenth to a map with steady writes.
 absl::Duration SweepPeriod(absl::Duration time_to_live) {
@@ -26,7 +25,8 @@ absl::Duration SweepPeriod(absl::Duration time_to_live) {
 
 }  // namespace
 
-Sweeper::Sweeper(MapStore& store) : store_(store) {
+Sweeper::Sweeper(MapStore& store, std::function<absl::Time()> wall_clock)
+    : store_(store), wall_clock_(std::move(wall_clock)) {
   thread_.Submit([this] { Run(); });
 }
 
@@ -37,13 +37,14 @@ Sweeper::~Sweeper() {
 
 void Sweeper::Run() {
   const OpContext context(nullptr, {}, &cancellation_);
-  // By a map's id and its place among those with that id, since a mirror shares its original's.
-  using Schedule = std::map<std::pair<uint64_t, size_t>, absl::Time>;
+  // By a map's id and its index among those with that id, since a mirror shares its original's.
+  using Schedule = std::map<std::pair<uint64_t, size_t>, Steady::time_point>;
   Schedule due;
-  absl::Time wake = absl::Now();
-  while (stopped_.wait_for(absl::ToChronoNanoseconds(wake - absl::Now())) !=
-         std::future_status::ready) {
-    wake = absl::Now() + kListingPeriod;
+  Steady::time_point wake = Steady::now();
+  while (stopped_.wait_until(wake) != std::future_status::ready) {
+    wake = Steady::now() + kListingPeriod;
+    // The clock has to see a jump even while no map is due.
+    SweepTime(absl::ZeroDuration());
     // A store that is down says so in its own way.
     absl::StatusOr<std::vector<std::shared_ptr<Map>>> maps = store_.OpenExpiring(context);
     if (!maps.ok()) continue;
@@ -52,7 +53,8 @@ void Sweeper::Run() {
       const std::shared_ptr<Map> map = std::move(listed);
       Schedule::key_type key(map->id(), 0);
       while (next.contains(key)) ++key.second;
-      const absl::Time time = due[key] > absl::Now() ? due[key] : SweepWhole(context, *map);
+      const Steady::time_point time =
+          due[key] > Steady::now() ? due[key] : SweepWhole(context, *map);
       next[key] = time;
       wake = std::min(wake, time);
     }
@@ -60,34 +62,45 @@ void Sweeper::Run() {
   }
 }
 
-absl::Time Sweeper::SweepWhole(const OpContext& context, Map& map) {
+absl::Time Sweeper::SweepTime(absl::Duration time_to_live) {
+  // In this order, a delay between the two readings can only make the result earlier.
+  const absl::Time wall = wall_clock_();
+  return clock_.Now(wall, Steady::now(), time_to_live);
+}
+
+Sweeper::Steady::time_point Sweeper::SweepWhole(const OpContext& context, Map& map) {
   const MapOptions& options = map.record().options;
-  const absl::Time start = absl::Now();
+  const absl::Duration time_to_live = *options.time_to_live;
+  const Steady::time_point start = Steady::now();
+  const absl::Time sweep_time = SweepTime(time_to_live);
   Swept last;
   size_t looked_at = 0;
   size_t erased = 0;
   while (!last.pass_ended && context.CheckWanted().ok()) {
     const absl::StatusOr<Swept> swept =
-        map.Sweep(context, *ExpiryCutoff(options, absl::Now()), kRowsPerStep);
+        map.Sweep(context, *ExpiryCutoff(options, SweepTime(time_to_live)), kRowsPerStep);
     if (!swept.ok()) {
       if (context.CheckWanted().ok()) {
         spdlog::warn("cannot remove the expired rows of the map with id {}: {}", map.id(),
                      MessageOf(swept.status()));
       }
-      return absl::Now() + kPauseAfterFailure;
+      return Steady::now() + kPauseAfterFailure;
     }
     last = *swept;
     looked_at += kRowsPerStep;
     erased += last.erased;
     ThreadPool::GiveWay();
   }
-  const absl::Time end = absl::Now();
-  absl::Time next = start + SweepPeriod(*options.time_to_live);
+  const Steady::time_point end = Steady::now();
+  absl::Duration period = SweepPeriod(time_to_live);
   // Passes that find little take at most a tenth of the time.
-  if (erased < looked_at / 20) next = std::max(next, end + 9 * (end - start));
-  if (!last.oldest_kept) return next;
-  return std::max(next,
-                  std::min(absl::FromUnixMicros(*last.oldest_kept), start) + *options.time_to_live);
+  if (erased < looked_at / 20) period = std::max(period, 10 * absl::FromChrono(end - start));
+  if (last.oldest_kept) {
+    // No row expires before the oldest one, or before one that is written now.
+    const absl::Duration age = sweep_time - absl::FromUnixMicros(*last.oldest_kept);
+    period = std::max(period, time_to_live - std::max(age, absl::ZeroDuration()));
+  }
+  return start + absl::ToChronoNanoseconds(period);
 }
 
 }  // namespace tensorops

@@ -1,5 +1,6 @@
 #include <absl/time/clock.h>
 
+#include <atomic>
 #include <random>
 
 #include "core/maps/live_rows.h"
@@ -140,6 +141,58 @@ TEST_P(ExpiryTest, SweepsRemoveJustTheExpiredRowsAndSpareAnExportUnderWay) {
   EXPECT_EQ(store_.Info("m").size, live);
   EXPECT_EQ(std::ssize(TestStore::ReadAll(*cursor)), live);
   EXPECT_EQ(Exported(), before);
+}
+
+TEST_P(ExpiryTest, SweepsGoOnAfterTheClockIsSetBack) {
+  constexpr absl::Duration kShortLife = absl::Milliseconds(1);
+  ASSERT_OK(store_.Import({"m", FloatRows(1)}, {}, {.time_to_live = kShortLife}));
+  const std::shared_ptr<Map> map = Must(store_->Open({}, "m"));
+  std::atomic<int> hours_back = 0;
+  const auto clock = [&] { return absl::Now() - absl::Hours(hours_back.load()); };
+  const Sweeper sweeper(*store_.operator->(), clock);
+  for (; hours_back < 2; ++hours_back) {
+    const MapEntries row = Filled(0, 1, 1, 1);
+    const Tensor time = Vec<int64_t>({absl::ToUnixMicros(clock())});
+    Budget budget;
+    const Rows rows =
+        Must(EncodeTransferred(map->record().codec(), {row.keys, row.values, false, time}, budget));
+    ASSERT_OK(map->Write({}, {Mutation::Kind::kInsert, rows}));
+    Await("a sweep", [&] { return store_.Info("m").size == 0; });
+  }
+}
+
+TEST(SweepClock, AJumpForwardCountsOnlyOnceTheRowsFromBeforeItHaveExpired) {
+  SweepClock clock;
+  const auto sweep_minute = [&](int wall_minute, int steady_minute) {
+    const absl::Time time = clock.Now(
+        absl::UnixEpoch() + absl::Minutes(wall_minute),
+        SweepClock::Steady::time_point(std::chrono::minutes(steady_minute)), absl::Minutes(10));
+    return absl::ToUnixSeconds(time) / 60;
+  };
+  EXPECT_EQ(sweep_minute(1000, 0), 1000);
+  EXPECT_EQ(sweep_minute(1061, 1), 1001);
+  EXPECT_EQ(sweep_minute(1071, 11), 1011);
+  EXPECT_EQ(sweep_minute(1072, 12), 1072);
+  EXPECT_EQ(sweep_minute(900, 13), 900);
+}
+
+TEST(SweepClock, NoJumpsExpireARowEarlyOrPutSweepsAheadOfTheWallClock) {
+  constexpr int kLifeSeconds = 20;
+  std::mt19937 random(3);
+  SweepClock clock;
+  std::vector<absl::Time> write_times;
+  absl::Time wall = absl::FromUnixSeconds(1'800'000'000);
+  for (int second = 0; second < 3000; ++second, wall += absl::Seconds(1)) {
+    if (random() % 15 == 0) wall += absl::Seconds(static_cast<int>(random() % 7200) - 3600);
+    write_times.push_back(wall);
+    const absl::Time time =
+        clock.Now(wall, SweepClock::Steady::time_point(std::chrono::seconds(second)),
+                  absl::Seconds(kLifeSeconds));
+    ASSERT_LE(time, wall);
+    for (int written = std::max(0, second - kLifeSeconds + 1); written <= second; ++written) {
+      ASSERT_GT(write_times[written], time - absl::Seconds(kLifeSeconds));
+    }
+  }
 }
 
 TEST_P(ExpiryTest, RefusesTimesThatMakeNoSense) {
