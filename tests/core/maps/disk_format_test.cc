@@ -1,3 +1,7 @@
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
 #include <random>
 #include <thread>
 
@@ -53,7 +57,22 @@ TEST_F(DiskFormat, RefusesASecondServerANewerFormatAndAStrangersDirectory) {
   EXPECT_THAT(OpenUnchanged(store_.disk.path),
               Fails(Code::kFailedPrecondition, "format version 3"));
   fs::remove(store_.disk.path + "/FORMAT");
+  fs::remove(store_.disk.path + "/LOCK");
   EXPECT_THAT(OpenUnchanged(store_.disk.path), Fails(Code::kFailedPrecondition, "not empty"));
+}
+
+// As a server on another machine appears over NFS, where a directory's lock excludes nothing.
+TEST_F(DiskFormat, TheLockFileAloneKeepsOutASecondServerAndSalvage) {
+  ASSERT_OK(store_.Import({"m", FloatRows(4)}, {Filled(0, 200, 4, 1)}));
+  const int own_lock = open((store_.disk.path + "/LOCK").c_str(), O_RDWR | O_CLOEXEC);
+  EXPECT_NE(flock(own_lock, LOCK_SH | LOCK_NB), 0);
+  store_.Close();
+  ASSERT_EQ(flock(own_lock, LOCK_EX | LOCK_NB), 0);
+  const auto refused = Fails(Code::kFailedPrecondition, "another server");
+  EXPECT_THAT(OpenUnchanged(store_.disk.path), refused);
+  EXPECT_THAT(Salvage(store_.disk.path, directory_ / "saved"), refused);
+  close(own_lock);
+  EXPECT_OK(store_.Open());
 }
 
 TEST_F(DiskFormat, AFirstStartThatWasCutShortBeginsAgain) {
