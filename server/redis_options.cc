@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <utility>
+#include <vector>
 
 #include "core/base/mutex.h"
 #include "core/base/status.h"
@@ -23,24 +24,25 @@ std::string WithoutLineEnd(std::string text) {
   return text;
 }
 
-// What a file holds, as of each time that it is asked. Once it has been sound, a file that is
-// spoilt or half written leaves the last value in force. Thread-safe.
+// What some files hold together, as of each time that it is asked. Once they have been sound, a
+// file that is spoilt or half written leaves the last value in force. Thread-safe.
 template <typename Value>
-class RotatedFile {
+class RotatedFiles {
  public:
   using Parser = absl::StatusOr<Value> (*)(const std::string&);
 
-  RotatedFile(std::string_view flag, const std::string& path, Parser parse)
-      : name_(fmt::format("{} {}", flag, path)), path_(path), parse_(parse) {
+  // `name` is for messages.
+  RotatedFiles(std::string name, std::vector<std::string> paths, Parser parse)
+      : name_(std::move(name)), paths_(std::move(paths)), parse_(parse) {
     Lock lock(mutex_);
-    first_reading_ = Read(ReadTextFile(path_));
+    first_reading_ = Read(JoinedText());
   }
 
   const absl::Status& first_reading() const { return first_reading_; }
 
   Value Current() {
     Lock lock(mutex_);
-    if (std::optional<std::string> text = ReadTextFile(path_); text != text_) {
+    if (std::optional<std::string> text = JoinedText(); text != text_) {
       if (const absl::Status status = Read(std::move(text)); status.ok()) {
         spdlog::info("read {} again", name_);
       } else {
@@ -51,6 +53,16 @@ class RotatedFile {
   }
 
  private:
+  std::optional<std::string> JoinedText() const {
+    std::string joined;
+    for (const std::string& path : paths_) {
+      const std::optional<std::string> text = ReadTextFile(path);
+      if (!text) return std::nullopt;
+      joined += *text + "\n";
+    }
+    return joined;
+  }
+
   absl::Status Read(std::optional<std::string> text) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     text_ = std::move(text);
     if (!text_) return InvalidArgument("cannot read {}", name_);
@@ -61,7 +73,7 @@ class RotatedFile {
   }
 
   const std::string name_;
-  const std::string path_;
+  const std::vector<std::string> paths_;
   const Parser parse_;
   absl::Status first_reading_;
   Mutex mutex_;
@@ -91,8 +103,8 @@ absl::StatusOr<decltype(RedisOptions::password)> RedisPassword(const std::string
     const char* const variable = std::getenv("TENSOROPS_REDIS_PASSWORD");
     return [password = WithoutLineEnd(variable == nullptr ? "" : variable)] { return password; };
   }
-  const auto file =
-      std::make_shared<RotatedFile<std::string>>("--redis-password-file", path, PasswordIn);
+  const auto file = std::make_shared<RotatedFiles<std::string>>("--redis-password-file " + path,
+                                                                std::vector{path}, PasswordIn);
   if (!file->first_reading().ok()) {
     if (!IsAbsentFromItsDirectory(path)) return file->first_reading();
     spdlog::warn("{}; going without a password until it exists", MessageOf(file->first_reading()));
@@ -111,11 +123,28 @@ absl::StatusOr<decltype(RedisOptions::authorities)> RedisAuthorities(const redis
     ASSIGN_OR_RETURN(const Shared system, redis::Authorities::OfSystem());
     return [system] { return system; };
   }
-  const auto file = std::make_shared<RotatedFile<Shared>>(
-      "--redis-ca-cert", path,
+  const auto file = std::make_shared<RotatedFiles<Shared>>(
+      "--redis-ca-cert " + path, std::vector{path},
       [](const std::string& text) { return redis::Authorities::FromPem(text); });
   RETURN_IF_ERROR(file->first_reading());
   return [file] { return file->Current(); };
+}
+
+absl::StatusOr<decltype(RedisOptions::certificate)> RedisCertificate(const redis::Url& url,
+                                                                     const Config& config) {
+  if (config.redis_client_cert.empty()) return RedisOptions().certificate;
+  if (!url.tls) {
+    return InvalidArgument(
+        "--redis-client-cert is for TLS, so --store needs to start with rediss://");
+  }
+  const auto files =
+      std::make_shared<RotatedFiles<std::shared_ptr<const redis::ClientCertificate>>>(
+          fmt::format("--redis-client-cert {} with --redis-client-key {}", config.redis_client_cert,
+                      config.redis_client_key),
+          std::vector{config.redis_client_cert, config.redis_client_key},
+          [](const std::string& text) { return redis::ClientCertificate::FromPem(text); });
+  RETURN_IF_ERROR(files->first_reading());
+  return [files] { return files->Current(); };
 }
 
 }  // namespace
@@ -125,12 +154,15 @@ absl::StatusOr<RedisOptions> RedisOptionsOf(const Config& config) {
   RETURN_IF_ERROR(WithContext("--store", url.status()));
   ASSIGN_OR_RETURN(auto password, RedisPassword(config.redis_password_file));
   ASSIGN_OR_RETURN(auto authorities, RedisAuthorities(*url, config.redis_ca_cert));
+  ASSIGN_OR_RETURN(auto certificate, RedisCertificate(*url, config));
   const auto timeout = std::chrono::round<std::chrono::milliseconds>(config.redis_timeout);
   return RedisOptions{
       .address = url->address,
       .user = url->user,
       .password = std::move(password),
       .authorities = std::move(authorities),
+      .certificate = std::move(certificate),
+      .allow_volatile = config.redis_allow_volatile,
       .timeout = timeout,
       .lease = kTimeoutsInALease * timeout,
       .staged_timeout = std::chrono::round<std::chrono::milliseconds>(config.staged_timeout),

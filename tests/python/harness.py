@@ -56,6 +56,7 @@ def new_store(kind, directory):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = str(listener.getsockname()[1])
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    command += ["--appendonly", "yes", "--appendfsync", "no"]
     with subprocess.Popen([*command, "--dir", directory, "--logfile", "redis.log"]) as process:
         try:
             yield f"redis://127.0.0.1:{port}"

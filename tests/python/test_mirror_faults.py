@@ -172,7 +172,7 @@ class Publishes(Subject):
 class Fleet:
     def __init__(self, stack):
         self.cluster = stack.enter_context(redis_cluster())
-        store = "--store", f"redis://{self.cluster.nodes[0].address}"
+        store = "--store", f"redis://{self.cluster.nodes[0].address}", "--redis-allow-volatile"
         mirror = "--redis-mirror", "*", "--redis-max-staleness", str(STALENESS)
         self.witness = Server(stack, *store).client
         self.subjects = [kind(self.witness) for kind in (Inserts, Swaps, Publishes)]

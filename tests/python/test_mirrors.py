@@ -20,7 +20,7 @@ NAMES = ["a1", "a2", "b", "c"]
 @pytest.fixture
 def redis():
     with redis_node() as node:
-        node.store = "--store", f"redis://{node.address}"
+        node.store = "--store", f"redis://{node.address}", "--redis-allow-volatile"
         with real_server(*node.store) as address, tensorops.Client(address) as client:
             for name in NAMES:
                 client.load_map(name, KEYS, ROWS)

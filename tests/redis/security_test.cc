@@ -141,7 +141,7 @@ class RedisTls : public ::testing::Test {
   Words Flags(const std::string& url) const {
     WriteFile(files_ / "password", "sesame\n");
     Words flags = {"--store=" + url, "--redis-password-file=" + files_ / "password",
-                   "--redis-timeout=30", "--metrics-listen=off"};
+                   "--redis-timeout=30", "--metrics-listen=off", "--redis-allow-volatile"};
     if (url.starts_with("rediss")) flags.push_back("--redis-ca-cert=" + files_ / "ca.pem");
     return flags;
   }
@@ -419,6 +419,45 @@ TEST_F(RedisTls, APasswordAndAnAuthorityRotateWithoutARestart) {
   EXPECT_THAT(server.log(), Not(HasSubstr("sesame")));
 }
 
+TEST_F(RedisTls, AClientCertificateIsPresentedWithItsChainAndRotates) {
+  const RedisProcess redis;
+  redis.Ask(DocumentedAcl());
+  const uint16_t port = OpenTlsPort(redis, "IP:127.0.0.1");
+  redis.Ask({"CONFIG", "SET", "tls-auth-clients", "yes"});
+  MakeCertificate("issuer", "/CN=issuer", "-CA ca.pem -CAkey ca.key");
+  MakeCertificate("client", "/CN=client", "-CA issuer.pem -CAkey issuer.key");
+  const std::string chain = ReadFile(files_ / "client.pem") + ReadFile(files_ / "issuer.pem");
+  WriteFile(files_ / "client.pem",
+            "\xef\xbb\xbf" + std::regex_replace(chain, std::regex("\n"), "\r\n"));
+  const auto flags = [&](const std::string& key, const std::string& scheme = "rediss") {
+    Words all = Flags(fmt::format("{}://tensorops@127.0.0.1:{}", scheme, port));
+    all.push_back("--redis-client-cert=" + files_ / "client.pem");
+    all.push_back("--redis-client-key=" + files_ / key);
+    return all;
+  };
+  const auto expect_refusal = [&](const Words& all, const std::string& why) {
+    TestServer refused(all);
+    EXPECT_EQ(refused.AwaitExit(), 1);
+    EXPECT_THAT(refused.log(), HasSubstr(why));
+  };
+  expect_refusal(flags("issuer.key"), "the first certificate's private key");
+  expect_refusal(flags("absent.key"), "cannot read --redis-client-cert");
+  expect_refusal(flags("client.key", "redis"), "start with rediss://");
+
+  const TestServer server(flags("client.key"));
+  const Client client = server.Connect();
+  EXPECT_OK(LoadTable(client, "m", 10, 1, 1));
+
+  MakeCertificate("client", "/CN=client", "-CA other-ca.pem -CAkey other-ca.key");
+  EXPECT_TRUE(Eventually([&] {
+    redis.Ask({"CLIENT", "KILL", "USER", "tensorops"});
+    return ::testing::Value(client.ListMaps(),
+                            Fails(Reason::kStoreUnavailable, "may not trust --redis-client-cert"));
+  }));
+  MakeCertificate("client", "/CN=client", "-CA ca.pem -CAkey ca.key");
+  EXPECT_TRUE(Eventually([&] { return client.ListMaps().ok(); })) << server.log();
+}
+
 TEST(RedisUser, ARefusedOneRunsNothingAsTheDefaultOne) {
   const RedisProcess redis;
   redis.Ask(DocumentedAcl());
@@ -463,6 +502,7 @@ TEST(ManagedRedis, MayBlockAdministrationAndTheMeasuringOfKeys) {
                               "MEMORY", "MIGRATE", "OBJECT", "WAIT"}) {
     flags.insert(flags.end(), {"--rename-command", command, ""});
   }
+  flags.insert(flags.end(), {"--appendonly", "yes"});
   const RedisProcess redis(flags);
   const TestServer server({"--store=" + redis.url(), "--redis-timeout=30"});
   UseEveryKindOfCall(server);

@@ -10,10 +10,11 @@ namespace tensorops {
 namespace {
 
 std::string StoreFlag(const RedisProcess& redis) { return "--store=" + redis.url(); }
+constexpr char kVolatile[] = "--redis-allow-volatile";
 
 TEST(RedisStart, ThePasswordComesFromAFileOrTheEnvironmentAndIsNeverLogged) {
   const std::string password = "open sesame";
-  const RedisProcess redis({"--requirepass", password});
+  const RedisProcess redis({"--requirepass", password, "--appendonly", "yes"});
   const TempDir files;
   const std::string file_flag = "--redis-password-file=" + files / "password";
   const auto expect_service = [&](const TestServer& server) {
@@ -58,6 +59,15 @@ TEST(RedisStart, WarnsOnlyIfRedisMayEvictOurKeys) {
   EXPECT_THAT(TestServer({StoreFlag(redis)}).log(), HasSubstr("may evict"));
 }
 
+TEST(RedisStart, WritesToAVolatileRedisNeedTheFlag) {
+  const RedisProcess redis;
+  const TestServer strict({StoreFlag(redis)});
+  EXPECT_THAT(strict.log(), HasSubstr("refusing writes"));
+  EXPECT_THAT(strict.Connect().EmptyTensorMap("m"), Fails(Reason::kStoreUnavailable, kVolatile));
+  EXPECT_OK(LoadTable(TestServer({StoreFlag(redis), kVolatile}).Connect(), "m", 10, 1, 1));
+  EXPECT_EQ(ExportedRows(strict.Connect(), "m"), 10);
+}
+
 TEST(RedisStart, WaitsForAPrimary) {
   const RedisProcess primary;
   const RedisProcess redis(ReplicaOf(primary));
@@ -69,15 +79,15 @@ TEST(RedisStart, WaitsForAPrimary) {
     });
     redis.Ask({"REPLICAOF", "NO", "ONE"});
   });
-  const TestServer server({StoreFlag(redis)});
+  const TestServer server({StoreFlag(redis), kVolatile});
   EXPECT_THAT(server.log(), HasSubstr("is a replica"));
   EXPECT_OK(LoadTable(server.Connect(), "m", 10, 1, 1));
 }
 
 TEST(RedisOutage, HoldsUpOnlyTheCallsThatNeedRedis) {
   const RedisProcess redis;
-  TestServer server(
-      {StoreFlag(redis), "--threads=1", "--redis-timeout=600", "--max-inflight-calls=8"});
+  TestServer server({StoreFlag(redis), kVolatile, "--threads=1", "--redis-timeout=600",
+                     "--max-inflight-calls=8"});
   const Client client = server.Connect({.timeout = absl::Minutes(5)});
   ASSERT_OK(LoadTable(client, "m", 10, 1, 1));
   EXPECT_TRUE(server.Reaches("map_rows{map=\"m\"}", 10));
@@ -114,7 +124,7 @@ TEST(RedisOutage, HoldsUpOnlyTheCallsThatNeedRedis) {
 
 TEST(RedisOutage, TheLookupsOfAPipelineWaitAtOnceAndOnNoComputeThread) {
   const RedisProcess redis;
-  const TestServer server({StoreFlag(redis), "--threads=2", "--redis-timeout=600"});
+  const TestServer server({StoreFlag(redis), kVolatile, "--threads=2", "--redis-timeout=600"});
   const Client client = server.Connect();
   ASSERT_OK(client.EmptyTensorMap("m"));
   ASSERT_OK(client.TensorMapInsert("m", Tensor::Scalar(1), Tensor::Scalar(42)));
@@ -137,7 +147,7 @@ TEST(RedisOutage, TheLookupsOfAPipelineWaitAtOnceAndOnNoComputeThread) {
 
 TEST(RedisOutage, AReplicaThatResyncsOrFreezesFailsNoLookupAndUndoesNoSwap) {
   const RedisProcess primary;
-  const TestServer server({StoreFlag(primary), "--redis-timeout=2"});
+  const TestServer server({StoreFlag(primary), kVolatile, "--redis-timeout=2"});
   const Client client = server.Connect();
   ASSERT_OK(LoadTable(client, "live", 1, 1, 1));
   ASSERT_OK(LoadTable(client, "next", 1, 1, 2));
@@ -187,7 +197,7 @@ TEST(RedisTransfer, ExportAndImportMoveMapsBetweenStores) {
   const RedisProcess redis;
   const TempDir files;
   const TestServer servers[] = {TestServer({"--store=dir:" + files / "first"}),
-                                TestServer({StoreFlag(redis)}),
+                                TestServer({StoreFlag(redis), kVolatile}),
                                 TestServer({"--store=dir:" + files / "second"})};
   const MapEntries table = load::SyntheticRows(0, 20'000, 64);
   const Tensor words = Tensor::Vector<std::string_view>({"", "a", std::string(3 * kMiB, 'b')});
@@ -256,8 +266,8 @@ TEST(RedisDrill, TwoServersGiveNoWrongAnswerThroughAReshardAFailoverAndADeath) {
   RedisCluster cluster(1);
   // The catalogue's primary is the worst one to lose, and all that the first server is told of.
   RedisProcess& victim = cluster.PrimaryOf("tensorops:{catalog}");
-  const TestServer first({StoreFlag(victim), "--redis-timeout=3"});
-  TestServer second({StoreFlag(cluster.nodes().back()), "--redis-timeout=3"});
+  const TestServer first({StoreFlag(victim), kVolatile, "--redis-timeout=3"});
+  TestServer second({StoreFlag(cluster.nodes().back()), kVolatile, "--redis-timeout=3"});
   const Client clients[] = {first.Connect(), second.Connect()};
 
   const MapEntries steady = load::SyntheticRows(0, kRows, 8);

@@ -19,6 +19,8 @@ constexpr std::string_view kDefinitionPrefix = "definition:";
 constexpr std::string_view kStatePrefix = "state:";
 constexpr std::string_view kStampField = "pipelines";
 constexpr std::string_view kHeadField = "head";
+// Counts the changes to the catalogue.
+constexpr std::string_view kRevisionField = "revision";
 constexpr size_t kPositionDigits = 20;
 constexpr int kStoredVersionOfStates = 2;
 // The values of a map without a name. The last is followed by its record.
@@ -92,15 +94,15 @@ return {format, 'done'}
 )";
 
 // Takes the most maps allowed, a receipt, a Notice and a token, then triples of a field, the value
-// that it must have and its next value, with '' for none. Gives 'done' and the log's head; 'full';
-// 'log' if it needs that key; or the field that has another value.
-// The receipt is an id, whose lease shows that the script has run, so that it can be sent again.
+// that it must have and its next value, with '' for none. Gives 'done', the revision and the log's
+// head; 'full'; 'log' if it needs that key; or the field that has another value. The receipt is an
+// id, whose lease shows that the script has run, so that it can be sent again.
 constexpr std::string_view kApply = R"(
 allow_past_maxmemory()
 local head = redis.call('HGET', catalog, 'head')
 if expiry(ARGV[4]) > 0 then
   renew(ARGV[4])
-  return {format, 'done', head}
+  return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 0), head}
 end
 local noticed = ARGV[5] == '2' or (ARGV[5] == '1' and head)
 if noticed and not KEYS[2] then return {format, 'log'} end
@@ -140,14 +142,17 @@ for i = 7, #ARGV, 3 do
     end
   end
 end
-return {format, 'done', head}
+return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 1), head}
 )";
 
 // Takes the duty, the server and the length of its turn.
 constexpr std::string_view kTakeTurn = R"(
 local field = 'turn:' .. ARGV[3]
 local ends, server = (redis.call('HGET', catalog, field) or '0 0'):match('^(%d+) (%d+)$')
-if not format or (server ~= ARGV[4] and tonumber(ends) > now) then return {format, false} end
+-- A lease that is far too long was taken before this node's clock was set back.
+local left = tonumber(ends) - now
+local taken = server ~= ARGV[4] and left > 0 and left <= 2 * ARGV[5]
+if not format or taken then return {format, false} end
 allow_past_maxmemory()
 put(field, string.format('%d %s', now + ARGV[5], ARGV[4]))
 return {format, now}
@@ -466,6 +471,7 @@ absl::StatusOr<Catalog::Fields> Catalog::ReadAll(
   ASSIGN_OR_RETURN(Fields fields, Fields::Read(context, *this, "", known));
   if (fields.Get(kStampField) == published->stamp) return fields;
   ASSIGN_OR_RETURN(Published fresh, fields.Pipelines(std::move(known)));
+  marks_.ObserveVersions(fresh.pipelines);
   published = std::make_shared<const Published>(std::move(fresh));
   // If this takes the place of a later one, the next call finds that out.
   std::shared_ptr<const Published> replaced = published;
@@ -501,7 +507,26 @@ absl::Status Catalog::CheckRoom(const OpContext& context) const {
                                                                   : TooManyMaps();
 }
 
+absl::StatusOr<std::shared_ptr<const Catalog::Published>> Catalog::ObserveProgress(
+    const OpContext& context) const {
+  const Clock::time_point sent = Clock::now();
+  ASSIGN_OR_RETURN(const Reply reply,
+                   ReadFields(context, "", {}, {kRevisionField, kHeadField, kStampField}));
+  const auto fields = ElementsOf(*reply).last(3);
+  marks_.Observe(HighWaterMarks::Counter::kRevision, NumberIn(TextOf(*fields[0])), sent);
+  marks_.Observe(HighWaterMarks::Counter::kLogHead, Place::From(TextOf(*fields[1])).number, sent);
+  return PipelinesAt(context, TextOf(*fields[2]));
+}
+
+absl::Status Catalog::CheckForLostChanges(const OpContext& context) {
+  ASSIGN_OR_RETURN(const auto published, ObserveProgress(context));
+  PipelineRecords pipelines = published->pipelines;
+  if (!marks_.RestoreVersionNumbers(pipelines)) return absl::OkStatus();
+  return Change(context, {}, [](CatalogContents&) { return absl::OkStatus(); });
+}
+
 absl::Status Catalog::AnnounceImport(const OpContext& context, uint64_t map_id) {
+  RETURN_IF_ERROR(cluster_.CheckDurable());
   const Edit edit{UnnamedField(map_id), "", kImporting};
   return RunScript(context, ApplyScript(map_id, {&edit, 1}, Notice::kNone), Ack::kReplica).status();
 }
@@ -558,11 +583,18 @@ void Catalog::AddPipelineEdits(const Reading& before, const PipelineRecords& aft
 
 absl::Status Catalog::Change(const OpContext& context, std::span<const std::string> names,
                              CatalogEdit edit, const std::map<uint64_t, uint64_t>& positions) {
+  RETURN_IF_ERROR(cluster_.CheckDurable());
+  RETURN_IF_ERROR(ObserveProgress(context).status());
+  const auto edit_with_numbers = [&](CatalogContents& catalog) {
+    marks_.RestoreVersionNumbers(catalog.pipelines);
+    return edit(catalog);
+  };
   const Clock::time_point give_up = Clock::now() + options_.timeout;
   const uint64_t receipt = NewId();
   do {
     ASSIGN_OR_RETURN(const Reading before, Read(context, names));
-    ASSIGN_OR_RETURN(const CatalogContents after, Edited(before.contents, edit, options_.max_maps));
+    ASSIGN_OR_RETURN(const CatalogContents after,
+                     Edited(before.contents, edit_with_numbers, options_.max_maps));
     std::vector<Edit> edits = MapEdits(names, before.contents, after);
     AddPipelineEdits(before, after.pipelines, edits);
     for (const auto& [id, position] : positions) {
@@ -573,7 +605,10 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
     RETURN_IF_ERROR(WithContext("nothing was changed",
                                 RunScript(context, Script(kTouch), Ack::kReplica).status()));
     ASSIGN_OR_RETURN(const bool applied, Apply(context, receipt, edits, Notice::kIfLogExists));
-    if (applied) return absl::OkStatus();
+    if (applied) {
+      marks_.ObserveVersions(after.pipelines);
+      return absl::OkStatus();
+    }
   } while (Clock::now() < give_up);
   return Error(Reason::kStoreUnavailable, "other calls kept changing the same maps or pipelines");
 }
@@ -624,6 +659,13 @@ absl::StatusOr<std::optional<uint64_t>> Catalog::TakeTurn(const OpContext& conte
 }
 
 void Catalog::NoteWritten(Place place, Clock::time_point sent) {
+  // The entry before it was the head, which shows a loss of even one entry.
+  marks_.Observe(HighWaterMarks::Counter::kLogHead, place.number - 1, sent);
+  NoteLastWritten(place, sent);
+}
+
+void Catalog::NoteLastWritten(Place place, Clock::time_point sent) {
+  marks_.Observe(HighWaterMarks::Counter::kLogHead, place.number, sent);
   Lock lock(mutex_);
   auto& [last, time] = last_written_;
   // Numbers order only writes that overlapped, since a failover can set them back.
@@ -658,7 +700,11 @@ absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
     knows_log_ = true;
     return Apply(context, receipt, edits, notice);
   }
-  if (outcome == "done") NoteWritten(Place::From(TextOf(*ElementsOf(**reply).back())), sent);
+  if (outcome == "done") {
+    const auto results = ElementsOf(**reply).last(2);
+    marks_.Observe(HighWaterMarks::Counter::kRevision, results[0]->integer, sent);
+    NoteLastWritten(Place::From(TextOf(*results[1])), sent);
+  }
   if (std::any_of(edits.begin(), edits.end(), [&](const Edit& edit) {
         return edit.field == outcome && edit.expected == kImporting;
       })) {

@@ -15,6 +15,7 @@
 #include "core/maps/catalog_edits.h"
 #include "core/maps/redis/cluster.h"
 #include "core/maps/redis/entry.h"
+#include "core/maps/redis/high_water_marks.h"
 
 namespace tensorops::redis {
 
@@ -144,6 +145,10 @@ class Catalog {
   absl::StatusOr<std::optional<uint64_t>> TakeTurn(const OpContext& context, std::string_view duty,
                                                    Milliseconds length);
 
+  // Warns if Redis has lost changes that this server has seen, and stores again the highest version
+  // numbers that it has seen, so that no server issues one of them twice.
+  absl::Status CheckForLostChanges(const OpContext& context);
+
   // Renews the leases of `in_use`. Gives the maps that have neither a name nor a lease, which from
   // now on can never get a name, and whose shards are to be removed.
   absl::StatusOr<std::vector<uint64_t>> Sweep(const OpContext& context,
@@ -170,6 +175,7 @@ class Catalog {
   absl::StatusOr<Reply> ReadFields(const OpContext& context, std::string_view prefix,
                                    std::span<const std::string> names,
                                    std::initializer_list<std::string_view> last = {}) const;
+  absl::StatusOr<std::shared_ptr<const Published>> ObserveProgress(const OpContext& context) const;
   absl::Status AcceptFormat(const redisReply& format) const;
   absl::StatusOr<Fields> ReadAll(const OpContext& context,
                                  std::shared_ptr<const Published>& published) const;
@@ -180,11 +186,14 @@ class Catalog {
   Command ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice) const;
   absl::StatusOr<bool> Apply(const OpContext& context, uint64_t receipt,
                              std::span<const Edit> edits, Notice notice);
+  // As NoteWritten, for a head that may be older than the script that gave it.
+  void NoteLastWritten(Place place, Clock::time_point sent);
   absl::Status TooManyMaps() const;
 
   Cluster& cluster_;
   const RedisOptions& options_;
   const uint64_t server_id_ = NewId();
+  mutable HighWaterMarks marks_{options_};
   mutable std::atomic<bool> may_have_states_ = false;
   // Whether a script has found a log.
   std::atomic<bool> knows_log_ = false;

@@ -14,7 +14,7 @@ constexpr int kPromptRounds = 3;
 }  // namespace
 
 // A command that has yet to run, and where to send it.
-struct Cluster::Errand {
+struct Cluster::PendingCommand {
   size_t index;
   std::shared_ptr<Node> node;
   // Whether the node is only importing the slot, and so has to be asked specially.
@@ -46,6 +46,13 @@ absl::StatusOr<Reply> Cluster::RunOne(const OpContext& context, const Command& c
   return std::move(replies.front());
 }
 
+absl::Status Cluster::CheckDurable() {
+  if (options_.allow_volatile) return absl::OkStatus();
+  const absl::Status fault = monitor_.topology()->durability_fault();
+  if (!fault.ok()) monitor_.Hurry();
+  return WithContext("nothing was changed", fault);
+}
+
 bool Cluster::OnOneNode(uint16_t slot, uint16_t other_slot) const {
   const std::shared_ptr<const Topology> topology = monitor_.topology();
   return topology->OwnerOf(slot) == topology->OwnerOf(other_slot);
@@ -62,85 +69,86 @@ void Cluster::NoteShardSize(uint64_t map_id, size_t bytes) {
 absl::Status Cluster::Route(const OpContext& context, std::span<const Command> commands, Ack ack,
                             std::vector<Reply>& replies) {
   const std::shared_ptr<const Topology> topology = monitor_.topology();
-  std::vector<Errand> errands;
-  errands.reserve(commands.size());
+  std::vector<PendingCommand> pending;
+  pending.reserve(commands.size());
   for (size_t i = 0; i < commands.size(); ++i) {
-    errands.push_back({i, topology->OwnerOf(commands[i].slot())});
-    if (errands.back().node == nullptr) {
+    pending.push_back({i, topology->OwnerOf(commands[i].slot())});
+    if (pending.back().node == nullptr) {
       return Error(Reason::kStoreUnavailable, "no Redis node serves slot {}", commands[i].slot());
     }
   }
 
   absl::Status full;
   Clock::time_point give_up;
-  for (int round = 0; !errands.empty(); ++round) {
+  for (int round = 0; !pending.empty(); ++round) {
     if (round <= kPromptRounds) {
       give_up = Clock::now() + options_.timeout;
     } else if (Clock::now() > give_up) {
       return Error(Reason::kStoreUnavailable, "the Redis nodes disagree on who serves slot {}",
-                   commands[errands.front().index].slot());
+                   commands[pending.front().index].slot());
     }
     if (round >= kPromptRounds) RETURN_IF_ERROR(Pause(context, kWaitSlice));
-    RETURN_IF_ERROR(Deliver(context, commands, errands, ack, replies));
+    RETURN_IF_ERROR(Deliver(context, commands, pending, ack, replies));
 
-    std::vector<Errand> redirected;
-    for (Errand& errand : errands) {
-      if (!IsError(*replies[errand.index])) continue;
-      const Reply refusal = std::move(replies[errand.index]);
+    std::vector<PendingCommand> redirected;
+    for (PendingCommand& command : pending) {
+      if (!IsError(*replies[command.index])) continue;
+      const Reply refusal = std::move(replies[command.index]);
       const std::string_view error = TextOf(*refusal);
-      if (Redirect(errand, error)) {
-        redirected.push_back(std::move(errand));
+      if (Redirect(command, error)) {
+        redirected.push_back(std::move(command));
       } else if (error.find("OOM command not allowed") != std::string_view::npos) {
         full = Error(Reason::kStoreFull, "Redis at {} has reached its maxmemory",
-                     errand.node->address().text());
+                     command.node->address().text());
       } else {
         return Error(Reason::kStoreUnavailable, "Redis at {} says {}",
-                     errand.node->address().text(), Quoted(error));
+                     command.node->address().text(), Quoted(error));
       }
     }
-    errands = std::move(redirected);
+    pending = std::move(redirected);
   }
   return full;
 }
 
 absl::Status Cluster::Deliver(const OpContext& context, std::span<const Command> commands,
-                              std::span<const Errand> errands, Ack ack,
+                              std::span<const PendingCommand> pending, Ack ack,
                               std::vector<Reply>& replies) const {
-  struct Place {
+  struct ReplyIndex {
     size_t exchange;
     size_t position;
   };
   std::vector<Exchange> exchanges;
-  std::vector<Place> places;
-  places.reserve(errands.size());
-  for (const Errand& errand : errands) {
+  std::vector<ReplyIndex> indexes;
+  indexes.reserve(pending.size());
+  for (const PendingCommand& command : pending) {
     size_t i = 0;
-    while (i < exchanges.size() && exchanges[i].node() != errand.node) ++i;
+    while (i < exchanges.size() && exchanges[i].node() != command.node) ++i;
     if (i == exchanges.size()) {
-      RETURN_IF_ERROR(errand.node->fault());
-      exchanges.emplace_back(errand.node,
+      RETURN_IF_ERROR(command.node->fault());
+      exchanges.emplace_back(command.node,
                              ack == Ack::kPrimary ? Purpose::kCall : Purpose::kConfirmedWrite);
     }
-    if (errand.asking) exchanges[i].Add({{"ASKING"}, kAnySlot});
-    places.push_back({i, exchanges[i].Add(commands[errand.index])});
+    if (command.asking) exchanges[i].Add({{"ASKING"}, kAnySlot});
+    indexes.push_back({i, exchanges[i].Add(commands[command.index])});
   }
   RETURN_IF_ERROR(RunAndConfirm(context, exchanges, ack, options_));
-  for (size_t i = 0; i < errands.size(); ++i) {
-    replies[errands[i].index] = std::move(exchanges[places[i].exchange].reply(places[i].position));
+  for (size_t i = 0; i < pending.size(); ++i) {
+    replies[pending[i].index] =
+        std::move(exchanges[indexes[i].exchange].reply(indexes[i].position));
   }
   return absl::OkStatus();
 }
 
 // The errors are `MOVED SLOT HOST:PORT`, `ASK SLOT HOST:PORT` and `TRYAGAIN ...`.
-bool Cluster::Redirect(Errand& errand, std::string_view error) {
+bool Cluster::Redirect(PendingCommand& command, std::string_view error) {
   if (error.starts_with("TRYAGAIN")) return true;
   const bool moved = error.starts_with("MOVED ");
   if (!moved && !error.starts_with("ASK ")) return false;
   std::optional<Address> target = Address::Parse(error.substr(error.rfind(' ') + 1));
   if (!target) return false;
-  if (target->host.empty()) target->host = errand.node->address().host;
-  errand.node = monitor_.NodeAt(*target);
-  errand.asking = !moved;
+  if (target->host.empty()) target->host = command.node->address().host;
+  command.node = monitor_.NodeAt(*target);
+  command.asking = !moved;
   if (moved) monitor_.Hurry();
   return true;
 }

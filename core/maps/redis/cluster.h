@@ -32,6 +32,10 @@ class Cluster {
   absl::StatusOr<Reply> RunOne(const OpContext& context, const Command& command,
                                Ack ack = Ack::kPrimary);
 
+  // STORE_UNAVAILABLE if some primary could forget a write, unless the options allow that. It sends
+  // nothing. Call it before each write that a client is told has been made.
+  absl::Status CheckDurable();
+
   // As far as this server knows.
   bool OnOneNode(uint16_t slot, uint16_t other_slot) const;
 
@@ -39,13 +43,14 @@ class Cluster {
   void NoteShardSize(uint64_t map_id, size_t bytes);
 
  private:
-  struct Errand;
+  struct PendingCommand;
 
   absl::Status Route(const OpContext& context, std::span<const Command> commands, Ack ack,
                      std::vector<Reply>& replies);
   absl::Status Deliver(const OpContext& context, std::span<const Command> commands,
-                       std::span<const Errand> errands, Ack ack, std::vector<Reply>& replies) const;
-  bool Redirect(Errand& errand, std::string_view error);
+                       std::span<const PendingCommand> pending, Ack ack,
+                       std::vector<Reply>& replies) const;
+  bool Redirect(PendingCommand& command, std::string_view error);
 
   const RedisOptions& options_;
   std::atomic<bool> has_large_shard_ = false;

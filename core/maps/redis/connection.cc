@@ -14,7 +14,7 @@
 namespace tensorops::redis {
 namespace {
 
-// hiredis frees a buffer that has more unused room than this, and would then grow it again.
+// hiredis frees a buffer that has more unused capacity than this, and would then grow it again.
 constexpr size_t kKeptBufferBytes = 64 * kKiB;
 
 bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
@@ -29,7 +29,8 @@ absl::StatusOr<size_t> Transferred(ssize_t count) {
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Address& address,
                                                              const Authorities* authorities,
-                                                             std::vector<std::string> hosts) {
+                                                             std::vector<std::string> hosts,
+                                                             const ClientCertificate* ours) {
   redisContext* const context = redisConnectNonBlock(address.host.c_str(), address.port);
   if (context == nullptr) return absl::UnavailableError("no memory for a connection");
   std::unique_ptr<Connection> connection(new Connection(context));
@@ -40,7 +41,7 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Address& addr
   setsockopt(context->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   if (authorities != nullptr) {
     ASSIGN_OR_RETURN(connection->tls_,
-                     TlsSession::Start(*authorities, context->fd, std::move(hosts)));
+                     TlsSession::Start(*authorities, ours, context->fd, std::move(hosts)));
   }
 
   redisReader& reader = *context->reader;

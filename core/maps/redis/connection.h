@@ -19,10 +19,11 @@ namespace tensorops::redis {
 class Connection {
  public:
   // Starts to connect to an IP address. Sending can begin at once. With `authorities` it uses TLS,
-  // and the node's certificate has to be for one of `hosts`.
+  // and the node's certificate has to be for one of `hosts`. `ours` may be null.
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const Address& address,
                                                           const Authorities* authorities,
-                                                          std::vector<std::string> hosts);
+                                                          std::vector<std::string> hosts,
+                                                          const ClientCertificate* ours = nullptr);
 
   int socket() const { return context_->fd; }
   // Whether it is still open, with nothing to read.

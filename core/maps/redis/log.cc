@@ -192,6 +192,7 @@ absl::Status Log::ApplyChanges(const OpContext& context, std::span<const RowChan
 // Gives the entry its places. `names` is empty, or has the name of each of its maps.
 absl::Status Log::Append(const OpContext& context, Entry& entry, std::span<const RowChanges> names,
                          const StreamPlace& place) {
+  RETURN_IF_ERROR(cluster_.CheckDurable());
   static const std::string code = fmt::format("local era_bytes = {}{}", kEraBytes, kAppendScript);
   Command script = catalog_.Script(code, Catalog::Keys::kWithLog);
   script.Add(NewToken());

@@ -34,6 +34,13 @@ void AddOnce(std::vector<std::shared_ptr<Node>>& nodes, const std::shared_ptr<No
   if (std::find(nodes.begin(), nodes.end(), node) == nodes.end()) nodes.push_back(node);
 }
 
+Sighting SightingOf(const Node& node, const redisReply& info) {
+  return {node.address(),
+          InfoField(info, "role") == "slave" ? Sighting::Role::kReplica : Sighting::Role::kPrimary,
+          std::string(InfoField(info, "run_id")), std::string(InfoField(info, "master_replid")),
+          std::string(InfoField(info, "master_replid2"))};
+}
+
 // A node that is cut off from the rest goes on describing the cluster as it last saw it.
 std::shared_ptr<Node> BestInformed(const OpContext& context,
                                    std::span<const std::shared_ptr<Node>> members) {
@@ -58,6 +65,11 @@ std::shared_ptr<Node> Topology::OwnerOf(size_t slot) const {
   return range == ranges_.end() || slot < range->second.first_slot ? nullptr : range->second.node;
 }
 
+absl::Status Topology::durability_fault() const {
+  for (const auto& [last_slot, range] : ranges_) RETURN_IF_ERROR(range.node->durability_fault());
+  return absl::OkStatus();
+}
+
 absl::Status Monitor::Start(const OpContext& context) {
   if (routine_) return absl::OkStatus();
   // The first round finds the other nodes, and the second examines them.
@@ -65,7 +77,7 @@ absl::Status Monitor::Start(const OpContext& context) {
   RETURN_IF_ERROR(Refresh(context));
   // When a round fails, the nodes' faults say why.
   routine_.emplace("redis-monitor", kRefreshPeriod,
-                   [this](const OpContext& turn) { Refresh(turn).IgnoreError(); });
+                   [this](const OpContext& round) { Refresh(round).IgnoreError(); });
   return absl::OkStatus();
 }
 
@@ -84,60 +96,73 @@ std::shared_ptr<Node> Monitor::NodeAt(const Address& address) {
 absl::Status Monitor::Refresh(const OpContext& context) {
   // The configured name comes first, so that pointing it at another primary moves us there.
   Nodes candidates;
-  const auto seeds = Resolve(context, options_.address, options_.timeout);
+  const absl::StatusOr<std::vector<Address>> seeds =
+      options_.resolve ? absl::StatusOr<std::vector<Address>>(options_.resolve())
+                       : Resolve(context, options_.address, options_.timeout);
   for (const Address& seed : seeds.value_or(std::vector<Address>())) {
     candidates.push_back(NodeAt(seed));
   }
-  const size_t seed_count = candidates.size();
   for (const std::shared_ptr<Node>& node : known_) AddOnce(candidates, node);
 
   absl::Status failure = seeds.status();
   Nodes members;
-  std::shared_ptr<Node> standalone;
+  std::vector<absl::Status> health;
+  std::vector<Sighting> sightings;
   std::vector<Exchange> probes = AskAll(context, candidates, {{"INFO"}, kAnySlot});
   RETURN_IF_ERROR(context.CheckWanted());
-  for (size_t i = 0; i < candidates.size(); ++i) {
-    const absl::StatusOr<const redisReply*> info = AnswerOf(probes[i]);
-    const absl::Status health = info.ok() ? Examine(*candidates[i], **info) : info.status();
-    Record(*candidates[i], health);
-    if (!health.ok()) {
-      if (failure.ok() || absl::IsUnauthenticated(health)) failure = health;
-    } else if (InfoField(**info, "cluster_enabled") == "1") {
-      members.push_back(candidates[i]);
-    } else if (standalone == nullptr && (i < seed_count || !seeds.ok())) {
-      standalone = candidates[i];
-    }
+  for (Exchange& probe : probes) {
+    Node& node = *probe.node();
+    const absl::StatusOr<const redisReply*> info = AnswerOf(probe);
+    health.push_back(info.ok() ? Examine(node, **info) : info.status());
+    sightings.push_back(info.ok() ? SightingOf(node, **info) : Sighting{node.address()});
+    if (info.ok() && InfoField(**info, "cluster_enabled") == "1") members.push_back(probe.node());
+    if (failure.ok() || absl::IsUnauthenticated(health.back())) failure = health.back();
   }
   ReviewReplicas(context, probes);
   probes.clear();
-  for (const std::shared_ptr<Node>& node : candidates) {
+
+  if (seeds.ok()) sightings.resize(seeds->size());
+  const bool has_primary =
+      members.empty() &&
+      std::ranges::count(sightings, Sighting::Role::kPrimary, &Sighting::role) != 0;
+  absl::StatusOr<size_t> primary = size_t{0};
+  if (has_primary) primary = SelectPrimary(sightings);
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    health[i].Update(primary.status());
+    Record(*candidates[i], health[i]);
     // Behind a proxy, new connections may reach another process than these did.
-    if (!node->fault().ok()) node->CloseIdleConnections();
+    if (!health[i].ok()) candidates[i]->CloseIdleConnections();
   }
 
   if (!members.empty()) return LearnSlots(context, members);
-  if (standalone == nullptr) return failure;
+  if (!has_primary) return failure;
+  RETURN_IF_ERROR(primary.status());
   Topology topology;
-  topology.Assign(0, kSlotCount - 1, standalone);
-  Adopt(std::move(topology), {standalone});
+  topology.Assign(0, kSlotCount - 1, candidates[*primary]);
+  Adopt(std::move(topology), {candidates[*primary]});
   return absl::OkStatus();
 }
 
 absl::Status Monitor::Examine(Node& node, const redisReply& info) {
-  const std::string_view policy = InfoField(info, "maxmemory_policy");
-  // The volatile policies take only keys that expire, and ours never do.
-  if (policy.starts_with("allkeys") && InfoField(info, "maxmemory") != "0" &&
-      may_evict_.insert(node.address()).second) {
-    options_.warn(fmt::format(
-        "Redis at {} may evict whole parts of maps, because its maxmemory-policy is {}; set it to "
-        "noeviction",
-        node.address().text(), Quoted(policy)));
+  if (InfoField(info, "role") != "slave") {
+    node.set_needs_replica(!options_.allow_volatile && !HasAppendOnlyFile(info));
+    node.set_durability_fault(CheckDurability(node.address(), info));
+    return absl::OkStatus();
   }
-  if (InfoField(info, "cluster_enabled") != "1" && InfoField(info, "role") == "slave") {
-    return Error(Reason::kStoreUnavailable, "Redis at {} is a replica, but its primary is needed",
-                 node.address().text());
+  node.set_needs_replica(false);
+  if (InfoField(info, "cluster_enabled") == "1") return absl::OkStatus();
+  return Error(Reason::kStoreUnavailable, "Redis at {} is a replica, but its primary is needed",
+               node.address().text());
+}
+
+absl::StatusOr<size_t> Monitor::SelectPrimary(std::span<const Sighting> seeds) {
+  absl::StatusOr<size_t> index = selector_.Select(seeds);
+  // Until there is a topology, the caller of Start reports the failure.
+  if (std::exchange(selection_fault_, index.status()) != index.status() && !index.ok() &&
+      !known_.empty()) {
+    options_.warn(fmt::format("refusing calls: {}", MessageOf(index.status())));
   }
-  return absl::OkStatus();
+  return index;
 }
 
 void Monitor::Record(Node& node, const absl::Status& health) {

@@ -5,10 +5,10 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <vector>
 
 #include "core/maps/redis/node.h"
+#include "core/maps/redis/primary_selector.h"
 
 namespace tensorops::redis {
 
@@ -20,6 +20,8 @@ class Topology {
   }
   // Null if none does.
   std::shared_ptr<Node> OwnerOf(size_t slot) const;
+  // The durability fault of the first primary that has one.
+  absl::Status durability_fault() const;
 
  private:
   struct Range {
@@ -51,6 +53,7 @@ class Monitor {
 
   absl::Status Refresh(const OpContext& context);
   absl::Status Examine(Node& node, const redisReply& info);
+  absl::StatusOr<size_t> SelectPrimary(std::span<const Sighting> seeds);
   void Record(Node& node, const absl::Status& health);
   absl::Status LearnSlots(const OpContext& context, const Nodes& members);
   void Adopt(Topology topology, Nodes known);
@@ -58,7 +61,8 @@ class Monitor {
   const RedisOptions& options_;
   // Only for the thread that refreshes.
   Nodes known_;
-  std::set<Address> may_evict_;
+  PrimarySelector selector_;
+  absl::Status selection_fault_;
 
   mutable Mutex mutex_;
   std::map<Address, std::weak_ptr<Node>> nodes_ ABSL_GUARDED_BY(mutex_);

@@ -50,6 +50,25 @@ void Node::set_replica_fault(const ReplicaFault& fault) {
                     : fmt::format("refusing writes: {}", MessageOf(fault.status)));
 }
 
+absl::Status Node::durability_fault() const {
+  Lock lock(mutex_);
+  return durability_fault_;
+}
+
+void Node::set_durability_fault(const absl::Status& fault) {
+  {
+    Lock lock(mutex_);
+    if (std::exchange(durability_fault_, fault) == fault) return;
+  }
+  if (fault.ok()) {
+    options_.warn(fmt::format("Redis at {} is no longer volatile", address_.text()));
+  } else {
+    options_.warn(fmt::format(
+        "{}: {}", options_.allow_volatile ? "accepting writes that may be lost" : "refusing writes",
+        MessageOf(fault)));
+  }
+}
+
 void Node::CloseIdleConnections() {
   Pools closed;
   Lock lock(mutex_);
@@ -127,8 +146,9 @@ absl::Status Exchange::Connect(const OpContext& context) {
   const RedisOptions& options = node_->options_;
   ASSIGN_OR_RETURN(const std::vector<Address> addresses,
                    Resolve(context, node_->address(), options.timeout));
-  absl::StatusOr<std::unique_ptr<Connection>> opened = Connection::Open(
-      addresses.front(), options.authorities().get(), CertifiedHosts(node_->address(), options));
+  absl::StatusOr<std::unique_ptr<Connection>> opened =
+      Connection::Open(addresses.front(), options.authorities().get(),
+                       CertifiedHosts(node_->address(), options), options.certificate().get());
   RETURN_IF_ERROR(Checked(opened.status()));
   connection_ = *std::move(opened);
   const std::string password = options.password();

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <span>
 #include <string>
@@ -43,6 +44,15 @@ class Node {
   // Warns when a fault comes and when it goes.
   void set_replica_fault(const ReplicaFault& fault);
 
+  // Why this primary could forget a write that it has acknowledged; or OK. Setting it warns of each
+  // change.
+  absl::Status durability_fault() const;
+  void set_durability_fault(const absl::Status& fault);
+
+  // Whether a write counts only once a replica has it, since the node keeps no append-only file.
+  bool needs_replica() const { return needs_replica_; }
+  void set_needs_replica(bool needed) { needs_replica_ = needed; }
+
   void CloseIdleConnections();
 
  private:
@@ -56,7 +66,9 @@ class Node {
 
   const Address address_;
   const RedisOptions& options_;
+  std::atomic<bool> needs_replica_ = false;
   mutable Mutex mutex_;
+  absl::Status durability_fault_ ABSL_GUARDED_BY(mutex_);
   absl::Status fault_ ABSL_GUARDED_BY(mutex_);
   ReplicaFault replica_fault_ ABSL_GUARDED_BY(mutex_);
   // By purpose.

@@ -5,23 +5,33 @@
 #include <limits>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/maps/redis/address.h"
 
 namespace tensorops {
 namespace redis {
 class Authorities;
-}
+class ClientCertificate;
+}  // namespace redis
 
 struct RedisOptions {
   // A standalone primary, or any node of a cluster.
   redis::Address address;
   // Empty for the default one.
   std::string user = {};
-  // These two are asked for each new connection, on any thread. Empty is no password, and null is
-  // no TLS.
+  // These three are asked for each new connection, on any thread. Empty is no password, no
+  // authorities is no TLS, and the certificate may be null.
   std::function<std::string()> password = [] { return std::string(); };
   std::function<std::shared_ptr<const redis::Authorities>()> authorities = [] { return nullptr; };
+  std::function<std::shared_ptr<const redis::ClientCertificate>()> certificate = [] {
+    return nullptr;
+  };
+  // Gives the addresses of `address`, in place of the system's resolver.
+  std::function<std::vector<redis::Address>()> resolve = {};
+  // Whether to write to a primary that has neither an append-only file nor a replica, or that may
+  // evict keys which never expire.
+  bool allow_volatile = false;
   // How long a node may stay silent before it counts as down.
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
   // How long the rows of a map without a name outlast its last user.

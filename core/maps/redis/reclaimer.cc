@@ -30,6 +30,8 @@ Reclaimer::Reclaimer(Cluster& cluster, Catalog& catalog, const RedisOptions& opt
         if (!std::exchange(failing_, failing) && failing) {
           options_.warn(fmt::format("cannot reclaim unused rows for now: {}", MessageOf(status)));
         }
+        // Whatever makes this fail is logged elsewhere, and the next round tries again.
+        catalog_.CheckForLostChanges(context).IgnoreError();
       }) {}
 
 std::vector<uint64_t> Reclaimer::HeldIds() const {

@@ -54,6 +54,7 @@ absl::Status RedisMap::Lookup(OpContext& context, const Column& keys,
 }
 
 absl::StatusOr<size_t> RedisMap::Write(const OpContext& context, const Mutation& mutation) {
+  RETURN_IF_ERROR(host_.cluster.CheckDurable());
   if (state_.logged()) return host_.log.Write(context, id(), mutation);
   Shards::Tally tally{};
   std::vector<size_t> refused;

@@ -45,6 +45,9 @@ absl::Status RunExchanges(const OpContext& context, std::span<Exchange> exchange
   return absl::OkStatus();
 }
 
+// Whether a write fails unless a replica confirms it, even if none is in service.
+bool MustConfirm(const Node& node, Ack ack) { return ack == Ack::kReplica && node.needs_replica(); }
+
 // After a WAIT that came to nothing, and a fresh INFO: whether to wait again.
 absl::StatusOr<bool> IsCatchingUp(Watch& watch, Ack ack) {
   Node& node = *watch.exchange->node();
@@ -56,7 +59,7 @@ absl::StatusOr<bool> IsCatchingUp(Watch& watch, Ack ack) {
                  node.address().text());
   }
   const uint64_t before = std::exchange(watch.offset, ConfirmedOffset(info));
-  if (watch.offset == 0) return false;
+  if (watch.offset == 0 && !MustConfirm(node, ack)) return false;
   if (!IsError(answer) && watch.offset != before) return true;
   const absl::Status fault =
       IsError(answer) ? Refused(node, "WAIT", answer)
@@ -88,7 +91,9 @@ absl::Status RunAndConfirm(const OpContext& context, std::span<Exchange> exchang
     if (IsError(answer)) return Refused(*watch.exchange->node(), "INFO", answer);
     watch.offset = ConfirmedOffset(answer);
   }
-  std::erase_if(watches, [](const Watch& watch) { return watch.offset == 0; });
+  std::erase_if(watches, [&](const Watch& watch) {
+    return watch.offset == 0 && !MustConfirm(*watch.exchange->node(), ack);
+  });
 
   while (!watches.empty()) {
     // WAIT covers the writes of its own connection, and all that the node took before them.
@@ -110,6 +115,26 @@ absl::Status RunAndConfirm(const OpContext& context, std::span<Exchange> exchang
   return absl::OkStatus();
 }
 
+absl::Status CheckDurability(const Address& primary, const redisReply& info) {
+  const std::string_view policy = InfoField(info, "maxmemory_policy");
+  // The volatile policies take only keys that expire.
+  if (policy.starts_with("allkeys") && InfoField(info, "maxmemory") != "0") {
+    return Error(Reason::kStoreUnavailable,
+                 "Redis at {} may evict any key, because its maxmemory-policy is {}; set that to "
+                 "noeviction (--redis-allow-volatile accepts the risk)",
+                 primary.text(), Quoted(policy));
+  }
+  // A replica that has yet to report counts, since a new one reports nothing until the first write.
+  if (HasAppendOnlyFile(info) || TextOf(info).find("state=online") != std::string_view::npos) {
+    return absl::OkStatus();
+  }
+  return Error(Reason::kStoreUnavailable,
+               "Redis at {} has neither an append-only file nor a replica, so a restart would undo "
+               "writes; set its appendonly to yes, or give it a replica (--redis-allow-volatile "
+               "accepts the risk)",
+               primary.text());
+}
+
 void ReviewReplicas(const OpContext& context, std::span<Exchange> probes) {
   // It asks for no replica, and so only shows whether the command is allowed.
   const Command trial({"WAIT", "0", "1"}, kAnySlot);
@@ -118,7 +143,7 @@ void ReviewReplicas(const OpContext& context, std::span<Exchange> probes) {
     if (!probe.status().ok()) continue;
     if (const uint64_t offset = ConfirmedOffset(*probe.reply(0)); offset != 0) {
       watches.push_back({.exchange = &probe, .offset = offset, .wait = probe.Add(trial)});
-    } else {
+    } else if (!probe.node()->needs_replica()) {
       probe.node()->set_replica_fault({});
     }
   }

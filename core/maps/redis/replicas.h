@@ -16,16 +16,23 @@ namespace tensorops::redis {
 // Who must have a write before it counts as done.
 enum class Ack {
   kPrimary,
-  // Also one replica, of each primary that has any in service. Nothing is sent to a primary whose
-  // replicas are known not to confirm.
+  // Also one replica, of each primary that has any in service or that needs one. Nothing is sent to
+  // a primary whose replicas are known not to confirm.
   kReplica,
-  // Waits likewise, but does without a replica that fails to confirm.
+  // Waits for a replica in service, but does without a replica that fails to confirm.
   kReplicaIfPossible,
 };
 
 // Runs the exchanges, and then waits for replicas as `ack` asks, for as long as they make progress.
 absl::Status RunAndConfirm(const OpContext& context, std::span<Exchange> exchanges, Ack ack,
                            const RedisOptions& options);
+
+// These two take a primary's reply to INFO, since managed services forbid CONFIG.
+inline bool HasAppendOnlyFile(const redisReply& info) {
+  return InfoField(info, "aof_enabled") == "1";
+}
+// STORE_UNAVAILABLE, with the remedy, if the primary can forget what it has acknowledged.
+absl::Status CheckDurability(const Address& primary, const redisReply& info);
 
 // Brings each node's replica_fault up to date. The first reply of each probe is to INFO.
 void ReviewReplicas(const OpContext& context, std::span<Exchange> probes);

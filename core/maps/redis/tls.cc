@@ -27,6 +27,28 @@ absl::Status CannotStartTls() {
   return absl::UnavailableError("cannot start TLS: " + TakeTlsError());
 }
 
+std::unique_ptr<BIO, decltype(&BIO_free)> TextReader(std::string_view text) {
+  return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free};
+}
+
+// OpenSSL would otherwise ask at the terminal.
+int NoPassphrase(char*, int, int, void*) { return 0; }
+
+absl::StatusOr<std::vector<std::shared_ptr<X509>>> CertificatesIn(std::string_view text) {
+  const auto pem = TextReader(text);
+  std::vector<std::shared_ptr<X509>> certificates;
+  ERR_clear_error();
+  while (X509* const certificate = PEM_read_bio_X509(pem.get(), nullptr, NoPassphrase, nullptr)) {
+    certificates.emplace_back(certificate, X509_free);
+  }
+  const bool at_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
+  ERR_clear_error();
+  if (certificates.empty() || !at_end) {
+    return InvalidArgument("needs to hold whole certificates, as PEM");
+  }
+  return certificates;
+}
+
 bool IsCertificateOf(X509* certificate, const std::string& host) {
   unsigned flags = X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS;
   if (IsIpAddress(host)) {
@@ -65,25 +87,31 @@ absl::StatusOr<std::shared_ptr<const Authorities>> Authorities::FromPem(std::str
   std::shared_ptr<const Authorities> authorities(new Authorities);
   if (authorities->context_ == nullptr) return CannotStartTls();
   X509_STORE* const store = SSL_CTX_get_cert_store(authorities->context_.get());
-  const std::unique_ptr<BIO, decltype(&BIO_free)> pem(
-      BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free);
-  const auto no_passphrase = [](char*, int, int, void*) { return 0; };
-  size_t count = 0;
-  ERR_clear_error();
-  while (X509* const certificate = PEM_read_bio_X509(pem.get(), nullptr, no_passphrase, nullptr)) {
-    count += X509_STORE_add_cert(store, certificate) == 1;
-    X509_free(certificate);
+  ASSIGN_OR_RETURN(const auto certificates, CertificatesIn(text));
+  for (const std::shared_ptr<X509>& certificate : certificates) {
+    if (X509_STORE_add_cert(store, certificate.get()) != 1) return CannotStartTls();
   }
-  const bool at_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
-  ERR_clear_error();
-  if (count == 0 || !at_end) return InvalidArgument("needs to hold whole certificates, as PEM");
   return authorities;
+}
+
+absl::StatusOr<std::shared_ptr<const ClientCertificate>> ClientCertificate::FromPem(
+    std::string_view text) {
+  std::shared_ptr<ClientCertificate> ours(new ClientCertificate);
+  ASSIGN_OR_RETURN(ours->chain_, CertificatesIn(text));
+  ours->key_.reset(PEM_read_bio_PrivateKey(TextReader(text).get(), nullptr, NoPassphrase, nullptr),
+                   EVP_PKEY_free);
+  const bool fits = ours->key_ != nullptr &&
+                    X509_check_private_key(ours->chain_.front().get(), ours->key_.get()) == 1;
+  ERR_clear_error();
+  if (fits) return ours;
+  return InvalidArgument("needs to hold the first certificate's private key, as unencrypted PEM");
 }
 
 TlsSession::TlsSession(SSL* ssl, int socket, std::vector<std::string> hosts)
     : socket_(socket), hosts_(std::move(hosts)), ssl_(ssl, SSL_free) {}
 
 absl::StatusOr<std::unique_ptr<TlsSession>> TlsSession::Start(const Authorities& authorities,
+                                                              const ClientCertificate* ours,
                                                               int socket,
                                                               std::vector<std::string> hosts) {
   // OpenSSL's own writing would raise SIGPIPE.
@@ -107,6 +135,14 @@ absl::StatusOr<std::unique_ptr<TlsSession>> TlsSession::Start(const Authorities&
       SSL_set_app_data(ssl, session.get()) != 1 ||
       (!IsIpAddress(host) && SSL_set_tlsext_host_name(ssl, host.c_str()) != 1)) {
     return CannotStartTls();
+  }
+  if (ours != nullptr) {
+    bool accepted = SSL_use_certificate(ssl, ours->chain_.front().get()) == 1 &&
+                    SSL_use_PrivateKey(ssl, ours->key_.get()) == 1;
+    for (const std::shared_ptr<X509>& issuer : std::span(ours->chain_).subspan(1)) {
+      accepted = accepted && SSL_add1_chain_cert(ssl, issuer.get()) == 1;
+    }
+    if (!accepted) return CannotStartTls();
   }
   BIO_set_data(SSL_get_wbio(ssl), session.get());
   BIO_set_init(SSL_get_wbio(ssl), 1);
@@ -172,7 +208,10 @@ bool TlsSession::awaits_node() const {
 
 std::string_view TlsSession::Advice() const {
   if (asked_for_certificate_) {
-    return "if it requires a client certificate, set its tls-auth-clients to no or optional";
+    return SSL_get_certificate(ssl_.get()) == nullptr
+               ? "it asks for a client certificate (tls-auth-clients); give one in "
+                 "--redis-client-cert and --redis-client-key"
+               : "it may not trust --redis-client-cert, or that may have expired";
   }
   if (SSL_get_state(ssl_.get()) == TLS_ST_CW_CLNT_HELLO &&
       BIO_number_written(SSL_get_wbio(ssl_.get())) > 0) {

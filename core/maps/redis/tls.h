@@ -27,13 +27,30 @@ class Authorities {
   const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context_;
 };
 
+// A certificate chain and its private key, for a node that asks who we are. Thread-safe.
+class ClientCertificate {
+ public:
+  // INVALID_ARGUMENT unless the text has sound certificates and the key of the first, unencrypted.
+  static absl::StatusOr<std::shared_ptr<const ClientCertificate>> FromPem(std::string_view text);
+
+ private:
+  friend class TlsSession;
+
+  ClientCertificate() = default;
+
+  // Ours first, and then those of its issuers.
+  std::vector<std::shared_ptr<X509>> chain_;
+  std::shared_ptr<EVP_PKEY> key_;
+};
+
 // The client's side of one connection. It never blocks: the handshake advances with each Send and
 // Receive, and no byte of the caller's leaves before the node is verified. Not thread-safe.
 class TlsSession {
  public:
   // The certificate has to be for one of `hosts`, which are names or IP addresses. The first is
-  // told to the node, if it is a name. The socket must outlive the session.
+  // told to the node, if it is a name. `ours` may be null. The socket must outlive the session.
   static absl::StatusOr<std::unique_ptr<TlsSession>> Start(const Authorities& authorities,
+                                                           const ClientCertificate* ours,
                                                            int socket,
                                                            std::vector<std::string> hosts);
 

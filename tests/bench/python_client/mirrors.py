@@ -159,7 +159,7 @@ def main() -> None:
     with ExitStack() as stack:
         files = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         redis = stack.enter_context(redis_server(files))
-        store = "--store", f"redis://{redis.address}"
+        store = "--store", f"redis://{redis.address}", "--redis-allow-volatile"
 
         def start(*options: str) -> Server:
             binary = arguments.programs / "tensorops-server"

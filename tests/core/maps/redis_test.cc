@@ -203,9 +203,9 @@ TEST_F(RedisStore, OpeningAVersionTakesOneCommandAndADeletedOneLeavesNothing) {
   ASSERT_OK(store_.Publish("p", {Must(store_.Stage(1)), Must(store_.Stage(2))}));
   ASSERT_OK(store_.Unpublish("p", 0));
   AwaitMapsWithRows(0);
-  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "4"; });
+  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "5"; });
   EXPECT_THAT(redis_.AskAll({"HKEYS", kCatalog}),
-              UnorderedElementsAre("format", "maps", "pipelines", "pipeline:p"));
+              UnorderedElementsAre("format", "maps", "revision", "pipelines", "pipeline:p"));
 
   store_.redis->lease = 1h;  // No sweep will add to the count.
   ASSERT_OK(store_.Open());
@@ -275,9 +275,9 @@ TEST_F(RedisStore, RowsWithoutANameStayJustWhileTheyAreUsed) {
   cursor.reset();
   import.reset();
   AwaitMapsWithRows(2);
-  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "4"; });
+  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "5"; });
   EXPECT_THAT(redis_.AskAll({"HKEYS", kCatalog}),
-              UnorderedElementsAre("format", "maps", "map:m", "map:slow"));
+              UnorderedElementsAre("format", "maps", "revision", "map:m", "map:slow"));
   EXPECT_EQ(Must(store_.GetAll("m", KeyRange(0, 1000))).values, Filled(0, 1000, 2, 3).values);
 }
 
