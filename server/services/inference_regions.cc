@@ -61,6 +61,17 @@ absl::Status HandleRegionStatus(Call& call,
   return absl::OkStatus();
 }
 
+absl::Status HandleCudaUnregister(Call&, const inference::CudaSharedMemoryUnregisterRequest&,
+                                  MessageWriter&) {
+  return absl::OkStatus();
+}
+
+absl::Status HandleCudaStatus(Call&, const inference::CudaSharedMemoryStatusRequest& request,
+                              MessageWriter&) {
+  if (request.name().empty()) return absl::OkStatus();
+  return Error(Reason::kRegionAbsent, "there is no CUDA region {}", Quoted(request.name()));
+}
+
 }  // namespace
 
 bool NamesRegion(const InferParameters& parameters) {
@@ -101,6 +112,8 @@ void AddRegionMethods(ServiceBuilder& service) {
   service.Unary("SystemSharedMemoryRegister", kMapping, HandleRegister);
   service.Unary("SystemSharedMemoryUnregister", kMapping, HandleUnregister);
   service.Unary("SystemSharedMemoryStatus", kMapping, HandleRegionStatus);
+  service.Unary("CudaSharedMemoryUnregister", kMapping, HandleCudaUnregister);
+  service.Unary("CudaSharedMemoryStatus", kMapping, HandleCudaStatus);
 }
 
 }  // namespace tensorops::server

@@ -70,47 +70,66 @@ void Regions::RemoveIf(Predicate predicate) {
   }
 }
 
-void Regions::Sweep(Region::Clock::time_point now) {
+void Regions::Sweep() {
   Lock probing(probe_mutex_);
-  RemoveIf([now](const Key&, const Region& region) {
-    return now - region.last_use.load() > kLongestIdle || !region.CheckIntact().ok() ||
-           region.IsAbandoned();
+  RemoveIf([](const Key&, const Region& region) {
+    return !region.CheckIntact().ok() || region.IsAbandoned();
   });
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<Region>>> Regions::EvictFor(size_t size) {
+  size_t count = regions_.size();
+  size_t bytes = size;
+  std::multimap<Region::Clock::time_point, Key> idle;
+  const Region::Clock::time_point idle_since = Region::Clock::now() - kEvictableAfter;
+  for (const auto& [key, region] : regions_) {
+    bytes += region->bytes().size();
+    if (region->last_use.load() < idle_since) idle.emplace(region->last_use.load(), key);
+  }
+  auto kept = idle.begin();
+  for (; count >= config_.max_shared_regions || bytes > config_.max_shared_bytes; ++kept) {
+    if (kept != idle.end()) {
+      --count;
+      bytes -= regions_.at(kept->second)->bytes().size();
+    } else if (count >= config_.max_shared_regions) {
+      return Error(absl::StatusCode::kResourceExhausted,
+                   "the server has {} regions, which is its limit (--max-shared-regions)", count);
+    } else {
+      return Error(absl::StatusCode::kResourceExhausted,
+                   "regions would have {} bytes in all, but the limit is {} (--max-shared-bytes)",
+                   bytes, config_.max_shared_bytes);
+    }
+  }
+  std::vector<std::shared_ptr<Region>> evicted;
+  for (auto next = idle.begin(); next != kept; ++next) {
+    evicted.push_back(std::move(regions_.extract(next->second).mapped()));
+  }
+  return evicted;
 }
 
 absl::Status Regions::Owned::Register(Region::Description description) const {
   Regions& all = *regions_;
-  const Config& config = all.config_;
-  RETURN_IF_ERROR(CheckRegionNames(description, config.shared_memory_prefix));
+  RETURN_IF_ERROR(CheckRegionNames(description, all.config_.shared_memory_prefix));
   all.Sweep();
   Key key(credential_, description.name);
   Lock probing(all.probe_mutex_);
   ASSIGN_OR_RETURN(const std::shared_ptr<Region> region, Region::Open(std::move(description)));
 
+  // Declared before the lock, so that lookups do not wait for the unmapping.
+  std::vector<std::shared_ptr<Region>> evicted;
   Lock lock(all.mutex_);
   if (all.regions_.contains(key)) {
     return Error(absl::StatusCode::kAlreadyExists, "the region {} is registered already",
                  Quoted(key.second));
   }
-  size_t bytes = region->bytes().size();
   for (const auto& [other_key, other] : all.regions_) {
     if (other_key.first != credential_ && other->IsSameObject(*region)) {
       return Error(absl::StatusCode::kPermissionDenied,
                    "the shared memory {} is registered with another credential",
                    Quoted(region->description().key));
     }
-    bytes += other->bytes().size();
   }
-  if (all.regions_.size() >= config.max_shared_regions) {
-    return Error(absl::StatusCode::kResourceExhausted,
-                 "the server has {} regions, which is its limit (--max-shared-regions)",
-                 all.regions_.size());
-  }
-  if (bytes > config.max_shared_bytes) {
-    return Error(absl::StatusCode::kResourceExhausted,
-                 "regions would have {} bytes in all, but the limit is {} (--max-shared-bytes)",
-                 bytes, config.max_shared_bytes);
-  }
+  ASSIGN_OR_RETURN(evicted, all.EvictFor(region->bytes().size()));
   all.regions_.emplace(std::move(key), region);
   return absl::OkStatus();
 }

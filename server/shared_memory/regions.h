@@ -20,7 +20,8 @@ namespace tensorops::server {
 // stays mapped until the calls that use it have ended.
 class Regions {
  public:
-  static constexpr std::chrono::minutes kLongestIdle{10};
+  // A region that no call has used for this long is freed when a new one needs its capacity.
+  static constexpr std::chrono::minutes kEvictableAfter{10};
 
   // Those of one credential, which are all that its callers can see. Names are its own.
   class Owned {
@@ -49,14 +50,19 @@ class Regions {
   // other callers. UNIMPLEMENTED if shared memory is off, and PERMISSION_DENIED for a remote peer.
   absl::StatusOr<Owned> For(std::string_view peer, std::string credential);
 
-  // Frees those that are abandoned, broken or long idle.
-  void Sweep(Region::Clock::time_point now = Region::Clock::now());
+  // Frees those that are abandoned or broken.
+  void Sweep();
 
  private:
   using Key = std::pair<std::string, std::string>;
 
   template <typename Predicate>
   void RemoveIf(Predicate predicate);
+
+  // Takes out as many idle regions as a new one of `size` bytes needs, the longest idle first, and
+  // gives them. RESOURCE_EXHAUSTED, with none taken out, if all of them would not be enough.
+  absl::StatusOr<std::vector<std::shared_ptr<Region>>> EvictFor(size_t size)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Config& config_;
   // Held while a region is opened or judged, since a test of its flock takes that for a moment.

@@ -64,11 +64,33 @@ TEST_F(SharedMemory, IsOnlyForPeersOnThisMachine) {
   }
 }
 
-TEST_F(SharedMemory, AnIdleRegionIsFreedButOutlastsItsCalls) {
+TEST_F(SharedMemory, AnIdleRegionIsKeptUntilItsCapacityIsNeededAndOutlastsItsCalls) {
+  config_.max_shared_regions = 3;
+  config_.max_shared_bytes = kSize + 200;
+  const auto names = [&] {
+    std::string joined;
+    for (const Region::Description& region : Own().List()) joined += region.name;
+    return joined;
+  };
   const std::shared_ptr<Region> in_use = Must(Own().Find("r"));
-  regions_.Sweep(in_use->last_use.load() + Regions::kLongestIdle);
-  EXPECT_EQ(Own().List().size(), 1);
-  regions_.Sweep(Region::Clock::now() + 2 * Regions::kLongestIdle);
+  in_use->last_use = Region::Clock::now() - 2 * Regions::kEvictableAfter;
+  ASSERT_OK(Own().Register({"a", key_, 0, 100}));
+  Must(Own().Find("a"))->last_use = Region::Clock::now() - 3 * Regions::kEvictableAfter;
+  ASSERT_OK(Own().Register({"b", key_, 0, 100}));
+  regions_.Sweep();
+  EXPECT_EQ(names(), "abr");
+
+  ASSERT_OK(Own().Register({"c", key_, 0, 100}));
+  EXPECT_EQ(names(), "bcr");
+  // Nothing is evicted in vain.
+  config_.max_shared_bytes = kSize + 199;
+  EXPECT_THAT(Own().Register({"d", key_, 0, kSize}),
+              Fails(Code::kResourceExhausted, "--max-shared-bytes"));
+  EXPECT_EQ(names(), "bcr");
+  config_.max_shared_regions = 4;
+  ASSERT_OK(Own().Register({"d", key_, 0, 100}));
+  EXPECT_EQ(names(), "bcd");
+
   EXPECT_THAT(Own().Find("r").status(), Fails(Reason::kRegionAbsent, "no region \"r\""));
   in_use->bytes().back() = 1;
   EXPECT_OK(in_use->CheckIntact());

@@ -173,6 +173,15 @@ def test_only_plain_files_with_the_prefix_can_be_registered(models, new_file):
     assert names(models) == []
 
 
+def test_there_are_no_cuda_regions_whether_shared_memory_is_on_or_off(models, address):
+    with triton.InferenceServerClient(address) as without:
+        for client in (models, without):
+            client.unregister_cuda_shared_memory()
+            client.unregister_cuda_shared_memory("r")
+            assert not client.get_cuda_shared_memory_status().regions
+            assert refusal(client.get_cuda_shared_memory_status, "r").startswith("NOT_FOUND")
+
+
 def test_it_is_off_by_default(connect, address, new_file):
     with triton.InferenceServerClient(address) as models:
         message = refusal(models.register_system_shared_memory, "r", new_file(64)[0], 64)
