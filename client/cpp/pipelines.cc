@@ -305,6 +305,7 @@ absl::StatusOr<VersionedResult> DecodePipelineResult(const Reply& reply) {
   wire::TensorDecoder decoder(response, wire::ShortLists::kRefuse);
   VersionedResult result;
   result.version = response->version();
+  result.head_digest = response->head_digest();
   for (const auto& [name, message] : response->outputs()) {
     absl::StatusOr<Tensor> output = decoder.Decode("outputs", message);
     if (!output.ok()) return MalformedReply(output.status());

@@ -60,6 +60,8 @@ struct PipelineResult {
   ByName<Tensor> outputs;
   // The id that answered for each map that was read.
   ByName<uint64_t> map_ids;
+  // Identifies the head that the outputs are meant for. Empty if the pipeline names none.
+  std::string head_digest = {};
 };
 
 struct VersionedResult : PipelineResult {

@@ -307,6 +307,19 @@ TEST_F(PipelineClientTest, RunsNamedAndInlinePipelinesOnConvertedInputs) {
   }
 }
 
+TEST_F(PipelineClientTest, GivesThePipelinesHeadDigest) {
+  const ByName<Tensor> inputs = {{"price", Vec<float>({1})}, {"ids", ids_}};
+  EXPECT_EQ(Must(client_.RunPipeline("ranker", inputs)).head_digest, "");
+
+  const PipelineSpec pipeline = Must(PipelineSpec::Parse(
+      std::string(kRankerPipeline) + "head_digest: 'sha256:01'", PipelineSpec::Format::kText));
+  const int64_t version = Must(client_.PublishPipeline("published", pipeline));
+  EXPECT_EQ(Must(client_.RunPipeline(pipeline, inputs)).head_digest, "sha256:01");
+  EXPECT_EQ(Must(client_.RunPipeline("published", inputs)).head_digest, "sha256:01");
+  EXPECT_EQ(Must(client_.RunPipelineVersion("published", version, inputs)).head_digest,
+            "sha256:01");
+}
+
 bool LiesInSharedMemory(const Tensor& tensor) {
   const auto address = reinterpret_cast<uintptr_t>(tensor.bytes().data());
   std::ifstream mappings("/proc/self/maps");

@@ -242,7 +242,7 @@ def test_masks_reach_the_head_which_can_be_saved(client, tmp_path):
     others = layers.Embedding(4, 2, mask_zero=True)(ids)
     outputs.append(layers.MultiHeadAttention(2, 2)(others, others))
     bundle = assert_serves(client, keras.Model(words, outputs))
-    assert "Embedding" not in kinds_in_head(bundle) and "shares" not in str(bundle)
+    assert "Embedding" not in kinds_in_head(bundle)
 
     bundle.head.save(tmp_path / "head.keras")
     features = client.run_pipeline("model", {"words": [["a", "", ""]]}).outputs

@@ -10,6 +10,7 @@ Arrays that come from the server are read-only, because they are views of its re
 import importlib
 from typing import TYPE_CHECKING
 
+from . import _keras_hook
 from ._async_client import AsyncClient
 from ._async_map import AsyncMap
 from ._blocking import Client, ImportStream, Map
@@ -89,6 +90,8 @@ __all__ = [
 # Tracebacks and pickles then carry the public names, which leaves the modules free to move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+_keras_hook.install()
 
 if TYPE_CHECKING:
     from . import convert as convert

@@ -64,6 +64,11 @@ class Pipeline:
             for name, output in sorted(self._message.outputs.items())
         }
 
+    @property
+    def head_digest(self) -> str:
+        """Identifies the head that a converter made for these outputs. It is empty for none."""
+        return str(self._message.head_digest)
+
     def input(self, name: str, dtype: DTypeLike, shape: Iterable[int] = ()) -> Value:
         """Declares a tensor that each run is given. A dimension of -1 takes any size.
 

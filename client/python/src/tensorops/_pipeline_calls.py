@@ -19,6 +19,7 @@ from . import _contract, _reply, _wire
 from ._channel import Channel
 from ._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, STRING, Array
 from ._errors import Error
+from ._head_digest import with_head_digest
 from ._pipeline import Pipeline
 from ._shared_memory import Regions
 from ._tensors import as_tensor, cast_tensor
@@ -266,6 +267,7 @@ class _Summary(NamedTuple):
     version: int
     positions: dict[str, int]
     shared_outputs: _reply.Views
+    head_digest: str
 
 
 @lru_cache(_CACHED_PLANS)
@@ -276,7 +278,11 @@ def _summarise(plain: bytes) -> _Summary:
         for each in response.shared_outputs
     }
     return _Summary(
-        dict(response.map_ids), response.version, dict(response.positions), _reply.Views(places)
+        dict(response.map_ids),
+        response.version,
+        dict(response.positions),
+        _reply.Views(places),
+        response.head_digest,
     )
 
 
@@ -284,11 +290,15 @@ def _read(data: bytes, region: Array | None) -> PipelineResult:
     reply = _reply.decode(_RUN.response_type, data)
     outputs = reply.named_tensors("outputs")
     try:
-        map_ids, version, positions, shared_outputs = _summarise(reply.plain_bytes)
+        map_ids, version, positions, shared_outputs, digest = _summarise(reply.plain_bytes)
         if region is not None:
             outputs.update(shared_outputs.of(region))
     except (KeyError, TypeError, ValueError) as error:
         raise _reply.malformed_reply(f"a shared output is wrong: {error}") from error
     return PipelineResult(
-        outputs=outputs, map_ids=map_ids.copy(), version=version, positions=positions.copy()
+        outputs=with_head_digest(outputs, digest) if digest else outputs,
+        map_ids=map_ids.copy(),
+        version=version,
+        positions=positions.copy(),
+        head_digest=digest,
     )

@@ -92,12 +92,15 @@ class PipelineResult:
 
     `version` is the one that answered, or 0 for a pipeline that came with the call.
     `positions` has the position of each map that has one, as of this answer.
+    `head_digest` is the pipeline's, if it has one. `outputs` then carries it too, for a head to
+    check; a new dict of the same arrays does not.
     """
 
     outputs: dict[str, Array]
     map_ids: dict[str, int]
     version: int = 0
     positions: dict[str, int] = field(default_factory=dict)
+    head_digest: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,8 @@ Every call also runs on the examples, so a check holds what Keras's own layers g
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import keras
@@ -17,8 +19,11 @@ from .._bundle import Bundle, Table
 from .._dtypes import STRING, Array, DType, wire_dtype
 from .._tensors import cast_tensor
 from . import _keras_rules
-from ._plan import ANY, NO_SUCH_OP, Plan, Served, Shape, Stays, same_bytes, unused
-from .keras_layers import MaskZero
+from ._digest import head_digest
+from ._keras_state import contents_of, copy_layer
+from ._plan import ANY, NO_SUCH_OP, Plan, Served, Shape, Stays, unused
+from ._verify import Batch, Split, row_taker, verify
+from .keras_layers import Head, MaskZero
 
 
 @dataclass(eq=False)
@@ -34,10 +39,6 @@ class _Value:
 
 
 def convert(model: Any, examples: Mapping[str, Any]) -> Bundle:
-    if (backend := keras.config.backend()) != "tensorflow":
-        raise ValueError(
-            f"Keras runs on {backend}, but the server matches only its TensorFlow backend"
-        )
     is_feature_space = isinstance(model, keras.utils.FeatureSpace)
     if is_feature_space:
         graph = keras.Function(model.get_inputs(), model.get_encoded_features())
@@ -56,6 +57,8 @@ def convert(model: Any, examples: Mapping[str, Any]) -> Bundle:
         splitter.input(name, tensor, examples[name], widen=is_feature_space)
         for name, tensor in declared.items()
     ]
+    if isinstance(model, keras.Sequential):
+        inputs = [splitter.fit(model, *pair, "") for pair in zip(inputs, graph.inputs, strict=True)]
     outputs = splitter.run(graph, inputs, "")
     if isinstance(outputs, dict):
         for name, value in _named(outputs, lambda value: value.name).items():
@@ -63,17 +66,16 @@ def convert(model: Any, examples: Mapping[str, Any]) -> Bundle:
     elif is_feature_space:
         outputs.name = "features"
     head = splitter.head(outputs, f"{model.name}_head")
-    bundle = splitter.plan.bundle(head)
+    bundle = splitter.plan.bundle(head, head.head_digest)
 
-    def original() -> Any:
-        return model(tree.pack_sequence_as(graph._inputs_struct, [x.example for x in inputs]))
+    def original(batch: Batch) -> list[Array]:
+        tensors = [tf.constant(batch[name]) for name in declared]
+        return _arrays(model(tree.pack_sequence_as(graph._inputs_struct, tensors)))
 
-    expected = original()
-    # A model that draws random numbers does not even equal itself.
-    if not _same(head(splitter.plan.features), expected) and _same(original(), expected):
-        raise ValueError(
-            f"the head does not give {model.name}'s results for the examples.\n{bundle}"
-        )
+    takes_any_rows = all(tensor.shape[:1] == (None,) for tensor in graph.inputs)
+    resize = row_taker(splitter.plan.examples) if takes_any_rows else None
+    split = Split(original, splitter.features, lambda x: _arrays(head(x)), resize)
+    verify(splitter.plan, bundle, split)
     return bundle
 
 
@@ -81,6 +83,10 @@ class _Splitter:
     def __init__(self) -> None:
         self.plan = Plan()
         self._tables: dict[int, Table] = {}
+        self._inputs: dict[str, _Value] = {}
+        # The calls that the server makes, in order: each result, operation and arguments.
+        self._moved: list[tuple[_Value, Any, Any, Any]] = []
+        self._features: dict[str, _Value] = {}
         self._head_inputs: dict[str, Any] = {}
         # The head's operations by name, and by the id of each of the model's, the head's copy.
         self._names: dict[str, Any] = {}
@@ -98,7 +104,8 @@ class _Splitter:
             array = array[..., None]
         elif array.shape[-1:] == (1,) and array.ndim == len(shape) + 1:
             array = array[..., 0]
-        return _Value(name, tf.constant(array), self.plan.input(name, shape, array))
+        self._inputs[name] = _Value(name, tf.constant(array), self.plan.input(name, shape, array))
+        return self._inputs[name]
 
     def run(self, graph: Any, inputs: list[_Value], path: str) -> Any:
         values = dict(zip(map(id, graph.inputs), inputs, strict=True))
@@ -112,7 +119,25 @@ class _Splitter:
 
     def head(self, outputs: Any, name: str) -> Any:
         tensors = self._tensors(outputs)
-        return keras.Model(dict(sorted(self._head_inputs.items())), tensors, name=name)
+        head = Head(dict(sorted(self._head_inputs.items())), tensors, name=name)
+        head.head_digest = head_digest(head, contents_of)
+        return head
+
+    def features(self, batch: Batch) -> Batch:
+        """What Keras's own layers give for the pipeline's outputs."""
+        tensors = {value: tf.constant(batch[name]) for name, value in self._inputs.items()}
+        for value, operation, *arguments in self._moved:
+            args, kwargs = _replace(arguments, tensors.get)
+            tensors[value] = operation(*args, **kwargs)
+        return {name: tensors[value].numpy() for name, value in self._features.items()}
+
+    def fit(self, model: Any, value: _Value, tensor: Any, path: str) -> _Value:
+        """Converts a model's argument for its input `tensor`, as calling the model does."""
+        for apply in _conversions(model, value.example, tensor):
+            shape = (None, *value.example.shape[1:])
+            result = apply(keras.KerasTensor(shape, value.example.dtype.name))
+            value = self._call(result._keras_history.operation, [value], {}, path, result)
+        return value
 
     def _call(self, operation: Any, args: Any, kwargs: Any, path: str, declared: Any = None) -> Any:
         name = path + operation.name
@@ -123,7 +148,13 @@ class _Splitter:
             each is None or each is False for each in tree.flatten(kwargs)
         )
         if is_plain and (graph := _graph_of(operation)) is not None:
-            return self.run(graph, self._enter(graph, args[0], path), f"{name}/")
+            pairs = list(zip(_in_input_order(graph, args[0]), graph.inputs, strict=True))
+            # A model keeps a mask through its conversions, where separate ops would drop it.
+            if not any(
+                _has_mask(value.example) and _conversions(operation, value.example, tensor)
+                for value, tensor in pairs
+            ):
+                return self.run(graph, [self.fit(operation, *x, path) for x in pairs], f"{name}/")
         if (
             is_plain
             and type(operation) is keras.layers.Pipeline
@@ -144,31 +175,9 @@ class _Splitter:
             return tree.map_structure(lambda x, y: _Value(name, x, in_head=y), example, tensors)
         self.plan.moved(name, kind)
         masked_by = _values_in(args, kwargs)[0] if getattr(operation, "mask_zero", False) else None
-        return _Value(name, example, served, masked_by=masked_by)
-
-    def _enter(self, graph: Any, given: Any, path: str) -> list[_Value]:
-        """Fits a nested model's arguments to its inputs, as calling it does."""
-        if isinstance(given, dict) and not isinstance(graph._inputs_struct, dict):
-            values = [given[tensor.name] for tensor in graph.inputs]
-        elif isinstance(given, dict):
-            values = tree.flatten({key: given[key] for key in graph._inputs_struct})
-        else:
-            values = tree.flatten(given)
-
-        def fit(value: _Value, tensor: Any) -> _Value:
-            steps: list[Callable[[Any], Any]] = []
-            if _dtype(value.example) != _dtype(tensor):
-                steps.append(lambda x: keras.ops.cast(x, tensor.dtype))
-            if (extra := len(value.example.shape) - len(tensor.shape)) != 0:
-                change = keras.ops.squeeze if extra > 0 else keras.ops.expand_dims
-                steps.append(lambda x: change(x, -1))
-            for apply in steps:
-                shape = (None, *value.example.shape[1:])
-                result = apply(keras.KerasTensor(shape, value.example.dtype.name))
-                value = self._call(result._keras_history.operation, [value], {}, path, result)
-            return value
-
-        return [fit(*pair) for pair in zip(values, graph.inputs, strict=True)]
+        value = _Value(name, example, served, masked_by=masked_by)
+        self._moved.append((value, operation, args, kwargs))
+        return value
 
     def _move(
         self, name: str, operation: Any, args: Any, kwargs: Any, example: Any, declared: Any
@@ -180,7 +189,9 @@ class _Splitter:
         for value in _values_in(args, kwargs):
             if value.served is None:
                 raise Stays(f"its input comes from {value.name}, which stayed")
-            if value.masked_by and getattr(operation, "supports_masking", False):
+            # An op passes a mask on too, if it gives back the very tensor that it took.
+            is_masking = getattr(operation, "supports_masking", False) or _has_mask(example)
+            if value.masked_by and is_masking:
                 raise Stays(f"it passes on the mask of {value.name}")
         if any(isinstance(x, np.ndarray) or tf.is_tensor(x) for x in tree.flatten([args, kwargs])):
             raise Stays("one of its inputs is a constant")
@@ -196,9 +207,11 @@ class _Splitter:
 
     def _keep(self, operation: Any, args: Any, kwargs: Any) -> Any:
         """Adds a call to the head."""
-        if id(operation) not in self._copies:
-            self._copies[id(operation)] = self._copy(operation, args, kwargs)
-        operation = self._copies[id(operation)]
+        if isinstance(operation, keras.Layer):
+            if id(operation) not in self._copies:
+                copy = copy_layer(operation, lambda layer: _arrays(_run(layer, args, kwargs)))
+                self._copies[id(operation)] = copy
+            operation = self._copies[id(operation)]
         values = _values_in(args, kwargs)
         tensors = self._tensors(values)
 
@@ -215,25 +228,6 @@ class _Splitter:
         self._names[wrapper.name] = wrapper
         return wrapper(tensors)
 
-    def _copy(self, layer: Any, args: Any, kwargs: Any) -> Any:
-        """More training must not change the head of a version that is published."""
-        if not getattr(layer, "weights", None):
-            return layer
-        try:
-            copy = type(layer).from_config(layer.get_config())
-            _run(copy, args, kwargs)
-            copy.set_weights(layer.get_weights())
-            # The layer runs again, because attention takes the masks off its inputs.
-            if _same(_run(copy, args, kwargs), _run(layer, args, kwargs)):
-                return copy
-        # A user's layer can fail to be rebuilt in any way at all.
-        except Exception:
-            pass
-        self.plan.remarks.append(
-            f"The head shares {layer.name} with the model, since its config does not rebuild it."
-        )
-        return layer
-
     def _tensors(self, values: Any) -> Any:
         """The head's tensors. One that the server computes becomes an output of the pipeline."""
         return _replace(values, self._tensor)
@@ -242,6 +236,7 @@ class _Splitter:
         if value.in_head is None and (served := value.served):
             name = unused(value.name.replace("/", "_"), self._names)
             self.plan.output(name, served, value.example.numpy())
+            self._features[name] = value
             shape = [None if size == ANY else size for size in served.shape]
             value.in_head = keras.Input(
                 batch_shape=shape, dtype=value.example.dtype.name, name=name
@@ -262,6 +257,34 @@ def _graph_of(model: Any) -> Any:
     if isinstance(model, keras.Function) and type(model).call.__module__.startswith("keras."):
         return model
     return None
+
+
+def _in_input_order(graph: Any, given: Any) -> list[_Value]:
+    if isinstance(given, dict) and not isinstance(graph._inputs_struct, dict):
+        return [given[tensor.name] for tensor in graph.inputs]
+    if isinstance(given, dict):
+        given = {key: given[key] for key in graph._inputs_struct}
+    return list(tree.flatten(given))
+
+
+def _conversions(model: Any, example: Any, tensor: Any) -> list[Callable[[Any], Any]]:
+    """The ops by which calling `model` makes `example` fit its input `tensor`."""
+    dtypes = [example.dtype]
+    # Some versions of Sequential first round floats to their own dtype, as a layer does.
+    converts = getattr(model, "_convert_input_args", False) and model.autocast
+    if converts and example.dtype.is_floating:
+        dtypes.append(tf.as_dtype(model.input_dtype))
+    dtypes.append(tf.as_dtype(tensor.dtype))
+    steps: list[Callable[[Any], Any]] = [
+        partial(keras.ops.cast, dtype=new.name) for old, new in pairwise(dtypes) if new != old
+    ]
+    if (extra := len(example.shape) - len(tensor.shape)) != 0:
+        steps.append(partial(keras.ops.squeeze if extra > 0 else keras.ops.expand_dims, axis=-1))
+    return steps
+
+
+def _has_mask(tensor: Any) -> bool:
+    return getattr(tensor, "_keras_mask", None) is not None
 
 
 def _named(structure: Any, own_name: Any) -> dict[str, Any]:
@@ -285,11 +308,8 @@ def _run(operation: Any, args: Any, kwargs: Any) -> Any:
     return operation(*args, **kwargs)
 
 
-def _same(first: Any, second: Any) -> bool:
-    def arrays(results: Any) -> list[Array]:
-        return [np.asarray(x) for x in tf.nest.flatten(results, expand_composites=True)]
-
-    return all(same_bytes(*pair) for pair in zip(arrays(first), arrays(second), strict=True))
+def _arrays(results: Any) -> list[Array]:
+    return [np.asarray(x) for x in tf.nest.flatten(results, expand_composites=True)]
 
 
 def _dtype(tensor: Any) -> DType:

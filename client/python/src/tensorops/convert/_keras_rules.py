@@ -131,8 +131,10 @@ def _index_lookup(call: Call, x: Served) -> Served:
     depth = layer.max_tokens if layer.pad_to_max_tokens else layer.vocabulary_size()
     if layer.output_mode != "tf_idf":
         return _encode(call, indices, layer.output_mode, depth)
-    # Adding -0.0 changes nothing, not even the sign of a zero.
-    return _rescale(call, _encode(call, indices, "count", depth), layer.idf_weights_const, -0.0)
+    # Adding -0.0 changes nothing, not even the sign of a zero. It is an array because TensorFlow
+    # caches Python's floats by equality, and so may give 0.0 for it.
+    offset = np.array([-0.0], np.float32)
+    return _rescale(call, _encode(call, indices, "count", depth), layer.idf_weights_const, offset)
 
 
 def _category_encoding(call: Call, x: Served, count_weights: Served | None = None) -> Served:

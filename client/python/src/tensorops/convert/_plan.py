@@ -160,6 +160,10 @@ def same_bytes(first: Array, second: Array) -> bool:
     return first.tobytes() == second.tobytes()
 
 
+def same_results(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    return len(first) == len(second) and all(map(same_bytes, first, second))
+
+
 class Plan:
     """Gathers a model's inputs, the features that its head needs, and an account of its layers."""
 
@@ -168,7 +172,14 @@ class Plan:
         self._outputs: dict[str, tuple[Served, Array]] = {}
         self._moved: dict[str, None] = {}
         self._stayed: dict[str, dict[str, None]] = {}
-        self.remarks: list[str] = []
+
+    @property
+    def examples(self) -> dict[str, Array]:
+        return {name: example for name, (_, example) in self._inputs.items()}
+
+    @property
+    def outputs(self) -> list[Served]:
+        return [served for served, _ in self._outputs.values()]
 
     @property
     def features(self) -> dict[str, Array]:
@@ -209,14 +220,15 @@ class Plan:
     def stayed(self, name: str, kind: str, reason: str) -> None:
         self._stayed.setdefault(reason, {})[f"{name} ({kind})"] = None
 
-    def bundle(self, head: Any) -> Bundle:
-        if all(served.op == "input" for served, _ in self._outputs.values()):
+    def bundle(self, head: Any, head_digest: str = "") -> Bundle:
+        if all(served.op == "input" for served in self.outputs):
             raise ValueError("nothing in the model can move to a server.\n" + self._account({}))
         writer = _Writer({name: served for name, (served, _) in self._inputs.items()})
         for name, (served, _) in self._outputs.items():
             writer.pipeline.output(name, writer.value(served))
         tables = {name: table for table, name in writer.map_names.items()}
-        check = Check({name: example for name, (_, example) in self._inputs.items()}, self.features)
+        writer.pipeline._message.head_digest = head_digest
+        check = Check(self.examples, self.features)
         return Bundle._of(writer.pipeline, tables, [check], head, self._account(tables))
 
     def _account(self, tables: Mapping[str, Table]) -> str:
@@ -236,7 +248,6 @@ class Plan:
             "Maps": [f"{name}: {summary(table)}" for name, table in tables.items()],
             "Outputs, which the head takes": tensors(self._outputs),
             **{f"Stayed in the head, because {why}": names for why, names in self._stayed.items()},
-            "Remarks": self.remarks,
         }
         return "\n".join(
             "\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines

@@ -17,19 +17,21 @@ from torch import fx, nn
 from .._bundle import Bundle
 from .._dtypes import STRING, Array
 from .._tensors import as_tensor
-from ._plan import ANY, NO_SUCH_OP, Plan, Served, Stays, same_bytes, unused
+from ._digest import head_digest
+from ._plan import ANY, NO_SUCH_OP, Plan, Served, Stays, unused
 from ._torch_rules import (
-    FEATURES,
     GLUE,
     JOINS,
-    MODULES,
     Call,
     Operand,
     Unfinished,
     dtype_of,
+    find_function,
+    find_module,
     snapshot,
 )
-from .torch_layers import to_tensor
+from ._verify import Batch, Split, verify
+from .torch_layers import check_features, to_tensor
 
 
 def convert(module: Any, examples: Mapping[str, Any]) -> Bundle:
@@ -41,11 +43,12 @@ def convert(module: Any, examples: Mapping[str, Any]) -> Bundle:
     arrays = {name: _example(name, examples[name], module) for name in examples}
     caller = _Caller(module, list(arrays))
 
-    def batch() -> dict[str, Any]:
-        return {name: torch.tensor(array) for name, array in arrays.items()}
+    def original(batch: Batch) -> list[Array]:
+        return _arrays(caller(_tensors(batch)))
 
     with _evaluating(module):
-        expected = caller(batch())
+        # A lazy module has no weights to trace until it has been called.
+        original(arrays)
         try:
             traced = fx.GraphModule(caller, _Tracer().trace(caller))
         # The model's own code runs on proxies, and can fail on them in any way.
@@ -54,15 +57,13 @@ def convert(module: Any, examples: Mapping[str, Any]) -> Bundle:
                 f"torch.fx cannot trace {type(module).__name__}: {error}. Move that code to a "
                 "submodule without embeddings, which then stays in the head whole"
             ) from error
-        splitter = _Splitter(traced, arrays)
-        splitter.run(batch())
-        head = splitter.head()
-        bundle = splitter.plan.bundle(head)
-        # A model that draws random numbers does not even equal itself.
-        if not _same(head(splitter.plan.features), expected) and _same(caller(batch()), expected):
-            raise ValueError(
-                f"the head does not give the module's results for the examples.\n{bundle}"
-            )
+        splitter = _Splitter(traced, arrays, {})
+        splitter.run(_tensors(arrays))
+        head, digest = splitter.head()
+        bundle = splitter.plan.bundle(head, digest)
+        # Ragged inputs and their offsets have to keep their sizes.
+        split = Split(original, splitter.features, lambda x: _arrays(head(x)), resize=None)
+        verify(splitter.plan, bundle, split)
     return bundle
 
 
@@ -115,17 +116,18 @@ class _Tracer(fx.Tracer):  # type: ignore[misc]
             failed = self._failed
             if failed is None or failed is root.model or failed in self._whole:
                 raise
-            if any(isinstance(each, tuple(MODULES)) for each in failed.modules()):
+            if any(find_module(kind) for each in failed.modules() for kind in type(each).__mro__):
                 raise
         return _Tracer(self._whole | {failed}).trace(root)
 
 
 class _Splitter(fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, traced: Any, examples: Mapping[str, Array]) -> None:
+    def __init__(self, traced: Any, examples: Batch, tables: dict[Any, Any]) -> None:
         super().__init__(traced, garbage_collect_values=False)
         self.plan = Plan()
         self._examples = examples
-        self._tables: dict[Any, Any] = {}
+        self._tables = tables
+        self._features: dict[str, Any] = {}
         self._inputs: set[Any] = set()
         self._constants: set[Any] = set()
         # What the server can compute, with its example and that tensor's version at the time.
@@ -158,10 +160,17 @@ class _Splitter(fx.Interpreter):  # type: ignore[misc]
                 self._reasons[node] = str(reason)
         return result
 
-    def head(self) -> Any:
+    def features(self, batch: Batch) -> Batch:
+        """What PyTorch's own ops give for the pipeline's outputs."""
+        other = _Splitter(self.module, batch, self._tables)
+        other.run(_tensors(batch))
+        return {name: other._served[node][1] for name, node in self._features.items()}
+
+    def head(self) -> tuple[Any, str]:
+        """The head, and its digest."""
         graph = fx.Graph()
         tracer = fx.proxy.GraphAppendingTracer(graph)
-        features = graph.placeholder("features")
+        features = _call_whole(graph, check_features, graph.placeholder("features"), "")
         copies: dict[Any, Any] = {}
         reads: dict[Any, Any] = {}
         # What is in the head only if something there uses it.
@@ -169,9 +178,7 @@ class _Splitter(fx.Interpreter):  # type: ignore[misc]
 
         def read(node: Any) -> Any:
             reads[node] = graph.call_function(operator.getitem, (features, None))
-            tensor = graph.call_function(to_tensor, (reads[node],))
-            # Loading a saved head traces it again, which must not enter this function.
-            tensor.meta["is_wrapped"] = True
+            tensor = _call_whole(graph, to_tensor, reads[node])
             optional.extend([reads[node], tensor])
             return tensor
 
@@ -196,6 +203,7 @@ class _Splitter(fx.Interpreter):  # type: ignore[misc]
                 name = unused(self._name(node), self.plan.features)
                 reader.update_arg(1, name)
                 self.plan.output(name, *self._served[node][:2])
+                self._features[name] = node
         for node, twin in copies.items():
             if node in self._reasons:
                 self.plan.stayed(self._name(node), self._kind(node), self._reasons[node])
@@ -205,7 +213,9 @@ class _Splitter(fx.Interpreter):  # type: ignore[misc]
                 and (node not in self._glue or twin in erased)
             ):
                 self.plan.moved(self._name(node), self._kind(node))
-        return copy.deepcopy(fx.GraphModule(self.module, graph, "Head")).eval()
+        digest = head_digest(fx.GraphModule(self.module, graph), _contents_of)
+        features.update_arg(1, digest)
+        return copy.deepcopy(fx.GraphModule(self.module, graph, "Head")).eval(), digest
 
     def _operand(self, node: Any) -> Any:
         """What a rule gets for a node, or else the reason for its user to stay."""
@@ -223,11 +233,11 @@ class _Splitter(fx.Interpreter):  # type: ignore[misc]
         args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
         if node.op == "call_module":
             module = self.fetch_attr(node.target)
-            rule, args = MODULES.get(type(module)), (module, *args)
+            rule, args = find_module(type(module)), (module, *args)
             if rule and (module._forward_hooks or module._forward_pre_hooks):
                 raise Stays("it has hooks")
         else:
-            rule = (FEATURES | JOINS | GLUE).get(node.target)
+            rule = find_function(node.target)
         if rule is None or not isinstance(result, torch.Tensor):
             raise Stays(NO_SUCH_OP)
         for operand in operands.values():
@@ -292,11 +302,44 @@ def _evaluating(module: Any) -> Iterator[None]:
             each.training = training
 
 
-def _same(first: Any, second: Any) -> bool:
-    def arrays(results: Any) -> list[Array]:
-        leaves: list[Any] = []
-        fx.node.map_aggregate(results, leaves.append)
-        tensors = (x for x in leaves if isinstance(x, torch.Tensor))
-        return [snapshot(x.float() if x.dtype == torch.bfloat16 else x) for x in tensors]
+def _call_whole(graph: Any, function: Any, *args: Any) -> Any:
+    node = graph.call_function(function, args)
+    # Loading a saved head traces it again, which must not enter this function.
+    node.meta["is_wrapped"] = True
+    return node
 
-    return all(same_bytes(*pair) for pair in zip(arrays(first), arrays(second), strict=True))
+
+def _contents_of(item: Any) -> Any:
+    """For head_digest."""
+    if isinstance(item, torch.Tensor):
+        dense = item.dequantize() if item.is_quantized else item.detach().to_dense()
+        is_narrow = dense.is_floating_point() and dense.element_size() < 4
+        return str(item.dtype), snapshot(dense.float() if is_narrow else dense)
+    if isinstance(item, fx.GraphModule):
+        calls = [
+            (node.op, node.target, node.args, node.kwargs)
+            if node.op not in ("call_module", "get_attr")
+            else (operator.attrgetter(node.target)(item), node.args, node.kwargs)
+            for node in item.graph.nodes
+        ]
+        return list(zip(item.graph.nodes, calls, strict=True))
+    if isinstance(item, nn.Module):
+        own = {name: vars(item)[name] for name in vars(item).keys() - vars(nn.Module()).keys()}
+        hooks = [*item._forward_pre_hooks.values(), *item._forward_hooks.values()]
+        # Only state_dict shows a quantised module's weights.
+        return own, hooks, item._buffers, item.state_dict(), list(item.children())
+    if isinstance(item, fx.Node):
+        return item.name
+    is_named = isinstance(item, torch.dtype | torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+    return str(item) if is_named else None
+
+
+def _tensors(batch: Batch) -> dict[str, Any]:
+    return {name: torch.tensor(array) for name, array in batch.items()}
+
+
+def _arrays(results: Any) -> list[Array]:
+    leaves: list[Any] = []
+    fx.node.map_aggregate(results, leaves.append)
+    tensors = (x for x in leaves if isinstance(x, torch.Tensor))
+    return [snapshot(x.float() if x.dtype == torch.bfloat16 else x) for x in tensors]

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.ao.nn import quantized
 from torch.nn import functional
 
 from .._bundle import Table
@@ -24,6 +23,9 @@ from ._plan import ANY, Served, Stays, cast, lookup, step
 _EXACT_INTEGERS = 2**24
 # No table has this row.
 _NO_PADDING = np.array(np.iinfo(np.int64).min)
+# Quantised ops and modules go by name, because not every PyTorch has them.
+_PACKED_OPS = {8: "embedding_bag_byte_rowwise_offsets", 4: "embedding_bag_4bit_rowwise_offsets"}
+_QUANTIZED_MODULES = "torch.ao.nn.quantized.modules.embedding_ops"
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,12 +199,6 @@ def _packed_bag(bits: int) -> Callable[..., Served]:
     return rule
 
 
-_PACKED_OPS = {
-    8: torch.ops.quantized.embedding_bag_byte_rowwise_offsets,
-    4: torch.ops.quantized.embedding_bag_4bit_rowwise_offsets,
-}
-
-
 def _repack(module: Any) -> Table:
     """A quantised module hides its packed rows, so they are made again, and compared."""
     weight = module.weight()
@@ -218,8 +214,8 @@ def _repack(module: Any) -> Table:
 
     packed = torch.from_numpy(rows)
     for ids in torch.arange(count).split(1 << 16):
-        ours = _PACKED_OPS[bits](packed, ids, torch.arange(len(ids)))
-        if not isinstance(module, quantized.EmbeddingBag):
+        ours = getattr(torch.ops.quantized, _PACKED_OPS[bits])(packed, ids, torch.arange(len(ids)))
+        if type(module).__name__ == "Embedding":
             theirs = module(ids)
         else:
             theirs = module(ids, torch.arange(len(ids) + module.include_last_offset))
@@ -354,18 +350,18 @@ def _unsqueeze(call: Call, x: Any, dim: int) -> Served:
 
 Rule = Callable[..., Served | Unfinished]
 
-MODULES: dict[type, Rule] = {
+_MODULES: dict[type | str, Rule] = {
     nn.Embedding: _embedding_module,
     nn.EmbeddingBag: _bag_module,
-    quantized.Embedding: _quantized_module,
-    quantized.EmbeddingBag: _quantized_bag_module,
+    f"{_QUANTIZED_MODULES}.Embedding": _quantized_module,
+    f"{_QUANTIZED_MODULES}.EmbeddingBag": _quantized_bag_module,
 }
 # What is worth a step, by function.
-FEATURES: dict[Any, Rule] = {
+_FEATURES: dict[Any, Rule] = {
     functional.embedding: _embedding,
     functional.embedding_bag: _embedding_bag,
     torch.bucketize: _bucketize,
-    **{each: _packed_bag(bits) for bits, op in _PACKED_OPS.items() for each in (op, op.default)},
+    **{f"quantized.{name}": _packed_bag(bits) for bits, name in _PACKED_OPS.items()},
 }
 JOINS: dict[Any, Rule] = dict.fromkeys([torch.cat, torch.concat], _cat)
 # What moves only on the way to one of those, by function or by the name of a method.
@@ -378,3 +374,13 @@ GLUE: dict[Any, Rule] = {
     **dict.fromkeys([torch.unsqueeze, "unsqueeze"], _unsqueeze),
     **dict.fromkeys(["contiguous", "float", "half", "int", "long", "to"], _convert),
 }
+
+
+def find_module(kind: type) -> Rule | None:
+    """None for a subclass too, which may compute anything."""
+    return _MODULES.get(kind) or _MODULES.get(f"{kind.__module__}.{kind.__name__}")
+
+
+def find_function(target: Any) -> Rule | None:
+    rules = _FEATURES | JOINS | GLUE
+    return rules.get(target) or rules.get(str(target).removesuffix(".default"))

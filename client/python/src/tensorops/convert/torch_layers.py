@@ -1,8 +1,16 @@
-"""The one function of ours that a PyTorch head calls. Saved heads refer to it by this name."""
+"""Our functions that a PyTorch head calls. Saved heads refer to them by these names."""
 
 from typing import Any
 
 import torch
+
+from .._head_digest import check_head_digest
+
+
+def check_features(features: Any, head_digest: str) -> Any:
+    """Gives the features back, so that no pass over the graph drops the check as unused."""
+    check_head_digest(features, head_digest)
+    return features
 
 
 def to_tensor(feature: Any) -> Any:
