@@ -9,7 +9,7 @@
 
 #include "core/base/mutex.h"
 #include "core/base/status.h"
-#include "core/maps/redis/tls.h"
+#include "core/redis/tls.h"
 #include "server/config/text_file.h"
 
 namespace tensorops::server {
@@ -156,20 +156,20 @@ absl::StatusOr<RedisOptions> RedisOptionsOf(const Config& config) {
   ASSIGN_OR_RETURN(auto authorities, RedisAuthorities(*url, config.redis_ca_cert));
   ASSIGN_OR_RETURN(auto certificate, RedisCertificate(*url, config));
   const auto timeout = std::chrono::round<std::chrono::milliseconds>(config.redis_timeout);
-  return RedisOptions{
-      .address = url->address,
-      .user = url->user,
-      .password = std::move(password),
-      .authorities = std::move(authorities),
-      .certificate = std::move(certificate),
-      .allow_volatile = config.redis_allow_volatile,
-      .timeout = timeout,
-      .lease = kTimeoutsInALease * timeout,
-      .staged_timeout = std::chrono::round<std::chrono::milliseconds>(config.staged_timeout),
-      .sync_writes = config.sync_writes,
-      .max_maps = config.max_maps,
-      .max_bytes = config.max_map_bytes,
-      .warn = [](const std::string& text) { spdlog::warn("{}", text); }};
+  RedisOptions options{{.address = url->address,
+                        .user = url->user,
+                        .password = std::move(password),
+                        .authorities = std::move(authorities),
+                        .certificate = std::move(certificate),
+                        .allow_volatile = config.redis_allow_volatile,
+                        .timeout = timeout,
+                        .warn = [](const std::string& text) { spdlog::warn("{}", text); }}};
+  options.lease = kTimeoutsInALease * timeout;
+  options.staged_timeout = std::chrono::round<std::chrono::milliseconds>(config.staged_timeout);
+  options.sync_writes = config.sync_writes;
+  options.max_maps = config.max_maps;
+  options.max_bytes = config.max_map_bytes;
+  return options;
 }
 
 }  // namespace tensorops::server

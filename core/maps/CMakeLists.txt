@@ -4,7 +4,7 @@
 #   table/  the hash table
 #   local/  the store that serves from such tables, and its journal's interface
 #   disk/   that journal, in RocksDB
-#   redis/  the store in Redis, which needs only the first three
+#   redis/  the store in Redis, which needs only the first three and the client in core/redis
 #   mirror/ that store, with copies of some of its maps in local ones
 tensorops_sources(sources . local rows table)
 add_library(tensorops_maps STATIC ${sources})
@@ -19,7 +19,7 @@ target_link_libraries(tensorops_disk
 
 tensorops_sources(sources redis)
 add_library(tensorops_redis STATIC ${sources})
-target_link_libraries(tensorops_redis PUBLIC tensorops_maps OpenSSL::SSL PkgConfig::hiredis)
+target_link_libraries(tensorops_redis PUBLIC tensorops_maps tensorops_redis_client)
 
 tensorops_sources(sources mirror)
 add_library(tensorops_mirror STATIC ${sources})

@@ -13,6 +13,7 @@ INCLUDE = re.compile(r'^#include [<"](.+)[>"]', re.MULTILINE)
 # The start of a file's path, and what it must not include.
 FORBIDDEN = {
     "core/|include/": "grpc|google/protobuf|prometheus|tensorops/v1|wire/|server/|client/",
+    "core/redis/": "core/(?!base/|redis/|runtime/)|tensorops/map",
     "wire/": "server/|client/",
     "server/(calls|config|ops|pipelines|services)/": "grpcpp|wire/grpc_bridge",
     "server/": "client/",

@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "core/base/mutex.h"
-#include "core/maps/redis/primary_selector.h"
+#include "core/redis/primary_selector.h"
 #include "tests/core/maps/test_store.h"
 
 namespace tensorops {
@@ -193,21 +193,21 @@ TEST_F(RedisDurability, AnOldPrimaryThatReturnsIsNeverWrittenTo) {
 
 class PrimarySelection : public ::testing::Test {
  protected:
-  using Role = redis::Sighting::Role;
+  using Role = redis::NodeState::Role;
 
-  static redis::Sighting Primary(uint16_t port, const std::string& run,
-                                 const std::string& parent = "") {
+  static redis::NodeState Primary(uint16_t port, const std::string& run,
+                                  const std::string& parent = "") {
     return {{"host", port}, Role::kPrimary, run, "history of " + run, "history of " + parent};
   }
-  static redis::Sighting Replica(uint16_t port, const std::string& run) {
+  static redis::NodeState Replica(uint16_t port, const std::string& run) {
     return {{"host", port}, Role::kReplica, run};
   }
-  static redis::Sighting Down(uint16_t port) { return {{"host", port}}; }
+  static redis::NodeState Down(uint16_t port) { return {{"host", port}}; }
 
   // The port, or zero for a refusal.
-  int Select(const std::vector<redis::Sighting>& sightings) {
-    const absl::StatusOr<size_t> index = selector_.Select(sightings);
-    return index.ok() ? sightings[*index].address.port : 0;
+  int Select(const std::vector<redis::NodeState>& states) {
+    const absl::StatusOr<size_t> index = selector_.Select(states);
+    return index.ok() ? states[*index].address.port : 0;
   }
 
   redis::PrimarySelector selector_;

@@ -11,13 +11,14 @@
 #include <regex>
 #include <set>
 
-#include "core/maps/redis/node.h"
+#include "core/redis/node.h"
 #include "tests/redis/redis_process.h"
 #include "tests/server/test_server.h"
 
 namespace tensorops {
 namespace {
 
+using redis::ClientOptions;
 using redis::Url;
 using Words = std::vector<std::string>;
 
@@ -75,9 +76,8 @@ TEST(RedisAcl, AllowsJustTheCommandsThatTheSourcesName) {
   const std::regex command(
       R"re((?:call\(|\{)['"](CLUSTER|MEMORY)['"], ['"]([A-Z]+)|call\('([A-Z]+)'|\{"([A-Z]+)"[,}])re");
   std::set<std::string> named;
-  for (const auto& file :
-       std::filesystem::recursive_directory_iterator(TENSOROPS_SOURCE "/core/maps/redis")) {
-    if (!file.is_regular_file()) continue;
+  for (const auto& file : std::filesystem::recursive_directory_iterator(TENSOROPS_SOURCE "/core")) {
+    if (!file.is_regular_file() || file.path().parent_path().filename() != "redis") continue;
     const std::string text = ReadFile(file.path());
     for (std::sregex_iterator it(text.begin(), text.end(), command), end; it != end; ++it) {
       named.insert(absl::AsciiStrToLower(it->format((*it)[1].matched ? "$1|$2" : "$3$4")));
@@ -130,7 +130,7 @@ class RedisTls : public ::testing::Test {
     }
   }
 
-  RedisOptions Options(const std::string& host, uint16_t port) const {
+  ClientOptions Options(const std::string& host, uint16_t port) const {
     const auto trusted = Must(redis::Authorities::FromPem(ReadFile(files_ / "ca.pem")));
     return {.address = {host, port},
             .authorities = [trusted] { return trusted; },
@@ -151,7 +151,7 @@ class RedisTls : public ::testing::Test {
 };
 
 // Of the configured host, unless another is given.
-absl::Status Probe(const RedisOptions& options, const std::string& host = "",
+absl::Status Probe(const ClientOptions& options, const std::string& host = "",
                    const OpContext& context = {}) {
   const redis::Address node{host.empty() ? options.address.host : host, options.address.port};
   redis::Exchange exchange(std::make_shared<redis::Node>(node, options), redis::Purpose::kProbe);
@@ -334,13 +334,13 @@ TEST_F(RedisTls, AMistakeInTheSettingsEndsTheServerAndIsNamed) {
 TEST_F(RedisTls, APortThatSpeaksSomethingElseGetsAdvice) {
   const RedisProcess redis;
   const uint16_t port = OpenTlsPort(redis, "IP:127.0.0.1");
-  RedisOptions plain_port = Options("127.0.0.1", redis.port());
+  ClientOptions plain_port = Options("127.0.0.1", redis.port());
   plain_port.timeout = std::chrono::milliseconds(300);
   EXPECT_THAT(Probe(plain_port), Fails(Reason::kStoreUnavailable, "no TLS, use redis://"));
   EXPECT_THAT(Probe({.address = {"127.0.0.1", port}, .timeout = std::chrono::seconds(30)}),
               Fails(Reason::kStoreUnavailable, "only TLS, use rediss://"));
 
-  const RedisOptions options = Options("127.0.0.1", port);
+  const ClientOptions options = Options("127.0.0.1", port);
   for (const char* version : {"TLSv1.2", "TLSv1.3"}) {
     redis.Ask({"CONFIG", "SET", "tls-protocols", version, "tls-auth-clients", "optional"});
     EXPECT_OK(Probe(options));
@@ -361,7 +361,7 @@ TEST_F(RedisTls, AHandshakeNamesTheHostAndEndsWithItsCall) {
   ASSERT_EQ(listen(listener, 1), 0);
   ASSERT_EQ(getsockname(listener, reinterpret_cast<sockaddr*>(&address), &size), 0);
 
-  RedisOptions options = Options("localhost", ntohs(address.sin_port));
+  ClientOptions options = Options("localhost", ntohs(address.sin_port));
   options.timeout = std::chrono::minutes(5);
   Cancellation cancellation;
   auto outcome = std::async(std::launch::async, [&] {
@@ -379,15 +379,15 @@ TEST_F(RedisTls, AHandshakeNamesTheHostAndEndsWithItsCall) {
 
 TEST_F(RedisTls, WritingToANodeThatHasDiedRaisesNoSignal) {
   RedisProcess redis;
-  const RedisOptions options = Options("127.0.0.1", OpenTlsPort(redis, "IP:127.0.0.1"));
+  const ClientOptions options = Options("127.0.0.1", OpenTlsPort(redis, "IP:127.0.0.1"));
   const auto connection =
       Must(redis::Connection::Open(options.address, options.authorities().get(), {"127.0.0.1"}));
   Await("the handshake", [&] { return Must(connection->Send("PING\r\n")) != 0; });
   std::string buffer(64 * kKiB, 0);
   Await("the answer", [&] { return Must(connection->Receive(buffer)) != 0; });
-  EXPECT_TRUE(connection->IsQuiet());
+  EXPECT_TRUE(connection->IsIdle());
   redis.Kill();
-  EXPECT_TRUE(Eventually([&] { return !connection->IsQuiet(); }));
+  EXPECT_TRUE(Eventually([&] { return !connection->IsIdle(); }));
   const auto before = std::signal(SIGPIPE, SIG_DFL);
   EXPECT_TRUE(Eventually(
       [&] { return MessageOf(connection->Send("PING\r\n").status()) == "Broken pipe"; }));
@@ -462,10 +462,10 @@ TEST(RedisUser, ARefusedOneRunsNothingAsTheDefaultOne) {
   const RedisProcess redis;
   redis.Ask(DocumentedAcl());
   redis.Ask({"ACL", "SETUSER", "open", "on", "nopass", "+info"});
-  RedisOptions options{.address = {"127.0.0.1", redis.port()},
-                       .user = "tensorops",
-                       .password = [] { return "wrong"; },
-                       .timeout = std::chrono::seconds(30)};
+  ClientOptions options{.address = {"127.0.0.1", redis.port()},
+                        .user = "tensorops",
+                        .password = [] { return "wrong"; },
+                        .timeout = std::chrono::seconds(30)};
   EXPECT_THAT(Probe(options), Fails(Code::kUnauthenticated, "refuses the user"));
   EXPECT_FALSE(redis.Says({"INFO", "commandstats"}, "cmdstat_info:"));
   options.password = [] { return "sesame"; };

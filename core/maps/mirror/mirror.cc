@@ -63,7 +63,7 @@ Mirror::Mirror(RedisMapStore& redis, MirrorOptions options)
       follower_(redis.follower()),
       options_(std::move(options)),
       host_{*journal_, redis.memory(), [](LocalMap&, size_t) {}, [](LocalMap&) {}},
-      routine_("mirror", Milliseconds(0), [this](const OpContext& context) { Follow(context); }) {}
+      task_("mirror", Milliseconds(0), [this](const OpContext& context) { Follow(context); }) {}
 
 Mirror::~Mirror() { closing_.Cancel(); }
 

@@ -156,7 +156,7 @@ class Mirror {
 
   // Last, because their tasks use everything above.
   ThreadPool loader_{"mirror-loader", 1};
-  redis::Routine routine_;
+  redis::PeriodicTask task_;
 };
 
 }  // namespace tensorops

@@ -13,9 +13,10 @@
 
 #include "core/base/mutex.h"
 #include "core/maps/catalog_edits.h"
-#include "core/maps/redis/cluster.h"
 #include "core/maps/redis/entry.h"
 #include "core/maps/redis/high_water_marks.h"
+#include "core/maps/redis/options.h"
+#include "core/redis/cluster.h"
 
 namespace tensorops::redis {
 

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/maps/redis/layout.h"
-#include "core/maps/redis/protocol.h"
 #include "core/maps/rows/rows.h"
+#include "core/redis/protocol.h"
 
 // The entries of the log, as docs/redis.md describes them.
 namespace tensorops::redis {

@@ -10,7 +10,7 @@
 
 #include "core/maps/redis/catalog.h"
 #include "core/maps/redis/entry.h"
-#include "core/maps/redis/waiting.h"
+#include "core/redis/waiting.h"
 
 namespace tensorops::redis {
 

@@ -8,7 +8,7 @@
 #include "core/base/mutex.h"
 #include "core/maps/pipeline_record.h"
 #include "core/maps/redis/options.h"
-#include "core/maps/redis/waiting.h"
+#include "core/redis/waiting.h"
 
 namespace tensorops::redis {
 

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/maps/redis/protocol.h"
+#include "core/redis/protocol.h"
 
 // The keys and values in Redis, as docs/redis.md describes them. Every later version must go on
 // reading these.

@@ -79,7 +79,7 @@ class Log {
   uint64_t visited_ = 0;
   bool failing_ = false;
   // Last, because its task uses everything above.
-  Routine routine_;
+  PeriodicTask routine_;
 };
 
 }  // namespace tensorops::redis

@@ -6,8 +6,8 @@
 #include <optional>
 #include <span>
 
-#include "core/maps/redis/cluster.h"
 #include "core/maps/redis/entry.h"
+#include "core/redis/cluster.h"
 
 namespace tensorops::redis {
 

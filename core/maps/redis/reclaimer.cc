@@ -24,7 +24,7 @@ Reclaimer::Reclaimer(Cluster& cluster, Catalog& catalog, const RedisOptions& opt
     : cluster_(cluster),
       catalog_(catalog),
       options_(options),
-      routine_("redis-reclaimer", options.lease / 5, [this](const OpContext& context) {
+      task_("redis-reclaimer", options.lease / 5, [this](const OpContext& context) {
         const absl::Status status = Sweep(context);
         const bool failing = !status.ok() && !absl::IsCancelled(status);
         if (!std::exchange(failing_, failing) && failing) {

@@ -39,7 +39,7 @@ class Reclaimer {
   // Only for the routine.
   bool failing_ = false;
   // Last, because its task uses everything above.
-  Routine routine_;
+  PeriodicTask task_;
 };
 
 }  // namespace tensorops::redis

@@ -439,7 +439,8 @@ absl::StatusOr<std::vector<Shards::Extent>> Shards::Measure(const OpContext& con
         extent.rows += std::max<int64_t>(fields - 1, 0);
         const redisReply& usage = **reply++;
         const int64_t bytes = IsNil(usage) ? fields * row_bytes : usage.integer;
-        cluster.NoteShardSize(maps[i].record->id, static_cast<size_t>(bytes));
+        cluster.NoteKeySize(fmt::format("the map with id {}", maps[i].record->id),
+                            static_cast<size_t>(bytes));
         extent.bytes += bytes;
         if (!maps[i].record->digest.empty())
           extent.writes += static_cast<int64_t>(NumberIn(TextOf(**reply++)));

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "core/base/bytes.h"
-#include "core/maps/redis/cluster.h"
 #include "core/maps/redis/layout.h"
 #include "core/maps/store.h"
+#include "core/redis/cluster.h"
 
 namespace tensorops::redis {
 

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "core/maps/redis/layout.h"
-#include "core/maps/redis/protocol.h"
+#include "core/redis/protocol.h"
 #include "tests/bench/wire/lookup_callers.h"
 #include "tests/redis/redis_process.h"
 

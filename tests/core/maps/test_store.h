@@ -174,9 +174,9 @@ class TestStore {
 
 // For a Redis without persistence, and patient enough for a loaded machine.
 inline RedisOptions OptionsFor(const RedisProcess& redis) {
-  return {.address = {"127.0.0.1", redis.port()},
-          .allow_volatile = true,
-          .timeout = std::chrono::seconds(30)};
+  return {{.address = {"127.0.0.1", redis.port()},
+           .allow_volatile = true,
+           .timeout = std::chrono::seconds(30)}};
 }
 
 // Forming a cluster takes seconds, so tests share one. Each gets it empty.

@@ -10,16 +10,16 @@
 #include <vector>
 
 #include "core/base/mutex.h"
-#include "core/maps/redis/address.h"
+#include "core/redis/address.h"
 #include "core/runtime/context.h"
 
-// Ways to wait that have a bound, and that end once their context is unwanted.
+// Bounded waits, which end early if their context is cancelled or its deadline passes.
 namespace tensorops::redis {
 
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::milliseconds;
 
-// How soon a wait notices that it is no longer wanted.
+// How often a wait checks its context.
 constexpr Milliseconds kWaitSlice(10);
 
 absl::Status Pause(const OpContext& context, Milliseconds length);
@@ -30,21 +30,21 @@ absl::StatusOr<std::vector<Address>> Resolve(const OpContext& context, const Add
 
 // A thread that runs `task` again and again, first after one period. Destruction cancels the
 // context of a task in progress.
-class Routine {
+class PeriodicTask {
  public:
-  Routine(const char* name, Milliseconds period, std::function<void(const OpContext&)> task);
-  ~Routine();
+  PeriodicTask(const char* name, Milliseconds period, std::function<void(const OpContext&)> task);
+  ~PeriodicTask();
 
   // Has the task run soon, but at most ten times a second. Thread-safe.
-  void Hurry();
+  void RunSoon();
 
  private:
-  bool AwaitTurn(Milliseconds period);
+  bool AwaitNextRun(Milliseconds period);
 
   Cancellation closing_;
   Mutex mutex_;
   std::condition_variable_any changed_;
-  bool hurried_ ABSL_GUARDED_BY(mutex_) = false;
+  bool run_soon_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

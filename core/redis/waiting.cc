@@ -1,4 +1,4 @@
-#include "core/maps/redis/waiting.h"
+#include "core/redis/waiting.h"
 
 #include <netdb.h>
 #include <pthread.h>
@@ -15,7 +15,7 @@ namespace {
 
 using Addresses = absl::StatusOr<std::vector<Address>>;
 
-constexpr Milliseconds kLeastRest(100);
+constexpr Milliseconds kMinInterval(100);
 
 Addresses LookUp(const Address& address, int flags) {
   addrinfo hints{};
@@ -64,31 +64,32 @@ Addresses Resolve(const OpContext& context, const Address& address, Milliseconds
   return answer.get();
 }
 
-Routine::Routine(const char* name, Milliseconds period, std::function<void(const OpContext&)> task)
+PeriodicTask::PeriodicTask(const char* name, Milliseconds period,
+                           std::function<void(const OpContext&)> task)
     : thread_([this, name, period, task = std::move(task)] {
         pthread_setname_np(pthread_self(), name);
         const OpContext context(nullptr, {}, &closing_);
-        while (AwaitTurn(period)) task(context);
+        while (AwaitNextRun(period)) task(context);
       }) {}
 
-Routine::~Routine() {
+PeriodicTask::~PeriodicTask() {
   closing_.Cancel();
-  Hurry();
+  RunSoon();
   thread_.join();
 }
 
-void Routine::Hurry() {
+void PeriodicTask::RunSoon() {
   Lock lock(mutex_);
-  if (!std::exchange(hurried_, true)) changed_.notify_one();
+  if (!std::exchange(run_soon_, true)) changed_.notify_one();
 }
 
-bool Routine::AwaitTurn(Milliseconds period) {
+bool PeriodicTask::AwaitNextRun(Milliseconds period) {
   const Clock::time_point start = Clock::now();
   Lock lock(mutex_);
   while (closing_.Check().ok()) {
-    const Clock::time_point due = start + (hurried_ ? std::min(period, kLeastRest) : period);
+    const Clock::time_point due = start + (run_soon_ ? std::min(period, kMinInterval) : period);
     if (Clock::now() >= due) {
-      hurried_ = false;
+      run_soon_ = false;
       return true;
     }
     changed_.wait_until(mutex_, due);

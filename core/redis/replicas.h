@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "core/maps/redis/node.h"
+#include "core/redis/node.h"
 
 // Waiting for replicas, and knowing beforehand when that is futile.
 //
@@ -25,7 +25,7 @@ enum class Ack {
 
 // Runs the exchanges, and then waits for replicas as `ack` asks, for as long as they make progress.
 absl::Status RunAndConfirm(const OpContext& context, std::span<Exchange> exchanges, Ack ack,
-                           const RedisOptions& options);
+                           const ClientOptions& options);
 
 // These two take a primary's reply to INFO, since managed services forbid CONFIG.
 inline bool HasAppendOnlyFile(const redisReply& info) {
@@ -35,6 +35,6 @@ inline bool HasAppendOnlyFile(const redisReply& info) {
 absl::Status CheckDurability(const Address& primary, const redisReply& info);
 
 // Brings each node's replica_fault up to date. The first reply of each probe is to INFO.
-void ReviewReplicas(const OpContext& context, std::span<Exchange> probes);
+void UpdateReplicaFaults(const OpContext& context, std::span<Exchange> probes);
 
 }  // namespace tensorops::redis

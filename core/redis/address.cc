@@ -1,4 +1,4 @@
-#include "core/maps/redis/address.h"
+#include "core/redis/address.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>

@@ -1,4 +1,4 @@
-#include "core/maps/redis/tls.h"
+#include "core/redis/tls.h"
 
 #include <absl/strings/str_join.h>
 #include <openssl/err.h>
@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/maps/redis/address.h"
+#include "core/redis/address.h"
 
 namespace tensorops::redis {
 namespace {
@@ -96,14 +96,16 @@ absl::StatusOr<std::shared_ptr<const Authorities>> Authorities::FromPem(std::str
 
 absl::StatusOr<std::shared_ptr<const ClientCertificate>> ClientCertificate::FromPem(
     std::string_view text) {
-  std::shared_ptr<ClientCertificate> ours(new ClientCertificate);
-  ASSIGN_OR_RETURN(ours->chain_, CertificatesIn(text));
-  ours->key_.reset(PEM_read_bio_PrivateKey(TextReader(text).get(), nullptr, NoPassphrase, nullptr),
-                   EVP_PKEY_free);
-  const bool fits = ours->key_ != nullptr &&
-                    X509_check_private_key(ours->chain_.front().get(), ours->key_.get()) == 1;
+  std::shared_ptr<ClientCertificate> client_cert(new ClientCertificate);
+  ASSIGN_OR_RETURN(client_cert->chain_, CertificatesIn(text));
+  client_cert->key_.reset(
+      PEM_read_bio_PrivateKey(TextReader(text).get(), nullptr, NoPassphrase, nullptr),
+      EVP_PKEY_free);
+  const bool fits =
+      client_cert->key_ != nullptr &&
+      X509_check_private_key(client_cert->chain_.front().get(), client_cert->key_.get()) == 1;
   ERR_clear_error();
-  if (fits) return ours;
+  if (fits) return client_cert;
   return InvalidArgument("needs to hold the first certificate's private key, as unencrypted PEM");
 }
 
@@ -111,7 +113,7 @@ TlsSession::TlsSession(SSL* ssl, int socket, std::vector<std::string> hosts)
     : socket_(socket), hosts_(std::move(hosts)), ssl_(ssl, SSL_free) {}
 
 absl::StatusOr<std::unique_ptr<TlsSession>> TlsSession::Start(const Authorities& authorities,
-                                                              const ClientCertificate* ours,
+                                                              const ClientCertificate* client_cert,
                                                               int socket,
                                                               std::vector<std::string> hosts) {
   // OpenSSL's own writing would raise SIGPIPE.
@@ -136,10 +138,10 @@ absl::StatusOr<std::unique_ptr<TlsSession>> TlsSession::Start(const Authorities&
       (!IsIpAddress(host) && SSL_set_tlsext_host_name(ssl, host.c_str()) != 1)) {
     return CannotStartTls();
   }
-  if (ours != nullptr) {
-    bool accepted = SSL_use_certificate(ssl, ours->chain_.front().get()) == 1 &&
-                    SSL_use_PrivateKey(ssl, ours->key_.get()) == 1;
-    for (const std::shared_ptr<X509>& issuer : std::span(ours->chain_).subspan(1)) {
+  if (client_cert != nullptr) {
+    bool accepted = SSL_use_certificate(ssl, client_cert->chain_.front().get()) == 1 &&
+                    SSL_use_PrivateKey(ssl, client_cert->key_.get()) == 1;
+    for (const std::shared_ptr<X509>& issuer : std::span(client_cert->chain_).subspan(1)) {
       accepted = accepted && SSL_add1_chain_cert(ssl, issuer.get()) == 1;
     }
     if (!accepted) return CannotStartTls();
@@ -195,14 +197,14 @@ absl::StatusOr<size_t> TlsSession::Receive(std::span<char> buffer) {
   for (size_t count = 0; buffer.size() - received >= SSL3_RT_MAX_PLAIN_LENGTH; received += count) {
     errno = 0;
     if (SSL_read_ex(ssl_.get(), &buffer[received], buffer.size() - received, &count) == 1) continue;
-    // A node's last words say more than the end of its connection, which the next call finds.
+    // What the node sent before closing explains more than the close, which the next call reports.
     if (absl::Status failure = Failure(); !failure.ok() && received == 0) return failure;
     break;
   }
   return received;
 }
 
-bool TlsSession::awaits_node() const {
+bool TlsSession::needs_read() const {
   return SSL_is_init_finished(ssl_.get()) == 0 && SSL_want_read(ssl_.get());
 }
 

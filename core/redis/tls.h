@@ -12,7 +12,7 @@
 // TLS on a socket of ours. Neither Debian's hiredis nor conda-forge's is built with any.
 namespace tensorops::redis {
 
-// Those who may sign a node's certificate. Thread-safe.
+// The certificate authorities that may sign a node's certificate. Thread-safe.
 class Authorities {
  public:
   static absl::StatusOr<std::shared_ptr<const Authorities>> OfSystem();
@@ -27,7 +27,7 @@ class Authorities {
   const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context_;
 };
 
-// A certificate chain and its private key, for a node that asks who we are. Thread-safe.
+// A certificate chain and its private key, for a node that requires mutual TLS. Thread-safe.
 class ClientCertificate {
  public:
   // INVALID_ARGUMENT unless the text has sound certificates and the key of the first, unencrypted.
@@ -38,7 +38,7 @@ class ClientCertificate {
 
   ClientCertificate() = default;
 
-  // Ours first, and then those of its issuers.
+  // The client's certificate, and then those of its issuers.
   std::vector<std::shared_ptr<X509>> chain_;
   std::shared_ptr<EVP_PKEY> key_;
 };
@@ -48,19 +48,20 @@ class ClientCertificate {
 class TlsSession {
  public:
   // The certificate has to be for one of `hosts`, which are names or IP addresses. The first is
-  // told to the node, if it is a name. `ours` may be null. The socket must outlive the session.
+  // told to the node, if it is a name. `client_cert` may be null. The socket must outlive the
+  // session.
   static absl::StatusOr<std::unique_ptr<TlsSession>> Start(const Authorities& authorities,
-                                                           const ClientCertificate* ours,
+                                                           const ClientCertificate* client_cert,
                                                            int socket,
                                                            std::vector<std::string> hosts);
 
-  // As Connection's. What Send did not take has to be offered again. Receive leaves behind nothing
-  // that poll would miss, given room for a record, which is 16 KiB.
+  // Like Connection::Send and Receive. What Send did not take has to be offered again. Receive
+  // leaves behind nothing that poll would miss, given space for a record, which is 16 KiB.
   absl::StatusOr<size_t> Send(std::string_view bytes);
   absl::StatusOr<size_t> Receive(std::span<char> buffer);
 
   // Whether sending has to wait for the node's part of the handshake.
-  bool awaits_node() const;
+  bool needs_read() const;
   // Why the connection may have failed before its first reply, or nothing.
   std::string_view Advice() const;
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "core/maps/redis/monitor.h"
-#include "core/maps/redis/replicas.h"
+#include "core/redis/monitor.h"
+#include "core/redis/replicas.h"
 
 namespace tensorops::redis {
 
@@ -16,9 +16,9 @@ namespace tensorops::redis {
 class Cluster {
  public:
   // The options must outlive it.
-  explicit Cluster(const RedisOptions& options) : options_(options), monitor_(options) {}
+  explicit Cluster(const ClientOptions& options) : options_(options), monitor_(options) {}
 
-  // As Monitor::Start.
+  // Loads the topology. It must succeed before any other call.
   absl::Status Start(const OpContext& context) { return monitor_.Start(context); }
 
   // One pipelined exchange with each node, all at once. Commands may run in any order. Fails with
@@ -36,11 +36,12 @@ class Cluster {
   // nothing. Call it before each write that a client is told has been made.
   absl::Status CheckDurable();
 
-  // As far as this server knows.
+  // By the last topology that the monitor loaded.
   bool OnOneNode(uint16_t slot, uint16_t other_slot) const;
 
-  // Warns of the first shard that is too large for a managed cluster to move.
-  void NoteShardSize(uint64_t map_id, size_t bytes);
+  // Warns of the first key that is too large for a managed cluster to move. `owner` names, for the
+  // operator, what the key is part of.
+  void NoteKeySize(std::string_view owner, size_t bytes);
 
  private:
   struct PendingCommand;
@@ -52,8 +53,8 @@ class Cluster {
                        std::vector<Reply>& replies) const;
   bool Redirect(PendingCommand& command, std::string_view error);
 
-  const RedisOptions& options_;
-  std::atomic<bool> has_large_shard_ = false;
+  const ClientOptions& options_;
+  std::atomic<bool> has_large_key_ = false;
   Monitor monitor_;
 };
 

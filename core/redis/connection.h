@@ -8,28 +8,27 @@
 #include <string_view>
 #include <vector>
 
-#include "core/maps/redis/address.h"
-#include "core/maps/redis/protocol.h"
-#include "core/maps/redis/tls.h"
+#include "core/redis/address.h"
+#include "core/redis/protocol.h"
+#include "core/redis/tls.h"
 
 namespace tensorops::redis {
 
-// A socket that never blocks, and the parser of what comes from it. After a failure it is good for
-// nothing. Not thread-safe.
+// A socket that never blocks, and the parser of what comes from it. It cannot be used after a
+// failure. Not thread-safe.
 class Connection {
  public:
   // Starts to connect to an IP address. Sending can begin at once. With `authorities` it uses TLS,
-  // and the node's certificate has to be for one of `hosts`. `ours` may be null.
-  static absl::StatusOr<std::unique_ptr<Connection>> Open(const Address& address,
-                                                          const Authorities* authorities,
-                                                          std::vector<std::string> hosts,
-                                                          const ClientCertificate* ours = nullptr);
+  // and the node's certificate has to be for one of `hosts`. `client_cert` may be null.
+  static absl::StatusOr<std::unique_ptr<Connection>> Open(
+      const Address& address, const Authorities* authorities, std::vector<std::string> hosts,
+      const ClientCertificate* client_cert = nullptr);
 
   int socket() const { return context_->fd; }
   // Whether it is still open, with nothing to read.
-  bool IsQuiet() const;
+  bool IsIdle() const;
   // Whether nothing can be sent until something is received.
-  bool awaits_node() const { return tls_ != nullptr && tls_->awaits_node(); }
+  bool needs_read() const { return tls_ != nullptr && tls_->needs_read(); }
   // For a failure that may come from a mistake in the settings, what to try; or nothing.
   std::string_view Advice() const;
 
@@ -54,7 +53,7 @@ class Connection {
   const std::unique_ptr<redisContext, decltype(&redisFree)> context_;
   std::unique_ptr<TlsSession> tls_;
   bool has_sent_ = false;
-  bool has_heard_ = false;
+  bool has_read_ = false;
   bool has_replied_ = false;
 };
 

@@ -1,4 +1,4 @@
-#include "core/maps/redis/cluster.h"
+#include "core/redis/cluster.h"
 
 #include <algorithm>
 #include <utility>
@@ -8,8 +8,9 @@
 namespace tensorops::redis {
 namespace {
 
-// A slot that has moved and is moving again takes this many; more means that nodes disagree.
-constexpr int kPromptRounds = 3;
+// A slot that has moved and is moving again takes this many redirects. More mean that the nodes
+// disagree, so later ones are followed after a pause.
+constexpr int kImmediateRedirects = 3;
 
 }  // namespace
 
@@ -17,7 +18,7 @@ constexpr int kPromptRounds = 3;
 struct Cluster::PendingCommand {
   size_t index;
   std::shared_ptr<Node> node;
-  // Whether the node is only importing the slot, and so has to be asked specially.
+  // Whether the node is only importing the slot, and so needs ASKING first.
   bool asking = false;
 };
 
@@ -30,7 +31,7 @@ absl::Status Cluster::Run(const OpContext& context, std::span<const Command> com
   if (absl::IsUnauthenticated(status)) {
     status = MakeStatus(Reason::kStoreUnavailable, MessageOf(status));
   }
-  if (absl::IsUnavailable(status)) monitor_.Hurry();
+  if (absl::IsUnavailable(status)) monitor_.RefreshSoon();
   return status;
 }
 
@@ -49,7 +50,7 @@ absl::StatusOr<Reply> Cluster::RunOne(const OpContext& context, const Command& c
 absl::Status Cluster::CheckDurable() {
   if (options_.allow_volatile) return absl::OkStatus();
   const absl::Status fault = monitor_.topology()->durability_fault();
-  if (!fault.ok()) monitor_.Hurry();
+  if (!fault.ok()) monitor_.RefreshSoon();
   return WithContext("nothing was changed", fault);
 }
 
@@ -58,12 +59,12 @@ bool Cluster::OnOneNode(uint16_t slot, uint16_t other_slot) const {
   return topology->OwnerOf(slot) == topology->OwnerOf(other_slot);
 }
 
-void Cluster::NoteShardSize(uint64_t map_id, size_t bytes) {
-  if (bytes <= options_.movable_bytes || has_large_shard_.exchange(true)) return;
-  options_.warn(fmt::format(
-      "the map with id {} has a Redis key of about {} bytes, and ElastiCache does not reshard a "
-      "slot with one of over {}; if that matters here, split such maps",
-      map_id, bytes, options_.movable_bytes));
+void Cluster::NoteKeySize(std::string_view owner, size_t bytes) {
+  if (bytes <= options_.movable_bytes || has_large_key_.exchange(true)) return;
+  options_.warn(
+      fmt::format("{} has a Redis key of about {} bytes, and ElastiCache does not reshard a "
+                  "slot with one of over {}; if that matters here, split it",
+                  owner, bytes, options_.movable_bytes));
 }
 
 absl::Status Cluster::Route(const OpContext& context, std::span<const Command> commands, Ack ack,
@@ -81,13 +82,13 @@ absl::Status Cluster::Route(const OpContext& context, std::span<const Command> c
   absl::Status full;
   Clock::time_point give_up;
   for (int round = 0; !pending.empty(); ++round) {
-    if (round <= kPromptRounds) {
+    if (round <= kImmediateRedirects) {
       give_up = Clock::now() + options_.timeout;
     } else if (Clock::now() > give_up) {
       return Error(Reason::kStoreUnavailable, "the Redis nodes disagree on who serves slot {}",
                    commands[pending.front().index].slot());
     }
-    if (round >= kPromptRounds) RETURN_IF_ERROR(Pause(context, kWaitSlice));
+    if (round >= kImmediateRedirects) RETURN_IF_ERROR(Pause(context, kWaitSlice));
     RETURN_IF_ERROR(Deliver(context, commands, pending, ack, replies));
 
     std::vector<PendingCommand> redirected;
@@ -149,7 +150,7 @@ bool Cluster::Redirect(PendingCommand& command, std::string_view error) {
   if (target->host.empty()) target->host = command.node->address().host;
   command.node = monitor_.NodeAt(*target);
   command.asking = !moved;
-  if (moved) monitor_.Hurry();
+  if (moved) monitor_.RefreshSoon();
   return true;
 }
 

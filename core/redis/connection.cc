@@ -1,4 +1,4 @@
-#include "core/maps/redis/connection.h"
+#include "core/redis/connection.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -30,7 +30,7 @@ absl::StatusOr<size_t> Transferred(ssize_t count) {
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Address& address,
                                                              const Authorities* authorities,
                                                              std::vector<std::string> hosts,
-                                                             const ClientCertificate* ours) {
+                                                             const ClientCertificate* client_cert) {
   redisContext* const context = redisConnectNonBlock(address.host.c_str(), address.port);
   if (context == nullptr) return absl::UnavailableError("no memory for a connection");
   std::unique_ptr<Connection> connection(new Connection(context));
@@ -41,7 +41,7 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Address& addr
   setsockopt(context->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   if (authorities != nullptr) {
     ASSIGN_OR_RETURN(connection->tls_,
-                     TlsSession::Start(*authorities, ours, context->fd, std::move(hosts)));
+                     TlsSession::Start(*authorities, client_cert, context->fd, std::move(hosts)));
   }
 
   redisReader& reader = *context->reader;
@@ -53,7 +53,7 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Address& addr
   return connection;
 }
 
-bool Connection::IsQuiet() const {
+bool Connection::IsIdle() const {
   char byte = 0;
   return recv(socket(), &byte, 1, MSG_PEEK) < 0 && WouldBlock();
 }
@@ -61,7 +61,7 @@ bool Connection::IsQuiet() const {
 std::string_view Connection::Advice() const {
   if (has_replied_) return {};
   if (tls_ != nullptr) return tls_->Advice();
-  return has_sent_ && has_heard_ ? "if that port takes only TLS, use rediss://" : "";
+  return has_sent_ && has_read_ ? "if that port takes only TLS, use rediss://" : "";
 }
 
 // hiredis's own writing would raise SIGPIPE, and move all that is left after each partial write.
@@ -74,7 +74,7 @@ absl::StatusOr<size_t> Connection::Send(std::string_view bytes) {
 
 absl::StatusOr<size_t> Connection::Receive(std::span<char> buffer) {
   if (tls_ != nullptr) return tls_->Receive(buffer);
-  has_heard_ = true;
+  has_read_ = true;
   const ssize_t count = recv(socket(), buffer.data(), buffer.size(), 0);
   if (count == 0) return absl::UnavailableError("it closed the connection");
   return Transferred(count);
@@ -97,7 +97,8 @@ absl::StatusOr<Reply> Connection::NextReply(const Command::Sink* sink) {
   return Reply(static_cast<redisReply*>(reply));
 }
 
-// hiredis only tests an element's result for null. It is the maker that puts it in its array.
+// hiredis only tests an element's result for null. Its own createString adds the element to
+// the array, so skipping that leaves a null there.
 void* Connection::MakeString(const redisReadTask* task, char* text, size_t size) {
   auto* const self = static_cast<Connection*>(task->privdata);
   if (self->sink_ == nullptr || task->parent == nullptr) {

@@ -7,12 +7,12 @@
 #include <span>
 #include <string>
 
-#include "core/maps/redis/address.h"
+#include "core/redis/address.h"
 
 namespace tensorops::redis {
 
 // What one probe found at an address of a standalone Redis.
-struct Sighting {
+struct NodeState {
   enum class Role { kUnreachable, kReplica, kPrimary };
 
   Address address;
@@ -30,17 +30,17 @@ struct Sighting {
 // Not thread-safe.
 class PrimarySelector {
  public:
-  // Takes one sighting for each address of the name, of which at least one is a primary. Gives the
+  // Takes one state for each address of the name, of which at least one is a primary. Gives the
   // index of the one to use, or STORE_UNAVAILABLE if using any of them could lose writes.
-  absl::StatusOr<size_t> Select(std::span<const Sighting> sightings);
+  absl::StatusOr<size_t> Select(std::span<const NodeState> states);
 
  private:
-  bool IsCurrent(const Sighting& primary) const;
-  bool WasPromoted(const Sighting& primary) const;
-  absl::Status CheckSuccessor(const Sighting& primary, std::span<const Sighting> sightings) const;
+  bool IsCurrent(const NodeState& primary) const;
+  bool WasPromoted(const NodeState& primary) const;
+  absl::Status CheckSuccessor(const NodeState& primary, std::span<const NodeState> states) const;
 
   // The primary that was last selected, as it was then.
-  std::optional<Sighting> current_;
+  std::optional<NodeState> current_;
   // The run id of each process that has been a replica since it was last selected.
   std::map<Address, std::string> replicas_;
 };

@@ -34,7 +34,7 @@ class Command {
   uint16_t slot() const { return slot_; }
 
   // Has the strings of the reply, which is a flat array, go to `sink` as they are parsed. That
-  // saves two allocations and a copy for each. Their places in the reply are null.
+  // saves two allocations and a copy for each. Their elements in the reply are null.
   void set_sink(Sink sink) { sink_ = std::move(sink); }
   const Sink* sink() const { return sink_ ? &sink_ : nullptr; }
 

@@ -10,14 +10,14 @@
 #include <vector>
 
 #include "core/base/mutex.h"
-#include "core/maps/redis/connection.h"
-#include "core/maps/redis/options.h"
-#include "core/maps/redis/waiting.h"
+#include "core/redis/client_options.h"
+#include "core/redis/connection.h"
+#include "core/redis/waiting.h"
 
 namespace tensorops::redis {
 
-// Each has connections of its own. So writers that wait for a replica leave lookups theirs, and the
-// node is not taken for dead when calls have used up what Redis allows.
+// Each purpose has its own connection pool. So writers that wait for a replica take no connection
+// from lookups, and health probes still work when calls have reached Redis's maxclients.
 enum class Purpose { kCall, kConfirmedWrite, kProbe };
 
 // One Redis process, with the connections to it that are not in use. Thread-safe.
@@ -31,7 +31,7 @@ class Node {
   };
 
   // The options must outlive it.
-  Node(Address address, const RedisOptions& options)
+  Node(Address address, const ClientOptions& options)
       : address_(std::move(address)), options_(options) {}
 
   const Address& address() const { return address_; }
@@ -65,7 +65,7 @@ class Node {
   void KeepConnection(Purpose purpose, std::unique_ptr<Connection> connection);
 
   const Address address_;
-  const RedisOptions& options_;
+  const ClientOptions& options_;
   std::atomic<bool> needs_replica_ = false;
   mutable Mutex mutex_;
   absl::Status durability_fault_ ABSL_GUARDED_BY(mutex_);
@@ -108,18 +108,18 @@ class Exchange {
   absl::Status TakeReplies();
   absl::Status Advance(const OpContext& context, int events, std::span<char> buffer);
   absl::Status Unauthenticated() const;
-  absl::Status Broken(std::string_view cause) const;
-  // For a failure of the connection.
-  absl::Status Checked(const absl::Status& status) const;
+  absl::Status Unavailable(std::string_view cause) const;
+  // Adds the node's address, and any advice, to a failure of the connection.
+  absl::Status WithAddress(const absl::Status& status) const;
 
   std::shared_ptr<Node> node_;
   Purpose purpose_;
   std::unique_ptr<Connection> connection_;
   // The length of an AUTH at the front of the output, until it is answered.
-  size_t greeting_bytes_ = 0;
+  size_t auth_bytes_ = 0;
   std::string output_;
   size_t sent_ = 0;
-  // One for each command, and mostly null.
+  // Each command's sink, or null if it has none.
   std::vector<const Command::Sink*> sinks_;
   std::vector<Reply> replies_;
   Clock::time_point last_progress_;

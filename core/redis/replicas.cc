@@ -1,4 +1,4 @@
-#include "core/maps/redis/replicas.h"
+#include "core/redis/replicas.h"
 
 #include <algorithm>
 #include <utility>
@@ -9,8 +9,8 @@
 namespace tensorops::redis {
 namespace {
 
-// A primary whose replicas are in question.
-struct Watch {
+// The state of a wait for one primary's replicas.
+struct ReplicaWait {
   Exchange* exchange;
   // As ConfirmedOffset last gave it.
   uint64_t offset = 0;
@@ -48,24 +48,24 @@ absl::Status RunExchanges(const OpContext& context, std::span<Exchange> exchange
 // Whether a write fails unless a replica confirms it, even if none is in service.
 bool MustConfirm(const Node& node, Ack ack) { return ack == Ack::kReplica && node.needs_replica(); }
 
-// After a WAIT that came to nothing, and a fresh INFO: whether to wait again.
-absl::StatusOr<bool> IsCatchingUp(Watch& watch, Ack ack) {
-  Node& node = *watch.exchange->node();
-  const redisReply& info = *watch.exchange->reply(watch.info);
-  const redisReply& answer = *watch.exchange->reply(watch.wait);
+// Whether to wait again, after a WAIT that no replica confirmed and a fresh INFO.
+absl::StatusOr<bool> IsCatchingUp(ReplicaWait& primary, Ack ack) {
+  Node& node = *primary.exchange->node();
+  const redisReply& info = *primary.exchange->reply(primary.info);
+  const redisReply& answer = *primary.exchange->reply(primary.wait);
   if (InfoField(info, "role") != "master") {
     return Error(Reason::kStoreUnavailable,
                  "Redis at {} ceased to be a primary before a replica confirmed the write",
                  node.address().text());
   }
-  const uint64_t before = std::exchange(watch.offset, ConfirmedOffset(info));
-  if (watch.offset == 0 && !MustConfirm(node, ack)) return false;
-  if (!IsError(answer) && watch.offset != before) return true;
+  const uint64_t before = std::exchange(primary.offset, ConfirmedOffset(info));
+  if (primary.offset == 0 && !MustConfirm(node, ack)) return false;
+  if (!IsError(answer) && primary.offset != before) return true;
   const absl::Status fault =
       IsError(answer) ? Refused(node, "WAIT", answer)
                       : Error(Reason::kStoreUnavailable,
                               "no replica of Redis at {} confirms writes", node.address().text());
-  node.set_replica_fault({fault, IsError(answer) ? 0 : watch.offset});
+  node.set_replica_fault({fault, IsError(answer) ? 0 : primary.offset});
   if (ack == Ack::kReplica) return fault;
   return false;
 }
@@ -73,44 +73,45 @@ absl::StatusOr<bool> IsCatchingUp(Watch& watch, Ack ack) {
 }  // namespace
 
 absl::Status RunAndConfirm(const OpContext& context, std::span<Exchange> exchanges, Ack ack,
-                           const RedisOptions& options) {
+                           const ClientOptions& options) {
   if (ack == Ack::kPrimary) return RunExchanges(context, exchanges);
   const Command info({"INFO", "replication"}, kAnySlot);
   // Short enough for the node's answer to come before it counts as down. Zero would be for ever.
   const Command wait({"WAIT", "1", std::to_string(options.timeout.count() / 2 + 1)}, kAnySlot);
 
-  std::vector<Watch> watches;
-  watches.reserve(exchanges.size());
+  std::vector<ReplicaWait> primaries;
+  primaries.reserve(exchanges.size());
   for (Exchange& exchange : exchanges) {
     if (ack == Ack::kReplica) RETURN_IF_ERROR(exchange.node()->replica_fault().status);
-    watches.push_back({.exchange = &exchange, .info = exchange.Add(info)});
+    primaries.push_back({.exchange = &exchange, .info = exchange.Add(info)});
   }
   RETURN_IF_ERROR(RunExchanges(context, exchanges));
-  for (Watch& watch : watches) {
-    const redisReply& answer = *watch.exchange->reply(watch.info);
-    if (IsError(answer)) return Refused(*watch.exchange->node(), "INFO", answer);
-    watch.offset = ConfirmedOffset(answer);
+  for (ReplicaWait& primary : primaries) {
+    const redisReply& answer = *primary.exchange->reply(primary.info);
+    if (IsError(answer)) return Refused(*primary.exchange->node(), "INFO", answer);
+    primary.offset = ConfirmedOffset(answer);
   }
-  std::erase_if(watches, [&](const Watch& watch) {
-    return watch.offset == 0 && !MustConfirm(*watch.exchange->node(), ack);
+  std::erase_if(primaries, [&](const ReplicaWait& primary) {
+    return primary.offset == 0 && !MustConfirm(*primary.exchange->node(), ack);
   });
 
-  while (!watches.empty()) {
+  while (!primaries.empty()) {
     // WAIT covers the writes of its own connection, and all that the node took before them.
-    for (Watch& watch : watches) watch.wait = watch.exchange->Add(wait);
+    for (ReplicaWait& primary : primaries) primary.wait = primary.exchange->Add(wait);
     RETURN_IF_ERROR(RunExchanges(context, exchanges));
-    std::erase_if(
-        watches, [](const Watch& watch) { return watch.exchange->reply(watch.wait)->integer > 0; });
-    if (watches.empty()) break;
+    std::erase_if(primaries, [](const ReplicaWait& primary) {
+      return primary.exchange->reply(primary.wait)->integer > 0;
+    });
+    if (primaries.empty()) break;
 
-    for (Watch& watch : watches) watch.info = watch.exchange->Add(info);
+    for (ReplicaWait& primary : primaries) primary.info = primary.exchange->Add(info);
     RETURN_IF_ERROR(RunExchanges(context, exchanges));
-    std::vector<Watch> behind;
-    for (Watch& watch : watches) {
-      ASSIGN_OR_RETURN(const bool catching_up, IsCatchingUp(watch, ack));
-      if (catching_up) behind.push_back(watch);
+    std::vector<ReplicaWait> behind;
+    for (ReplicaWait& primary : primaries) {
+      ASSIGN_OR_RETURN(const bool catching_up, IsCatchingUp(primary, ack));
+      if (catching_up) behind.push_back(primary);
     }
-    watches = std::move(behind);
+    primaries = std::move(behind);
   }
   return absl::OkStatus();
 }
@@ -135,26 +136,26 @@ absl::Status CheckDurability(const Address& primary, const redisReply& info) {
                primary.text());
 }
 
-void ReviewReplicas(const OpContext& context, std::span<Exchange> probes) {
+void UpdateReplicaFaults(const OpContext& context, std::span<Exchange> probes) {
   // It asks for no replica, and so only shows whether the command is allowed.
   const Command trial({"WAIT", "0", "1"}, kAnySlot);
-  std::vector<Watch> watches;
+  std::vector<ReplicaWait> primaries;
   for (Exchange& probe : probes) {
     if (!probe.status().ok()) continue;
     if (const uint64_t offset = ConfirmedOffset(*probe.reply(0)); offset != 0) {
-      watches.push_back({.exchange = &probe, .offset = offset, .wait = probe.Add(trial)});
+      primaries.push_back({.exchange = &probe, .offset = offset, .wait = probe.Add(trial)});
     } else if (!probe.node()->needs_replica()) {
       probe.node()->set_replica_fault({});
     }
   }
   Exchange::RunAll(context, probes);
-  for (const Watch& watch : watches) {
-    if (!watch.exchange->status().ok()) continue;
-    Node& node = *watch.exchange->node();
-    if (const redisReply& answer = *watch.exchange->reply(watch.wait); IsError(answer)) {
+  for (const ReplicaWait& primary : primaries) {
+    if (!primary.exchange->status().ok()) continue;
+    Node& node = *primary.exchange->node();
+    if (const redisReply& answer = *primary.exchange->reply(primary.wait); IsError(answer)) {
       node.set_replica_fault({Refused(node, "WAIT", answer)});
     } else if (const Node::ReplicaFault fault = node.replica_fault();
-               !fault.status.ok() && fault.offset != watch.offset) {
+               !fault.status.ok() && fault.offset != primary.offset) {
       node.set_replica_fault({});
     }
   }

@@ -1,18 +1,19 @@
-#include "core/maps/redis/monitor.h"
+#include "core/redis/monitor.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/maps/redis/replicas.h"
+#include "core/redis/replicas.h"
 
 namespace tensorops::redis {
 namespace {
 
 constexpr Milliseconds kRefreshPeriod(1000);
 
-std::vector<Exchange> AskAll(const OpContext& context, std::span<const std::shared_ptr<Node>> nodes,
-                             const Command& command) {
+std::vector<Exchange> SendToAll(const OpContext& context,
+                                std::span<const std::shared_ptr<Node>> nodes,
+                                const Command& command) {
   std::vector<Exchange> exchanges;
   exchanges.reserve(nodes.size());
   for (const std::shared_ptr<Node>& node : nodes) {
@@ -22,7 +23,7 @@ std::vector<Exchange> AskAll(const OpContext& context, std::span<const std::shar
   return exchanges;
 }
 
-absl::StatusOr<const redisReply*> AnswerOf(Exchange& exchange) {
+absl::StatusOr<const redisReply*> ReplyOf(Exchange& exchange) {
   RETURN_IF_ERROR(exchange.status());
   const redisReply* const reply = exchange.reply(0).get();
   if (!IsError(*reply)) return reply;
@@ -34,20 +35,21 @@ void AddOnce(std::vector<std::shared_ptr<Node>>& nodes, const std::shared_ptr<No
   if (std::find(nodes.begin(), nodes.end(), node) == nodes.end()) nodes.push_back(node);
 }
 
-Sighting SightingOf(const Node& node, const redisReply& info) {
-  return {node.address(),
-          InfoField(info, "role") == "slave" ? Sighting::Role::kReplica : Sighting::Role::kPrimary,
-          std::string(InfoField(info, "run_id")), std::string(InfoField(info, "master_replid")),
-          std::string(InfoField(info, "master_replid2"))};
+NodeState NodeStateOf(const Node& node, const redisReply& info) {
+  return {
+      node.address(),
+      InfoField(info, "role") == "slave" ? NodeState::Role::kReplica : NodeState::Role::kPrimary,
+      std::string(InfoField(info, "run_id")), std::string(InfoField(info, "master_replid")),
+      std::string(InfoField(info, "master_replid2"))};
 }
 
 // A node that is cut off from the rest goes on describing the cluster as it last saw it.
-std::shared_ptr<Node> BestInformed(const OpContext& context,
-                                   std::span<const std::shared_ptr<Node>> members) {
+std::shared_ptr<Node> MostCurrentMember(const OpContext& context,
+                                        std::span<const std::shared_ptr<Node>> members) {
   std::shared_ptr<Node> best = members.front();
   std::pair<bool, uint64_t> best_rank;
-  for (Exchange& exchange : AskAll(context, members, {{"CLUSTER", "INFO"}, kAnySlot})) {
-    const absl::StatusOr<const redisReply*> info = AnswerOf(exchange);
+  for (Exchange& exchange : SendToAll(context, members, {{"CLUSTER", "INFO"}, kAnySlot})) {
+    const absl::StatusOr<const redisReply*> info = ReplyOf(exchange);
     if (!info.ok()) continue;
     const std::pair rank(InfoField(**info, "cluster_state") == "ok",
                          NumberIn(InfoField(**info, "cluster_current_epoch")));
@@ -71,13 +73,13 @@ absl::Status Topology::durability_fault() const {
 }
 
 absl::Status Monitor::Start(const OpContext& context) {
-  if (routine_) return absl::OkStatus();
+  if (task_) return absl::OkStatus();
   // The first round finds the other nodes, and the second examines them.
   RETURN_IF_ERROR(Refresh(context));
   RETURN_IF_ERROR(Refresh(context));
   // When a round fails, the nodes' faults say why.
-  routine_.emplace("redis-monitor", kRefreshPeriod,
-                   [this](const OpContext& round) { Refresh(round).IgnoreError(); });
+  task_.emplace("redis-monitor", kRefreshPeriod,
+                [this](const OpContext& round) { Refresh(round).IgnoreError(); });
   return absl::OkStatus();
 }
 
@@ -107,43 +109,42 @@ absl::Status Monitor::Refresh(const OpContext& context) {
   absl::Status failure = seeds.status();
   Nodes members;
   std::vector<absl::Status> health;
-  std::vector<Sighting> sightings;
-  std::vector<Exchange> probes = AskAll(context, candidates, {{"INFO"}, kAnySlot});
+  std::vector<NodeState> states;
+  std::vector<Exchange> probes = SendToAll(context, candidates, {{"INFO"}, kAnySlot});
   RETURN_IF_ERROR(context.CheckWanted());
   for (Exchange& probe : probes) {
     Node& node = *probe.node();
-    const absl::StatusOr<const redisReply*> info = AnswerOf(probe);
-    health.push_back(info.ok() ? Examine(node, **info) : info.status());
-    sightings.push_back(info.ok() ? SightingOf(node, **info) : Sighting{node.address()});
+    const absl::StatusOr<const redisReply*> info = ReplyOf(probe);
+    health.push_back(info.ok() ? UpdateFromInfo(node, **info) : info.status());
+    states.push_back(info.ok() ? NodeStateOf(node, **info) : NodeState{node.address()});
     if (info.ok() && InfoField(**info, "cluster_enabled") == "1") members.push_back(probe.node());
     if (failure.ok() || absl::IsUnauthenticated(health.back())) failure = health.back();
   }
-  ReviewReplicas(context, probes);
+  UpdateReplicaFaults(context, probes);
   probes.clear();
 
-  if (seeds.ok()) sightings.resize(seeds->size());
-  const bool has_primary =
-      members.empty() &&
-      std::ranges::count(sightings, Sighting::Role::kPrimary, &Sighting::role) != 0;
+  if (seeds.ok()) states.resize(seeds->size());
+  const bool has_primary = members.empty() && std::ranges::count(states, NodeState::Role::kPrimary,
+                                                                 &NodeState::role) != 0;
   absl::StatusOr<size_t> primary = size_t{0};
-  if (has_primary) primary = SelectPrimary(sightings);
+  if (has_primary) primary = SelectPrimary(states);
   for (size_t i = 0; i < candidates.size(); ++i) {
     health[i].Update(primary.status());
-    Record(*candidates[i], health[i]);
+    SetHealth(*candidates[i], health[i]);
     // Behind a proxy, new connections may reach another process than these did.
     if (!health[i].ok()) candidates[i]->CloseIdleConnections();
   }
 
-  if (!members.empty()) return LearnSlots(context, members);
+  if (!members.empty()) return LoadSlots(context, members);
   if (!has_primary) return failure;
   RETURN_IF_ERROR(primary.status());
   Topology topology;
   topology.Assign(0, kSlotCount - 1, candidates[*primary]);
-  Adopt(std::move(topology), {candidates[*primary]});
+  SetTopology(std::move(topology), {candidates[*primary]});
   return absl::OkStatus();
 }
 
-absl::Status Monitor::Examine(Node& node, const redisReply& info) {
+absl::Status Monitor::UpdateFromInfo(Node& node, const redisReply& info) {
   if (InfoField(info, "role") != "slave") {
     node.set_needs_replica(!options_.allow_volatile && !HasAppendOnlyFile(info));
     node.set_durability_fault(CheckDurability(node.address(), info));
@@ -155,7 +156,7 @@ absl::Status Monitor::Examine(Node& node, const redisReply& info) {
                node.address().text());
 }
 
-absl::StatusOr<size_t> Monitor::SelectPrimary(std::span<const Sighting> seeds) {
+absl::StatusOr<size_t> Monitor::SelectPrimary(std::span<const NodeState> seeds) {
   absl::StatusOr<size_t> index = selector_.Select(seeds);
   // Until there is a topology, the caller of Start reports the failure.
   if (std::exchange(selection_fault_, index.status()) != index.status() && !index.ok() &&
@@ -165,7 +166,7 @@ absl::StatusOr<size_t> Monitor::SelectPrimary(std::span<const Sighting> seeds) {
   return index;
 }
 
-void Monitor::Record(Node& node, const absl::Status& health) {
+void Monitor::SetHealth(Node& node, const absl::Status& health) {
   const bool known = std::any_of(known_.begin(), known_.end(),
                                  [&](const auto& other) { return other.get() == &node; });
   if (known && health.ok() != node.fault().ok()) {
@@ -175,10 +176,10 @@ void Monitor::Record(Node& node, const absl::Status& health) {
   node.set_fault(health);
 }
 
-absl::Status Monitor::LearnSlots(const OpContext& context, const Nodes& members) {
-  const Nodes informant = {BestInformed(context, members)};
-  std::vector<Exchange> exchanges = AskAll(context, informant, {{"CLUSTER", "SLOTS"}, kAnySlot});
-  ASSIGN_OR_RETURN(const redisReply* const ranges, AnswerOf(exchanges.front()));
+absl::Status Monitor::LoadSlots(const OpContext& context, const Nodes& members) {
+  const Nodes source = {MostCurrentMember(context, members)};
+  std::vector<Exchange> exchanges = SendToAll(context, source, {{"CLUSTER", "SLOTS"}, kAnySlot});
+  ASSIGN_OR_RETURN(const redisReply* const ranges, ReplyOf(exchanges.front()));
   Topology topology;
   Nodes known;
   // Each range is a first slot, a last slot, a primary and its replicas.
@@ -189,7 +190,7 @@ absl::Status Monitor::LearnSlots(const OpContext& context, const Nodes& members)
       if (endpoint.size() < 2) continue;
       Address address{std::string(TextOf(*endpoint[0])),
                       static_cast<uint16_t>(endpoint[1]->integer)};
-      if (address.host.empty()) address.host = informant.front()->address().host;
+      if (address.host.empty()) address.host = source.front()->address().host;
       const std::shared_ptr<Node> node = NodeAt(address);
       AddOnce(known, node);
       if (i == 2) topology.Assign(parts[0]->integer, parts[1]->integer, node);
@@ -197,15 +198,15 @@ absl::Status Monitor::LearnSlots(const OpContext& context, const Nodes& members)
   }
   if (known.empty()) {
     return Error(Reason::kStoreUnavailable, "the Redis cluster at {} has assigned no slots",
-                 informant.front()->address().text());
+                 source.front()->address().text());
   }
   // So that the configured node keeps its connections, whatever the cluster calls it.
   AddOnce(known, members.front());
-  Adopt(std::move(topology), std::move(known));
+  SetTopology(std::move(topology), std::move(known));
   return absl::OkStatus();
 }
 
-void Monitor::Adopt(Topology topology, Nodes known) {
+void Monitor::SetTopology(Topology topology, Nodes known) {
   known_ = std::move(known);
   auto adopted = std::make_shared<const Topology>(std::move(topology));
   Lock lock(mutex_);

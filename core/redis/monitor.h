@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
-#include "core/maps/redis/node.h"
-#include "core/maps/redis/primary_selector.h"
+#include "core/redis/node.h"
+#include "core/redis/primary_selector.h"
 
 namespace tensorops::redis {
 
@@ -32,12 +32,12 @@ class Topology {
   std::map<size_t, Range> ranges_;
 };
 
-// Follows which nodes there are, which of them answer, and what each serves, so that calls never
-// have to ask. Thread-safe.
+// Follows which nodes there are, which of them answer, and what each serves, so that calls need no
+// round trip to find out. Thread-safe.
 class Monitor {
  public:
   // The options must outlive it.
-  explicit Monitor(const RedisOptions& options) : options_(options) {}
+  explicit Monitor(const ClientOptions& options) : options_(options) {}
 
   // Learns the topology, and from its first success on keeps it current. It must succeed before
   // any other call. UNAUTHENTICATED if the password is wrong.
@@ -45,20 +45,20 @@ class Monitor {
 
   std::shared_ptr<const Topology> topology() const;
   std::shared_ptr<Node> NodeAt(const Address& address);
-  // For a caller that has seen a sign of change.
-  void Hurry() { routine_->Hurry(); }
+  // For a caller whose command failed or was redirected.
+  void RefreshSoon() { task_->RunSoon(); }
 
  private:
   using Nodes = std::vector<std::shared_ptr<Node>>;
 
   absl::Status Refresh(const OpContext& context);
-  absl::Status Examine(Node& node, const redisReply& info);
-  absl::StatusOr<size_t> SelectPrimary(std::span<const Sighting> seeds);
-  void Record(Node& node, const absl::Status& health);
-  absl::Status LearnSlots(const OpContext& context, const Nodes& members);
-  void Adopt(Topology topology, Nodes known);
+  absl::Status UpdateFromInfo(Node& node, const redisReply& info);
+  absl::StatusOr<size_t> SelectPrimary(std::span<const NodeState> seeds);
+  void SetHealth(Node& node, const absl::Status& health);
+  absl::Status LoadSlots(const OpContext& context, const Nodes& members);
+  void SetTopology(Topology topology, Nodes known);
 
-  const RedisOptions& options_;
+  const ClientOptions& options_;
   // Only for the thread that refreshes.
   Nodes known_;
   PrimarySelector selector_;
@@ -69,7 +69,7 @@ class Monitor {
   std::shared_ptr<const Topology> topology_ ABSL_GUARDED_BY(mutex_);
 
   // Last, because its task uses everything above.
-  std::optional<Routine> routine_;
+  std::optional<PeriodicTask> task_;
 };
 
 }  // namespace tensorops::redis

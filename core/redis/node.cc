@@ -1,4 +1,4 @@
-#include "core/maps/redis/node.h"
+#include "core/redis/node.h"
 
 #include <poll.h>
 
@@ -16,7 +16,7 @@ constexpr size_t kFeedBytes = 8 * kKiB;
 
 // Whose certificate a node may show. An IP address that may have come from DNS proves nothing, so
 // it counts only if the configured host is no name.
-std::vector<std::string> CertifiedHosts(const Address& node, const RedisOptions& options) {
+std::vector<std::string> CertifiedHosts(const Address& node, const ClientOptions& options) {
   const std::string& configured = options.address.host;
   if (!IsIpAddress(node.host) || node.host == configured) return {node.host};
   if (!IsIpAddress(configured)) return {configured};
@@ -112,7 +112,7 @@ void Exchange::RunAll(const OpContext& context, std::span<Exchange> exchanges) {
     sockets.clear();
     for (const Exchange& exchange : exchanges) {
       if (!exchange.pending()) continue;
-      const bool sending = !exchange.sendable().empty() && !exchange.connection_->awaits_node();
+      const bool sending = !exchange.sendable().empty() && !exchange.connection_->needs_read();
       const short events = sending ? POLLIN | POLLOUT : POLLIN;
       sockets.push_back({.fd = exchange.connection_->socket(), .events = events, .revents = 0});
     }
@@ -133,7 +133,7 @@ absl::Status Exchange::Start(const OpContext& context) {
     connection_ = node_->TakeIdleConnection(purpose_);
     if (connection_ == nullptr) {
       RETURN_IF_ERROR(Connect(context));
-    } else if (!connection_->IsQuiet()) {
+    } else if (!connection_->IsIdle()) {
       // Redis has closed it. Finding that out from a write would leave the write's fate unknown.
       connection_.reset();
     }
@@ -143,30 +143,30 @@ absl::Status Exchange::Start(const OpContext& context) {
 }
 
 absl::Status Exchange::Connect(const OpContext& context) {
-  const RedisOptions& options = node_->options_;
+  const ClientOptions& options = node_->options_;
   ASSIGN_OR_RETURN(const std::vector<Address> addresses,
                    Resolve(context, node_->address(), options.timeout));
   absl::StatusOr<std::unique_ptr<Connection>> opened =
       Connection::Open(addresses.front(), options.authorities().get(),
                        CertifiedHosts(node_->address(), options), options.certificate().get());
-  RETURN_IF_ERROR(Checked(opened.status()));
+  RETURN_IF_ERROR(WithAddress(opened.status()));
   connection_ = *std::move(opened);
   const std::string password = options.password();
   if (password.empty() && options.user.empty()) return absl::OkStatus();
   Command auth({"AUTH"}, kAnySlot);
   if (!options.user.empty()) auth.Add(options.user);
   auth.Add(password);
-  std::string greeting;
-  auth.AppendTo(greeting);
-  output_.insert(0, greeting);
-  greeting_bytes_ = greeting.size();
+  std::string encoded;
+  auth.AppendTo(encoded);
+  output_.insert(0, encoded);
+  auth_bytes_ = encoded.size();
   return absl::OkStatus();
 }
 
 // After an AUTH that it refuses, Redis would run the commands as its default user.
 std::string_view Exchange::sendable() const {
   const std::string_view output = output_;
-  return (greeting_bytes_ == 0 ? output : output.substr(0, greeting_bytes_)).substr(sent_);
+  return (auth_bytes_ == 0 ? output : output.substr(0, auth_bytes_)).substr(sent_);
 }
 
 absl::Status Exchange::Advance(const OpContext& context, int events, std::span<char> buffer) {
@@ -174,7 +174,7 @@ absl::Status Exchange::Advance(const OpContext& context, int events, std::span<c
   const Milliseconds timeout = node_->options_.timeout;
   if (events == 0) {
     if (Clock::now() - last_progress_ < timeout) return absl::OkStatus();
-    return Broken(fmt::format("no answer for {} ms (--redis-timeout)", timeout.count()));
+    return Unavailable(fmt::format("no answer for {} ms (--redis-timeout)", timeout.count()));
   }
   if ((events & ~POLLOUT) != 0) RETURN_IF_ERROR(Receive(buffer));
   if ((events & POLLOUT) != 0) RETURN_IF_ERROR(Send());
@@ -184,7 +184,7 @@ absl::Status Exchange::Advance(const OpContext& context, int events, std::span<c
 
 absl::Status Exchange::Send() {
   const absl::StatusOr<size_t> count = connection_->Send(sendable());
-  RETURN_IF_ERROR(Checked(count.status()));
+  RETURN_IF_ERROR(WithAddress(count.status()));
   sent_ += *count;
   if (sent_ == output_.size()) {
     output_.clear();
@@ -195,10 +195,10 @@ absl::Status Exchange::Send() {
 
 absl::Status Exchange::Receive(std::span<char> buffer) {
   const absl::StatusOr<size_t> count = connection_->Receive(buffer);
-  RETURN_IF_ERROR(Checked(count.status()));
+  RETURN_IF_ERROR(WithAddress(count.status()));
   const std::string_view bytes(buffer.data(), *count);
   for (size_t first = 0; first < bytes.size(); first += kFeedBytes) {
-    RETURN_IF_ERROR(Checked(connection_->Feed(bytes.substr(first, kFeedBytes))));
+    RETURN_IF_ERROR(WithAddress(connection_->Feed(bytes.substr(first, kFeedBytes))));
     RETURN_IF_ERROR(TakeReplies());
   }
   return absl::OkStatus();
@@ -207,17 +207,17 @@ absl::Status Exchange::Receive(std::span<char> buffer) {
 absl::Status Exchange::TakeReplies() {
   while (pending()) {
     absl::StatusOr<Reply> next = connection_->NextReply(sinks_[replies_.size()]);
-    RETURN_IF_ERROR(Checked(next.status()));
+    RETURN_IF_ERROR(WithAddress(next.status()));
     Reply reply = *std::move(next);
     if (reply == nullptr) break;
     const std::string_view error = IsError(*reply) ? TextOf(*reply) : "";
     // Redis turns a connection away by answering its first command, whatever that is.
-    if (error.starts_with("ERR max number of clients")) return Broken(Quoted(error));
+    if (error.starts_with("ERR max number of clients")) return Unavailable(Quoted(error));
     // Any other answer to AUTH is not passed on, because it may quote the password.
-    const bool greeted = greeting_bytes_ != 0;
-    if (error.starts_with("NOAUTH") || (greeted && !error.empty())) return Unauthenticated();
-    greeting_bytes_ = 0;
-    if (!greeted) replies_.push_back(std::move(reply));
+    const bool answers_auth = auth_bytes_ != 0;
+    if (error.starts_with("NOAUTH") || (answers_auth && !error.empty())) return Unauthenticated();
+    auth_bytes_ = 0;
+    if (!answers_auth) replies_.push_back(std::move(reply));
   }
   return absl::OkStatus();
 }
@@ -229,17 +229,17 @@ absl::Status Exchange::Unauthenticated() const {
                                        : "refuses the user in --store, or that user's password";
   return Error(absl::StatusCode::kUnauthenticated,
                "Redis at {} {} (--redis-password-file or TENSOROPS_REDIS_PASSWORD)",
-               node_->address().text(), greeting_bytes_ == 0 ? "needs a password" : refusal);
+               node_->address().text(), auth_bytes_ == 0 ? "needs a password" : refusal);
 }
 
-absl::Status Exchange::Checked(const absl::Status& status) const {
+absl::Status Exchange::WithAddress(const absl::Status& status) const {
   if (absl::IsUnauthenticated(status)) {
     return Error(status.code(), "Redis at {} {}", node_->address().text(), MessageOf(status));
   }
-  return status.ok() ? status : Broken(MessageOf(status));
+  return status.ok() ? status : Unavailable(MessageOf(status));
 }
 
-absl::Status Exchange::Broken(std::string_view cause) const {
+absl::Status Exchange::Unavailable(std::string_view cause) const {
   const std::string_view advice = connection_ == nullptr ? "" : connection_->Advice();
   return Error(Reason::kStoreUnavailable, "Redis at {} is unavailable: {}{}{}",
                node_->address().text(), cause, advice.empty() ? "" : "; ", advice);
