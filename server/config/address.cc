@@ -3,7 +3,6 @@
 #include <absl/strings/numbers.h>
 #include <arpa/inet.h>
 #include <netdb.h>
-#include <spdlog/spdlog.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -78,8 +77,11 @@ absl::Status CheckListenAddress(const Config& config) {
         "--tls-client-ca, or else --allow-anonymous",
         config.listen);
   }
-  if (!config.tokens.empty() && config.tls.certificate.empty()) {
-    spdlog::warn("without --tls-cert, tokens cross the network unencrypted");
+  if (!config.tokens.empty() && config.tls.certificate.empty() && !config.allow_plaintext_tokens) {
+    return InvalidArgument(
+        "--listen {} would have tokens cross the network unencrypted; give --tls-cert and "
+        "--tls-key, or --allow-plaintext-tokens if a service mesh or a proxy encrypts",
+        config.listen);
   }
   return absl::OkStatus();
 }

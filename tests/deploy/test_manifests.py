@@ -12,6 +12,7 @@ from support import (
     await_from,
     environment_of,
     free_port,
+    make_certificates,
     output_of,
     render,
     run,
@@ -20,11 +21,14 @@ from support import (
 
 OVERLAYS = ["durable", "redis"]
 COMPONENTS = sorted(path.name for path in (DEPLOY / "kubernetes/components").iterdir())
+COMPATIBLE = [name for name in COMPONENTS if name != "service-mesh"]
+TOKEN = secrets.token_hex()
+PROGRAMS = DEPLOY.parent / "build/bin"
 
 
 @pytest.fixture(scope="module")
-def dry_run(tmp_path_factory):
-    """Applies YAML in a namespace that is held to the restricted profile."""
+def kubectl(tmp_path_factory):
+    """Runs it on a new cluster, whose namespace `check` is held to the restricted profile."""
     directory = tmp_path_factory.mktemp("cluster")
     token, port = secrets.token_hex(), free_port()
     store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -38,21 +42,32 @@ def dry_run(tmp_path_factory):
         --token-auth-file=tokens.csv --authorization-mode=RBAC
         --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=https://127.0.0.1:{port}
         --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"""
-    kubectl = f"""kubectl --kubeconfig=/dev/null --cache-dir=cache --token={token}
+    client = f"""kubectl --kubeconfig=/dev/null --cache-dir=cache --token={token}
         --server=https://127.0.0.1:{port} --certificate-authority=apiserver.crt"""
 
     def call(arguments, **options):
-        return attempt(*kubectl.split(), *arguments.split(), cwd=directory, **options)
+        return attempt(*client.split(), *arguments.split(), cwd=directory, **options)
 
     with running(*etcd.split(), cwd=directory), running(*api.split(), cwd=directory) as server:
         await_from(server, lambda: call("get --raw /readyz").returncode == 0)
         output_of(call("create namespace check"))
         output_of(call("label namespace check pod-security.kubernetes.io/warn=restricted"))
-        apply = "apply -n check -f - --dry-run=server --validate=strict --warnings-as-errors"
-        yield lambda text: call(apply, input=text)
+        yield call
 
 
-@pytest.mark.parametrize("components", [[], *([name] for name in COMPONENTS), COMPONENTS], ids=str)
+@pytest.fixture
+def dry_run(kubectl):
+    apply = "apply -n check -f - --dry-run=server --validate=strict --warnings-as-errors"
+    return lambda text: kubectl(apply, input=text)
+
+
+def spec_of(kind, *kustomization):
+    objects = yaml.safe_load_all(render(*kustomization))
+    (spec,) = (item["spec"] for item in objects if item["kind"] == kind)
+    return spec
+
+
+@pytest.mark.parametrize("components", [[], *([name] for name in COMPONENTS), COMPATIBLE], ids=str)
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_the_api_server_accepts(dry_run, overlay, components):
     assert "deployment.apps/tensorops created" in output_of(dry_run(render(overlay, *components)))
@@ -69,6 +84,35 @@ def test_the_api_server_would_notice(dry_run, right, wrong, complaint):
     result = dry_run(render("durable").replace(right, wrong))
     assert result.returncode != 0
     assert complaint in result.stderr
+
+
+def test_deleting_the_durable_overlay_leaves_its_volume(kubectl):
+    overlay = DEPLOY / "kubernetes/durable"
+    output_of(kubectl("create namespace kept"))
+    output_of(kubectl(f"apply -n kept -f {overlay}/volume.yaml"))
+    output_of(kubectl(f"apply -n kept -k {overlay}"))
+    output_of(kubectl(f"delete -n kept -k {overlay} --wait=false"))
+    (left,) = json.loads(output_of(kubectl("get -n kept deployments,pvc -o json")))["items"]
+    assert "deletionTimestamp" not in left["metadata"]
+    volumes = spec_of("Deployment", "durable")["template"]["spec"]["volumes"]
+    assert {"claimName": left["metadata"]["name"]} in [
+        volume.get("persistentVolumeClaim") for volume in volumes
+    ]
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_only_the_grpc_port_is_open_to_every_pod(overlay):
+    pod = spec_of("Deployment", overlay)["template"]
+    ports = {it["name"]: it["containerPort"] for it in pod["spec"]["containers"][0]["ports"]}
+    policy = spec_of("NetworkPolicy", overlay)
+    assert policy["podSelector"]["matchLabels"] == pod["metadata"]["labels"]
+    assert policy["policyTypes"] == ["Ingress"]
+    grpc, metrics = policy["ingress"]
+    assert grpc == {"ports": [{"port": ports["grpc"]}]}
+    assert metrics["ports"] == [{"port": ports["metrics"]}]
+    # An empty list or selector would match everyone.
+    assert metrics["from"]
+    assert all(peer["namespaceSelector"]["matchLabels"] for peer in metrics["from"])
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
@@ -92,49 +136,92 @@ def test_everything_selects_the_pods(overlay):
 
 def test_a_rolling_update_waits_for_clients_to_learn_of_each_new_pod():
     dns_cache_seconds, seconds_between_resolutions = 30, 1
-    objects = yaml.safe_load_all(render("redis"))
-    (spec,) = (item["spec"] for item in objects if item["kind"] == "Deployment")
+    spec = spec_of("Deployment", "redis")
     assert spec["minReadySeconds"] > dns_cache_seconds + seconds_between_resolutions
     # Otherwise an old pod could go before any new one had waited.
     assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
 
 
-@pytest.mark.parametrize("password", [None, "sesame"])
-def test_the_redis_overlay_starts_a_server_with_or_without_a_password(password, tmp_path):
-    """The checkout's server gets the pod's environment, with the volumes under a directory."""
-    token, port = secrets.token_hex(), str(free_port())
-    objects = {
-        "tensorops-tokens": {"tokens": f"read-write {token}\n"},
-        "tensorops-redis": {"address": f"redis://127.0.0.1:{port}"},
+@pytest.fixture
+def objects(tmp_path):
+    """The Secrets that every overlay needs."""
+    make_certificates(tmp_path, "DNS:tensorops")
+    return {
+        "tensorops-tokens": {"tokens": f"read-write {TOKEN}\n"},
+        "tensorops-tls": {
+            name: (tmp_path / name).read_text() for name in ("ca.crt", "tls.crt", "tls.key")
+        },
     }
-    redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    if password:
-        objects["tensorops-redis"]["password"] = password
-        redis += ["--requirepass", password]
-    manifests = yaml.safe_load_all(render("redis"))
-    (pod,) = (it["spec"]["template"]["spec"] for it in manifests if it["kind"] == "Deployment")
+
+
+def check_pod_serves(kustomization, objects, root):
+    """Gives the checkout's programs the pod's environment, with its Secrets under `root`.
+
+    Returns whether the server also answered a client without TLS.
+    """
+    pod = spec_of("Deployment", *kustomization)["template"]["spec"]
     (server,) = pod["containers"]
     paths = {mount["name"]: mount["mountPath"] for mount in server["volumeMounts"]}
-    for volume in pod["volumes"]:
+    for volume in (volume for volume in pod["volumes"] if "secret" in volume):
         assert "items" not in volume["secret"], "a pod waits for each key that is listed"
-        directory = Path(f"{tmp_path}{paths[volume['name']]}")
+        directory = Path(f"{root}{paths[volume['name']]}")
         directory.mkdir(parents=True)
         for name, text in objects[volume["secret"]["secretName"]].items():
             (directory / name).write_text(text)
-    environment = {
-        name: f"{tmp_path}{value}" if value.startswith("/") else value
+    environment = {"TENSOROPS_STORE": f"dir:{root}/maps", "TENSOROPS_METRICS_LISTEN": "off"} | {
+        name: f"{root}{value}" if value.startswith("/") else value
         for name, value in environment_of(server, objects).items()
     }
 
-    programs, ready = DEPLOY.parent / "build/bin", tmp_path / "addresses"
-    command = [programs / "tensorops-server", "--listen", "127.0.0.1:0", "--metrics-listen", "off"]
-    command += ["--address-file", ready]
-    with running(*redis, cwd=tmp_path), running(*command, env=environment) as process:
+    # The image's address must be allowed. The missing pipelines stop the server before it listens.
+    program, absent = PROGRAMS / "tensorops-server", root / "absent"
+    stopped = attempt(program, "--listen", "0.0.0.0:0", "--pipelines", absent, env=environment)
+    assert str(absent) in stopped.stderr
+
+    ready = root / "addresses"
+    command = [program, "--listen", "127.0.0.1:0", "--address-file", ready]
+    with running(*command, env=environment) as process:
         await_from(process, ready.exists)
         address = dict(line.split() for line in ready.read_text().splitlines())["grpc"]
-        client = {"TENSOROPS_ADDRESS": address, "TENSOROPS_TOKEN": token}
-        run(programs / "tensorops", "map", "load", "items", "-", input="id,x\n1,0.5\n", env=client)
-        assert run(programs / "tensorops", "map", "size", "items", env=client) == "1\n"
+        plain = {"TENSOROPS_ADDRESS": address, "PATH": str(PROGRAMS)}
+        probe = server["readinessProbe"]["exec"]["command"]
+        await_from(process, lambda: attempt(*probe, env=environment | plain).returncode == 0)
+        client = environment | plain | {"TENSOROPS_TOKEN": TOKEN}
+        run("tensorops", "map", "load", "items", "-", input="id,x\n1,0.5\n", env=client)
+        assert run("tensorops", "map", "size", "items", env=client) == "1\n"
+        return attempt(*probe, env=plain).returncode == 0
+
+
+@pytest.mark.parametrize("components", [[], ["mutual-tls"], ["service-mesh"]], ids=str)
+def test_the_durable_overlay_needs_tls_unless_a_mesh_encrypts(components, objects, tmp_path):
+    if in_mesh := components == ["service-mesh"]:
+        del objects["tensorops-tls"]
+    assert check_pod_serves(["durable", *components], objects, tmp_path) == in_mesh
+
+
+@pytest.mark.parametrize("password", [None, "sesame"])
+def test_the_redis_overlay_serves_by_tls_with_or_without_a_password(password, objects, tmp_path):
+    port = str(free_port())
+    objects["tensorops-redis"] = {"address": f"redis://127.0.0.1:{port}"}
+    redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--appendonly", "yes"]
+    if password:
+        objects["tensorops-redis"]["password"] = password
+        redis += ["--requirepass", password]
+    with running(*redis, cwd=tmp_path):
+        assert not check_pod_serves(["redis"], objects, tmp_path)
+
+
+def test_the_redis_overlay_presents_a_client_certificate(objects, tmp_path):
+    directory, port = tmp_path / "redis", free_port()
+    directory.mkdir()
+    make_certificates(directory, "IP:127.0.0.1")
+    objects["tensorops-redis"] = {"address": f"rediss://127.0.0.1:{port}"} | {
+        name: (directory / name).read_text() for name in ("ca.crt", "tls.crt", "tls.key")
+    }
+    redis = f"""redis-server --bind 127.0.0.1 --port 0 --tls-port {port} --appendonly yes
+        --tls-cert-file tls.crt --tls-key-file tls.key --tls-ca-cert-file ca.crt"""
+    with running(*redis.split(), cwd=directory):
+        check_pod_serves(["redis", "redis-ca-cert", "redis-client-cert"], objects, tmp_path)
 
 
 def test_compose_mounts_files_that_exist_and_publishes_on_loopback():

@@ -97,6 +97,7 @@ def start(network, objects, tmp_path):
 @pytest.fixture
 def redis(network, tmp_path):
     command = ["redis-server", "--bind", "127.0.0.1", "--requirepass", REDIS_PASSWORD]
+    command += ["--appendonly", "yes"]
     with running(*network, *command, cwd=tmp_path) as process:
         await_from(process, lambda: attempt(*network, "redis-cli", "ping").returncode == 0)
         yield process
@@ -130,7 +131,7 @@ def tls_redis(network, objects, tmp_path, monkeypatch):
     }
     monkeypatch.setitem(objects, "tensorops-redis", secret)
     command = """redis-server --bind 127.0.0.1 --port 0 --tls-port 6380 --aclfile users.acl
-        --tls-cert-file tls.crt --tls-key-file tls.key --tls-auth-clients no"""
+        --tls-cert-file tls.crt --tls-key-file tls.key --tls-auth-clients no --appendonly yes"""
     with running(*network, *command.split(), cwd=directory):
         yield directory / "ca.crt"
 

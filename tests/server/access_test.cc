@@ -116,6 +116,22 @@ TEST_F(Access, AnOpenAddressBeyondLoopbackIsRefused) {
   }
 }
 
+TEST_F(Access, TokensWithoutTlsBeyondLoopbackAreRefused) {
+  // A server that gets past the check is stopped by its pipelines, before it listens.
+  const auto log_of = [&](std::vector<std::string> flags) {
+    flags.insert(flags.end(), {TokensFlag("read-only x"), "--pipelines=" + files_ / "absent"});
+    TestServer server(flags);
+    EXPECT_EQ(server.AwaitExit(), 1);
+    return server.log();
+  };
+  for (const std::string listen : {"--listen=0.0.0.0:0", "--listen=[::]:0"}) {
+    EXPECT_THAT(log_of({listen}), HasSubstr("--allow-plaintext-tokens"));
+    EXPECT_THAT(log_of({listen, "--allow-anonymous"}), HasSubstr("--allow-plaintext-tokens"));
+    EXPECT_THAT(log_of({listen, "--allow-plaintext-tokens"}), HasSubstr(files_ / "absent"));
+  }
+  EXPECT_THAT(log_of({"--listen=localhost:0"}), HasSubstr(files_ / "absent"));
+}
+
 TEST_F(Access, CertificatesRotateWithoutARestart) {
   TestServer server(TlsFlags());
   const Client connected = server.Connect(Tls("ca"));

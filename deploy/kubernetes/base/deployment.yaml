@@ -32,6 +32,15 @@ spec:
           env:
             - name: TENSOROPS_TOKENS
               value: /etc/tensorops/tokens/tokens
+            - name: TENSOROPS_TLS_CERT
+              value: /etc/tensorops/tls/tls.crt
+            - name: TENSOROPS_TLS_KEY
+              value: /etc/tensorops/tls/tls.key
+            # These two are for the probes. The certificate must include the DNS name `tensorops`.
+            - name: TENSOROPS_CA_CERT
+              value: /etc/tensorops/tls/ca.crt
+            - name: TENSOROPS_SERVER_NAME
+              value: tensorops
             - name: TENSOROPS_LOG_FORMAT
               value: json
             # This also bounds the memory of calls in flight, to well within the limit below.
@@ -83,8 +92,15 @@ spec:
             - name: tokens
               mountPath: /etc/tensorops/tokens
               readOnly: true
+            - name: tls
+              mountPath: /etc/tensorops/tls
+              readOnly: true
       volumes:
         - name: tokens
           secret:
             secretName: tensorops-tokens
+            defaultMode: 0440
+        - name: tls
+          secret:
+            secretName: tensorops-tls
             defaultMode: 0440

@@ -1,4 +1,4 @@
-# Requires TLS, and a client certificate, by the Secret `tensorops-tls`.
+# Requires of each client a certificate from the authority ca.crt of the Secret `tensorops-tls`.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
