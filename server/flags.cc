@@ -170,7 +170,8 @@ void AddAccessFlags(CLI::App& app, Config& config) {
   app.add_flag("--allow-anonymous", config.allow_anonymous,
                "Listen beyond loopback with neither tokens nor client certificates");
   app.add_flag("--allow-plaintext-tokens", config.allow_plaintext_tokens,
-               "Take tokens without TLS beyond loopback, because a service mesh encrypts");
+               "Take tokens, and send the Redis password, without TLS beyond loopback, because a "
+               "service mesh encrypts");
 }
 
 // CLI11's own support ranks the environment below the config file, and drops a bad value silently.

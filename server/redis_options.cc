@@ -161,6 +161,7 @@ absl::StatusOr<RedisOptions> RedisOptionsOf(const Config& config) {
                         .password = std::move(password),
                         .authorities = std::move(authorities),
                         .certificate = std::move(certificate),
+                        .allow_plaintext_password = config.allow_plaintext_tokens,
                         .allow_volatile = config.redis_allow_volatile,
                         .timeout = timeout,
                         .warn = [](const std::string& text) { spdlog::warn("{}", text); }}};

@@ -72,6 +72,10 @@ bool IsIpAddress(const std::string& host) {
          inet_pton(AF_INET6, host.c_str(), &bytes) == 1;
 }
 
+bool IsLoopback(std::string_view ip) {
+  return ip.starts_with("127.") || ip.starts_with("::ffff:127.") || ip == "::1";
+}
+
 absl::StatusOr<Url> Url::Parse(std::string_view text) {
   const bool tls = text.starts_with("rediss://");
   const bool has_scheme = tls || text.starts_with("redis://");

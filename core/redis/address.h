@@ -27,6 +27,8 @@ struct Address {
 };
 
 bool IsIpAddress(const std::string& host);
+// For an IP address as the resolver prints it.
+bool IsLoopback(std::string_view ip);
 
 // redis://[USER@]HOST[:PORT], or the same with rediss:// for TLS.
 struct Url {

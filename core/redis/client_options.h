@@ -23,6 +23,8 @@ struct ClientOptions {
   std::function<std::string()> password = [] { return std::string(); };
   std::function<std::shared_ptr<const Authorities>()> authorities = [] { return nullptr; };
   std::function<std::shared_ptr<const ClientCertificate>()> certificate = [] { return nullptr; };
+  // Whether the password may go beyond loopback without TLS.
+  bool allow_plaintext_password = false;
   // Gives the addresses of `address`, at least one, in place of the system's resolver.
   std::function<std::vector<Address>()> resolve = {};
   // Whether to write to a primary that has neither an append-only file nor a replica, or that may

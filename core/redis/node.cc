@@ -146,12 +146,22 @@ absl::Status Exchange::Connect(const OpContext& context) {
   const ClientOptions& options = node_->options_;
   ASSIGN_OR_RETURN(const std::vector<Address> addresses,
                    Resolve(context, node_->address(), options.timeout));
+  const std::string password = options.password();
+  const std::shared_ptr<const Authorities> authorities = options.authorities();
+  // Checked for each connection, since a password file, a name and a cluster's nodes can all
+  // change.
+  if (!password.empty() && authorities == nullptr && !options.allow_plaintext_password &&
+      !IsLoopback(addresses.front().host)) {
+    return Error(absl::StatusCode::kUnauthenticated,
+                 "the password would go to Redis at {} unencrypted; use rediss://, or "
+                 "--allow-plaintext-tokens if a service mesh encrypts",
+                 node_->address().text());
+  }
   absl::StatusOr<std::unique_ptr<Connection>> opened =
-      Connection::Open(addresses.front(), options.authorities().get(),
+      Connection::Open(addresses.front(), authorities.get(),
                        CertifiedHosts(node_->address(), options), options.certificate().get());
   RETURN_IF_ERROR(WithAddress(opened.status()));
   connection_ = *std::move(opened);
-  const std::string password = options.password();
   if (password.empty() && options.user.empty()) return absl::OkStatus();
   Command auth({"AUTH"}, kAnySlot);
   if (!options.user.empty()) auth.Add(options.user);

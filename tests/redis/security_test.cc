@@ -475,6 +475,27 @@ TEST(RedisUser, ARefusedOneRunsNothingAsTheDefaultOne) {
   EXPECT_OK(Probe(options));
 }
 
+TEST(RedisUser, APasswordLeavesLoopbackUnencryptedOnlyIfAllowed) {
+  const RedisProcess redis;
+  redis.Ask(DocumentedAcl());
+  const TempDir files;
+  WriteFile(files / "password", "sesame");
+  // This is no loopback address, but Linux connects it to 127.0.0.1.
+  Words flags = {fmt::format("--store=redis://tensorops@0.0.0.0:{}", redis.port()),
+                 "--redis-password-file=" + files / "password", "--metrics-listen=off"};
+  TestServer refused(flags);
+  EXPECT_EQ(refused.AwaitExit(), 1);
+  EXPECT_THAT(refused.log(), HasSubstr("unencrypted; use rediss://"));
+  EXPECT_FALSE(redis.Says({"INFO", "commandstats"}, "cmdstat_auth:"));
+
+  flags.emplace_back("--allow-plaintext-tokens");
+  const TestServer allowed(flags);
+  EXPECT_OK(allowed.Connect().ListMaps());
+  EXPECT_TRUE(redis.Says({"INFO", "commandstats"}, "cmdstat_auth:"));
+  // Without a password there is nothing to keep private.
+  EXPECT_OK(Probe({.address = {"0.0.0.0", redis.port()}, .timeout = std::chrono::seconds(30)}));
+}
+
 TEST(RedisUser, APasswordFileMayComeLater) {
   const RedisProcess redis;
   const TempDir files;
