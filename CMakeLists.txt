@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tensorops VERSION 0.1.0 LANGUAGES C CXX)
+project(tensorops VERSION 0.2.0 LANGUAGES C CXX)
 
 include(CMakeDependentOption)
 option(TENSOROPS_PROGRAMS "Build the server and the command, and not only the client library"

@@ -24,7 +24,8 @@ install(DIRECTORY include/tensorops TYPE INCLUDE COMPONENT development)
 install(DIRECTORY proto/tensorops TYPE INCLUDE COMPONENT development)
 
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/tensorops)
-write_basic_package_version_file(tensoropsConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+# A project that asks for an earlier release gets this one, whose API extends it.
+write_basic_package_version_file(tensoropsConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT tensoropsTargets NAMESPACE tensorops:: DESTINATION ${package_directory}
         COMPONENT development)
 install(FILES cmake/tensoropsConfig.cmake ${PROJECT_BINARY_DIR}/tensoropsConfigVersion.cmake
