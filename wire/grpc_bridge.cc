@@ -1,14 +1,29 @@
 #include "wire/grpc_bridge.h"
 
 #include <absl/container/inlined_vector.h>
-#include <absl/synchronization/mutex.h>
+#include <absl/flags/reflection.h>
 #include <malloc.h>
 
 #include <cstdlib>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "core/base/bytes.h"
+#include "tensorops/tuning.h"
+
+void tensorops::TuneGrpcForSmallCalls() {
+  // gRPC has no channel argument for this. It reads this flag in preference to GRPC_EXPERIMENTS,
+  // and of two entries for one experiment the later wins.
+  absl::CommandLineFlag* const flag = absl::FindCommandLineFlag("grpc_experiments");
+  if (flag == nullptr) return;
+  std::string chosen = flag->CurrentValue();
+  if (const char* const variable = std::getenv("GRPC_EXPERIMENTS"); variable && chosen.empty()) {
+    chosen = variable;
+  }
+  std::string error;
+  flag->ParseFrom("-event_engine_client,-event_engine_listener," + chosen, &error);
+}
 
 namespace tensorops::wire {
 
@@ -45,11 +60,7 @@ absl::StatusOr<ReceivedBytes> Receive(grpc::ByteBuffer& message) {
 }
 
 void TuneProcessForGrpc() {
-  // EventEngine reads sockets on threads of its own, so every call would pay two hand-offs, which
-  // doubles the CPU time of a small one.
-  setenv("GRPC_EXPERIMENTS", "-event_engine_client,-event_engine_listener", /*replace=*/0);
-  // Debian's Abseil otherwise records every lock that gRPC takes in one global graph.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  TuneGrpcForSmallCalls();
   // By default glibc returns each large message's memory and faults it in again for the next call,
   // which costs several times the call itself.
   mallopt(M_MMAP_THRESHOLD, static_cast<int>(32 * kMiB));
