@@ -1,9 +1,11 @@
 #include "server/logging.h"
 
+#include <absl/log/globals.h>
+#include <absl/log/initialize.h>
+#include <absl/log/log_sink.h>
+#include <absl/log/log_sink_registry.h>
 #include <absl/strings/ascii.h>
 #include <absl/time/time.h>
-#include <google/protobuf/stubs/common.h>
-#include <grpc/support/log.h>
 #include <pthread.h>
 #include <spdlog/sinks/sink.h>
 #include <spdlog/spdlog.h>
@@ -15,15 +17,6 @@
 #include <memory>
 #include <mutex>
 #include <thread>
-
-#if GOOGLE_PROTOBUF_VERSION < 4022000
-#include <google/protobuf/stubs/logging.h>
-#else
-#include <absl/log/globals.h>
-#include <absl/log/initialize.h>
-#include <absl/log/log_sink.h>
-#include <absl/log/log_sink_registry.h>
-#endif
 
 namespace tensorops::server {
 namespace {
@@ -116,18 +109,8 @@ class PatientSink final : public spdlog::sinks::sink {
   bool stalled_ = false;
 };
 
-// They would write to standard error themselves. Later releases of both log through Abseil.
+// gRPC and Protobuf log through Abseil, which would write to standard error itself.
 void CaptureLibraryLogs() {
-#if GOOGLE_PROTOBUF_VERSION < 4022000
-  gpr_set_log_function(
-      [](gpr_log_func_args* record) { spdlog::warn("grpc: {}", record->message); });
-  // Protobuf would report each malformed request, which its caller hears about anyway.
-  google::protobuf::SetLogHandler(
-      [](google::protobuf::LogLevel level, const char*, int, const std::string& message) {
-        const bool fatal = level == google::protobuf::LOGLEVEL_FATAL;
-        spdlog::log(fatal ? spdlog::level::err : spdlog::level::debug, "protobuf: {}", message);
-      });
-#else
   struct Forwarder final : absl::LogSink {
     void Send(const absl::LogEntry& entry) override {
       // Protobuf would report each malformed request, which its caller hears about anyway.
@@ -141,7 +124,6 @@ void CaptureLibraryLogs() {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
   absl::AddLogSink(forwarder);
-#endif
 }
 
 }  // namespace

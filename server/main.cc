@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <future>
 
@@ -141,6 +142,9 @@ int main(int argc, char** argv) {
   if (argc > 1 && argv[1] == std::string_view("salvage"))
     return server::RunSalvage(argc - 1, argv + 1);
   tensorops::wire::TuneProcessForGrpc();
+  // The OpenSSL that we carry does not know where the system keeps its certificate authorities.
+  setenv("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt", /*replace=*/0);
+  setenv("SSL_CERT_DIR", "/etc/ssl/certs", /*replace=*/0);
   const std::variant<server::Config, int> flags = server::ParseFlags(argc, argv);
   if (const int* exit_status = std::get_if<int>(&flags)) return *exit_status;
   const auto& config = std::get<server::Config>(flags);

@@ -100,13 +100,13 @@ std::shared_ptr<grpc::ServerCredentials> Tls::MakeCredentials() const {
   namespace experimental = grpc::experimental;
   if (files_.certificate.empty()) return grpc::InsecureServerCredentials();
   const bool mutual = !files_.client_ca.empty();
-  experimental::TlsServerCredentialsOptions options(
-      std::make_shared<experimental::FileWatcherCertificateProvider>(
-          identity_->path(), identity_->path(), mutual ? client_ca_->path() : "",
-          /*refresh_interval_sec=*/1));
-  options.watch_identity_key_cert_pairs();
+  const auto provider = std::make_shared<experimental::FileWatcherCertificateProvider>(
+      identity_->path(), identity_->path(), mutual ? client_ca_->path() : "",
+      /*refresh_interval_sec=*/1);
+  // It fails only for a null provider.
+  auto options = *experimental::TlsServerCredentialsOptions::Create(provider);
   if (mutual) {
-    options.watch_root_certs();
+    options.set_root_certificate_provider(provider);
     options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
   }
   return experimental::TlsServerCredentials(options);

@@ -3,7 +3,6 @@
 #include <rocksdb/listener.h>
 #include <rocksdb/sst_partitioner.h>
 #include <rocksdb/table.h>
-#include <rocksdb/version.h>
 #include <rocksdb/wal_filter.h>
 #include <spdlog/spdlog.h>
 
@@ -104,19 +103,6 @@ class CutByMap final : public rocksdb::SstPartitioner {
 // A compaction needs room for a copy of its inputs, so those are kept few and small.
 size_t FileBytes(size_t working_bytes) { return std::max(working_bytes / 16, 64 * kKiB); }
 
-template <typename Open>
-absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenWith(Open open) {
-#if ROCKSDB_MAJOR >= 10
-  std::unique_ptr<rocksdb::DB> db;
-  RETURN_IF_ERROR(ToStatus(open(&db)));
-  return db;
-#else
-  rocksdb::DB* db = nullptr;
-  RETURN_IF_ERROR(ToStatus(open(&db)));
-  return std::unique_ptr<rocksdb::DB>(db);
-#endif
-}
-
 }  // namespace
 
 rocksdb::Options DatabaseOptions(rocksdb::Env* env) {
@@ -169,9 +155,8 @@ absl::StatusOr<ReadOnlyDatabase> ReadOnlyDatabase::Open(const std::string& path,
     options.wal_recovery_mode = rocksdb::WALRecoveryMode::kSkipAnyCorruptedRecords;
     options.wal_filter = &filter;
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<rocksdb::DB> database, OpenWith([&](auto* db) {
-                     return rocksdb::DB::OpenForReadOnly(options, path, db);
-                   }));
+  std::unique_ptr<rocksdb::DB> database;
+  RETURN_IF_ERROR(ToStatus(rocksdb::DB::OpenForReadOnly(options, path, &database)));
   RETURN_IF_ERROR(filter.end().status());
   return ReadOnlyDatabase{std::move(database), *filter.end()};
 }
@@ -199,7 +184,9 @@ absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenForWriting(const std::string& p
     options.disable_auto_compactions = true;
     options.write_buffer_size = 4096 * kMiB;
   }
-  return OpenWith([&](auto* db) { return rocksdb::DB::Open(options, path, db); });
+  std::unique_ptr<rocksdb::DB> database;
+  RETURN_IF_ERROR(ToStatus(rocksdb::DB::Open(options, path, &database)));
+  return database;
 }
 
 absl::Status SetWorkingBytes(rocksdb::DB& database, size_t working_bytes) {
