@@ -1,20 +1,17 @@
 # docker build -t tensorops .
 # docker build -t tensorops:cuda --build-arg CUDA=ON .
 ARG BASE=debian:bookworm-slim
-# Only its /bin/micromamba is used.
-ARG MICROMAMBA=mambaorg/micromamba:2.9.0
 
-FROM ${MICROMAMBA} AS micromamba
-
-# The libraries are conda-forge's, because Debian's gRPC lacks security fixes.
 FROM ${BASE} AS tools
 SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
-ENV LANG=C.UTF-8
+# The authorities that the downloads from PyPI and conda-forge trust.
+ARG CA_FILE=/etc/ssl/certs/ca-certificates.crt
+ENV LANG=C.UTF-8 PIP_CERT=${CA_FILE} SSL_CERT_FILE=${CA_FILE}
 WORKDIR /src
-COPY --from=micromamba /bin/micromamba /usr/local/bin/
-COPY scripts/lib/common.sh scripts/lib/conda.sh scripts/lib/packages.sh scripts/lib/
-COPY scripts/requirements/conda.txt scripts/requirements/
-RUN source scripts/lib/conda.sh; ensure_conda_dependencies /opt/tensorops
+COPY scripts/lib/common.sh scripts/lib/conda_install.py scripts/lib/install.sh \
+     scripts/lib/toolchain.sh scripts/lib/
+COPY scripts/requirements/conda*.txt scripts/requirements/
+RUN source scripts/lib/common.sh; ensure_toolchain
 
 # NVIDIA's wheels hold the compiler and the static runtime. The links give them the layout of a
 # toolkit, which is what nvcc expects.
@@ -31,13 +28,10 @@ SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
 ARG CUDA=OFF
 ARG CMAKE_ARGS=
 COPY . .
-# The programs find their libraries by an RPATH, so a deployment is free to set LD_LIBRARY_PATH.
-RUN source scripts/lib/conda.sh; PATH+=:/usr/local/cuda/bin; \
-    configure_on_conda /opt/tensorops build -DTENSOROPS_TESTS=OFF -DTENSOROPS_CUDA="$CUDA" \
-      -DCMAKE_EXE_LINKER_FLAGS=-Wl,--disable-new-dtags $CMAKE_ARGS; \
+RUN source scripts/lib/common.sh; PATH+=:/usr/local/cuda/bin; \
+    configure build -DTENSOROPS_TESTS=OFF -DTENSOROPS_CUDA="$CUDA" $CMAKE_ARGS; \
     compile build tensorops-server tensorops_cli; \
-    cmake --install build --component programs --strip --prefix /image/usr; \
-    bundle_libraries /opt/tensorops /image /image/usr/bin/*; \
+    pinned cmake --install build --component programs --strip --prefix /image/usr; \
     cp --parents /etc/ssl/certs/ca-certificates.crt /image
 
 FROM ${BASE}

@@ -1,4 +1,5 @@
-# Everything comes from the system; scripts/lib/packages.sh lists the Debian packages.
+# The programs need the releases that scripts/requirements/conda.txt pins. The client library also
+# builds on older ones, from gRPC 1.51 on.
 
 # The client library's. tensoropsConfig.cmake finds the same for an installed copy.
 find_package(Threads REQUIRED)
@@ -13,6 +14,10 @@ endif()
 
 if(NOT TENSOROPS_PROGRAMS)
   return()
+endif()
+if(gRPC_VERSION VERSION_LESS 1.83)
+  message(FATAL_ERROR "The programs need gRPC 1.83, but this is ${gRPC_VERSION}. Run scripts/build, "
+                      "or pass -DTENSOROPS_PROGRAMS=OFF to build only the client library.")
 endif()
 
 find_package(hwy CONFIG REQUIRED)

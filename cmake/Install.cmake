@@ -4,9 +4,16 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 if(TENSOROPS_PROGRAMS)
-  # Libraries outside the system's directories, such as conda's, are still found once installed.
+  # Libraries outside the system's directories are still found once installed.
   set_target_properties(tensorops-server tensorops_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS tensorops-server tensorops_cli COMPONENT programs)
+  if(TENSOROPS_TOOLCHAIN)
+    # The pinned libraries are in the checkout, so the programs take copies with them.
+    install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
+      COMMAND /usr/bin/python3 \"${PROJECT_SOURCE_DIR}/scripts/lib/bundle.py\"
+              \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}\" tensorops-server tensorops)"
+      COMPONENT programs)
+  endif()
   # These two are compiled in, so no package that the programs depend on brings their licences.
   install(FILES ${FARMHASH_INCLUDE_DIR}/../share/doc/libfarmhash-dev/copyright TYPE DOC
           RENAME farmhash.copyright COMPONENT programs OPTIONAL)
@@ -28,5 +35,8 @@ set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/tensorops)
 write_basic_package_version_file(tensoropsConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT tensoropsTargets NAMESPACE tensorops:: DESTINATION ${package_directory}
         COMPONENT development)
-install(FILES cmake/tensoropsConfig.cmake ${PROJECT_BINARY_DIR}/tensoropsConfigVersion.cmake
+math(EXPR next_grpc_minor "${gRPC_VERSION_MINOR} + 1")
+configure_file(cmake/tensoropsConfig.cmake.in tensoropsConfig.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/tensoropsConfig.cmake
+              ${PROJECT_BINARY_DIR}/tensoropsConfigVersion.cmake
         DESTINATION ${package_directory} COMPONENT development)

@@ -1,5 +1,11 @@
-# A Debian package for each component of Install.cmake.
+# A Debian package of one component of Install.cmake. The programs carry the pinned libraries. The
+# client library has to fit Debian's, so it is packaged from a build without the programs.
 
+if(TENSOROPS_PROGRAMS)
+  set(CPACK_COMPONENTS_ALL programs)
+else()
+  set(CPACK_COMPONENTS_ALL development)
+endif()
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "tensorops maintainers")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "gRPC service for the feature work of ranking models")
@@ -10,8 +16,7 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PROGRAMS_PACKAGE_NAME tensorops)
 set(CPACK_DEBIAN_PROGRAMS_PACKAGE_SECTION net)
 set(CPACK_DEBIAN_PROGRAMS_DESCRIPTION "The server, and the command that calls and load-tests it.")
-# Its dependencies are read from the binaries, so they cannot fall behind.
-set(CPACK_DEBIAN_PROGRAMS_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PROGRAMS_PACKAGE_DEPENDS "libc6 (>= 2.36)")
 set(CPACK_DEBIAN_PROGRAMS_PACKAGE_RECOMMENDS ca-certificates)
 
 set(CPACK_DEBIAN_DEVELOPMENT_PACKAGE_NAME libtensorops-dev)

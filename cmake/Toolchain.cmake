@@ -34,7 +34,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-semantic-inter
                     "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>")
 # Results are exact, so the compiler must not fuse a product with a sum.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
-# GCC 12 reports these inside the standard library and Abseil, on correct code.
+# GCC reports these inside the standard library and Abseil, on correct code.
 add_compile_options(
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict;-Wno-maybe-uninitialized;-Wno-stringop-overflow>")
 # In a unity build, GCC takes each source for a header.

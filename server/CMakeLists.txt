@@ -22,11 +22,8 @@ tensorops_sources(sources .)
 add_executable(tensorops-server ${sources})
 target_link_libraries(tensorops-server
   PRIVATE tensorops_calibration tensorops_cuda tensorops_disk tensorops_mirror tensorops_transport CLI11::CLI11
-          nlohmann_json::nlohmann_json)
-if(TARGET absl::log_initialize)
-  target_link_libraries(tensorops-server
-    PRIVATE absl::log_globals absl::log_initialize absl::log_sink absl::log_sink_registry)
-endif()
+          nlohmann_json::nlohmann_json
+          absl::log_globals absl::log_initialize absl::log_sink absl::log_sink_registry)
 # No symbol of it is named here, so the linker must be told to keep it.
 target_link_options(tensorops-server PRIVATE LINKER:--no-as-needed)
 target_link_libraries(tensorops-server PRIVATE PkgConfig::jemalloc)

@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2154  # common.sh sets $root.
 # Sourced after common.sh: provides $server, and a $python that has PyTorch and the client.
 
-# shellcheck source=scripts/lib/tools.sh
-source "$root/scripts/lib/tools.sh"
+# Settings meant for a real server must reach neither this one nor its client.
+unset "${!TENSOROPS_@}"
 
 server=$root/build/bin/tensorops-server
 [[ -x $server ]] || "$root/scripts/build"

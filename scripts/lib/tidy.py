@@ -28,6 +28,10 @@ WARNINGS = [
     "-Wno-deprecated-declarations",
     "-fno-caret-diagnostics",
 ]
+# The pinned GCC finds its standard library and the other libraries without being told.
+PINNED = ROOT / "build/toolchain/env"
+HEADERS = [f"--gcc-install-dir={gcc}" for gcc in PINNED.glob("lib/gcc/*/*")]
+HEADERS += ["-isystem", str(PINNED / "include")]
 
 
 @dataclass
@@ -65,7 +69,7 @@ def check(unit: Unit, build: Path, settings: bytes) -> str:
     mark = PASSED / hashlib.sha256(inputs.replace(bytes(ROOT), b"")).hexdigest()
     if mark.exists():
         return ""
-    command = [*TIDY, str(joined), "--", *unit.flags, *WARNINGS]
+    command = [*TIDY, str(joined), "--", *unit.flags, *HEADERS, *WARNINGS]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if result.returncode == 0:
         mark.touch()

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Sourced, in place of common.sh, by the checks of packages and deployments: gets their tools.
 
-# shellcheck source=scripts/lib/conda.sh
-source "$(dirname "${BASH_SOURCE[0]}")/conda.sh"
+# shellcheck source=scripts/lib/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 # Settings meant for a real server must reach neither a check's server nor its client.
 unset "${!TENSOROPS_@}"
@@ -25,15 +25,6 @@ buildah() {
     --storage-opt overlay.skip_mount_home=true "$@"
 }
 
-# ensure_image NAME SOURCE PATH: an image of nothing but one file, or the contents of one archive.
-ensure_image() {
-  buildah images "$1" &>/dev/null && return
-  local container
-  container=$(buildah from scratch)
-  buildah add --quiet "$container" "$2" "$3" >/dev/null
-  buildah commit --quiet --rm "$container" "$1" >/dev/null
-}
-
 # A minimal Debian 12 that is made here from packages, so that no image registry is needed.
 ensure_base_image() {
   if ((EUID != 0)); then
@@ -43,9 +34,12 @@ ensure_base_image() {
   # Buildah's other choice of network stack would enable a service.
   ensure_packages netavark buildah mmdebstrap
   buildah images localhost/base &>/dev/null && return
-  local archive=$root/build/images/base.tar
+  local archive=$root/build/images/base.tar container
+  mkdir -p "$root/build/images"
   mmdebstrap --quiet --mode=root --variant=minbase bookworm "$archive"
-  ensure_image localhost/base "$archive" /
+  container=$(buildah from scratch)
+  buildah add --quiet "$container" "$archive" / >/dev/null
+  buildah commit --quiet --rm "$container" localhost/base >/dev/null
   rm "$archive"
 }
 

@@ -65,20 +65,20 @@ def test_runs_on_the_pinned_grpc(start):
     with start("--allow-anonymous") as server:
         server.await_success(HEALTH_CHECK)
         (loaded,) = set(re.findall(r"/\S*/libgrpc\+\+\.so\S*", server.run("cat", "/proc/1/maps")))
-    assert loaded == f"/opt/tensorops/env/lib/libgrpc++.so.{version.rpartition('.')[0]}"
-    assert not list(IMAGE_ROOT.glob("usr/lib/*/libgrpc*"))
+    assert loaded == f"/usr/lib/tensorops/libgrpc++.so.{version.rpartition('.')[0]}"
+    assert not list(IMAGE_ROOT.glob("usr/lib/*-linux-gnu/libgrpc*"))
 
-    (record,) = IMAGE_ROOT.glob("opt/tensorops/env/conda-meta/libgrpc-*.json")
+    (record,) = IMAGE_ROOT.glob("usr/share/doc/tensorops/conda-meta/libgrpc-*.json")
     assert json.loads(record.read_text())["version"] == version
-    assert list(IMAGE_ROOT.glob(f"opt/tensorops/licenses/libgrpc-{version}-*/*"))
+    assert list(IMAGE_ROOT.glob(f"usr/share/doc/tensorops/licenses/libgrpc-{version}-*/*"))
 
 
 @pytest.mark.parametrize(
     "pattern",
     [
-        "opt/tensorops/licenses/libhiredis-*/*",
-        "opt/tensorops/licenses/libzip-*/*",
-        "opt/tensorops/licenses/openssl-*/*",
+        "usr/share/doc/tensorops/licenses/libhiredis-*/*",
+        "usr/share/doc/tensorops/licenses/libzip-*/*",
+        "usr/share/doc/tensorops/licenses/openssl-*/*",
         "usr/share/doc/tensorops/farmhash.copyright",
         "usr/share/doc/tensorops/highwayhash.copyright",
     ],

@@ -70,7 +70,7 @@ TEST_F(Inference, TypedAndRawContentsGiveTheSameRawOutput) {
     ModelInferRequest raw;
     raw.add_raw_input_contents(one.raw);
     std::string raw_text;
-    google::protobuf::TextFormat::PrintToString(raw, &raw_text);
+    EXPECT_TRUE(google::protobuf::TextFormat::PrintToString(raw, &raw_text));
     const ModelInferResponse response = Must(Echo(one.dtype, input, raw_text + "id: 'r1'"));
     EXPECT_EQ(response.id(), "r1");
     EXPECT_EQ(response.outputs(0).datatype(), one.datatype);

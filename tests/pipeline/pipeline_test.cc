@@ -47,7 +47,7 @@ class Pipelines : public ServicesTest {
     for (const auto& [name, tensor] : inputs) {
       wire::MessageWriter writer;
       writer.AddTensorFields(tensor);
-      (*request.mutable_inputs())[name].ParseFromString(std::move(writer).Flatten());
+      EXPECT_TRUE((*request.mutable_inputs())[name].ParseFromString(std::move(writer).Flatten()));
     }
     ASSIGN_OR_RETURN(const auto response, Send<v1::RunPipelineResponse>("RunPipeline", request));
     map_ids_ = {response.map_ids().begin(), response.map_ids().end()};

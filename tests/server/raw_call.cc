@@ -124,7 +124,7 @@ std::optional<std::string> RawCall::Receive() {
   printer.SetUseShortRepeatedPrimitives(true);
   printer.SetTruncateStringFieldLongerThan(10'000);
   std::string text;
-  printer.PrintToString(*reply, &text);
+  if (!printer.PrintToString(*reply, &text)) return "malformed";
   return text.substr(0, text.find_last_not_of(' ') + 1);
 }
 

@@ -8,6 +8,7 @@ if(REPOSITORY)
   FetchContent_Declare(tensorops GIT_REPOSITORY ${REPOSITORY} GIT_TAG main)
   FetchContent_MakeAvailable(tensorops)
 else()
+  # A project that was written for an earlier release has to find this one.
   find_package(tensorops 0.1 REQUIRED)
 endif()
 

@@ -1,6 +1,7 @@
 // Fails unless the server at TENSOROPS_ADDRESS gives the right buckets.
 
 #include <tensorops/client.h>
+#include <tensorops/tuning.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -21,6 +22,7 @@ absl::Status Check(const char* address) {
 }  // namespace
 
 int main() {
+  tensorops::TuneGrpcForSmallCalls();
   const char* const address = std::getenv("TENSOROPS_ADDRESS");
   const absl::Status status = Check(address != nullptr ? address : "");
   std::cout << "The client library's call: " << status << '\n';
