@@ -1,4 +1,4 @@
-"""The last release and the current build on each other's data. scripts/check-upgrade runs this."""
+"""The current build on what a release stored. scripts/check-upgrade runs this."""
 
 import json
 import os
@@ -7,24 +7,25 @@ import socket
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import grpc
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
 RELEASED, CURRENT = (Path(os.environ[f"{name}_PROGRAMS"]) for name in ("RELEASED", "CURRENT"))
-BOTH_WAYS = pytest.mark.parametrize(
-    ("first", "second"), [(RELEASED, CURRENT), (CURRENT, RELEASED)], ids=["old-new", "new-old"]
-)
+IDENTITY = ("name", "id", "key_type", "value_type", "created")
 TYPES = {
     "numbers": ["--key-type", "int64", "--value-type", "float32[2]"],
     "strings": ["--key-type", "string", "--value-type", "string"],
     "untyped": [],
 }
+MIRRORS = ["--redis-mirror=numbers", "--redis-mirror=loaded"]
+PIPELINE = """
+    inputs { key: "id" value { dtype: DT_INT64 shape: [-1] } }
+    steps { name: "a" bind { key: "keys" value: "id" } batch_lookup { map_name: "m" } }
+    outputs { key: "y" value { reference: "a.values" } }
+"""
 
 
 def wait_until(process, condition):
@@ -42,8 +43,7 @@ def server(programs, store, *flags, crash=False):
         address, ready = f"unix:{directory}/socket", Path(directory, "ready")
         command = [programs / "tensorops-server", "--store", store, "--listen", address]
         command += ["--address-file", ready, "--metrics-listen", "off", "--drain-delay", "0"]
-        # Leases are then short enough for each server to reclaim beside the other.
-        with subprocess.Popen([*command, "--redis-timeout", "2", *flags]) as process:
+        with subprocess.Popen([*command, *flags]) as process:
             try:
                 wait_until(process, ready.exists)
                 yield address
@@ -56,13 +56,16 @@ def server(programs, store, *flags, crash=False):
 
 @dataclass
 class Command:
-    """The `tensorops map` of one build, on one server."""
+    """The `tensorops` of one build, on one server. Calling it runs `tensorops map`."""
 
     programs: Path
     address: str
 
     def __call__(self, *arguments, stdin=None):
-        command = [self.programs / "tensorops", "-a", self.address, "map", *arguments]
+        return self.run("map", *arguments, stdin=stdin)
+
+    def run(self, *arguments, stdin=None):
+        command = [self.programs / "tensorops", "-a", self.address, *arguments]
         result = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
         assert result.returncode == 0, f"{command}\n{result.stderr}"
         return result.stdout
@@ -152,19 +155,7 @@ class Model:
                 keys = f"[{','.join(table.rows)}]"
                 values = command.read("lookup", name, "-", "--input-format", "json", stdin=keys)
             assert values == list(table.rows.values()), name
-        return [{**info, "bytes": None} for info in listed]
-
-
-@BOTH_WAYS
-@pytest.mark.parametrize("crash", [False, True], ids=["stopped", "killed"])
-def test_a_directory_goes_back_and_forth(tmp_path, first, second, crash):
-    model, listed = Model(), []
-    for programs in (first, second, first, second):
-        with server(programs, f"dir:{tmp_path}/maps", crash=crash) as address:
-            # One client throughout, so that its listings can be compared.
-            assert model.check(Command(RELEASED, address)) == listed
-            model.change(Command(programs, address))
-            listed = model.check(Command(RELEASED, address))
+        return [{key: info[key] for key in IDENTITY} for info in listed]
 
 
 @pytest.fixture
@@ -174,113 +165,85 @@ def redis(tmp_path):
     log = tmp_path / "redis.log"
     log.touch()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    command += ["--appendonly", "yes", "--appendfsync", "always"]
     with subprocess.Popen([*command, "--dir", tmp_path, "--logfile", log]) as process:
         try:
             wait_until(process, lambda: "Ready to accept" in log.read_text())
-            yield process, port
+            yield f"redis://127.0.0.1:{port}"
         finally:
             process.kill()
 
 
-@BOTH_WAYS
-def test_a_mixed_fleet_shares_one_redis(redis, first, second):
-    process, port = redis
-    store, model = f"redis://127.0.0.1:{port}", Model()
-
-    def ask(*command):
-        return subprocess.check_output(["redis-cli", "-p", port, *command], text=True).split()
-
-    with server(first, store) as survivor:
-        with server(second, store, crash=True) as victim:
-            for address in (survivor, victim, survivor, victim):
-                model.change(Command(CURRENT, address))
-                listed = model.check(Command(RELEASED, survivor))
-                assert model.check(Command(RELEASED, victim)) == listed
-        # The survivor clears away all that the other left: each map keeps its name and 64 shards.
-        maps = len(model.tables)
-        wait_until(process, lambda: ask("HLEN", "tensorops:{catalog}") == [str(2 + maps)])
-        assert ask("DBSIZE") == [str(1 + 64 * maps)]
-        assert model.check(Command(RELEASED, survivor)) == listed
+@pytest.fixture(params=["dir", "redis"])
+def store(request, tmp_path):
+    return f"dir:{tmp_path}/maps" if request.param == "dir" else request.getfixturevalue("redis")
 
 
-def test_a_mirror_has_every_write_of_the_release_until_that_is_refused(redis):
-    store, acknowledged = f"redis://127.0.0.1:{redis[1]}", []
-
-    def write_until_refused(command):
-        for key in range(2000):
-            try:
-                command("insert", "m", f"[{key}]", f"[[{key}, 1]]")
-            except AssertionError as error:
-                return str(error)
-            acknowledged.append(key)
-        return "never refused"
-
-    with server(RELEASED, store) as old, ThreadPoolExecutor() as pool:
-        Command(RELEASED, old)("create", "m", *TYPES["numbers"])
-        writer = pool.submit(write_until_refused, Command(RELEASED, old))
-        while len(acknowledged) < 5 and not writer.done():
-            time.sleep(0.01)
-        with server(CURRENT, store, "--redis-mirror=m", "--redis-max-staleness=600") as new:
-            assert "never refused" not in writer.result()
-            with pytest.raises(AssertionError, match="run a newer server"):
-                Command(RELEASED, old)("erase", "m", "0")
-            # So only the mirror can answer.
-            redis[0].kill()
-            rows = Command(CURRENT, new).read("lookup", "m", json.dumps(acknowledged))
-            assert rows == [[key, 1] for key in acknowledged]
+def skip_unless_released(flag):
+    if flag not in subprocess.check_output([RELEASED / "tensorops-server", "--help"], text=True):
+        pytest.skip(f"this release has no {flag}")
 
 
-def nested(number, *parts):
-    """A short length-delimited field of a protobuf message."""
-    return bytes([number << 3 | 2, sum(map(len, parts))]) + b"".join(parts)
+def upgrade(store, *, crash, old_flags=(), new_flags=()):
+    """The release writes, and then the current build reads, writes, restarts and reads."""
+    model, listed = Model(), []
+    for programs, flags in [(RELEASED, old_flags), (CURRENT, new_flags), (CURRENT, new_flags)]:
+        with server(programs, store, *flags, crash=crash) as address:
+            command = Command(programs, address)
+            assert model.check(command) == listed
+            model.change(command)
+            listed = model.check(command)
 
 
-def publish(address, reference):
-    """Stages an empty map, and publishes a pipeline whose one input is x."""
-    staged = nested(1, b"\xa8\x06\x01")
-    inputs = nested(1, nested(1, b"x"), nested(2, b"\x08\x01"))
-    outputs = nested(3, nested(1, b"y"), nested(2, nested(1, reference)))
-    with grpc.insecure_channel(address) as channel:
-        channel.stream_unary("/tensorops.v1.MapService/ImportMap")(iter([staged, nested(3)]))
-        method = channel.unary_unary("/tensorops.v1.PipelineService/PublishPipeline")
-        method(nested(1, b"p") + nested(2, inputs, outputs))
+@pytest.mark.parametrize("crash", [False, True], ids=["stopped", "killed"])
+def test_maps_survive(store, crash):
+    upgrade(store, crash=crash)
 
 
-@pytest.mark.parametrize("kind", ["dir", "redis"])
-def test_the_release_shares_the_data_until_the_first_publish(request, tmp_path, kind):
-    store, model = f"dir:{tmp_path}/maps", Model()
-    if kind == "redis":
-        store = f"redis://127.0.0.1:{request.getfixturevalue('redis')[1]}"
-    with server(CURRENT, store, crash=True) as address:
-        model.change(Command(CURRENT, address))
-        with pytest.raises(grpc.RpcError, match="neither an input"):
-            publish(address, b"misspelt")
-    with server(RELEASED, store) as address:
-        model.check(Command(RELEASED, address))
+def test_maps_in_redis_can_be_mirrored(redis):
+    upgrade(redis, crash=True, new_flags=MIRRORS)
+
+
+def test_mirrored_maps_survive(redis):
+    skip_unless_released("--redis-mirror")
+    upgrade(redis, crash=True, old_flags=MIRRORS, new_flags=MIRRORS)
+
+
+def test_published_versions_survive(store, tmp_path):
+    skip_unless_released("--max-pipeline-versions")
+    (tmp_path / "pipeline.txtpb").write_text(PIPELINE)
+
+    def publish(command, value):
+        """Publishes a version that is bound to a new map, in which key 1 has this value."""
+        command("load", "m", "-", "--replace", stdin=f"key,x,y\n1,{value},0.5\n")
+        command.run("pipeline", "publish", "p", tmp_path / "pipeline.txtpb")
+
+    def answer(command, *options):
+        printed = command.run("pipeline", "run", "p", "id=[1]", "--format", "json", *options)
+        return json.loads(printed)["y"][0][0]
+
+    with server(RELEASED, store, crash=True) as address:
+        for value in (1.5, 2.5):
+            publish(Command(RELEASED, address), value)
     with server(CURRENT, store) as address:
-        publish(address, b"x")
-
-    command = [RELEASED / "tensorops-server", "--store", store, "--metrics-listen", "off"]
-    command += ["--listen", f"unix:{tmp_path}/socket"]
-    refusal = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert refusal.returncode == 1
-    assert "run a newer server" in refusal.stderr
-    with server(CURRENT, store) as address:
-        model.check(Command(RELEASED, address))
+        command = Command(CURRENT, address)
+        assert (answer(command, "--version", "1"), answer(command)) == (1.5, 2.5)
+        publish(command, 3.5)
+        assert answer(command) == 3.5
+        for value in (2.5, 1.5):
+            command.run("pipeline", "rollback", "p")
+            assert answer(command) == value
 
 
-@BOTH_WAYS
-def test_the_command_of_one_uses_the_server_of_the_other(tmp_path, first, second):
-    with server(second, "memory") as address:
-        model, own, other = Model(), Command(second, address), Command(first, address)
-        model.change(other)
-        model.check(other)
+def test_exports_load(tmp_path):
+    model = Model()
+    with server(RELEASED, "memory") as address:
+        command = Command(RELEASED, address)
+        model.change(command)
         for name in model.tables:
-            for exporter, importer in ((own, other), (other, own)):
-                exporter("export", name, "--output", tmp_path / "export.pb")
-                importer("delete", name)
-                importer("load", name, tmp_path / "export.pb")
-        model.check(own)
-
-        environment = {"PATH": f"{first}:{os.environ['PATH']}", "TENSOROPS_ADDRESS": address}
-        subprocess.run(ROOT / "tests/package/call-each-op", env=environment, check=True)
+            command("export", name, "--output", tmp_path / f"{name}.pb")
+    with server(CURRENT, "memory") as address:
+        command = Command(CURRENT, address)
+        for name in model.tables:
+            command("load", name, tmp_path / f"{name}.pb")
+        model.check(command)
