@@ -1,40 +1,59 @@
 #!/usr/bin/env bash
 # The program `run` of the bundle that scripts/gpu-check makes. It needs only bash, coreutils, grep,
 # glibc 2.36 or later and NVIDIA's driver, and for the comparison a Python with PyTorch ($PYTHON, or
-# python3). It writes results/ beside itself, and exits with 0 only if every stage passed.
+# python3). It writes results/ beside itself.
 #
-# Usage: run [--rehearse]
+# Usage: run [--rehearse] [--seconds N] [STAGE...]
+#
+# The stages are parity, serving, benchmark, pytorch and sanitizer. They run in that order, and all
+# of them unless some are named. Parity always runs, and pytorch needs benchmark's figures, so it
+# brings that stage too. After N seconds in all, 570 by default, the run stops and reports.
+#
+# The exit status is about correctness alone: 1 after a wrong result or any other failure, 3 if a
+# check of correctness could not be finished, and otherwise 0.
 # shellcheck disable=SC2317  # The stages are called by name.
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")" || exit
 # Settings meant for a real server must reach neither the servers here nor their client.
 unset "${!TENSOROPS_@}"
 
+readonly stages=(parity serving benchmark pytorch sanitizer)
 # Besides 0 and failures, a stage can give these.
 readonly missed_target=2 not_run=77
 
-rehearsal=false server=tensorops-server bench=gpu_bench largest_mib=128 torch_device=cuda
-case $* in
-  --rehearse)
+server=tensorops-server bench=gpu_bench largest_mib=128 torch_device=cuda
+rehearsal=false seconds=570 chosen=
+while (($#)); do
+  if [[ $1 == --rehearse ]]; then
     rehearsal=true server=server_cuda_emulated bench=gpu_bench_emulated largest_mib=2 torch_device=cpu
     echo "A rehearsal: the GPU is emulated, and no figure below means anything."
-    ;;
-  "") export REQUIRE_GPU=1 ;;
-  *) echo "Usage: run [--rehearse]" >&2 && exit 2 ;;
-esac
+  elif [[ $1 == --seconds && ${2:-} =~ ^[1-9][0-9]*$ ]]; then
+    seconds=$2
+    shift
+  elif [[ " ${stages[*]} " == *" $1 "* ]]; then
+    chosen+=" ${1/pytorch/benchmark pytorch}"
+  else
+    echo "Usage: run [--rehearse] [--seconds N] [STAGE...], where the stages are: ${stages[*]}" >&2
+    exit 2
+  fi
+  shift
+done
+$rehearsal || export REQUIRE_GPU=1
 export GOLDEN_DIRECTORY=$PWD/golden
-# Only our programs get the bundled libraries. Python has its own.
-ours=(env "LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
 
+# The second runs even if the first fails, so that one visit to a GPU shows every fault.
 parity() {
-  "${ours[@]}" bin/offload_test --gtest_brief=1 && "${ours[@]}" bin/ops_test --gtest_brief=1
+  local status=0
+  bin/offload_test --gtest_brief=1 || status=1
+  bin/ops_test --gtest_brief=1 || status=1
+  return "$status"
 }
 
 # call_server DEVICE: has a server of its own answer two large calls, and keeps its metrics.
 call_server() (
   work=results/server-$1
   mkdir "$work"
-  "${ours[@]}" "bin/$server" --device="$1" --store=memory --listen=127.0.0.1:0 --drain-delay=0 \
+  "bin/$server" --device="$1" --store=memory --listen=127.0.0.1:0 --drain-delay=0 \
     --metrics-listen=127.0.0.1:0 --address-file="$work/addresses" &
   pid=$!
   trap 'kill "$pid" 2>/dev/null; wait' EXIT
@@ -44,7 +63,7 @@ call_server() (
     sleep 0.1
   done
   { read -r _ grpc && read -r _ metrics; } <"$work/addresses"
-  call() { "${ours[@]}" bin/tensorops "$@" --address "$grpc" --output "$work/$1.npy"; }
+  call() { bin/tensorops "$@" --address "$grpc" --output "$work/$1.npy"; }
   call bucketize results/input.csv --boundaries 0,0.5,1000,123456.5,999999 || return 1
   call shuffle results/input.csv --seed 1,2 || return 1
   exec 3<>"/dev/tcp/${metrics%:*}/${metrics##*:}"
@@ -78,14 +97,14 @@ sanitizer() {
   for tool in memcheck racecheck initcheck synccheck; do
     log=results/$tool.log
     # Our own code checks each call's status, and polling makes many that say "not ready".
-    "${ours[@]}" "$program" --tool "$tool" --error-exitcode 1 --report-api-errors no \
+    "$program" --tool "$tool" --error-exitcode 1 --report-api-errors no \
       bin/offload_test --gtest_filter='*/Gpu' --gtest_brief=1 2>&1 | tee "$log" || return 1
     # It can exit with 0 after failing to start its target.
     grep -q '^\[  PASSED  \] [1-9]' "$log" && ! grep -q '^\[  FAILED' "$log" || return 1
   done
 }
 
-benchmark() { "${ours[@]}" "bin/$bench" "$largest_mib" results/benchmark.csv; }
+benchmark() { "bin/$bench" "$largest_mib" results/benchmark.csv; }
 
 pytorch() {
   local python=${PYTHON:-python3}
@@ -94,23 +113,45 @@ pytorch() {
   "$python" torch_peer.py results/benchmark.csv --device "$torch_device"
 }
 
+# run_stage NAME: prints how it ended. Its output goes to standard error and its log.
+run_stage() {
+  local left=$((seconds - SECONDS)) status
+  ((left > 0)) || { echo "out of time" && return; }
+  # In a shell of its own, so that timeout can end it with all that it started.
+  timeout --kill-after=5 "$left" bash -uo pipefail -c "
+    $(declare -p not_run rehearsal server bench largest_mib torch_device)
+    $(declare -f); $1" 2>&1 | tee "results/$1.log" >&2
+  status=${PIPESTATUS[0]}
+  case $1:$status in
+    *:0) echo passed ;;
+    benchmark:"$missed_target" | pytorch:"$missed_target") echo "missed a target" ;;
+    *:"$not_run") echo "not run" ;;
+    *:124 | *:137) if ((SECONDS >= seconds)); then echo "out of time"; else echo FAILED; fi ;;
+    *) echo FAILED ;;
+  esac
+}
+
 rm -rf results
 mkdir results
 command -v nvidia-smi >/dev/null && nvidia-smi | tee results/machine.log
-exit_status=0
-for stage in parity serving sanitizer benchmark pytorch; do
+correctness=() speed=()
+for stage in "${stages[@]}"; do
+  [[ "parity ${chosen:-${stages[*]}}" == *$stage* ]] || continue
   echo "=== $stage"
-  "$stage" 2>&1 | tee "results/$stage.log"
-  case ${PIPESTATUS[0]} in
-    0) verdict=passed ;;
-    "$missed_target") verdict="missed a target" ;;
-    "$not_run") verdict="not run" ;;
-    *) verdict=FAILED ;;
-  esac
-  # A rehearsal can meet no target, and need not have every tool.
-  if [[ $verdict == FAILED ]] || { [[ $verdict != passed ]] && ! $rehearsal; }; then exit_status=1; fi
-  echo "$stage: $verdict" >>results/summary.txt
-done
-echo "=== summary, with the logs in $PWD/results"
-cat results/summary.txt
-exit "$exit_status"
+  verdict=$(run_stage "$stage")
+  # The benchmark checks every output as well as its time. PyTorch's stage only compares times.
+  [[ $stage == pytorch ]] || correctness+=("$stage: ${verdict/missed a target/passed}")
+  [[ $stage =~ benchmark|pytorch ]] && speed+=("$stage: ${verdict/passed/met its targets}")
+done 2>&1
+
+echo "=== summary after $SECONDS s, with the logs in $PWD/results"
+{
+  echo Correctness
+  printf '  %s\n' "${correctness[@]}"
+  echo Speed
+  printf '  %s\n' "${speed[@]:-not measured}"
+} | tee results/summary.txt
+[[ ${correctness[*]} != *FAILED* ]] || exit 1
+[[ ${correctness[*]} != *"out of time"* ]] || exit 3
+# compute-sanitizer cannot run on an emulated GPU.
+[[ ${correctness[*]} != *"not run"* ]] || $rehearsal || exit 3
