@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "client/formats/csv_columns.h"
+#include "client/formats/csv_key.h"
 #include "client/formats/csv_padding.h"
 #include "client/formats/csv_table.h"
 #include "client/formats/files.h"
@@ -247,51 +248,6 @@ std::vector<size_t> OtherColumns(size_t width, const std::vector<size_t>& taken)
   return columns;
 }
 
-// An unnamed index may be only the numbers of rows, perhaps of those that a filter left. Gives a
-// column that could then be the key.
-std::optional<size_t> FindRivalOfIndex(const CsvTable& table) {
-  const auto all = [&](size_t column, auto matches) {
-    return std::all_of(table.sample().begin(), table.sample().end(),
-                       [&](const CsvRecord& row) { return matches(row[column]); });
-  };
-  const auto is_row_number = [](std::string_view text) {
-    return IsWholeNumber(text) && text.size() < 10;
-  };
-  const auto could_be_key = [](std::string_view text) {
-    return IsIntegral(text) || !(IsNumber(text) || IsDressedNumber(text) || IsVector(text));
-  };
-  const size_t indexes = table.CountIndexColumns();
-  if (indexes == 0 || table.sample().empty() || !all(0, is_row_number)) return std::nullopt;
-  // A lone column is the value.
-  if (indexes + 1 == table.width() && indexes == 1) return std::nullopt;
-  for (size_t column = 1; column < table.width(); ++column) {
-    if (all(column, could_be_key)) return std::max(column, indexes);
-  }
-  return std::nullopt;
-}
-
-absl::StatusOr<std::vector<size_t>> ChooseKeyColumns(const CsvTable& table,
-                                                     const Selection& selection) {
-  const auto& header = table.header();
-  if (!selection.columns.empty()) return FindColumns(selection.columns, header, table.width());
-  if (auto named = FindColumns({"key"}, header, table.width()); named.ok()) return named;
-  if (const std::optional<size_t> rival = FindRivalOfIndex(table)) {
-    return InvalidArgument(
-        "line {}, column 1 is unnamed, like the index of row numbers that pandas adds; give "
-        "--key-columns 1 to use it as the key, or name another, such as {}",
-        header->line, Quoted((*header)[*rival]));
-  }
-  const auto has_vector_first = [](const CsvRecord& row) {
-    return IsVector(row[0]) && row[0].find('.') != std::string_view::npos;
-  };
-  if (!selection.type.dtype && selection.type.expected_dtype != DType::kString &&
-      table.width() > 1 && !table.sample().empty() &&
-      std::all_of(table.sample().begin(), table.sample().end(), has_vector_first)) {
-    return InvalidArgument("column 1 has vectors, which are unlikely keys; give --key-columns");
-  }
-  return std::vector<size_t>{0};
-}
-
 // A spreadsheet's last row can pass for an entry with a string key.
 absl::Status CheckNotTotal(const CsvRecord& last_row, size_t key_column) {
   const std::string_view key = last_row[key_column];
@@ -334,7 +290,7 @@ Made<TensorWriter> MakeCsvWriter(Output& output, const TensorSpec& spec) {
   return {std::make_unique<CsvWriter>(output, kDelimiter)};
 }
 
-// By default the key is the column named "key", else the first, and the value is the others.
+// By default the value is every column but the key and an unnamed index.
 template <char kDelimiter>
 absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelection& selection,
                         MapSink& sink) {

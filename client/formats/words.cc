@@ -94,6 +94,12 @@ class VocabularyReader final : public TensorReader {
   // An empty line is the empty token, as Keras writes its mask, unless only empty lines follow it.
   absl::StatusOr<std::optional<Tensor>> Next() override {
     ASSIGN_OR_RETURN(const std::vector<Line> lines, lines_.Next());
+    if (lines.empty() && was_guessed_ && ends_in_spaces_) {
+      return InvalidArgument(
+          "line {}, its last, has only spaces; remove it, or give --input-format vocab to keep it "
+          "as a token",
+          tokens_read_);
+    }
     if (std::exchange(started_, true) && lines.empty()) return std::optional<Tensor>();
     const int64_t first_line = tokens_read_ + 1;
     const auto is_padded = [](const Line& line) {
@@ -115,6 +121,7 @@ class VocabularyReader final : public TensorReader {
         tokens.emplace_back();
       }
       tokens.push_back({line.text});
+      ends_in_spaces_ = line.is_blank();
     }
     ASSIGN_OR_RETURN(Tensor batch, parser_.Parse(tokens, [&](size_t index) {
       return fmt::format("line {}", first_line + static_cast<int64_t>(index));
@@ -130,6 +137,8 @@ class VocabularyReader final : public TensorReader {
   const bool was_guessed_;
   int64_t tokens_read_ = 0;
   bool has_empty_token_ = false;
+  // Whether the latest token is only spaces.
+  bool ends_in_spaces_ = false;
   bool started_ = false;
 };
 

@@ -114,6 +114,8 @@ TEST(Tables, AreRefusedIfTheyCouldBeReadTwoWays) {
                  {"a\t1\n\"b\t2\nc\t3\nd\"\t4", "line 2 has a quote in column 1"},
                  {"1,a\n2,\"b\n3,c\"\n", "--verbatim"},
                  {"v,word\n[0.5 1.5],a\n", "column 1 has vectors"},
+                 {"clicks,id\n5,101\n2,7\n", R"(could be column 1 ("clicks") or column 2 ("id"))"},
+                 {"[PAD]\nthe\n  \n\n", "line 3, its last, has only spaces"},
                  {"[PAD] \nthe \n", "--input-format vocab"},
                  {"the\t1\n the\t2\n", "line 2, column 1 has a space"},
                  {"id,x\n1,0.5\n2,NA\n3,NA",
@@ -133,6 +135,9 @@ TEST(Tables, AreRefusedIfTheyCouldBeReadTwoWays) {
                 Vec<int64_t>({4}));
   ExpectEntries(Load("k\tv\n a \t 0\nb\t1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
   ExpectEntries(Load("a,0\nb,1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
+  ExpectEntries(Load("token,id\na,0\nb,1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
+  ExpectEntries(Load("sku,shop_id\n5,0\n6,1\n"), Vec<int64_t>({5, 6}), Vec<int64_t>({0, 1}));
+  ExpectEntries(Load("a\n \n", {&kVocabulary}), Vec(Strings{"a", " "}), Vec<int64_t>({0, 1}));
 }
 
 TEST(Spaces, ThatMayBelongToAStringAreNeverDroppedUnasked) {
