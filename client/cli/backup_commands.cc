@@ -94,7 +94,7 @@ class BackupDownload {
     return received && part_.part_case() == due ? absl::OkStatus() : Unexpected();
   }
 
-  // As `map export` writes a .pb file.
+  // A map's file has the format of a .pb file from `map export`.
   absl::Status SaveMap(const v1::MapInfo& map) {
     v1::ExportMapResponse message;
     *message.mutable_info() = map;
@@ -177,7 +177,7 @@ class BackupUpload final : private MapSink {
   Stream& stream_;
   ProgressOfAllMaps progress_;
   std::optional<MapSpec> spec_;
-  // The server's, which is no fault of the file that was being read.
+  // The server's error, kept apart so that it is not prefixed with the name of the file being read.
   absl::Status refusal_;
 };
 

@@ -91,7 +91,7 @@ absl::Status BackupWriter::BeginFile(const std::string& name, std::string_view r
   RETURN_IF_ERROR(EndFile());
   ASSIGN_OR_RETURN(Digester digester, Digester::Create());
   const fs::path path = folder_ / name;
-  // Of two backups that found the folder empty, only one gets past its first file.
+  // Of two backups that found the folder empty, only one can create the first file.
   std::FILE* const stream = std::fopen(path.c_str(), "wbxe");
   if (stream == nullptr) return FileError("create", path.string());
   made_files_.push_back(path);
@@ -121,7 +121,7 @@ absl::Status BackupWriter::EndFile() {
 
 absl::Status BackupWriter::Commit() {
   RETURN_IF_ERROR(EndFile());
-  // Not as each file ends, where the server would have to wait for it.
+  // Files are synced here and not as each ends, so that the server does not wait for the disk.
   for (const fs::path& path : made_files_) RETURN_IF_ERROR(SyncPath(path));
   RETURN_IF_ERROR(SyncPath(folder_));
   const std::string text = fmt::format("{}{}\n{}", kBackupHeading, kBackupFormat, manifest_lines_);

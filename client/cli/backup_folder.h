@@ -25,7 +25,8 @@ class BackupWriter {
   BackupWriter(const BackupWriter&) = delete;
   ~BackupWriter();
 
-  // Ends the file before, and never replaces one. `remark` is for people who read the manifest.
+  // Closes the previous file, and fails if this one exists. `remark` is for people who read the
+  // manifest.
   absl::Status BeginFile(const std::string& name, std::string_view remark);
   absl::Status Write(std::string_view bytes);
   // Syncs the files, and only then writes the manifest.
@@ -45,7 +46,7 @@ class BackupWriter {
 
   const std::filesystem::path folder_;
   bool made_folder_ = false;
-  // The last is that of `file_`.
+  // The last element describes `file_`.
   std::vector<std::filesystem::path> made_files_;
   std::optional<OpenFile> file_;
   std::string manifest_lines_;
@@ -56,7 +57,7 @@ class BackupReader {
   // Reads all of each file, and fails unless it is as the manifest says.
   static absl::StatusOr<BackupReader> Open(const std::string& folder);
 
-  // Its last read fails if the file has changed since.
+  // The input's last read fails if the file no longer has the manifest's digest.
   absl::StatusOr<Input> OpenFile(const std::string& name) const;
 
  private:

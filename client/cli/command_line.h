@@ -25,11 +25,11 @@ namespace tensorops::cli {
 
 // An argument, option or flag. It is filled in when the command line is parsed.
 struct Parameter {
-  // As messages call it: "--seed" or "INPUT".
+  // The name in messages: "--seed" or "INPUT".
   std::string name;
   bool given = false;
   std::string text = {};
-  // Of one that takes several.
+  // The values of a parameter that takes several.
   std::vector<std::string> texts = {};
 };
 

@@ -8,7 +8,7 @@ namespace tensorops::cli {
 void AddOpCommands(const Command& root);
 void AddServerCommands(const Command& root);
 void AddBackupCommands(const Command& root);
-// It opens connections of its own, as `connection` describes them.
+// The load test opens connections of its own, as `connection` describes them.
 void AddLoadCommand(const Command& root, const ConnectionOptions& connection);
 
 void AddTransferCommands(const Command& map, const ConnectionOptions& connection);

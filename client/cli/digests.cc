@@ -37,11 +37,11 @@ absl::StatusOr<Input> OpenVerifying(const std::string& path, const std::string& 
   const auto file = std::make_shared<Input>(std::move(opened));
   const auto digester = std::make_shared<Digester>(std::move(started));
   const auto read = [file, digester, digest, mismatch, matches = std::optional<bool>()](
-                        std::span<char> room) mutable -> absl::StatusOr<size_t> {
-    ASSIGN_OR_RETURN(const std::string_view bytes, file->Read(std::min(room.size(), kMiB)));
+                        std::span<char> buffer) mutable -> absl::StatusOr<size_t> {
+    ASSIGN_OR_RETURN(const std::string_view bytes, file->Read(std::min(buffer.size(), kMiB)));
     if (!bytes.empty()) {
       digester->Add(bytes);
-      return bytes.copy(room.data(), room.size());
+      return bytes.copy(buffer.data(), buffer.size());
     }
     if (!matches) matches = digester->Finish() == digest;
     if (!*matches) return mismatch;

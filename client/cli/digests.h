@@ -18,7 +18,7 @@ class Digester {
   static absl::StatusOr<Digester> Create();
 
   void Add(std::string_view bytes) { EVP_DigestUpdate(hash_.get(), bytes.data(), bytes.size()); }
-  // Once only.
+  // May be called only once.
   std::string Finish();
 
  private:
@@ -29,11 +29,11 @@ class Digester {
 
 absl::StatusOr<std::string> DigestOf(std::string_view bytes);
 
-// The file, whose last read fails with `mismatch` unless it has the digest.
+// Opens a file for reading. Its last read fails with `mismatch` unless the file has `digest`.
 absl::StatusOr<Input> OpenVerifying(const std::string& path, const std::string& digest,
                                     const absl::Status& mismatch);
 
-// Drops what it reads, which is how such a file is checked.
+// Reads the input to its end and discards it, which checks a file that was opened with a digest.
 absl::Status ReadToEnd(
     Input& input, absl::FunctionRef<void()> on_progress = [] {});
 

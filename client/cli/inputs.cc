@@ -9,11 +9,12 @@
 namespace tensorops::cli {
 namespace {
 
-// The spelling decides, so that a mistyped file name is an error, not a string.
+// Whether an argument names a file. Its spelling decides, so that a mistyped file name is an error,
+// not a string.
 absl::StatusOr<bool> NamesFile(const Parameter& source) {
   const std::string& text = source.text;
   if (text.find_first_of("[\"'") == 0) return false;
-  // The list is closed: a script's inline "weights.npz" must go on being a string.
+  // Other extensions name a file only if it exists, so that "weights.npz" can be an inline string.
   const Format* const format = FormatOfExtension(text);
   if (text == "-" || text.find('/') != text.npos || text.ends_with(".txt") ||
       (format != nullptr && format != &kSafetensors)) {

@@ -7,7 +7,7 @@
 #include "client/formats/files.h"
 #include "core/base/status.h"
 
-// From parameters to the values that they stand for. Failures name the parameter or the file.
+// Parses parameters, and reads the files that they name. Failures name the parameter or the file.
 namespace tensorops::cli {
 
 // The options that say how files are read.
@@ -42,7 +42,7 @@ struct ChosenOptions {
   MapOptions Over(MapOptions others) const;
 
   std::optional<RowEncoding> encoding = {};
-  // Infinite for never.
+  // InfiniteDuration means that rows never expire.
   std::optional<absl::Duration> time_to_live = {};
   std::optional<uint64_t> position = {};
 };
@@ -70,7 +70,7 @@ struct Assignment {
   static absl::StatusOr<Assignment> Parse(const std::string& text);
   absl::StatusOr<Tensor> ReadTensor(const InputOptions& files, const TypeChoice& type) const;
 
-  // Its name is NAME.
+  // Has NAME as its name, and TENSOR or FILE as its text.
   Parameter source;
   std::vector<std::string> columns = {};
 };

@@ -152,7 +152,7 @@ class ReportFiles {
     return absl::OkStatus();
   }
 
-  // One that fails does not lose the others.
+  // Writes every report even if one fails, and returns the first failure.
   absl::Status Write(const Report& report) const {
     absl::Status first_failure;
     for (const auto& [output, render] : files_) {
@@ -166,7 +166,7 @@ class ReportFiles {
   std::vector<std::pair<std::unique_ptr<cli::Output>, Render>> files_;
 };
 
-// The first signal ends the test in good order, with its maps removed. The same again kills it.
+// The first signal ends the test in good order, with its maps removed. A second signal kills it.
 absl::StatusOr<Report> RunUntilSignal(const ClientOptions& options, const Plan& plan) {
   static Controls controls;
   struct sigaction action = {};

@@ -26,7 +26,7 @@ constexpr char kExamples[] =
     "tensorops map lookup items 3,1,99 --default 0\n"
     "tensorops map load --help";
 
-// The server's messages speak of its fields. These say what that means for the command line.
+// The server's messages name request fields. This adds advice in terms of the command's options.
 std::string OptionAdvice(const absl::Status& failure) {
   switch (ReasonOf(failure)) {
     case Reason::kSpecChange:

@@ -94,7 +94,7 @@ struct Swap {
     }
     std::vector<SwapPair> pairs(names.texts.size() / 2);
     ASSIGN_OR_RETURN(const std::vector<uint64_t> ids, ParseNumbers<uint64_t>(expect_id));
-    // Zero would turn the check off.
+    // An expected id of zero would mean any map.
     if (expect_id.given && (ids.size() != pairs.size() || std::count(ids.begin(), ids.end(), 0))) {
       return InvalidArgument("--expect-id needs one id above zero for each pair");
     }

@@ -187,7 +187,7 @@ struct SplitDedup {
   }
 };
 
-// Any op, as its descriptors give it.
+// Runs any op by name, with the fields that the op's protobuf descriptors declare.
 struct AnyOp {
   Command command;
   const Parameter& name = command.OptionalArgument("NAME", "The op; without one, all are listed");

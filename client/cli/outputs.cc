@@ -59,7 +59,7 @@ absl::Status WriteTogether(const NamedOutputOptions& options, const NamedTensors
                   "; --select takes one, and --output-dir writes a file for each");
 }
 
-// Wrapping is off meanwhile, since a carriage return cannot go back up a row.
+// Line wrapping is off while the text is drawn, since a carriage return cannot go back up a row.
 void RewriteLine(const std::string& text) {
   std::fprintf(stderr, "\r\x1b[?7l%s\x1b[K\x1b[?7h", text.c_str());
 }

@@ -45,7 +45,7 @@ struct OutputOptions {
   absl::Status WriteList(const std::vector<Tensor>& tensors) const;
 };
 
-// The same for a result of several tensors with names.
+// The options that say where a result of several named tensors goes.
 struct NamedOutputOptions {
   Command parent;
   OutputOptions output{parent};
@@ -54,7 +54,8 @@ struct NamedOutputOptions {
   const Parameter& select = output.command.Option(
       "--select LIST", "Only these outputs; one alone is written as a tensor");
 
-  // Before Write. `names` are those of the result, and `source` is such as "the pipeline".
+  // Call this before Write. `names` are those of the result, and `source` is such as "the
+  // pipeline".
   absl::Status Check(std::string_view source, const std::vector<std::string>& names) const;
   absl::Status Write(NamedTensors tensors) const;
 };

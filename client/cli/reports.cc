@@ -31,7 +31,7 @@ Field Type(std::string name, const std::optional<MapSpec>& spec, TensorSpec MapS
   return spec ? Text(std::move(name), NameOf(*spec.*side)) : Field{std::move(name), "any", "null"};
 }
 
-// In JSON, a number of seconds.
+// In JSON, the time is a number of seconds.
 Field TimeToLive(const std::optional<absl::Duration>& time) {
   if (!time) return {"time_to_live", "none", "null"};
   return {"time_to_live", absl::FormatDuration(*time),
@@ -43,14 +43,14 @@ Record Describe(const MapInfo& map) {
       Text("name", map.name), Type("key_type", map.spec, &MapSpec::key),
       Type("value_type", map.spec, &MapSpec::value), Number("size", map.size),
       Number("bytes", map.bytes),
-      // This and the position are strings, because most readers of JSON would round them.
+      // The id and the position are strings, because most readers of JSON would round them.
       Text("id", std::to_string(map.map_id)),
       Text("created", absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", map.create_time, absl::UTCTimeZone())),
       Text("encoding", NameOf(map.options.encoding)), TimeToLive(map.options.time_to_live),
       Text("position", std::to_string(map.position))};
 }
 
-// A list of maps leaves it out of its table, where it would double the width.
+// The table of `map list` leaves out the digest, where it would double the width.
 Field Digest(const MapInfo& map) {
   return map.digest.empty() ? Field{"digest", "none", "null"} : Text("digest", map.digest);
 }

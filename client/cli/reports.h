@@ -15,7 +15,7 @@ struct ReportOptions {
   absl::Status Print(const MapInfo& map) const;
   absl::Status Print(const std::vector<MapInfo>& maps) const;
   absl::Status Print(const std::vector<PipelineInfo>& pipelines) const;
-  // Of one pipeline.
+  // Describes the versions of one pipeline.
   absl::Status PrintVersions(const std::vector<VersionedPipeline>& versions) const;
   absl::Status Print(const ServerInfo& server) const;
 };

@@ -32,11 +32,11 @@ absl::Status PrintRepeats(int64_t rows, std::string_view kept) {
 }
 
 // Says on standard error how the file is being read, and counts its rows on their way to a sink.
-class Narrator final : public MapSink {
+class ReportingSink final : public MapSink {
  public:
-  Narrator(std::string files, MapSink& sink) : files_(std::move(files)), sink_(sink) {}
+  ReportingSink(std::string files, MapSink& sink) : files_(std::move(files)), sink_(sink) {}
 
-  void Explain(const Account& account) override { account_ = account; }
+  void TakeSummary(const ReadSummary& summary) override { summary_ = summary; }
   void TakeOptions(const MapOptions& options) override { sink_.TakeOptions(options); }
   void TakePosition(uint64_t position) override { sink_.TakePosition(position); }
   void SkipRepeatedKey() override { ++rows_.skipped; }
@@ -44,12 +44,12 @@ class Narrator final : public MapSink {
   absl::Status Begin(const std::optional<MapSpec>& spec) override {
     has_begun_ = true;
     spec_ = spec;
-    if (account_) {
+    if (summary_) {
       const std::string text =
           fmt::format("Reading {}{}{}\n  key:   {}, from {}\n  value: {}, from {}\n", files_,
-                      account_->layout.empty() ? "" : " as ", account_->layout,
-                      spec ? NameOf(spec->key) : "any", account_->keys,
-                      spec ? NameOf(spec->value) : "any", account_->values);
+                      summary_->layout.empty() ? "" : " as ", summary_->layout,
+                      spec ? NameOf(spec->key) : "any", summary_->keys,
+                      spec ? NameOf(spec->value) : "any", summary_->values);
       std::fputs(Printable(text, "\n").c_str(), stderr);
     }
     return sink_.Begin(spec);
@@ -71,7 +71,7 @@ class Narrator final : public MapSink {
  private:
   const std::string files_;
   MapSink& sink_;
-  std::optional<Account> account_;
+  std::optional<ReadSummary> summary_;
   std::optional<MapSpec> spec_;
   bool has_begun_ = false;
   RowCounts rows_;
@@ -95,7 +95,7 @@ class Preview final : public MapSink {
     progress_.Update(rows_, input_.fraction_read());
     if (before >= kShownRows) return absl::OkStatus();
     const auto shown = static_cast<size_t>(std::min(rows_, kShownRows) - before);
-    // An export is not checked before the server has it.
+    // Only the server validates a .pb file's entries, and a dry run does not send them.
     if (spec_ && (entries.keys.rank() == 0 || entries.values.rank() == 0 ||
                   CountRows(entries.values) < shown)) {
       return InvalidArgument("its keys and values do not pair up");
@@ -116,7 +116,8 @@ class Preview final : public MapSink {
   int64_t rows_ = 0;
 };
 
-// What the options, or the map that is replaced, say of a side that the file leaves open.
+// What the options, or the map that is replaced, say about the key's or value's type, for an empty
+// file.
 std::optional<TensorSpec> KnownSpec(const TypeChoice& type) {
   const std::optional<DType> dtype = type.dtype ? type.dtype : type.expected_dtype;
   if (!dtype) return std::nullopt;
@@ -150,7 +151,7 @@ struct Load {
     if (file.given == (keys.given || values.given)) {
       return InvalidArgument("give either FILE, or --keys and --values");
     }
-    // The one whose progress is shown.
+    // The file whose progress is shown.
     const std::string& path = (file.given ? file : values.given ? values : keys).text;
     const bool is_parquet = files.format.given ? files.format.text == "parquet"
                                                : IsParquetPath(path) && !IsShardedModel(path);
@@ -163,7 +164,7 @@ struct Load {
     ASSIGN_OR_RETURN(const ChosenOptions chosen, option_flags.Parse());
     ASSIGN_OR_RETURN(Input input, Input::Open(path));
     ASSIGN_OR_RETURN(const MapSelection selection, Select(client));
-    if (dry_run.given) return Rehearse(input, options, selection);
+    if (dry_run.given) return DryRun(input, options, selection);
 
     ASSIGN_OR_RETURN(const Loaded loaded,
                      Upload(client, std::move(header), chosen, input, options, selection));
@@ -189,8 +190,8 @@ struct Load {
     return Loaded{std::move(map), *rows};
   }
 
-  absl::Status Rehearse(Input& input, const ReadOptions& options,
-                        const MapSelection& selection) const {
+  absl::Status DryRun(Input& input, const ReadOptions& options,
+                      const MapSelection& selection) const {
     auto preview = std::make_unique<Preview>(input);
     ASSIGN_OR_RETURN(const RowCounts rows, Read(input, options, selection, *preview));
     const MapInfo map = {.name = name.text, .spec = preview->spec(), .size = rows.written};
@@ -198,7 +199,7 @@ struct Load {
     return Print("Would load " + Synopsis(map));
   }
 
-  // Also spares the user a long upload that is bound to be refused.
+  // Chooses the columns and types. It also refuses an existing map before a long upload starts.
   absl::StatusOr<MapSelection> Select(const Client& client) const {
     std::optional<MapSpec> spec;
     if (!dry_run.given || replace.given) {
@@ -222,16 +223,17 @@ struct Load {
     if (keys.given && values.given) {
       ASSIGN_OR_RETURN(key_input, Input::Open(keys.text));
     }
-    Narrator narrator(key_input ? key_input->name() + " and " + input.name() : input.name(), sink);
+    ReportingSink reporter(key_input ? key_input->name() + " and " + input.name() : input.name(),
+                           sink);
     Input* const key_side = key_input ? &*key_input : keys.given ? &input : nullptr;
-    RETURN_IF_ERROR(file.given ? ReadMap(input, options, selection, narrator)
+    RETURN_IF_ERROR(file.given ? ReadMap(input, options, selection, reporter)
                                : ReadMapPair(key_side, values.given ? &input : nullptr, options,
-                                             selection, narrator));
-    if (narrator.rows().written == 0 && replace.given && !allow_empty.given) {
+                                             selection, reporter));
+    if (reporter.rows().written == 0 && replace.given && !allow_empty.given) {
       return InvalidArgument("{} has no entries; give --allow-empty to replace a map with none",
                              input.name());
     }
-    if (!narrator.has_begun()) {
+    if (!reporter.has_begun()) {
       const std::optional<TensorSpec> key = KnownSpec(selection.keys.type);
       const std::optional<TensorSpec> value = KnownSpec(selection.values.type);
       if (!key || !value) {
@@ -241,7 +243,7 @@ struct Load {
       }
       RETURN_IF_ERROR(sink.Begin(MapSpec{*key, *value}));
     }
-    return narrator.rows();
+    return reporter.rows();
   }
 
   std::vector<std::string> PythonArguments(const std::string& path) const {
@@ -274,7 +276,7 @@ struct Export {
     if (keys.given != values.given || (keys.given && output.given())) {
       return InvalidArgument("--keys and --values go together, without --output or --format");
     }
-    // On standard output, the entries themselves show how far it has come.
+    // Progress is not shown when the entries go to standard output.
     const bool has_file = keys.given || (output.path.given && output.path.text != "-");
     if (output.format.given ? output.format.text == "parquet"
                             : absl::AsciiStrToLower(output.path.text).ends_with(".parquet")) {

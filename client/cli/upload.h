@@ -10,10 +10,10 @@
 #include "client/formats/format.h"
 #include "tensorops/client.h"
 
-// A map's way from its file to the server.
+// Uploading a map from its file to the server.
 namespace tensorops::cli {
 
-// Of a load or an export.
+// Shows the progress of a load or an export.
 class Progress {
  public:
   void Update(int64_t entries, std::optional<double> fraction);
@@ -39,10 +39,10 @@ class Uploader final : public MapSink {
   absl::Status Write(const MapEntries& entries) override;
   absl::Status WriteTransferred(const TransferredEntries& entries) override;
 
-  // After Begin.
+  // Needs a successful Begin.
   absl::StatusOr<MapInfo> Commit() { return stream_->Commit(); }
 
-  // The server's refusal, without the name of the file that a reader puts before it.
+  // The server's error, if any. The reader returns it too, but prefixed with the file's name.
   const absl::Status& failure() const { return failure_; }
 
  private:

@@ -117,7 +117,7 @@ class ArrayReader final : public TensorReader {
   }
 
  private:
-  // The next rows' part of each column.
+  // For an array in Fortran order: reads the next `rows` elements of each column.
   absl::StatusOr<std::string> GatherColumns(size_t rows) const {
     const size_t item = layout_.item_bytes;
     std::string bytes(rows * row_bytes_, '\0');
@@ -174,7 +174,7 @@ std::string ListArrays(const Members& members) {
             [&](size_t a, size_t b) { return std::pair(-rows(a), a) < std::pair(-rows(b), b); });
   std::vector<std::string> texts;
   for (size_t i = 0; i < std::min(order.size(), kShown); ++i) {
-    // In full, unlike Quoted, since the user has to type one.
+    // Quoted would shorten the names, but the user has to type one.
     const auto& [name, spec] = members[order[i]];
     texts.push_back(fmt::format("\"{}\" ({})", Printable(name.substr(0, 200)),
                                 spec.ok() ? NameOf(*spec) : "unreadable"));
@@ -183,7 +183,7 @@ std::string ListArrays(const Members& members) {
   return texts.empty() ? "none" : fmt::format("{}", fmt::join(texts, ", "));
 }
 
-// The one that is named, else the one among `candidates`.
+// The array that `selection` names, else the only one of `candidates`.
 absl::StatusOr<size_t> ChooseAmong(const Members& members, const Selection& selection,
                                    std::vector<size_t> candidates) {
   if (!selection.columns.empty()) {
@@ -204,13 +204,13 @@ absl::StatusOr<size_t> ChooseAmong(const Members& members, const Selection& sele
 
 }  // namespace
 
-Made<TensorReader> MakeArrayReader(std::shared_ptr<Input> input, ArrayLayout layout) {
+StatusOrPtr<TensorReader> MakeArrayReader(std::shared_ptr<Input> input, ArrayLayout layout) {
   auto reader = std::make_unique<ArrayReader>(std::move(input), std::move(layout));
   RETURN_IF_ERROR(reader->CheckSize());
   return {std::move(reader)};
 }
 
-Made<TensorReader> MakeArrayReader(Input& input, ArrayLayout layout) {
+StatusOrPtr<TensorReader> MakeArrayReader(Input& input, ArrayLayout layout) {
   return MakeArrayReader({std::shared_ptr<Input>(), &input}, std::move(layout));
 }
 

@@ -25,11 +25,11 @@ absl::StatusOr<ArrayLayout> ReadNpyHeader(Input& input);
 
 // The elements must be all that is left of the input. An array in Fortran order has each row spread
 // over the file, so it is read whole unless the input can seek.
-Made<TensorReader> MakeArrayReader(Input& input, ArrayLayout layout);
-Made<TensorReader> MakeArrayReader(std::shared_ptr<Input> input, ArrayLayout layout);
+StatusOrPtr<TensorReader> MakeArrayReader(Input& input, ArrayLayout layout);
+StatusOrPtr<TensorReader> MakeArrayReader(std::shared_ptr<Input> input, ArrayLayout layout);
 std::unique_ptr<TensorWriter> MakeArrayWriter(Output& output);
 
-// The refusal of an archive that comes through a pipe.
+// Refuses an archive that comes through a pipe or gzip.
 absl::Status CheckSeekable(const Input& input, std::string_view format);
 
 struct MapArrays {
@@ -38,7 +38,8 @@ struct MapArrays {
   size_t values = 0;
 };
 
-// These give indices into members(). If the choice is open, they list the arrays and the option.
+// These give indices into members(). If the choice is ambiguous, the error lists the arrays and
+// names the option that decides.
 absl::StatusOr<size_t> ChooseArray(const Archive& archive, const Selection& selection);
 absl::StatusOr<MapArrays> ChooseMapArrays(const Archive& archive, const MapSelection& selection);
 

@@ -15,7 +15,7 @@
 namespace tensorops::cli {
 namespace {
 
-// In lower case, and without its dot.
+// The path's extension in lower case, without its dot.
 std::string ExtensionOf(std::string_view path) {
   const size_t dot = path.rfind('.');
   return dot == path.npos ? "" : absl::AsciiStrToLower(std::string(path.substr(dot + 1)));
@@ -31,7 +31,7 @@ bool IsOneObject(const Sample& sample) {
   return sample.lines.size() == 1 && sample.lines[0].find('{') < sample.lines[0].find('[');
 }
 
-// The formats of words come last but for CSV, and only if nothing says that this is a table.
+// CSV is the default. Word vectors and vocabularies are tried only if no table option was given.
 const Format* ChooseByContent(const Sample& sample, bool may_hold_words, Purpose purpose) {
   if (const Format* const format = Recognise(sample, {&kProto, &kJsonLines, &kJson})) return format;
   if (may_hold_words && purpose == Purpose::kMap) {
@@ -45,12 +45,12 @@ const Format* ChooseByContent(const Sample& sample, bool may_hold_words, Purpose
 }  // namespace
 
 std::string FormatNames(bool (*is_listed)(const Format&), std::string_view prefix,
-                        std::string_view last_joint) {
+                        std::string_view last_separator) {
   std::vector<std::string> names;
   for (const Format* const format : kFormats) {
     if (is_listed(*format)) names.push_back(fmt::format("{}{}", prefix, format->name));
   }
-  return fmt::format("{}{}{}", fmt::join(names.begin(), names.end() - 1, ", "), last_joint,
+  return fmt::format("{}{}{}", fmt::join(names.begin(), names.end() - 1, ", "), last_separator,
                      names.back());
 }
 
@@ -98,7 +98,7 @@ absl::StatusOr<const Format*> ChooseInputFormat(Input& input, const ReadOptions&
   if (extension == "npz") return &kNpz;
   if (named == &kJson && kJsonLines.recognises(sample)) return &kJsonLines;
   if (named != nullptr) return named;
-  // People also give these extensions to plain JSON.
+  // Plain JSON is sometimes saved with these extensions, so the content is checked too.
   if ((extension == "jsonl" || extension == "ndjson") &&
       (!kJson.recognises(sample) || (IsOneObject(sample) && start.size() < kBatchBytes))) {
     return &kJsonLines;

@@ -17,8 +17,8 @@
 namespace tensorops::cli {
 namespace {
 
-// Put before a string that a spreadsheet would run as a formula. Under typed names it is taken off
-// again, so a string that starts with the guard gets one too.
+// Put before a string that a spreadsheet would run as a formula. The reader removes it from a table
+// with typed names, so a string that starts with the guard gets one too.
 constexpr char kFormulaGuard = '\'';
 
 bool NeedsGuard(std::string_view text) {
@@ -113,15 +113,15 @@ class ColumnReader {
     std::vector<Cell> cells;
     const size_t width = cell_columns_.size();
     cells.reserve(std::min(rows.size() * width, kBatchBytes));
-    size_t fault = 0;
+    size_t failed_cell = 0;
     const auto locate = [&](size_t index) {
-      fault = index;
-      return Place(rows[index / width], cell_columns_[index % width]);
+      failed_cell = index;
+      return Location(rows[index / width], cell_columns_[index % width]);
     };
     for (const CsvRecord& row : rows) {
       for (size_t i = 0; i < columns_.size(); ++i) {
         const size_t column = columns_[i];
-        if (!row.has(column)) return InvalidArgument("{} has no value", Place(row, column));
+        if (!row.has(column)) return InvalidArgument("{} has no value", Location(row, column));
         std::string_view text = row[column];
         if (has_typed_names_ && text.starts_with(kFormulaGuard)) text.remove_prefix(1);
         if (!vector_shapes_[i]) {
@@ -130,7 +130,7 @@ class ColumnReader {
           return InvalidArgument(
               "{} is {}, but needs to be a vector of the shape {} like the others; {} string keeps "
               "it as text",
-              Place(row, column), Quoted(text), ShapeText(*vector_shapes_[i]),
+              Location(row, column), Quoted(text), ShapeText(*vector_shapes_[i]),
               parser_.choice().option.empty() ? "the dtype" : parser_.choice().option);
         }
       }
@@ -146,8 +146,8 @@ class ColumnReader {
     absl::StatusOr<Tensor> batch = parser_.Parse(
         cells, std::move(shape), locate, {.decimal_comma = decimal_comma_, .marks_missing = true});
     if (!batch.ok()) {
-      // A column that fails in its first row may not be meant at all.
-      if (fault >= width || columns_option_.empty()) return batch;
+      // If a column fails in its first row, the user may not have meant to read it.
+      if (failed_cell >= width || columns_option_.empty()) return batch;
       return InvalidArgument("{}; {} chooses other columns", MessageOf(batch.status()),
                              columns_option_);
     }
@@ -163,13 +163,14 @@ class ColumnReader {
         // Only the command's own tables hold strings that are not text.
         if (has_typed_names_ || IsUtf8(row[column])) continue;
         return InvalidArgument("{} is {}, which is not UTF-8; save the table as CSV in UTF-8",
-                               Place(row, column), Quoted(row[column]));
+                               Location(row, column), Quoted(row[column]));
       }
     }
     return absl::OkStatus();
   }
 
-  // Nothing unless the column has a vector in each cell. A type with a shape says that it has.
+  // The shape of the vectors in a column's cells, or nothing if it holds scalars. If the chosen
+  // type has a shape, ambiguous cells such as "1 234" count as vectors.
   std::optional<Shape> FindVectorShape(std::span<const CsvRecord> rows, size_t column) const {
     const TypeChoice& type = parser_.choice();
     const bool is_expected =
@@ -190,10 +191,10 @@ class ColumnReader {
     return 2 * vectors >= rows.size() && vectors > numbers && !cells.empty() ? shape : std::nullopt;
   }
 
-  std::string Place(const CsvRecord& row, size_t column) const {
-    const std::string place = fmt::format("line {}, column {}", row.line, column + 1);
-    if (!header_ || !header_->has(column)) return place;
-    return fmt::format("{} ({})", place, Quoted((*header_)[column]));
+  std::string Location(const CsvRecord& row, size_t column) const {
+    const std::string location = fmt::format("line {}, column {}", row.line, column + 1);
+    if (!header_ || !header_->has(column)) return location;
+    return fmt::format("{} ({})", location, Quoted((*header_)[column]));
   }
 
   const std::optional<CsvRecord> header_;
@@ -204,7 +205,7 @@ class ColumnReader {
   // Empty if the user has already chosen the columns.
   const std::string_view columns_option_;
   CellParser parser_;
-  // For each of `columns_`.
+  // The result of FindVectorShape for each of `columns_`.
   std::vector<std::optional<Shape>> vector_shapes_;
   // For each element of a row, the column that holds it.
   std::vector<size_t> cell_columns_;
@@ -225,7 +226,7 @@ class CsvReader final : public TensorReader {
   }
 
   std::string origin() const override { return columns_.origin(); }
-  HeaderDoubt header_doubt() const override { return table_.header_doubt(); }
+  HeaderLikelihood header_likelihood() const override { return table_.header_likelihood(); }
 
  private:
   CsvTable table_;
@@ -248,7 +249,7 @@ std::vector<size_t> OtherColumns(size_t width, const std::vector<size_t>& taken)
   return columns;
 }
 
-// A spreadsheet's last row can pass for an entry with a string key.
+// A spreadsheet's row of totals would otherwise load as an entry with a string key.
 absl::Status CheckNotTotal(const CsvRecord& last_row, size_t key_column) {
   const std::string_view key = last_row[key_column];
   if (key != "Total" && key != "TOTAL" && key != "Totals" && key != "Grand Total") {
@@ -262,8 +263,8 @@ absl::Status CheckNotTotal(const CsvRecord& last_row, size_t key_column) {
 
 // One column gives a vector, and several a matrix.
 template <char kDelimiter>
-Made<TensorReader> MakeCsvReader(Input& input, const ReadOptions& given,
-                                 const Selection& selection) {
+StatusOrPtr<TensorReader> MakeCsvReader(Input& input, const ReadOptions& given,
+                                        const Selection& selection) {
   ReadOptions options = given;
   NoteNamedColumns(selection, options);
   ASSIGN_OR_RETURN(CsvTable table, CsvTable::Open(input, options, kDelimiter));
@@ -284,7 +285,7 @@ Made<TensorReader> MakeCsvReader(Input& input, const ReadOptions& given,
 }
 
 template <char kDelimiter>
-Made<TensorWriter> MakeCsvWriter(Output& output, const TensorSpec& spec) {
+StatusOrPtr<TensorWriter> MakeCsvWriter(Output& output, const TensorSpec& spec) {
   RETURN_IF_ERROR(
       WriteHeader(output, kDelimiter, TypedNames("value", RowSpec(spec.dtype, spec.shape))));
   return {std::make_unique<CsvWriter>(output, kDelimiter)};
@@ -299,7 +300,7 @@ absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelecti
   NoteNamedColumns(selection.values, options);
   ASSIGN_OR_RETURN(CsvTable table, CsvTable::Open(input, options, kDelimiter));
   if (table.width() == 0) return absl::OkStatus();
-  if (table.header_doubt() == HeaderDoubt::kLikely) {
+  if (table.header_likelihood() == HeaderLikelihood::kLikely) {
     return InvalidArgument(
         "line {} could be a header, in which pandas has named a column 0, or a row; give --header "
         "or --no-header",
@@ -315,7 +316,7 @@ absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelecti
     std::erase_if(value_columns, [&](size_t column) { return column < indexes; });
   }
   if (value_columns.empty()) {
-    // A row that is too wide is reported as that.
+    // A row wider than the first is the better explanation, so look for one.
     RETURN_IF_ERROR(table.NextRows().status());
     return InvalidArgument(
         "it has {}, which leaves none for the values; is --delimiter needed, or --input-format "
@@ -326,7 +327,7 @@ absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelecti
   ColumnReader values(table, std::move(value_columns), selection.values, options);
   ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.NextRows());
   if (rows.empty() && !(keys.is_declared() && values.is_declared())) return absl::OkStatus();
-  sink.Explain({table.layout(), keys.origin(), values.origin()});
+  sink.TakeSummary({table.layout(), keys.origin(), values.origin()});
 
   BatchFeeder feeder(selection, sink);
   CsvRecord last_row;
@@ -342,7 +343,7 @@ absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelecti
 }
 
 template <char kDelimiter>
-Made<MapWriter> MakeCsvMapWriter(Output& output, const MapInfo& info) {
+StatusOrPtr<MapWriter> MakeCsvMapWriter(Output& output, const MapInfo& info) {
   std::vector<std::string> names = TypedNames("key", info.spec->key);
   for (std::string& name : TypedNames("value", info.spec->value)) names.push_back(std::move(name));
   RETURN_IF_ERROR(WriteHeader(output, kDelimiter, names));

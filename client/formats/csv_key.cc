@@ -25,7 +25,7 @@ std::optional<size_t> FindOtherKeyCandidate(const CsvTable& table) {
     return IsWholeNumber(text) && text.size() < 10;
   };
   const auto could_be_key = [](std::string_view text) {
-    return IsIntegral(text) || !(IsNumber(text) || IsDressedNumber(text) || IsVector(text));
+    return IsIntegral(text) || !(IsNumber(text) || IsFormattedNumber(text) || IsVector(text));
   };
   const size_t indexes = table.CountIndexColumns();
   if (indexes == 0 || !AllCells(table, 0, is_row_number)) return std::nullopt;
@@ -54,10 +54,9 @@ std::optional<size_t> FindOnlyIdColumn(const CsvTable& table) {
 
 // For a table that does not start with an ambiguous index.
 absl::StatusOr<size_t> GuessKeyColumn(const CsvTable& table, const TypeChoice& type) {
-  const auto is_float_vector = [](std::string_view text) {
-    return IsVector(text) && text.find('.') != text.npos;
-  };
-  const bool has_vectors = table.width() > 1 && AllCells(table, 0, is_float_vector);
+  const auto lacks_point = [](std::string_view text) { return text.find('.') == text.npos; };
+  const bool has_vectors =
+      table.width() > 1 && AllCells(table, 0, IsVector) && !AllCells(table, 0, lacks_point);
   const size_t id = FindOnlyIdColumn(table).value_or(0);
   const DType dtype = type.dtype.value_or(type.expected_dtype.value_or(DType::kInt64));
   if (id > 0 && IsInteger(dtype) && (has_vectors || AllCells(table, 0, IsNumber))) {
@@ -80,11 +79,11 @@ absl::StatusOr<std::vector<size_t>> ChooseKeyColumns(const CsvTable& table,
   const auto& header = table.header();
   if (!selection.columns.empty()) return FindColumns(selection.columns, header, table.width());
   if (auto named = FindColumns({"key"}, header, table.width()); named.ok()) return named;
-  if (const std::optional<size_t> rival = FindOtherKeyCandidate(table)) {
+  if (const std::optional<size_t> candidate = FindOtherKeyCandidate(table)) {
     return InvalidArgument(
         "line {}, column 1 is unnamed, like the index of row numbers that pandas adds; give "
         "--key-columns 1 to use it as the key, or name another, such as {}",
-        header->line, Quoted((*header)[*rival]));
+        header->line, Quoted((*header)[*candidate]));
   }
   ASSIGN_OR_RETURN(const size_t column, GuessKeyColumn(table, selection.type));
   return std::vector<size_t>{column};

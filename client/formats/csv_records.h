@@ -38,7 +38,7 @@ struct CsvRecord {
   // Where the record starts, from 1.
   int64_t line = 0;
   std::string bytes;
-  // Up to the last that is not missing.
+  // Missing fields at the end of the record are left out.
   std::vector<Field> fields;
 };
 
@@ -50,7 +50,8 @@ class CsvRecordReader {
   CsvRecordReader(Input& input, char delimiter, const ReadOptions& options, int64_t first_line = 1);
   ~CsvRecordReader();
 
-  // Nothing at the end. A stray quote is INVALID_ARGUMENT, once the records before it are out.
+  // Nothing at the end. A stray quote is INVALID_ARGUMENT, after the records before it are
+  // returned.
   absl::StatusOr<std::optional<CsvRecord>> Next();
   // Whether the input has ended in a record without a line ending.
   bool lacks_last_line_ending() const;

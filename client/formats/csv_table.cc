@@ -23,9 +23,9 @@ using Rows = std::span<const CsvRecord>;
 constexpr size_t kSampleBytes = 256 * kKiB;
 constexpr size_t kSampleRows = 100;
 
-// Loose enough for 1,5 and $3, whose faults are for the parser to name.
+// Accepts 1,5 and $3 too, so that CellParser gets to explain what is wrong with them.
 bool LooksNumeric(std::string_view text) {
-  return IsNumber(text) || IsDressedNumber(text) || IsVector(text);
+  return IsNumber(text) || IsFormattedNumber(text) || IsVector(text);
 }
 
 size_t CountNumeric(const CsvRecord& row) {
@@ -46,7 +46,7 @@ std::pair<size_t, size_t> UsualWidth(Rows rows) {
 }
 
 // Whether the delimiter has cut a vector apart, or has left a tab where a row was to be cut.
-bool IsCutAmiss(const CsvRecord& row) {
+bool IsSplitWrongly(const CsvRecord& row) {
   for (size_t column = 0; column < row.size(); ++column) {
     const std::string_view field = row[column];
     const size_t mark = field.find_last_of("\t[{");
@@ -67,7 +67,7 @@ char ChooseDelimiter(std::string_view sample, const ReadOptions& options) {
     while (rows.size() < kSampleRows) {
       std::optional<CsvRecord> row = reader.Next().value_or(std::nullopt);
       if (!row) break;
-      if (!IsCutAmiss(*row))
+      if (!IsSplitWrongly(*row))
         numeric_share += static_cast<double>(CountNumeric(*row)) / static_cast<double>(row->size());
       rows.push_back(*std::move(row));
     }
@@ -84,7 +84,7 @@ char ChooseDelimiter(std::string_view sample, const ReadOptions& options) {
 struct Preamble {
   int64_t lines = 0;
   std::optional<char> delimiter;
-  // By their line numbers.
+  // The skipped comments, by line number.
   std::map<int64_t, std::string> comments;
 };
 
@@ -152,22 +152,23 @@ bool IsUsualKeyName(const std::string& name) {
   return name.ends_with("_id") || std::count(kKeyNames.begin(), kKeyNames.end(), name) != 0;
 }
 
-// Of a first row that has been taken for data. pandas writes each float with a point, so a whole
-// number that stands above only floats, or only words, is out of place.
-HeaderDoubt DoubtFirstRow(Rows rows) {
+// Whether a first row that was taken for data could be pandas's column names 0, 1, 2... pandas
+// writes each float with a point, so a whole number above only floats or only words is likely a
+// name.
+HeaderLikelihood RateFirstRowAsHeader(Rows rows) {
   const CsvRecord& first = rows.front();
   const Rows below = rows.subspan(1, std::min(rows.size() - 1, kSampleRows));
   size_t counted = 0;
-  bool is_out_of_place = IsUsualKeyName(absl::AsciiStrToLower(std::string(first[0])));
+  bool looks_like_name = IsUsualKeyName(absl::AsciiStrToLower(std::string(first[0])));
   for (size_t column = 0; column < first.size(); ++column) {
     if (!LooksNumeric(first[column])) continue;
-    if (first[column] != std::to_string(counted++)) return HeaderDoubt::kNone;
-    is_out_of_place |= std::none_of(below.begin(), below.end(), [&](const CsvRecord& row) {
+    if (first[column] != std::to_string(counted++)) return HeaderLikelihood::kNone;
+    looks_like_name |= std::none_of(below.begin(), below.end(), [&](const CsvRecord& row) {
       return IsWholeNumber(row[column]);
     });
   }
-  if (counted == 0 || below.empty()) return HeaderDoubt::kNone;
-  return is_out_of_place ? HeaderDoubt::kLikely : HeaderDoubt::kPossible;
+  if (counted == 0 || below.empty()) return HeaderLikelihood::kNone;
+  return looks_like_name ? HeaderLikelihood::kLikely : HeaderLikelihood::kPossible;
 }
 
 absl::Status CouldBeVerbatim(int64_t line, std::string_view cause) {
@@ -197,7 +198,7 @@ bool HasPadding(const CsvRecord& row) {
   return false;
 }
 
-// The rows of a lone phrase that stand above a wider table's header.
+// Counts the title rows: those with a single field of text, above a wider table's header.
 size_t CountTitles(Rows rows) {
   size_t titles = 0;
   while (titles < rows.size() && rows[titles].size() == 1 && !LooksNumeric(rows[titles][0])) {
@@ -244,8 +245,8 @@ absl::StatusOr<CsvTable> CsvTable::Open(Input& input, const ReadOptions& options
   table.first_line_ = rows.front().line;
   ASSIGN_OR_RETURN(const bool has_header,
                    options.has_header ? *options.has_header : StartsWithHeader(rows));
-  table.doubts_quotes_ = !options.is_verbatim && !HasTypedNames(rows.front());
-  if (!has_header && !options.has_header) table.header_doubt_ = DoubtFirstRow(rows);
+  table.quotes_may_be_data_ = !options.is_verbatim && !HasTypedNames(rows.front());
+  if (!has_header && !options.has_header) table.header_likelihood_ = RateFirstRowAsHeader(rows);
   if (!has_header && !options.is_verbatim) {
     RETURN_IF_ERROR(CheckComments(preamble, rows.front(), *delimiter));
   }
@@ -272,12 +273,14 @@ absl::StatusOr<std::vector<CsvRecord>> CsvTable::NextRows() {
       return InvalidArgument("line {} has {} fields, but line {} has {}", row.line, row.size(),
                              first_line_, width_);
     }
-    if (doubts_quotes_ && row.bytes.find('\n') != row.bytes.npos) RETURN_IF_ERROR(CheckQuotes(row));
+    if (quotes_may_be_data_ && row.bytes.find('\n') != row.bytes.npos)
+      RETURN_IF_ERROR(CheckQuotes(row));
   }
   return rows;
 }
 
-// Two tokens with a quote each would make one field of all the rows between them.
+// Refuses a quoted field whose lines look like rows. Two unquoted tokens that each contain a quote
+// would otherwise swallow all the rows between them.
 absl::Status CsvTable::CheckQuotes(const CsvRecord& row) const {
   const auto ends_as_row = [&](const std::string& line) {
     const size_t cut = line.rfind(delimiter_);
@@ -335,7 +338,7 @@ size_t CsvTable::CountIndexColumns() const {
 
 absl::StatusOr<std::vector<CsvRecord>> CsvTable::ReadBatch() {
   std::vector<CsvRecord> rows;
-  // However wide the rows, the layout needs more than the header to go by.
+  // Detecting the header needs at least two rows, however wide they are.
   for (size_t bytes = 0; bytes < kBatchBytes || rows.size() < 2;) {
     ASSIGN_OR_RETURN(std::optional<CsvRecord> row, records_->Next());
     if (!row) break;

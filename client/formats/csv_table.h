@@ -21,12 +21,12 @@ class CsvTable {
   static absl::StatusOr<CsvTable> Open(Input& input, const ReadOptions& options,
                                        char usual_delimiter);
 
-  // Absent if the table has none.
+  // Absent if the table has no header.
   const std::optional<CsvRecord>& header() const { return header_; }
   // Zero for a file that holds nothing.
   size_t width() const { return width_; }
-  HeaderDoubt header_doubt() const { return header_doubt_; }
-  // For people: "a table with commas and a header".
+  HeaderLikelihood header_likelihood() const { return header_likelihood_; }
+  // For messages: "a table with commas and a header".
   std::string layout() const;
   // Up to a hundred of the first rows, until NextRows is called.
   std::span<const CsvRecord> sample() const;
@@ -48,10 +48,10 @@ class CsvTable {
   size_t width_ = 0;
   int64_t first_line_ = 0;
   char delimiter_ = ',';
-  HeaderDoubt header_doubt_ = HeaderDoubt::kNone;
-  // Whether the file may have been written with no thought of quoting.
-  bool doubts_quotes_ = false;
-  // Read to settle the layout, and not yet given out.
+  HeaderLikelihood header_likelihood_ = HeaderLikelihood::kNone;
+  // Whether quotes could be data, because neither the user nor a typed header has said otherwise.
+  bool quotes_may_be_data_ = false;
+  // The rows that Open read to detect the layout. NextRows returns them first.
   std::vector<CsvRecord> first_rows_;
 };
 

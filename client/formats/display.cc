@@ -93,12 +93,12 @@ class DisplayMapWriter final : public MapWriter {
 };
 
 // The type, then a line for each row. A scalar is only its value.
-Made<TensorWriter> MakeDisplayWriter(Output& output, const TensorSpec& spec) {
+StatusOrPtr<TensorWriter> MakeDisplayWriter(Output& output, const TensorSpec& spec) {
   if (!spec.shape.empty()) RETURN_IF_ERROR(output.Write(NameOf(spec) + "\n"));
   return {std::make_unique<DisplayWriter>(output, spec.dtype)};
 }
 
-Made<MapWriter> MakeDisplayMapWriter(Output& output, const MapInfo& info) {
+StatusOrPtr<MapWriter> MakeDisplayMapWriter(Output& output, const MapInfo& info) {
   return {std::make_unique<DisplayMapWriter>(output, info.spec.has_value())};
 }
 

@@ -14,7 +14,7 @@
 namespace tensorops::cli {
 namespace {
 
-// A file's or an array's reader, which says in its failures which that is.
+// Wraps a reader to convert its dtype, and to prefix its errors with the file's or array's name.
 class NamedReader final : public TensorReader {
  public:
   NamedReader(std::string name, std::string origin, std::unique_ptr<TensorReader> reader,
@@ -31,7 +31,7 @@ class NamedReader final : public TensorReader {
   }
 
   std::string origin() const override { return origin_; }
-  HeaderDoubt header_doubt() const override { return reader_->header_doubt(); }
+  HeaderLikelihood header_likelihood() const override { return reader_->header_likelihood(); }
 
  private:
   absl::StatusOr<std::optional<Tensor>> NextConverted() {
@@ -55,15 +55,15 @@ absl::Status CheckColumns(const Format& format, const Selection& selection) {
   return InvalidArgument("it is read as {}, but only a table has columns to choose", format.name);
 }
 
-Made<TensorReader> OpenArray(Archive& archive, size_t member, const Selection& selection) {
+StatusOrPtr<TensorReader> OpenArray(Archive& archive, size_t member, const Selection& selection) {
   const std::string name = "the array " + Quoted(archive.members()[member].name);
   auto reader = archive.Open(member);
   if (!reader.ok()) return WithContext(name, reader.status());
   return {std::make_unique<NamedReader>(name, name, *std::move(reader), selection.type.dtype)};
 }
 
-Made<TensorReader> MakeFormatReader(Input& input, const ReadOptions& options,
-                                    const Selection& selection, Purpose purpose) {
+StatusOrPtr<TensorReader> MakeFormatReader(Input& input, const ReadOptions& options,
+                                           const Selection& selection, Purpose purpose) {
   ASSIGN_OR_RETURN(const Format* const format, ChooseInputFormat(input, options, purpose));
   RETURN_IF_ERROR(CheckColumns(*format, selection));
   if (format->read_tensor) return format->read_tensor(input, options, selection);
@@ -76,9 +76,9 @@ Made<TensorReader> MakeFormatReader(Input& input, const ReadOptions& options,
   return OpenArray(*archive, member, selection);
 }
 
-Made<TensorReader> MakeTensorReader(Input& input, const ReadOptions& options,
-                                    const Selection& selection,
-                                    Purpose purpose = Purpose::kTensor) {
+StatusOrPtr<TensorReader> MakeTensorReader(Input& input, const ReadOptions& options,
+                                           const Selection& selection,
+                                           Purpose purpose = Purpose::kTensor) {
   auto reader = MakeFormatReader(input, options, selection, purpose);
   if (!reader.ok()) return WithContext(input.name(), reader.status());
   std::string origin = fmt::format("{} of {}", (*reader)->origin(), input.name());
@@ -86,7 +86,8 @@ Made<TensorReader> MakeTensorReader(Input& input, const ReadOptions& options,
                                         selection.type.dtype)};
 }
 
-Made<TensorWriter> MakeTensorWriter(Output& output, const Format& format, const TensorSpec& spec) {
+StatusOrPtr<TensorWriter> MakeTensorWriter(Output& output, const Format& format,
+                                           const TensorSpec& spec) {
   if (!IsWritable(format)) return InvalidArgument("{} files can only be read", format.name);
   return format.write_tensor(output, spec);
 }
@@ -118,7 +119,7 @@ absl::Status UntypedNeedsProto() {
   return InvalidArgument("an untyped map can only be saved whole, as one .pb file");
 }
 
-// One side of a map, in other batches than its reader's. Without a reader, it counts rows from 0.
+// Cuts a reader's keys or values into batches of any size. Without a reader, it gives row numbers.
 class RowCursor {
  public:
   RowCursor(std::string name, std::unique_ptr<TensorReader> reader, const TypeChoice& type)
@@ -127,9 +128,9 @@ class RowCursor {
   bool counts() const { return reader_ == nullptr; }
   const std::string& name() const { return name_; }
   std::string origin() const { return counts() ? "the row numbers" : reader_->origin(); }
-  // Row numbers would fit a header or none.
-  HeaderDoubt header_doubt() const {
-    return counts() ? HeaderDoubt::kPossible : reader_->header_doubt();
+  // Row numbers say nothing about whether the other file has a header.
+  HeaderLikelihood header_likelihood() const {
+    return counts() ? HeaderLikelihood::kPossible : reader_->header_likelihood();
   }
 
   // How many rows can be taken now. Zero at the end.
@@ -139,7 +140,7 @@ class RowCursor {
       ASSIGN_OR_RETURN(std::optional<Tensor> next, reader_->Next());
       if (!next) break;
       if (next->rank() == 0) return InvalidArgument("{} is a scalar, but needs rows", name_);
-      // Such rows cost the file nothing, so it could claim any number of them.
+      // Empty rows take no bytes, so a tiny file could claim any number of them.
       if (next->size() == 0 && CountRows(*next) != 0) {
         return InvalidArgument("{} has rows without elements", name_);
       }
@@ -169,18 +170,19 @@ class RowCursor {
 
 absl::Status JoinSides(const std::string& layout, RowCursor keys, RowCursor values,
                        const MapSelection& selection, MapSink& sink) {
-  const auto [least_doubt, most_doubt] = std::minmax({keys.header_doubt(), values.header_doubt()});
-  if (least_doubt != HeaderDoubt::kNone && most_doubt == HeaderDoubt::kLikely) {
+  const auto [least_likely, most_likely] =
+      std::minmax({keys.header_likelihood(), values.header_likelihood()});
+  if (least_likely != HeaderLikelihood::kNone && most_likely == HeaderLikelihood::kLikely) {
     return InvalidArgument(
         "{} starts with 0, which could be a header from pandas or a row; give --header or "
         "--no-header",
-        (values.header_doubt() == most_doubt ? values : keys).name());
+        (values.header_likelihood() == most_likely ? values : keys).name());
   }
   BatchFeeder feeder(selection, sink);
   for (size_t total = 0;;) {
     ASSIGN_OR_RETURN(const size_t keys_ready, keys.Fill());
     ASSIGN_OR_RETURN(const size_t values_ready, values.Fill());
-    if (total == 0) sink.Explain({layout, keys.origin(), values.origin()});
+    if (total == 0) sink.TakeSummary({layout, keys.origin(), values.origin()});
     const size_t rows = std::min(keys_ready, values_ready);
     if (rows == 0 && keys_ready != values_ready && !keys.counts() && !values.counts()) {
       return InvalidArgument("{} ends after {} rows, but {} has more",
@@ -198,7 +200,7 @@ absl::Status JoinSides(const std::string& layout, RowCursor keys, RowCursor valu
 absl::Status ReadMapFormat(Input& input, const ReadOptions& options, const MapSelection& selection,
                            MapSink& sink) {
   ASSIGN_OR_RETURN(const Format* const format, ChooseInputFormat(input, options, Purpose::kMap));
-  // Released scripts may pass a table's options along with an export.
+  // One command line should load any export, and the .pb and .json ones have no columns.
   if (format != &kProto && format != &kJson) {
     RETURN_IF_ERROR(CheckColumns(*format, selection.keys));
     RETURN_IF_ERROR(CheckColumns(*format, selection.values));
@@ -293,14 +295,14 @@ absl::Status ReadMapPair(Input* keys, Input* values, const ReadOptions& options,
   return JoinSides("", std::move(key_rows), std::move(value_rows), selection, sink);
 }
 
-Made<MapWriter> MakeMapWriter(Output& output, const Format& format, const MapInfo& info) {
+StatusOrPtr<MapWriter> MakeMapWriter(Output& output, const Format& format, const MapInfo& info) {
   if (!info.spec && !format.holds_untyped_maps) return UntypedNeedsProto();
   if (!format.write_map) return NeedsPair(format);
   return format.write_map(output, info);
 }
 
-Made<MapWriter> MakeMapPairWriter(Output& keys, const Format& keys_format, Output& values,
-                                  const Format& values_format, const MapInfo& info) {
+StatusOrPtr<MapWriter> MakeMapPairWriter(Output& keys, const Format& keys_format, Output& values,
+                                         const Format& values_format, const MapInfo& info) {
   if (!info.spec) return UntypedNeedsProto();
   const auto stacked = [&](const TensorSpec& row) {
     return TensorSpec{row.dtype, BatchShape(static_cast<size_t>(info.size), row)};

@@ -24,7 +24,7 @@ constexpr std::string_view kUnpackAdvice =
 constexpr std::string_view kTableAdvice = "save the table as Parquet or CSV";
 constexpr std::string_view kTextAdvice = "save it as UTF-8";
 
-// They count only in a file that is not text, so a table may start with any word.
+// Signatures are matched only in a file that is not text, so a table may start with any word.
 constexpr Signature kSignatures[] = {
     {"\x80\2", "a Python pickle", kPickleAdvice},
     {"\x80\3", "a Python pickle", kPickleAdvice},

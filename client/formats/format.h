@@ -17,12 +17,12 @@
 // What the file formats implement. Everything moves in batches, so a file may exceed memory.
 namespace tensorops::cli {
 
-// About how much a reader holds at once.
+// The approximate size of each batch that a reader yields.
 constexpr size_t kBatchBytes = kMiB;
 
 // Whether a first row that was taken for data could be the names 0, 1, 2... that pandas gives to
 // unnamed columns.
-enum class HeaderDoubt { kNone, kPossible, kLikely };
+enum class HeaderLikelihood { kNone, kPossible, kLikely };
 
 class TensorReader {
  public:
@@ -30,9 +30,9 @@ class TensorReader {
   // The next rows of the first axis, or nothing after the last. The first call always gives a
   // tensor, which may have no rows or be a scalar.
   virtual absl::StatusOr<std::optional<Tensor>> Next() = 0;
-  // For people: the part of the file that is read, such as "column 2".
+  // For messages: the part of the file that is read, such as "column 2".
   virtual std::string origin() const { return "the rows"; }
-  virtual HeaderDoubt header_doubt() const { return HeaderDoubt::kNone; }
+  virtual HeaderLikelihood header_likelihood() const { return HeaderLikelihood::kNone; }
 };
 
 // For the formats that have to be read whole.
@@ -45,7 +45,7 @@ class OneBatchReader final : public TensorReader {
   std::optional<Tensor> tensor_;
 };
 
-// Made for a dtype and a whole shape, it takes that tensor's rows in order.
+// Writes one tensor, whose dtype and shape were given at its creation. It takes the rows in order.
 class TensorWriter {
  public:
   virtual ~TensorWriter() = default;
@@ -53,8 +53,8 @@ class TensorWriter {
   virtual absl::Status Finish() { return absl::OkStatus(); }
 };
 
-// For people: how a map's file was understood.
-struct Account {
+// How a map's file was interpreted, to be shown to the user.
+struct ReadSummary {
   // Such as "a table with commas and a header". Empty for a pair of files.
   std::string layout;
   // Such as "column 2".
@@ -62,31 +62,32 @@ struct Account {
   std::string values;
 };
 
-// Takes a map as a file is read.
+// Receives a map's spec and entries while its file is read.
 class MapSink {
  public:
   virtual ~MapSink() = default;
-  // These three come before Begin, if at all. Only a .pb export has options and a position.
-  virtual void Explain(const Account&) {}
+  // The next three are optional, and come before Begin. Only a .pb export has options and a
+  // position.
+  virtual void TakeSummary(const ReadSummary&) {}
   virtual void TakeOptions(const MapOptions&) {}
   virtual void TakePosition(uint64_t) {}
   // Reports a row that the reader left out, because its format keeps the first row of each key.
   virtual void SkipRepeatedKey() {}
-  // Comes once, before any entries; or never, from a file that has neither entries nor types.
+  // Called once, before any entries. It is not called for a file with neither entries nor types.
   virtual absl::Status Begin(const std::optional<MapSpec>& spec) = 0;
   virtual absl::Status Write(const MapEntries& entries) = 0;
-  // In place of Write, from an export. Encoded rows have the encoding that TakeOptions gave.
+  // Called instead of Write for a .pb export. Encoded rows have the encoding that TakeOptions gave.
   virtual absl::Status WriteTransferred(const TransferredEntries& entries) {
     return Write({entries.keys, entries.values});
   }
 };
 
-// Made for a MapInfo, it takes that map's entries.
+// Writes the entries of the map whose MapInfo was given at its creation.
 class MapWriter {
  public:
   virtual ~MapWriter() = default;
   virtual absl::Status Write(const MapEntries& entries) = 0;
-  // In place of Write. The rows may be encoded only if the format keeps_encoded_rows.
+  // An alternative to Write. The rows may be encoded only if the format keeps_encoded_rows.
   virtual absl::Status WriteTransferred(const TransferredEntries& entries) {
     return Write({entries.keys, entries.values});
   }
@@ -96,7 +97,7 @@ class MapWriter {
 // Which part of a file is wanted, and as what.
 struct Selection {
   TypeChoice type = {};
-  // Of a table's columns: names, numbers from 1, or ranges. Also the names of a record's members
+  // A table's columns, as names, numbers from 1, or ranges. Also the names of a record's members
   // or of an archive's array. Empty for the default.
   std::vector<std::string> columns = {};
   // The option that sets `columns`, for messages. Empty if there is none.
@@ -126,7 +127,7 @@ struct ReadOptions {
   }
 };
 
-// The start of a file, by which its format is told.
+// The start of a file, for detecting its format.
 struct Sample {
   std::string_view bytes;
   // See SampleLines.
@@ -136,7 +137,7 @@ struct Sample {
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 
 template <typename T>
-using Made = absl::StatusOr<std::unique_ptr<T>>;
+using StatusOrPtr = absl::StatusOr<std::unique_ptr<T>>;
 
 // Several arrays with names, any of which can be read while another is.
 class Archive {
@@ -150,33 +151,34 @@ class Archive {
   virtual ~Archive() = default;
   virtual const std::vector<Member>& members() const = 0;
   // The reader may outlive the archive.
-  virtual Made<TensorReader> Open(size_t member) = 0;
+  virtual StatusOrPtr<TensorReader> Open(size_t member) = 0;
 };
 
-// A kind of file. What it cannot do is null. Readers and writers refer to their Input or Output,
-// which must outlive them.
+// A file format. The functions for what it does not support are null. Readers and writers refer to
+// their Input or Output, which must outlive them.
 struct Format {
-  // As the options take it. It is also the extension of a file that the command writes.
+  // The value of --format and --input-format. It is also the extension of a file that the command
+  // writes.
   std::string_view name;
-  // Such a file is never written to a terminal.
+  // A binary file is never written to a terminal.
   bool is_binary = false;
   // Whether its readers honour Selection::columns.
   bool has_columns = false;
-  // Without it, write_map is given only a typed map.
+  // If false, write_map is called only for typed maps.
   bool holds_untyped_maps = false;
   bool keeps_encoded_rows = false;
 
   // Whether a file looks like this format. ChooseInputFormat settles which is asked first.
   bool (*recognises)(const Sample&) = nullptr;
 
-  Made<TensorReader> (*read_tensor)(Input&, const ReadOptions&, const Selection&) = nullptr;
+  StatusOrPtr<TensorReader> (*read_tensor)(Input&, const ReadOptions&, const Selection&) = nullptr;
   // The spec has the whole tensor's shape.
-  Made<TensorWriter> (*write_tensor)(Output&, const TensorSpec&) = nullptr;
+  StatusOrPtr<TensorWriter> (*write_tensor)(Output&, const TensorSpec&) = nullptr;
 
   absl::Status (*read_map)(Input&, const ReadOptions&, const MapSelection&, MapSink&) = nullptr;
-  Made<MapWriter> (*write_map)(Output&, const MapInfo&) = nullptr;
-  // In place of read_tensor and read_map.
-  Made<Archive> (*open_archive)(Input&) = nullptr;
+  StatusOrPtr<MapWriter> (*write_map)(Output&, const MapInfo&) = nullptr;
+  // A format of named arrays has this instead of read_tensor and read_map.
+  StatusOrPtr<Archive> (*open_archive)(Input&) = nullptr;
 
   // Several tensors in one file, which may differ in dtype and shape.
   absl::StatusOr<Literal> (*read_list)(Input&) = nullptr;
@@ -189,7 +191,7 @@ class BatchFeeder {
  public:
   BatchFeeder(const MapSelection& selection, MapSink& sink) : selection_(selection), sink_(sink) {}
 
-  // Both have one row an entry.
+  // `keys` and `values` each have one row for each entry.
   absl::Status Feed(const Tensor& keys, const Tensor& values);
 
  private:

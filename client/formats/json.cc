@@ -103,18 +103,18 @@ std::string EntryName(size_t entry, int64_t line) {
   return line == 0 ? fmt::format("entry {}", entry) : fmt::format("line {}", line);
 }
 
-bool HoldsNothing(const Line& line) { return line.is_blank() || line.text.starts_with("//"); }
+bool IsBlankOrComment(const Line& line) { return line.is_blank() || line.text.starts_with("//"); }
 
 absl::StatusOr<Literal> ParseLine(const Line& line) {
   absl::StatusOr<Literal> literal = ParseJsonText(line.text);
   if (literal.ok()) return literal;
-  // The library counts lines from the start of its own text.
+  // The JSON library saw only this line, so its line number is always 1.
   return InvalidArgument(
       "line {}: {}", line.number,
       absl::StrReplaceAll(std::string(MessageOf(literal.status())), {{"at line 1, ", "at "}}));
 }
 
-// The member that alone could be a key, if there is one.
+// The member named "key" or "id", else the only one that could be a key, else null.
 const Literal* GuessKeyMember(Literal& record) {
   for (const std::string_view name : {"key", "id"}) {
     if (const Literal* const member = FindMember(record, name)) return member;
@@ -194,18 +194,18 @@ class PendingSide {
   absl::StatusOr<Tensor> TakeBatch(size_t first) {
     const std::vector<Literal> rows = std::exchange(rows_, {});
     const std::vector<int64_t> lines = std::exchange(lines_, {});
-    const auto place = [&](size_t row) {
+    const auto location = [&](size_t row) {
       return fmt::format("{}'s {}", EntryName(first + row, lines[row]), name_);
     };
     std::vector<Cell> cells;
     for (size_t row = 0; row < rows.size(); ++row) {
       const absl::Status status = CollectCells(rows[row], *shape_, cells);
-      if (!status.ok()) return WithContext(place(row), status);
+      if (!status.ok()) return WithContext(location(row), status);
     }
     Shape shape = BatchShape(rows.size(), {.shape = *shape_});
     RETURN_IF_ERROR(CountElements(shape).status());
     return parser_.Parse(cells, std::move(shape),
-                         [&](size_t index) { return place(index / row_size()); });
+                         [&](size_t index) { return location(index / row_size()); });
   }
 
  private:
@@ -232,7 +232,7 @@ class JsonMapReader {
       ASSIGN_OR_RETURN(const std::vector<Line> lines, reader.Next());
       if (lines.empty()) return keys_.has_shape() ? Flush() : absl::OkStatus();
       for (const Line& line : lines) {
-        if (HoldsNothing(line)) continue;
+        if (IsBlankOrComment(line)) continue;
         ASSIGN_OR_RETURN(Literal record, ParseLine(line));
         if (record.kind != Kind::kObject) {
           return InvalidArgument("line {} needs to be an object; rows alone go by --values",
@@ -255,7 +255,7 @@ class JsonMapReader {
   }
 
  private:
-  // What cannot be guessed keeps its default name, whose absence is then reported.
+  // If a member cannot be guessed, "key" or "value" is used, and the error says that it is missing.
   void GuessMembers(Literal& record) {
     if (selection_.keys.columns.empty()) {
       const Literal* const key = GuessKeyMember(record);
@@ -295,8 +295,8 @@ class JsonMapReader {
   absl::Status Flush() {
     const size_t first = count_ - keys_.rows() + 1;
     if (first == 1) {
-      sink_.Explain(is_one_object_ ? Account{layout_, "the members' names", "their values"}
-                                   : Account{layout_, keys_.origin(), values_.origin()});
+      sink_.TakeSummary(is_one_object_ ? ReadSummary{layout_, "the members' names", "their values"}
+                                       : ReadSummary{layout_, keys_.origin(), values_.origin()});
     }
     ASSIGN_OR_RETURN(const Tensor keys, keys_.TakeBatch(first));
     ASSIGN_OR_RETURN(const Tensor values, values_.TakeBatch(first));
@@ -334,7 +334,7 @@ class JsonLinesReader final : public TensorReader {
       if (lines.empty() && !rows_.has_shape()) return InvalidArgument("it is empty");
       if (lines.empty()) return std::optional<Tensor>();
       for (const Line& line : lines) {
-        if (HoldsNothing(line)) continue;
+        if (IsBlankOrComment(line)) continue;
         ASSIGN_OR_RETURN(Literal row, ParseLine(line));
         if (has_members_ || row.kind == Kind::kObject) {
           RETURN_IF_ERROR(WithContext(EntryName(0, line.number), rows_.AddFrom(row, line.number)));
@@ -371,13 +371,14 @@ bool StartsAsJsonLines(const Sample& sample) {
          ParseJsonText(sample.lines[0]).ok();
 }
 
-Made<TensorReader> MakeJsonReader(Input& input, const ReadOptions&, const Selection& selection) {
+StatusOrPtr<TensorReader> MakeJsonReader(Input& input, const ReadOptions&,
+                                         const Selection& selection) {
   ASSIGN_OR_RETURN(const Literal literal, ParseJson(input));
   ASSIGN_OR_RETURN(Tensor whole, ToTensor(literal, selection.type));
   return {std::make_unique<OneBatchReader>(std::move(whole))};
 }
 
-Made<TensorWriter> MakeJsonWriter(Output& output, const TensorSpec& spec) {
+StatusOrPtr<TensorWriter> MakeJsonWriter(Output& output, const TensorSpec& spec) {
   return {std::make_unique<JsonWriter>(output, spec.shape.size())};
 }
 
@@ -401,7 +402,7 @@ absl::Status ReadJsonMap(Input& input, const ReadOptions& options, const MapSele
   return JsonMapReader(selection, sink).Read(input);
 }
 
-Made<MapWriter> MakeJsonMapWriter(Output& output, const MapInfo& info) {
+StatusOrPtr<MapWriter> MakeJsonMapWriter(Output& output, const MapInfo& info) {
   RETURN_IF_ERROR(output.Write(fmt::format(R"([{{"key_type": "{}", "value_type": "{}"}})",
                                            NameOf(info.spec->key), NameOf(info.spec->value))));
   return {std::make_unique<JsonMapWriter>(output)};
@@ -425,8 +426,8 @@ absl::Status WriteJsonObject(Output& output, const NamedTensors& tensors) {
   return output.Write(fmt::format("{{{}}}\n", fmt::join(members, ",\n ")));
 }
 
-Made<TensorReader> MakeJsonLinesReader(Input& input, const ReadOptions&,
-                                       const Selection& selection) {
+StatusOrPtr<TensorReader> MakeJsonLinesReader(Input& input, const ReadOptions&,
+                                              const Selection& selection) {
   return {std::make_unique<JsonLinesReader>(input, selection)};
 }
 

@@ -78,13 +78,13 @@ absl::Status ParseDescription(std::string_view value, ArrayLayout& header) {
                                                : "");
 }
 
-Made<TensorReader> MakeNpyReader(Input& input, const ReadOptions&, const Selection&) {
+StatusOrPtr<TensorReader> MakeNpyReader(Input& input, const ReadOptions&, const Selection&) {
   ASSIGN_OR_RETURN(ArrayLayout layout, ReadNpyHeader(input));
   return MakeArrayReader(input, std::move(layout));
 }
 
 // Refuses bfloat16, which NumPy lacks, and strings, which it would pad.
-Made<TensorWriter> MakeNpyWriter(Output& output, const TensorSpec& spec) {
+StatusOrPtr<TensorWriter> MakeNpyWriter(Output& output, const TensorSpec& spec) {
   const auto* const code =
       std::find_if(kTypeCodes.begin(), kTypeCodes.end(),
                    [&](const auto& entry) { return entry.first == spec.dtype; });

@@ -86,7 +86,7 @@ class NpzArchive final : public Archive {
   explicit NpzArchive(const Input& input) : file_(std::make_shared<ZipFile>(input)) {}
 
   absl::Status List() {
-    // Each is opened, and thousands can share the same few compressed bytes.
+    // Every member is opened for its header, and a small archive can list any number of them.
     constexpr zip_int64_t kMostMembers = 10'000;
     RETURN_IF_ERROR(file_->Open());
     const zip_int64_t count = zip_get_num_entries(file_->zip(), 0);
@@ -111,7 +111,7 @@ class NpzArchive final : public Archive {
 
   const std::vector<Member>& members() const override { return members_; }
 
-  Made<TensorReader> Open(size_t member) override {
+  StatusOrPtr<TensorReader> Open(size_t member) override {
     ASSIGN_OR_RETURN(const std::shared_ptr<Input> input, OpenMember(indices_[member]));
     ASSIGN_OR_RETURN(ArrayLayout layout, ReadNpyHeader(*input));
     return MakeArrayReader(input, std::move(layout));
@@ -149,7 +149,7 @@ class NpzArchive final : public Archive {
   std::vector<zip_uint64_t> indices_;
 };
 
-Made<Archive> OpenNpz(Input& input) {
+StatusOrPtr<Archive> OpenNpz(Input& input) {
   RETURN_IF_ERROR(CheckSeekable(input, "a zip archive"));
   auto archive = std::make_unique<NpzArchive>(input);
   RETURN_IF_ERROR(archive->List());

@@ -95,7 +95,8 @@ class ProtoMapWriter final : public MapWriter {
   Output& output_;
 };
 
-Made<TensorReader> MakeProtoReader(Input& input, const ReadOptions&, const Selection& selection) {
+StatusOrPtr<TensorReader> MakeProtoReader(Input& input, const ReadOptions&,
+                                          const Selection& selection) {
   ASSIGN_OR_RETURN(const std::string_view bytes, input.ReadRest());
   const auto message = std::make_shared<v1::Tensor>();
   if (!Parse(bytes, *message)) return InvalidArgument("it is not a serialized TensorProto");
@@ -108,7 +109,7 @@ Made<TensorReader> MakeProtoReader(Input& input, const ReadOptions&, const Selec
   return {std::make_unique<OneBatchReader>(std::move(whole))};
 }
 
-Made<TensorWriter> MakeProtoWriter(Output& output, const TensorSpec& spec) {
+StatusOrPtr<TensorWriter> MakeProtoWriter(Output& output, const TensorSpec& spec) {
   v1::Tensor fields;
   fields.set_dtype(static_cast<v1::DataType>(spec.dtype));
   v1::TensorShape& shape = *fields.mutable_tensor_shape();
@@ -138,9 +139,9 @@ absl::Status ReadProtoMap(Input& input, const ReadOptions&, const MapSelection& 
   if (!part) return absl::OkStatus();
   if (!part->has_info()) return NotAMap();
   ASSIGN_OR_RETURN(const MapInfo info, wire::DecodeMapInfo(part->info()));
-  sink.Explain({"an export", "its keys", "its values"});
+  sink.TakeSummary({"an export", "its keys", "its values"});
   if (part->info().has_options()) {
-    // An option that is passed over could change what the rows mean.
+    // Decoding refuses an unknown option, since ignoring it could change what the rows mean.
     ASSIGN_OR_RETURN(const MapOptions options, wire::DecodeMapOptions(part->info().options()));
     sink.TakeOptions(options);
   }
@@ -161,10 +162,10 @@ absl::Status ReadProtoMap(Input& input, const ReadOptions&, const MapSelection& 
   return InvalidArgument("it ends after {} entries, but the map had {}", count, info.size);
 }
 
-Made<MapWriter> MakeProtoMapWriter(Output& output, const MapInfo& info) {
+StatusOrPtr<MapWriter> MakeProtoMapWriter(Output& output, const MapInfo& info) {
   v1::ExportMapResponse part;
   *part.mutable_info() = wire::EncodeMapInfo(info);
-  // Even if empty, so that the map does not take the options of one that it replaces.
+  // Options are written even if empty, so that a load does not inherit those of the replaced map.
   part.mutable_info()->mutable_options();
   auto writer = std::make_unique<ProtoMapWriter>(output);
   RETURN_IF_ERROR(writer->WritePart(part.SerializeAsString()));

@@ -92,7 +92,7 @@ class SafetensorsArchive final : public Archive {
 
   const std::vector<Member>& members() const override { return members_; }
 
-  Made<TensorReader> Open(size_t member) override {
+  StatusOrPtr<TensorReader> Open(size_t member) override {
     ASSIGN_OR_RETURN(const TensorSpec spec, members_[member].spec);
     const size_t item_bytes = ElementBytes(spec.dtype);
     ArrayLayout layout = {spec.dtype, item_bytes, item_bytes, false, false, spec.shape};
@@ -157,13 +157,13 @@ class SafetensorsArchive final : public Archive {
   std::vector<ByteRange> ranges_;
 };
 
-Made<Archive> OpenSafetensorsFile(Input& input) {
+StatusOrPtr<Archive> OpenSafetensorsFile(Input& input) {
   auto archive = std::make_unique<SafetensorsArchive>(input);
   RETURN_IF_ERROR(archive->ReadHeader());
   return {std::move(archive)};
 }
 
-Made<Archive> OpenSafetensors(Input& input) {
+StatusOrPtr<Archive> OpenSafetensors(Input& input) {
   return IsShardedModel(input.name()) ? OpenShardedModel(input.name(), OpenSafetensorsFile)
                                       : OpenSafetensorsFile(input);
 }
@@ -200,7 +200,7 @@ absl::StatusOr<std::vector<uint64_t>> WriteSafetensorsHeader(
   return starts;
 }
 
-Made<TensorWriter> MakeSafetensorsWriter(Output& output, const TensorSpec& spec) {
+StatusOrPtr<TensorWriter> MakeSafetensorsWriter(Output& output, const TensorSpec& spec) {
   RETURN_IF_ERROR(WriteSafetensorsHeader(output, {{"values", spec}}).status());
   return MakeArrayWriter(output);
 }
@@ -226,7 +226,7 @@ class SafetensorsMapWriter final : public MapWriter {
   uint64_t values_at_;
 };
 
-Made<MapWriter> MakeSafetensorsMapWriter(Output& output, const MapInfo& info) {
+StatusOrPtr<MapWriter> MakeSafetensorsMapWriter(Output& output, const MapInfo& info) {
   if (!output.can_seek()) {
     return InvalidArgument(
         "a map is written to .safetensors out of order, so it needs --output and a plain file");

@@ -53,7 +53,7 @@ absl::StatusOr<TensorsByShard> ReadShardIndex(const std::filesystem::path& path)
 
 class ShardedArchive final : public Archive {
  public:
-  explicit ShardedArchive(Made<Archive> (*open_shard)(Input&)) : open_shard_(open_shard) {}
+  explicit ShardedArchive(StatusOrPtr<Archive> (*open_shard)(Input&)) : open_shard_(open_shard) {}
 
   absl::Status AddWholeShard(const std::filesystem::path& path) {
     ASSIGN_OR_RETURN(Archive* const shard, OpenShard(path));
@@ -81,7 +81,7 @@ class ShardedArchive final : public Archive {
 
   const std::vector<Member>& members() const override { return members_; }
 
-  Made<TensorReader> Open(size_t member) override {
+  StatusOrPtr<TensorReader> Open(size_t member) override {
     RETURN_IF_ERROR(members_[member].spec.status());
     const auto [shard, index] = locations_[member];
     return shard->Open(index);
@@ -97,12 +97,12 @@ class ShardedArchive final : public Archive {
     ASSIGN_OR_RETURN(Input opened, Input::Open(path));
     // A reader of a file that can seek does not refer to its Input, so it can outlive this archive.
     RETURN_IF_ERROR(CheckSeekable(opened, path.string()));
-    Made<Archive> shard = open_shard_(inputs_.emplace_back(std::move(opened)));
+    StatusOrPtr<Archive> shard = open_shard_(inputs_.emplace_back(std::move(opened)));
     if (!shard.ok()) return WithContext(path.filename().string(), shard.status());
     return shards_.emplace_back(*std::move(shard)).get();
   }
 
-  Made<Archive> (*const open_shard_)(Input&);
+  StatusOrPtr<Archive> (*const open_shard_)(Input&);
   std::deque<Input> inputs_;
   std::vector<std::unique_ptr<Archive>> shards_;
   std::vector<Member> members_;
@@ -117,7 +117,8 @@ bool IsShardedModel(const std::string& path) {
          !FilesEndingIn(path, kShardSuffix).empty();
 }
 
-Made<Archive> OpenShardedModel(const std::string& path, Made<Archive> (*open_shard)(Input&)) {
+StatusOrPtr<Archive> OpenShardedModel(const std::string& path,
+                                      StatusOrPtr<Archive> (*open_shard)(Input&)) {
   auto archive = std::make_unique<ShardedArchive>(open_shard);
   std::vector<std::filesystem::path> indexes = FilesEndingIn(path, kIndexSuffix);
   if (path.ends_with(kIndexSuffix)) indexes = {path};

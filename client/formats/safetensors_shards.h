@@ -13,6 +13,7 @@ bool IsShardedModel(const std::string& path);
 
 // The tensors of all shards, as one archive. A shard that cannot be opened fails only the tensors
 // that the index puts in it, so the others need not have been downloaded.
-Made<Archive> OpenShardedModel(const std::string& path, Made<Archive> (*open_shard)(Input&));
+StatusOrPtr<Archive> OpenShardedModel(const std::string& path,
+                                      StatusOrPtr<Archive> (*open_shard)(Input&));
 
 }  // namespace tensorops::cli

@@ -23,23 +23,23 @@ namespace {
 
 constexpr std::string_view kTableDelimiters = ",;|\t";
 
-bool IsGap(char c) { return c == ' ' || c == '\t'; }
+bool IsSpaceOrTab(char c) { return c == ' ' || c == '\t'; }
 
-std::string_view WithoutLastGaps(std::string_view text) {
-  while (!text.empty() && IsGap(text.back())) text.remove_suffix(1);
+std::string_view WithoutTrailingSpaces(std::string_view text) {
+  while (!text.empty() && IsSpaceOrTab(text.back())) text.remove_suffix(1);
   return text;
 }
 
 std::string_view LastWord(std::string_view text) {
   size_t start = text.size();
-  while (start > 0 && !IsGap(text[start - 1])) --start;
+  while (start > 0 && !IsSpaceOrTab(text[start - 1])) --start;
   return text.substr(start);
 }
 
 // The numbers that end a line, but never its first word.
 size_t CountTrailingNumbers(std::string_view line) {
   for (size_t count = 0;; ++count) {
-    line = WithoutLastGaps(line);
+    line = WithoutTrailingSpaces(line);
     const std::string_view word = LastWord(line);
     if (word.size() == line.size() || !IsNumber(word)) return count;
     line.remove_suffix(word.size());
@@ -50,14 +50,15 @@ size_t CountTrailingNumbers(std::string_view line) {
 // Nothing if the line has too few words or too many numbers.
 std::optional<std::string_view> SplitEntry(std::string_view line, std::span<Cell> cells) {
   bool is_padded = false;
-  line = WithoutLastGaps(line);
+  line = WithoutTrailingSpaces(line);
   for (size_t i = cells.size(); i-- > 0;) {
     const std::string_view word = cells[i].text = LastWord(line);
     if (word.size() == line.size()) return std::nullopt;
     line.remove_suffix(word.size() + 1);
-    for (; i > 0 && !line.empty() && IsGap(line.back()); line.remove_suffix(1)) is_padded = true;
+    for (; i > 0 && !line.empty() && IsSpaceOrTab(line.back()); line.remove_suffix(1))
+      is_padded = true;
   }
-  if (is_padded) line = WithoutLastGaps(line);
+  if (is_padded) line = WithoutTrailingSpaces(line);
   return CountTrailingNumbers(line) == 0 ? std::optional(line) : std::nullopt;
 }
 
@@ -156,7 +157,7 @@ std::optional<Word2vecHeader> ParseWord2vecHeader(std::string_view line) {
   return is_valid ? std::optional(header) : std::nullopt;
 }
 
-// Packed floats are sure to hold bytes that text does not, in all but the tiniest file.
+// Whether a word2vec file is binary. All but the tiniest have bytes that text does not.
 bool HoldsPackedFloats(std::string_view start, const std::vector<std::string_view>& lines,
                        size_t width) {
   if (lines.size() > 1 && CountTrailingNumbers(lines[1]) == width) return false;
@@ -182,7 +183,8 @@ class WordVectorReader {
     if (sample.lines.empty()) return absl::OkStatus();
     const size_t width = CountTrailingNumbers(sample.lines[0]);
     if (width == 0) return InvalidArgument("its first line needs a token and then numbers");
-    sink_.Explain({"glove", "the token of each line", width == 1 ? "its number" : "its numbers"});
+    sink_.TakeSummary(
+        {"glove", "the token of each line", width == 1 ? "its number" : "its numbers"});
     return ReadText(width == 1 ? Shape() : Shape{static_cast<int64_t>(width)});
   }
 
@@ -205,8 +207,8 @@ class WordVectorReader {
           "its first line claims {} entries of width {}, but it is cut short after {} bytes",
           header_->count, header_->width, *input_.size());
     }
-    sink_.Explain({is_binary ? "binary word2vec" : "word2vec text", "the token of each entry",
-                   "its numbers"});
+    sink_.TakeSummary({is_binary ? "binary word2vec" : "word2vec text", "the token of each entry",
+                       "its numbers"});
     RETURN_IF_ERROR(is_binary ? ReadBinary() : ReadText({static_cast<int64_t>(header_->width)}));
     return entries_ == header_->count ? absl::OkStatus() : WrongCount(std::to_string(entries_));
   }
@@ -353,7 +355,7 @@ size_t CountLines(const Sample& sample, Matches matches) {
   return static_cast<size_t>(std::count_if(sample.lines.begin(), sample.lines.end(), matches));
 }
 
-// Whether something stands on both sides of a table's delimiter.
+// Whether the line has a table's delimiter with text on both sides.
 bool IsDelimited(std::string_view line) {
   const size_t at = line.find_first_of(kTableDelimiters, 1);
   return at != line.npos && at + 1 < line.size() &&
@@ -387,11 +389,11 @@ bool StartsAsGlove(const Sample& sample) {
          (is_entry(sample.lines.back()) || !IsDelimited(sample.lines.back()));
 }
 
-// Mostly lone words, and not only above a table as its titles would be.
+// A vocabulary's lines are mostly single words. A few such lines above a table are its titles.
 bool StartsAsVocabulary(const Sample& sample) {
   const auto is_word = [](std::string_view line) {
-    const std::string_view word = LastWord(WithoutLastGaps(line));
-    return !IsDelimited(line) && !IsNumber(word) && !IsDressedNumber(word) && !IsVector(line) &&
+    const std::string_view word = LastWord(WithoutTrailingSpaces(line));
+    return !IsDelimited(line) && !IsNumber(word) && !IsFormattedNumber(word) && !IsVector(line) &&
            !line.starts_with("# ");
   };
   const std::vector<std::string_view>& lines = sample.lines;
@@ -429,7 +431,7 @@ const Format kVocabulary = {
     .name = "vocab",
     .recognises = StartsAsVocabulary,
     .read_tensor = [](Input& input, const ReadOptions& options, const Selection& selection) {
-      return Made<TensorReader>(
+      return StatusOrPtr<TensorReader>(
           std::make_unique<VocabularyReader>(input, selection.type, options.format == nullptr));
     }};
 

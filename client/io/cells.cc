@@ -40,7 +40,7 @@ std::optional<T> ParseReal(std::string_view text, bool& overflow) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (end != text.data() + text.size()) return std::nullopt;
   if (error == std::errc::result_out_of_range) {
-    // The standard one is the faster, but does not tell too large from too small.
+    // std::from_chars is faster than absl::from_chars, but does not tell too large from too small.
     absl::from_chars(text.data(), end, value);
     overflow = std::abs(value) > 1;
   }
@@ -58,7 +58,7 @@ std::optional<T> ParseFloat(std::string_view text) {
 
 // Whether what follows a first digit, such as ".0100e+02", spells out a whole number down to its
 // units, as numpy.savetxt does. A spreadsheet's 1.23457E+11 has lost digits.
-bool SpellsOutUnits(std::string_view rest) {
+bool HasAllIntegerDigits(std::string_view rest) {
   const size_t mark = rest.find_first_of("eE");
   if (!rest.starts_with('.') || mark == rest.npos) return false;
   const std::string_view fraction = rest.substr(1, mark - 1);
@@ -77,7 +77,7 @@ std::optional<T> ParseInteger(std::string_view text) {
   if (error != std::errc()) return std::nullopt;
   const std::string_view rest = text.substr(static_cast<size_t>(end - text.data()));
   if (rest.empty()) return value;
-  if (SpellsOutUnits(rest)) {
+  if (HasAllIntegerDigits(rest)) {
     const std::optional<double> real = ParseFloat<double>(text);
     return real ? ConvertNumber<T>(*real) : std::nullopt;
   }
@@ -138,7 +138,7 @@ std::string FloatText(T element) {
   return IsWholeNumber(text) ? text + ".0" : text;
 }
 
-// A swap, so that the point in 1.234, which may then mean thousands, makes it no number.
+// For decimal commas. Points become commas, so that 1.234, which may mean thousands, is refused.
 std::string_view SwapPointsAndCommas(std::string_view text, std::string& storage) {
   storage = text;
   for (char& c : storage) c = c == ',' ? '.' : c == '.' ? ',' : c;
@@ -163,7 +163,7 @@ DType InferDType(std::span<const Cell> cells, bool is_key, CellDialect dialect) 
   size_t bools = 0;
   bool has_fraction = false;
   bool needs_unsigned = false;
-  bool has_digit_name = false;
+  bool has_string_of_digits = false;
   for (const auto& [text, is_string] : cells) {
     if (is_string) continue;
     if (IsWholeNumber(text)) {
@@ -171,8 +171,8 @@ DType InferDType(std::span<const Cell> cells, bool is_key, CellDialect dialect) 
       const bool is_signed = ParseInteger<int64_t>(text).has_value();
       const bool is_unsigned = ParseInteger<uint64_t>(text).has_value();
       needs_unsigned |= is_unsigned && !is_signed;
-      has_digit_name |= HasLeadingZero(text) || text[0] == '+' || !(is_signed || is_unsigned);
-    } else if (IsNumber(text) || IsDressedNumber(text)) {
+      has_string_of_digits |= HasLeadingZero(text) || text[0] == '+' || !(is_signed || is_unsigned);
+    } else if (IsNumber(text) || IsFormattedNumber(text)) {
       ++numbers;
       has_fraction = true;
     } else if (ParseElement<bool>(text)) {
@@ -185,9 +185,10 @@ DType InferDType(std::span<const Cell> cells, bool is_key, CellDialect dialect) 
   if (bools == cells.size() || (!is_key && bools > 0 && bools + missing == cells.size())) {
     return DType::kBool;
   }
-  // Beside words, or alone as keys, the marks may well be words.
-  const bool has_gaps = numbers + missing == cells.size() && (numbers > 0 || !is_key);
-  if ((2 * numbers < cells.size() && !has_gaps) || (is_key && has_digit_name))
+  // NA, null and the like count as strings in a column with other words, or of keys with no
+  // numbers.
+  const bool has_missing_numbers = numbers + missing == cells.size() && (numbers > 0 || !is_key);
+  if ((2 * numbers < cells.size() && !has_missing_numbers) || (is_key && has_string_of_digits))
     return DType::kString;
   if (has_fraction && !is_key) return DType::kFloat;
   return needs_unsigned ? DType::kUint64 : DType::kInt64;
@@ -274,7 +275,8 @@ bool IsVector(std::string_view text) {
     return static_cast<size_t>(std::count_if(cells.begin(), cells.end(),
                                              [&](const Cell& cell) { return matches(cell.text); }));
   };
-  // NumPy leaves out the middle of a long one, which is for the parser to refuse.
+  // NumPy prints "..." for the middle of a long vector. CellParser refuses that with its own
+  // message.
   if (count([](std::string_view each) { return IsNumber(each) || each == "..."; }) < cells.size()) {
     return false;
   }
@@ -287,12 +289,12 @@ bool IsVector(std::string_view text) {
   const auto is_group = [](std::string_view each) {
     return each.substr(0, each.find('.')).size() == 3;
   };
-  const auto is_dialled = [](std::string_view each) {
+  const auto is_phone_number = [](std::string_view each) {
     return each[0] == '+' || (HasLeadingZero(each) && IsWholeNumber(each));
   };
   const bool is_grouped = count(is_group) - (is_group(cells[0].text) ? 1 : 0) == cells.size() - 1 &&
                           IsWholeNumber(cells[0].text);
-  return text.find_first_of(",;|") == text.npos && !is_grouped && count(is_dialled) == 0;
+  return text.find_first_of(",;|") == text.npos && !is_grouped && count(is_phone_number) == 0;
 }
 
 bool IsNumber(std::string_view text) {
@@ -305,7 +307,7 @@ bool IsWholeNumber(std::string_view text) {
   return !text.empty() && text.find_first_not_of(kDigits) == text.npos;
 }
 
-bool IsDressedNumber(std::string_view text) {
+bool IsFormattedNumber(std::string_view text) {
   return text.find_first_of(kDigits) != text.npos && text.find_first_of(",$%") != text.npos &&
          text.find_first_not_of("0123456789.,$%+- ") == text.npos;
 }
@@ -358,10 +360,10 @@ absl::StatusOr<Tensor> CellParser::Parse(std::span<const Cell> cells, Shape shap
   return std::move(builder).Finish();
 }
 
-absl::Status CellParser::Refuse(std::string_view place, std::string_view text,
+absl::Status CellParser::Refuse(std::string_view location, std::string_view text,
                                 CellDialect dialect) const {
   const bool decimal_comma = dialect.decimal_comma;
-  std::string message = fmt::format("{} is {}, which ", place, Quoted(text));
+  std::string message = fmt::format("{} is {}, which ", location, Quoted(text));
   if (decimal_comma && text.find('.') != text.npos) {
     return InvalidArgument("{}has a point, but --decimal-comma needs plain numbers like 1234,5",
                            message);
@@ -370,7 +372,7 @@ absl::Status CellParser::Refuse(std::string_view place, std::string_view text,
     message += fmt::format("{} cannot hold", NameOf(*dtype_));
     const bool was_float = text.find_first_of("eE") != text.npos || text.ends_with(".0");
     if (choice_.is_key && was_float) message += " (a spreadsheet may have rounded it)";
-  } else if (IsDressedNumber(text)) {
+  } else if (IsFormattedNumber(text)) {
     message += "needs to be a plain number, without grouping or units";
     if (!decimal_comma && text.find(',') != text.npos)
       message += " (for a table's 1,5 give --decimal-comma)";

@@ -23,7 +23,7 @@ struct Cell {
 
 // What the command knows about the type of an input before reading it.
 struct TypeChoice {
-  // The user's word. Typed files are converted to it.
+  // The dtype that the user asked for. Typed files are converted to it.
   std::optional<DType> dtype = {};
   // For a map's keys or values: the shape of one.
   std::optional<Shape> shape = {};
@@ -39,8 +39,8 @@ struct TypeChoice {
 bool IsNumber(std::string_view text);
 // Digits, perhaps after a sign.
 bool IsWholeNumber(std::string_view text);
-// A number as a spreadsheet may dress it: 1,234.5 or $12 or 7%.
-bool IsDressedNumber(std::string_view text);
+// A number as a spreadsheet may format it: 1,234.5 or $12 or 7%.
+bool IsFormattedNumber(std::string_view text);
 // Whether `text` ends in two numbers with spaces between them, where a delimiter was needed.
 bool HasSpacedNumbers(std::string_view text);
 
@@ -51,7 +51,7 @@ bool IsIntegral(std::string_view text);
 // prints it: [0.5, 1.5], [0.5 1.5], {0.5,1.5}, c(0.5, 1.5) or 0.5 1.5. Gives its shape, or nothing
 // if `text` is not laid out so. The elements point into `text`, and may prove not to be numbers.
 std::optional<Shape> SplitVector(std::string_view text, std::vector<Cell>& cells);
-// Whether `text` is such a vector, and could hardly be one number or a telephone's.
+// Whether `text` is such a vector, and is unlikely to be a grouped number or a telephone number.
 bool IsVector(std::string_view text);
 
 // How the cells of a table differ from those of JSON or the command line.
@@ -64,7 +64,7 @@ struct CellDialect {
 // Turns the cells of one input into tensors of one dtype.
 class CellParser {
  public:
-  // Where a cell stands, such as "line 3, column 2".
+  // Describes a cell's location, such as "line 3, column 2".
   using Locate = absl::FunctionRef<std::string(size_t index)>;
 
   explicit CellParser(TypeChoice choice, std::optional<DType> declared = {});
@@ -74,11 +74,11 @@ class CellParser {
                                CellDialect dialect = {});
 
   const TypeChoice& choice() const { return choice_; }
-  // Absent until it is known.
+  // Absent until the dtype has been given or inferred.
   std::optional<DType> dtype() const { return dtype_; }
 
  private:
-  absl::Status Refuse(std::string_view place, std::string_view text, CellDialect dialect) const;
+  absl::Status Refuse(std::string_view location, std::string_view text, CellDialect dialect) const;
 
   TypeChoice choice_;
   std::optional<DType> dtype_;

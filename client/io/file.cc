@@ -204,8 +204,8 @@ Input Input::Part(Source source, std::optional<uint64_t> size) const {
 absl::Status CheckUnpackedSize(uint64_t packed, uint64_t unpacked) {
   // Deflate reaches about 1000 on a run of one byte. Tables stay under 20, unless they are zeros.
   constexpr uint64_t kLargestRatio = 200;
-  constexpr uint64_t kAlwaysTaken = 16 * kMiB;
-  if (unpacked <= kAlwaysTaken || unpacked / kLargestRatio <= packed) return absl::OkStatus();
+  constexpr uint64_t kAlwaysAllowed = 16 * kMiB;
+  if (unpacked <= kAlwaysAllowed || unpacked / kLargestRatio <= packed) return absl::OkStatus();
   return InvalidArgument(
       "it unpacks to over {} times its size, as a compression bomb does; if it is sound, unpack it "
       "first",
@@ -225,21 +225,21 @@ absl::StatusOr<std::unique_ptr<Output>> Output::Open(const std::string& path) {
   } else if (stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
     output->file_ = std::fopen(path.c_str(), "wbe");
   } else {
-    RETURN_IF_ERROR(output->OpenDraft());
+    RETURN_IF_ERROR(output->OpenTemporary());
   }
   if (output->file_ == nullptr) return FileError("write", path);
   output->is_terminal_ = isatty(fileno(output->file_)) == 1;
   return output;
 }
 
-absl::Status Output::OpenDraft() {
-  // A link keeps pointing to the file, and the draft lies on the same file system.
+absl::Status Output::OpenTemporary() {
+  // Resolving links keeps them intact, and puts the temporary file on the target's file system.
   std::error_code error;
   const std::filesystem::path target =
       std::filesystem::weakly_canonical(std::filesystem::absolute(name_, error), error);
   if (error) return InvalidArgument("cannot write {}: {}", name_, error.message());
   target_ = target;
-  draft_ = target.parent_path() / fmt::format(".tensorops-{:08x}", std::random_device()());
+  temporary_ = target.parent_path() / fmt::format(".tensorops-{:08x}", std::random_device()());
 
   struct stat replaced = {};
   const bool replaces = stat(target_.c_str(), &replaced) == 0;
@@ -249,8 +249,8 @@ absl::Status Output::OpenDraft() {
   // A file without a name vanishes even if the process is killed. Not every file system has them.
   int descriptor = open(target.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, mode);
   if (descriptor < 0) {
-    descriptor = open(draft_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
-    draft_has_name_ = descriptor >= 0;
+    descriptor = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
+    temporary_has_name_ = descriptor >= 0;
   }
   if (descriptor < 0) return FileError("write", name_);
   if (replaces) fchmod(descriptor, mode);
@@ -260,7 +260,7 @@ absl::Status Output::OpenDraft() {
 
 Output::~Output() {
   if (file_ != nullptr && file_ != stdout) std::fclose(file_);
-  if (draft_has_name_) unlink(draft_.c_str());
+  if (temporary_has_name_) unlink(temporary_.c_str());
 }
 
 absl::Status Output::Write(std::string_view bytes) {
@@ -278,22 +278,22 @@ absl::Status Output::Seek(uint64_t offset) {
 }
 
 absl::Status Output::Flush() {
-  const bool flushed = std::fflush(file_) == 0 && (draft_.empty() || fsync(fileno(file_)) == 0);
+  const bool flushed = std::fflush(file_) == 0 && (temporary_.empty() || fsync(fileno(file_)) == 0);
   return flushed ? absl::OkStatus() : FileError("write", name_);
 }
 
 absl::Status Output::Commit() {
   RETURN_IF_ERROR(Flush());
-  if (draft_.empty()) return absl::OkStatus();
-  if (!draft_has_name_) {
+  if (temporary_.empty()) return absl::OkStatus();
+  if (!temporary_has_name_) {
     const std::string unnamed = fmt::format("/proc/self/fd/{}", fileno(file_));
-    if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
       return FileError("write", name_);
     }
-    draft_has_name_ = true;
+    temporary_has_name_ = true;
   }
-  if (std::rename(draft_.c_str(), target_.c_str()) != 0) return FileError("write", name_);
-  draft_has_name_ = false;
+  if (std::rename(temporary_.c_str(), target_.c_str()) != 0) return FileError("write", name_);
+  temporary_has_name_ = false;
   return absl::OkStatus();
 }
 

@@ -33,7 +33,7 @@ class Input {
   // Refuses at once a file that is known to have less than `count` bytes left.
   absl::Status Expect(uint64_t count) const;
 
-  // From here on the input gives what its gzip stream holds.
+  // Decompresses the rest of the input as gzip.
   void Gunzip();
 
   // True of a regular file, but not of a pipe or of what is being unpacked.
@@ -41,7 +41,8 @@ class Input {
   // These two need can_seek(), and leave position() as it is.
   absl::Status ReadAt(uint64_t offset, std::span<char> bytes) const;
   Input Slice(uint64_t offset, uint64_t size) const;
-  // Something inside this input, such as a member of an archive.
+  // An input that reads `source` and shares this one's name and progress, as for an archive's
+  // member.
   Input Part(Source source, std::optional<uint64_t> size) const;
 
   const std::string& name() const { return name_; }
@@ -95,9 +96,9 @@ class Output {
 
   // On a terminal, control characters are shown as escapes.
   absl::Status Write(std::string_view bytes);
-  // Moves the place of the next Write. Only a regular file allows it.
+  // Sets the offset of the next Write. Only a regular file allows it.
   absl::Status Seek(uint64_t offset);
-  bool can_seek() const { return !draft_.empty(); }
+  bool can_seek() const { return !temporary_.empty(); }
   // The part of Commit that a full disk can fail. A run with several outputs flushes them all
   // before it commits any.
   absl::Status Flush();
@@ -106,15 +107,15 @@ class Output {
  private:
   explicit Output(std::string name) : name_(std::move(name)) {}
 
-  absl::Status OpenDraft();
+  absl::Status OpenTemporary();
 
   std::string name_;
   std::FILE* file_ = nullptr;
   bool is_terminal_ = false;
-  // The file that Commit replaces, and the draft's name beside it. Empty if written as it goes.
+  // The file that Commit replaces, and the temporary file beside it. Both are empty for a stream.
   std::string target_;
-  std::string draft_;
-  bool draft_has_name_ = false;
+  std::string temporary_;
+  bool temporary_has_name_ = false;
 };
 
 }  // namespace tensorops::cli

@@ -91,7 +91,7 @@ std::string Describe(const Literal& literal) {
   return Quoted(literal.text);
 }
 
-std::string PlaceOf(const Shape& index) {
+std::string LocationOf(const Shape& index) {
   return index.empty() ? "the value" : fmt::format("element [{}]", fmt::join(index, "]["));
 }
 
@@ -101,14 +101,14 @@ absl::Status Collect(const Literal& literal, const Shape& shape, Shape& index,
   if (axis == shape.size()) {
     if (literal.kind != Kind::kWord && literal.kind != Kind::kString) {
       return InvalidArgument("{} is {}, but needs to be a number, a bool or a string",
-                             PlaceOf(index), Describe(literal));
+                             LocationOf(index), Describe(literal));
     }
     cells.push_back({literal.text, literal.kind == Kind::kString});
     return absl::OkStatus();
   }
   if (literal.kind != Kind::kList || std::ssize(literal.items) != shape[axis]) {
-    return InvalidArgument("{} is {}, but needs to be a list of {} like the first", PlaceOf(index),
-                           Describe(literal), shape[axis]);
+    return InvalidArgument("{} is {}, but needs to be a list of {} like the first",
+                           LocationOf(index), Describe(literal), shape[axis]);
   }
   index.push_back(0);
   for (const Literal& item : literal.items) {
@@ -258,7 +258,7 @@ absl::StatusOr<Tensor> ToTensor(const Literal& literal, const TypeChoice& choice
     for (size_t axis = shape.size(); axis-- > 0; flat /= static_cast<size_t>(shape[axis])) {
       index[axis] = static_cast<int64_t>(flat) % shape[axis];
     }
-    return PlaceOf(index);
+    return LocationOf(index);
   });
 }
 

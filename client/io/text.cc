@@ -67,7 +67,7 @@ constexpr NamedChoice<RowEncoding> kRowEncodings[] = {{RowEncoding::kHalf, "half
                                                       {RowEncoding::kNone, "none"}};
 
 template <typename T>
-absl::StatusOr<T> Choose(std::string_view place, std::string_view name,
+absl::StatusOr<T> Choose(std::string_view field, std::string_view name,
                          std::span<const NamedChoice<T>> choices) {
   std::string known;
   for (const NamedChoice<T>& choice : choices) {
@@ -75,7 +75,7 @@ absl::StatusOr<T> Choose(std::string_view place, std::string_view name,
     known += known.empty() ? "" : &choice == &choices.back() ? " or " : ", ";
     known += choice.second;
   }
-  return InvalidArgument("{} is {}, but needs to be {}", place, Quoted(name), known);
+  return InvalidArgument("{} is {}, but needs to be {}", field, Quoted(name), known);
 }
 
 }  // namespace
@@ -167,16 +167,16 @@ absl::StatusOr<Shape> ParseSizes(std::string_view text) {
   return shape;
 }
 
-absl::StatusOr<Combiner> ParseCombiner(std::string_view place, std::string_view name) {
-  return Choose<Combiner>(place, name, kCombiners);
+absl::StatusOr<Combiner> ParseCombiner(std::string_view field, std::string_view name) {
+  return Choose<Combiner>(field, name, kCombiners);
 }
 
-absl::StatusOr<Arithmetic> ParseArithmetic(std::string_view place, std::string_view name) {
-  return Choose<Arithmetic>(place, name, kArithmetics);
+absl::StatusOr<Arithmetic> ParseArithmetic(std::string_view field, std::string_view name) {
+  return Choose<Arithmetic>(field, name, kArithmetics);
 }
 
-absl::StatusOr<RowEncoding> ParseEncoding(std::string_view place, std::string_view name) {
-  return Choose<RowEncoding>(place, name, kRowEncodings);
+absl::StatusOr<RowEncoding> ParseEncoding(std::string_view field, std::string_view name) {
+  return Choose<RowEncoding>(field, name, kRowEncodings);
 }
 
 std::string_view NameOf(RowEncoding encoding) {

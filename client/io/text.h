@@ -41,10 +41,10 @@ absl::StatusOr<WrittenType> ParseType(std::string_view text);
 // Sizes between commas, without their brackets. One more comma may follow the last.
 absl::StatusOr<Shape> ParseSizes(std::string_view text);
 
-// Each failure names `place`, and lists the choices.
-absl::StatusOr<Combiner> ParseCombiner(std::string_view place, std::string_view name);
-absl::StatusOr<Arithmetic> ParseArithmetic(std::string_view place, std::string_view name);
-absl::StatusOr<RowEncoding> ParseEncoding(std::string_view place, std::string_view name);
+// Each failure names `field`, and lists the choices.
+absl::StatusOr<Combiner> ParseCombiner(std::string_view field, std::string_view name);
+absl::StatusOr<Arithmetic> ParseArithmetic(std::string_view field, std::string_view name);
+absl::StatusOr<RowEncoding> ParseEncoding(std::string_view field, std::string_view name);
 std::string_view NameOf(RowEncoding encoding);
 
 // The parts of `text` between separators, without the spaces around them.

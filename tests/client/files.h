@@ -45,7 +45,7 @@ inline absl::StatusOr<std::string> Written(const Format& format, const Tensor& t
 }
 
 struct Loaded final : MapSink {
-  void Explain(const Account& given) override { account = given; }
+  void TakeSummary(const ReadSummary& given) override { summary = given; }
   absl::Status Begin(const std::optional<MapSpec>& map_spec) override {
     spec = map_spec;
     return absl::OkStatus();
@@ -55,7 +55,7 @@ struct Loaded final : MapSink {
     return absl::OkStatus();
   }
 
-  Account account;
+  ReadSummary summary;
   std::optional<MapSpec> spec;
   std::vector<MapEntries> batches;
 };

@@ -202,7 +202,7 @@ TEST(WordVectors, GiveOneResultHoweverTheyWereSaved) {
     SCOPED_TRACE(Quoted(file));
     ExpectEntries(Load(file), Vec(Strings{"café", ","}), kVectors);
   }
-  EXPECT_EQ(Must(Load(binary)).account.layout, "binary word2vec");
+  EXPECT_EQ(Must(Load(binary)).summary.layout, "binary word2vec");
   for (size_t size = 4; size < binary.size(); ++size) {
     EXPECT_FALSE(Load(binary.substr(0, size), {&kWord2vec}).ok()) << size;
   }
