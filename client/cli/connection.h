@@ -37,7 +37,7 @@ struct ConnectionOptions {
 
   absl::StatusOr<ClientOptions> Resolve() const;
   absl::StatusOr<Client> Connect() const;
-  // What to try after a failure that these options could cure. Else empty.
+  // Advice on these options, if they could have caused the failure. Otherwise empty.
   std::string Advice(const absl::Status& failure) const;
 
   bool uses_tls() const {

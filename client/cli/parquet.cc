@@ -18,7 +18,7 @@
 namespace tensorops::cli {
 namespace {
 
-// Null after the last. They point into `strings`.
+// A null-terminated array for exec. The pointers refer to `strings`.
 std::vector<char*> PointersTo(std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
@@ -83,7 +83,7 @@ absl::StatusOr<std::vector<std::string>> EnvironmentFor(const ConnectionOptions&
 bool IsParquetPath(const std::string& path) {
   std::error_code error;
   if (path == "-") return false;
-  // To look into a pipe would be to take from it.
+  // Peeking at a pipe would consume its bytes.
   if (!std::filesystem::is_regular_file(path, error))
     return std::filesystem::is_directory(path, error);
   absl::StatusOr<Input> input = Input::Open(path);

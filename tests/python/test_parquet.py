@@ -581,6 +581,15 @@ def test_the_commands_options(address, blocking, tmp_path, capsys):
     assert sorted(pd.read_parquet(tmp_path / "out.parquet").key) == sorted(TOKENS)
 
 
+def test_a_dry_run_finds_what_a_load_would(address, blocking, tmp_path, capsys):
+    path = write(tmp_path / "t.parquet", {"id": IDS, "x": X}, row_group_size=1)
+    dry_run = ["map", "load", "m", str(path), "-a", address, "--dry-run", "--replace"]
+    assert main(dry_run) == 0
+    blocking.load_map("m", np.int32([1]), X[:1])
+    assert main(dry_run) == 1
+    assert "row 2 (counting from 0)" in capsys.readouterr().err
+
+
 def test_progress_is_shown(blocking, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(_files, "_LINE_INTERVAL", 0)
     blocking.load_file("m", write(tmp_path / "t.parquet", {"id": IDS, "x": X}, row_group_size=2))

@@ -121,14 +121,24 @@ def test_a_frames_doubles_are_rounded_for_a_map_of_floats(client):
     assert_same(table.batch_lookup(frame.id).values, np.float32([[0.1, 1], *ROWS[1:]]))
 
 
-@pytest.mark.parametrize("make", [pd.DataFrame, pa.table])
+@pytest.mark.parametrize("make", [pd.DataFrame, pa.table, pl.DataFrame, Stream])
 def test_a_table_is_a_pipelines_inputs(client, make):
     p = tensorops.Pipeline()
     p.output("words", p.input("the words", str, [-1]))
     p.output("v", p.input("v", np.float32, [-1, 2]))
-    outputs = client.run_pipeline(p, make({"the words": TEXT, "v": ROWS.tolist()})).outputs
+    columns = {"the words": TEXT, "label": [1, None, 0], "v": ROWS.tolist()}
+    with pytest.raises(ValueError, match="label"):
+        client.run_pipeline(p, columns | {"label": [1, 1, 0]})
+    with pytest.raises(ValueError, match='"v"'):
+        client.run_pipeline(p, make({"the words": TEXT, "w": ROWS.tolist()}))
+    outputs = client.run_pipeline(p, make(columns)).outputs
     assert_same(outputs["words"], WORDS)
     assert_same(outputs["v"], ROWS)
+
+
+def test_a_frame_with_a_column_twice_is_refused(blocking):
+    with pytest.raises(ValueError, match="several columns are named 'v'"):
+        blocking.run_pipeline("rank", pa.Table.from_arrays([IDS, IDS], ["v", "v"]))
 
 
 def test_a_polars_string_is_hashed_with_its_trailing_nul(blocking):

@@ -105,7 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--expect-id", metavar="ID", type=_map_id, help="only if it has this id")
     add("--allow-empty", action="store_true", help="even with no entries")
     add("--allow-spec-change", action="store_true", help="even with other types")
-    add("--dry-run", action="store_true", help="show how the file would be read, and stop")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="read it all and show the first rows, but change nothing",
+    )
     _add_connection(load)
 
     export = commands.add_parser("export", help="write a map as Parquet, as it is at one moment")
@@ -170,15 +174,13 @@ def _load(options: argparse.Namespace) -> None:
         allow_spec_change=options.allow_spec_change,
         log=sys.stderr,
     )
-    if options.dry_run:
-        print(_files.preview(job))
-        return
     with _connect(options) as client:
+        if options.dry_run:
+            print(run_now(_files.preview(client._inner, job)))
+            return
         info, rows = run_now(_files.load_parquet(client._inner, job))
     print(f"Loaded {_synopsis(info)}")
-    if rows > info.size:
-        repeats = _files.counted(rows - info.size, "row", "rows")
-        print(f"{repeats} repeated a key; the last of each was kept.")
+    print(_files.describe_repeats(rows - info.size), end="")
 
 
 def _export(options: argparse.Namespace) -> None:
@@ -207,6 +209,6 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    # An export then removes its draft.
+    # An export then removes its temporary file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(main(sys.argv[1:]))

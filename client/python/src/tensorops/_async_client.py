@@ -264,7 +264,8 @@ class AsyncClient:
     ) -> PipelineResult:
         """Runs a pipeline, or the one that the server has under this name.
 
-        `inputs` may be a DataFrame or an Arrow table. Without a `version`, the active one answers.
+        `inputs` may be a frame of pandas, polars or any library with Arrow's C stream interface,
+        whose other columns are ignored. Without a `version`, the active one answers.
 
         Inputs are converted to the dtypes that it declares. Floats are rounded, but a conversion
         that would change an integer, or make integers of floats, raises ValueError or TypeError.
@@ -414,7 +415,7 @@ class AsyncClient:
         value_type: TypeLike | None = None,
         encoding: Encoding | None = None,
         time_to_live: TimeToLive | None = None,
-        position: int = 0,
+        position: int | None = None,
         replace: bool = False,
         expected_map_id: int | None = None,
         allow_empty: bool = False,
@@ -430,10 +431,11 @@ class AsyncClient:
         Args:
             key_columns: Names, numbers from 1, or ranges such as "2-5". 0 numbers the rows.
             key_type: A dtype, a TensorSpec, or text such as "float16[2,2]".
+            position: By default that of a .pb export, and 0 for any other file.
             allow_empty: Lets a file without entries replace a map.
             command_options: More of the command's options, such as ["--no-header"].
-            quiet: Leaves out the account of how the file is read, and the progress, which
-                otherwise go to standard error.
+            quiet: Leaves out how the file is read, the progress and the count of repeated keys,
+                which otherwise go to standard error.
         """
         choices = Choices(
             key_columns=key_columns,

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TextIO
 
@@ -47,14 +48,15 @@ _REWRITE_INTERVAL, _LINE_INTERVAL = 0.2, 5.0
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """All that a user has asked of a load. `log` gets the account and the progress."""
+    """All that a user has asked of a load. `log` gets how the file is read, and the progress."""
 
     name: str
     path: Path
     choices: Choices
     encoding: Encoding | None
     time_to_live: TimeToLive | None
-    position: int
+    # None takes that of a .pb export, or else 0.
+    position: int | None
     replace: bool
     expected_map_id: int | None
     allow_empty: bool
@@ -71,12 +73,27 @@ async def load(client: "AsyncClient", job: Load, command_options: Sequence[str])
         return await client.get_map(job.name)
     if command_options:
         raise ValueError(f"{job.path} is Parquet, which takes no command_options")
-    return (await load_parquet(client, job))[0]
+    info, rows = await load_parquet(client, job)
+    if job.log:
+        job.log.write(describe_repeats(rows - info.size))
+    return info
+
+
+def describe_repeats(rows: int) -> str:
+    """A line for people, or nothing if no row repeated a key."""
+    if rows <= 0:
+        return ""
+    return f"{counted(rows, 'row', 'rows')} repeated a key; the last of each was kept.\n"
 
 
 def _is_parquet(path: Path) -> bool:
     mode = path.stat().st_mode
-    if stat.S_ISDIR(mode) or path.suffix.lower() in _PARQUET_SUFFIXES:
+    if stat.S_ISDIR(mode):
+        # The command reads the folder of a safetensors model.
+        return not any(
+            chain(*map(path.glob, ("[!.]*.safetensors", "[!.]*.safetensors.index.json")))
+        )
+    if path.suffix.lower() in _PARQUET_SUFFIXES:
         return True
     if not stat.S_ISREG(mode):
         return False
@@ -92,10 +109,10 @@ async def load_parquet(client: "AsyncClient", job: Load) -> tuple[MapInfo, int]:
     if not reader.rows and job.replace and not job.allow_empty:
         option = job.choices.option("allow_empty", True)
         raise ValueError(f"{job.path} has no entries; give {option} to replace a map with none")
-    # A tenth is less than any encoding leaves, or any sane file's repeated keys.
-    room = (await client.get_server_info()).max_map_bytes
-    if room and (size := reader.rows * _least_row_bytes(reader.spec)) // 10 > room:
-        message = f"{job.path} has {size} bytes of entries, but the server holds at most {room}"
+    # No encoding, and no likely share of repeated keys, shrinks a map to a tenth of its rows.
+    capacity = (await client.get_server_info()).max_map_bytes
+    if capacity and (size := reader.rows * _least_row_bytes(reader.spec)) // 10 > capacity:
+        message = f"{job.path} has {size} bytes of entries, but the server holds at most {capacity}"
         raise ResourceExhaustedError(message, StatusCode.RESOURCE_EXHAUSTED, "STORE_FULL")
 
     stream = client.import_map(
@@ -106,7 +123,7 @@ async def load_parquet(client: "AsyncClient", job: Load) -> tuple[MapInfo, int]:
         allow_spec_change=job.allow_spec_change,
         encoding=job.encoding,
         time_to_live=job.time_to_live,
-        position=job.position,
+        position=job.position or 0,
     )
     # The next batch is decoded while this one is sent.
     with (
@@ -123,11 +140,13 @@ async def load_parquet(client: "AsyncClient", job: Load) -> tuple[MapInfo, int]:
     return stream.info, reader.rows
 
 
-def preview(job: Load) -> str:
-    """Says how a Parquet file would be read, and gives its first entries."""
-    reader = _open(job, None)
+async def preview(client: "AsyncClient", job: Load) -> str:
+    """Reads all of a Parquet file as a load would, and gives its first entries."""
+    reader = _open(job, await _replaced_spec(client, job) if job.replace else None)
     with closing(reader.batches()) as batches:
         keys, values = next(batches, ((), ()))
+        for _ in batches:
+            pass
     pairs = zip(keys[:_ROWS_SHOWN], values[:_ROWS_SHOWN], strict=True)
     rows = [("KEY", "VALUE"), *((show(key), show(value)) for key, value in pairs)]
     width = max(len(key) for key, _ in rows)
@@ -135,7 +154,7 @@ def preview(job: Load) -> str:
 
 
 async def _replaced_spec(client: "AsyncClient", job: Load) -> MapSpec | None:
-    """The types that the file has to take. It also spares an upload that is bound to be refused."""
+    """The types that the file has to take. It refuses an existing map before any upload."""
     try:
         old = await client.get_map(job.name)
     except MapAbsentError:
@@ -195,7 +214,7 @@ def _flags(job: Load) -> list[str]:
         "value-type": job.choices.value_type,
         "encoding": job.encoding,
         "time-to-live": lifetime,
-        "position": encode_position("position", job.position) or None,
+        "position": encode_position("position", job.position),
         "expect-id": job.expected_map_id,
     }
     switches = {
@@ -223,8 +242,8 @@ async def _run_command(client: "AsyncClient", arguments: list[str], log: TextIO 
             [program, "map", "load", *arguments],
             env=_environment(client, Path(secrets)),
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             errors="replace",
         ) as process,
     ):
@@ -233,7 +252,7 @@ async def _run_command(client: "AsyncClient", arguments: list[str], log: TextIO 
         )
         watchdog.start()
         try:
-            complaint = await client._offload(lambda: _relay(process, log))
+            message = await client._offload(lambda: _relay(process, log))
         finally:
             watchdog.cancel()
             process.kill()
@@ -242,19 +261,19 @@ async def _run_command(client: "AsyncClient", arguments: list[str], log: TextIO 
             "the deadline passed during the load", StatusCode.DEADLINE_EXCEEDED
         )
     if process.returncode:
-        raise Error(complaint or f"{program} ended with {process.returncode}", StatusCode.UNKNOWN)
+        raise Error(message or f"{program} ended with {process.returncode}", StatusCode.UNKNOWN)
 
 
 def _relay(process: "subprocess.Popen[str]", log: TextIO | None) -> str:
-    """Passes on the command's account until it ends, and gives its complaint."""
-    complaint = ""
-    for line in process.stderr or ():
-        if complaint or line.startswith("tensorops: "):
-            complaint += line
+    """Copies the command's output to `log` until it ends, and gives its error message."""
+    message = ""
+    for line in process.stdout or ():
+        if message or line.startswith("tensorops: "):
+            message += line
         elif log:
             print(line, end="", file=log, flush=True)
     process.wait()
-    return complaint.removeprefix("tensorops: ").strip()
+    return message.removeprefix("tensorops: ").strip()
 
 
 def _environment(client: "AsyncClient", folder: Path) -> dict[str, str]:
@@ -289,26 +308,26 @@ async def export_parquet(
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file, so an export cannot take its place")
-    draft = path.with_name(f".{path.name[:64]}.{os.urandom(4).hex()}")
+    temporary = path.with_name(f".{path.name[:64]}.{os.urandom(4).hex()}")
     binary: set[str] = set()
     try:
         while True:
             try:
-                with draft.open("wb") as file:
+                with temporary.open("wb") as file:
                     info = await _write(client, name, file, binary, log)
                 break
             # A column is text unless some string is not, which may show only in the last row.
             except NotText as error:
                 binary.add(error.side)
         if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
     except OSError as error:
-        if error.filename == str(draft):
+        if error.filename == str(temporary):
             error.filename = str(path)
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     return info
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from grpc import StatusCode
 from numpy.typing import ArrayLike
 
-from . import _contract, _reply, _wire
+from . import _contract, _foreign, _reply, _wire
 from ._channel import Channel
 from ._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, STRING, Array
 from ._errors import Error
@@ -95,7 +95,7 @@ class _Caller:
         self._plans: dict[Any, _Plan] = {}
 
     async def run(self, transport: Transport, inputs: Mapping[str, ArrayLike]) -> PipelineResult:
-        plan, arrays = self._prepare(inputs)
+        plan, arrays = self._prepare(_foreign.only_declared(inputs, self.declared))
         strings = plan.take_strings(arrays) if plan.string_places else b""
         if (regions := transport.servers.regions) is None:
             request = plan.encode(self._opening + strings, arrays)
