@@ -2,8 +2,8 @@
 
 #include <string_view>
 
-// What a server's address says about the way to it. The Python client's _address.py has the same
-// rules.
+// Whether an address is local, and whether it would be proxied. The Python client's _address.py has
+// the same rules.
 namespace tensorops::client_internal {
 
 // Whether connections to `address` stay on this machine. No name is looked up, so the only name

@@ -57,7 +57,8 @@ constexpr Method kDeletePipeline{"/tensorops.v1.PipelineService/DeletePipeline",
 constexpr Method kServerInfo{"/tensorops.v1.InfoService/GetServerInfo", Effect::kRead};
 constexpr Method kHealthCheck{"/grpc.health.v1.Health/Check", Effect::kRead};
 
-// A program may link its own health.proto, and protobuf allows only one. These have the same bytes.
+// A program may link its own health.proto, and protobuf allows only one copy. These types have the
+// same wire format as its messages.
 using HealthCheckRequest = google::protobuf::Empty;
 using HealthCheckResponse = google::protobuf::Int32Value;
 constexpr int kHealthServing = 1;
@@ -67,7 +68,7 @@ struct TensorField {
   const Tensor& tensor;
 };
 
-// Tensors stay out of `fields`, so that their elements are sent from where they lie.
+// Tensors are kept out of `fields`, so that their elements are sent without a copy.
 template <typename Message>
 Request MakeRequest(Method method, const Message& fields,
                     std::initializer_list<TensorField> tensors) {
@@ -267,7 +268,7 @@ auto Decode(const Reply& reply)
 }
 
 constexpr auto kDecodeNothing = Decode<google::protobuf::Empty>;
-// Every response that is one tensor has the same bytes.
+// All responses that consist of one tensor have the same wire format.
 constexpr auto kDecodeOutput = Decode<v1::BucketizeResponse>;
 
 }  // namespace
@@ -524,11 +525,11 @@ auto Calls<kAsync>::BatchErase(std::string_view map_name, const Tensor& keys) co
 
 template <bool kAsync>
 auto Calls<kAsync>::ApplyChanges(const std::vector<MapChange>& changes,
-                                 const StreamPlace& place) const -> Returns<void> {
+                                 const StreamPlace& stream) const -> Returns<void> {
   using Message = v1::ApplyChangesRequest;
   Message fields;
-  fields.set_position(place.position);
-  if (place.expected_position) fields.set_expected_position(*place.expected_position);
+  fields.set_position(stream.position);
+  if (stream.expected_position) fields.set_expected_position(*stream.expected_position);
   Request request = MakeRequest(kApplyChanges, fields);
   for (const MapChange& change : changes) {
     request.message.AddMessage(Message::kChangesFieldNumber, EncodeChange(change));

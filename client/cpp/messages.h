@@ -16,11 +16,11 @@ class Reply {
  public:
   absl::Status status;
   wire::ReceivedBytes bytes = {};
-  // The request's, if it succeeded.
+  // The request's shared-memory region, if the call succeeded.
   std::shared_ptr<const RegionLoan> loan = {};
 };
 
-// The call's failure, or else whether its reply was a well-formed `message`.
+// Returns the call's failure, or else an error if the reply is not a well-formed `message`.
 absl::Status ParseReply(const Reply& reply, google::protobuf::MessageLite& message);
 
 // INTERNAL, so that a fault in the server's reply is not taken for one in the caller's request.

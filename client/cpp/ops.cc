@@ -226,7 +226,7 @@ absl::Status DecodeField(const Message& message, const FieldDescriptor& field,
   return absl::OkStatus();
 }
 
-// Null if no service in the request's own file takes it.
+// The RPC that takes `request`, or null if no service in the request's own file does.
 const google::protobuf::MethodDescriptor* MethodTaking(const Descriptor& request) {
   for (int i = 0; i < request.file()->service_count(); ++i) {
     const google::protobuf::ServiceDescriptor& service = *request.file()->service(i);
@@ -247,7 +247,7 @@ absl::StatusOr<const OpField*> OpSchema::Find(std::string_view field) const {
 }
 
 absl::StatusOr<Request> OpSchema::Encode(const ByName<OpArgument>& arguments) const {
-  // Only what changes nothing can be a step.
+  // Pipeline steps never write, so every op is safe to retry.
   Request request = {{path.c_str(), Effect::kRead}, {}};
   for (const auto& [field_name, argument] : arguments) {
     ASSIGN_OR_RETURN(const OpField* const field, Find(field_name));

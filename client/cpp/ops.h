@@ -26,15 +26,15 @@ struct OpField {
   Kind kind = Kind::kTensor;
   // Whether it takes several tensors, or several lists of numbers.
   bool is_list = false;
-  // Of numbers.
+  // The element type, if the field holds numbers.
   DType dtype = DType::kFloat;
   std::vector<std::string> choices = {};
-  // From the request inwards.
+  // The fields that lead from the request to this one, outermost first.
   std::vector<const google::protobuf::FieldDescriptor*> path = {};
 };
 
 struct OpSchema {
-  // Each INVALID_ARGUMENT says what there is, or what is needed.
+  // Both fail with an INVALID_ARGUMENT that lists the valid fields or names the type needed.
   absl::StatusOr<const OpField*> Find(std::string_view field) const;
   // The request refers to this object.
   absl::StatusOr<Request> Encode(const ByName<OpArgument>& arguments) const;

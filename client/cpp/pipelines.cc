@@ -93,7 +93,7 @@ using NextRequest = absl::StatusOr<std::optional<Request>>;
 
 DType DTypeToSend(const Specs* declared, std::string_view name, const Tensor& input) {
   if (declared == nullptr) return input.dtype();
-  // It is for the server to refuse an input that is not declared.
+  // The server refuses an input that is not declared.
   const auto found = declared->find(name);
   return found == declared->end() ? input.dtype() : found->second.dtype;
 }
@@ -109,7 +109,7 @@ absl::StatusOr<ByName<Tensor>> ConvertInputs(const Specs* declared, ByName<Tenso
 
 Request RunWithoutInputs(wire::MessageWriter source) { return {kRunPipeline, std::move(source)}; }
 
-// The exchanges of one call of a named pipeline.
+// One call of a named pipeline, which may take several RPCs.
 class NamedRun : public std::enable_shared_from_this<NamedRun> {
  public:
   NamedRun(const Route& route, std::string_view name, int64_t version, ByName<Tensor> inputs)
@@ -128,7 +128,7 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
     if (assumed_ != nullptr) {
       const absl::StatusOr<ByName<Tensor>> converted = ConvertInputs(assumed_.get(), inputs_);
       if (converted.ok()) return WithInputs(std::move(run), *converted, regions_);
-      // An input may be at fault only under a declaration that has since been replaced.
+      // The cached declaration may be stale, so send the inputs unconverted.
       assumed_ = nullptr;
     }
     return WithInputs(std::move(run), inputs_, regions_);
@@ -153,7 +153,8 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
   }
 
   NextRequest AfterList(const Reply& reply) const {
-    // Its failure is the call's, because the refusal may have been no fault of the caller's.
+    // A failed listing fails the call, since the server may have refused the inputs only because
+    // they were not converted.
     RETURN_IF_ERROR(declared_->Learn(name_, version_, reply));
     const std::shared_ptr<const Specs> current = declared_->Find(name_, version_);
     const auto is_unchanged = [&](const auto& input) {
@@ -171,7 +172,7 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
   const std::string name_;
   const int64_t version_;
   const ByName<Tensor> inputs_;
-  // What the first request's inputs were converted to. Null if they went as they were.
+  // The declaration that the first request's inputs were converted to, or null if they were not.
   std::shared_ptr<const Specs> assumed_;
   absl::Status refusal_;
 };

@@ -24,9 +24,8 @@ absl::StatusOr<PipelineSpec> WrapPipeline(v1::Pipeline message);
 absl::StatusOr<Request> InlinePipelineRequest(const Route& route, const PipelineSpec& pipeline,
                                               const ByName<Tensor>& inputs);
 
-// Converts the inputs as the route last saw the pipeline declare them, or not at all. If that is
-// refused, the call fetches the pipeline, and runs once more if the declaration asks for other
-// dtypes.
+// Converts the inputs to the pipeline's cached declaration, if there is one. If the server refuses
+// them, the call fetches the pipeline, and runs once more if it declares other dtypes.
 absl::StatusOr<Request> NamedPipelineRequest(const Route& route, std::string_view name,
                                              int64_t version, const ByName<Tensor>& inputs);
 
@@ -37,12 +36,12 @@ Request ListPipelinesRequest(const std::shared_ptr<DeclaredInputs>& declared, st
 absl::StatusOr<Request> PublishRequest(std::string_view name, const PipelineSpec& pipeline,
                                        const PublishOptions& options);
 
-// NOT_FOUND lists the pipelines, or the versions, that there are.
+// A NOT_FOUND error lists the pipelines, or the versions, that exist.
 absl::StatusOr<VersionedPipeline> FindPipeline(const Client& client, std::string_view name,
                                                int64_t version = 0);
 
-// From each reference that a step of any op takes as keys, to the map of the first such step. An
-// input is by its external name.
+// Maps each tensor that some step uses as keys to the name of that step's map; the first such step
+// wins. Inputs go by their external names.
 ByName<std::string> MapsByKeys(const PipelineSpec& pipeline);
 
 absl::StatusOr<VersionedResult> DecodePipelineResult(const Reply& reply);

@@ -17,7 +17,7 @@ bool IsSafeToRepeat(Effect effect, const absl::Status& outcome) {
          (effect == Effect::kRead || ReasonOf(outcome) == Reason::kOverloaded);
 }
 
-// Keeps callers that were refused together from coming back together.
+// Spreads out the retries of callers that were refused at the same time.
 double Jitter() {
   thread_local std::minstd_rand random(std::random_device{}());
   return std::uniform_real_distribution(0.5, 1.0)(random);
@@ -29,7 +29,7 @@ std::optional<absl::Time> RetrySchedule::NextAttempt(const absl::Status& outcome
   if (--attempts_left_ <= 0 || !IsSafeToRepeat(effect_, outcome)) return std::nullopt;
   const absl::Time next = now + longest_pause_ * Jitter();
   longest_pause_ = std::min(longest_pause_ * kPauseGrowth, kPauseLimit);
-  // The failure in hand says more than the DEADLINE_EXCEEDED that waiting would bring.
+  // The last failure is more useful than the DEADLINE_EXCEEDED that waiting would end in.
   if (next >= deadline_) return std::nullopt;
   return next;
 }

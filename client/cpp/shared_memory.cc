@@ -31,11 +31,11 @@ constexpr Method kRegisterRegion{"/inference.GRPCInferenceService/SystemSharedMe
 constexpr size_t kSharedAlignment = 64;
 constexpr size_t kSmallestRegion = 64 * kKiB;
 constexpr size_t kLargestRegion = 1024 * kMiB;
-// Calls in flight and results that are held, together. Others go by the socket.
-constexpr size_t kMostRegions = 32;
+// Counts calls in flight and results that are still held. Further calls use the socket.
+constexpr size_t kMaxRegions = 32;
 constexpr absl::Duration kPauseWhenFull = absl::Seconds(5);
 
-// The server keeps it for as long as we hold its lock, which the kernel takes away if we die.
+// The server keeps a region while this process holds its file lock, which ends with the process.
 struct Region {
   Region() = default;
   Region(const Region&) = delete;
@@ -46,14 +46,14 @@ struct Region {
     close(descriptor);
   }
 
-  // Gives an errno, or zero.
+  // Returns an errno, or zero on success.
   int Open(const std::string& prefix, size_t bytes) {
     std::random_device entropy;
     key = fmt::format("{}-{:08x}{:08x}{:08x}", prefix, entropy(), entropy(), entropy());
     size = bytes;
     descriptor = shm_open(key.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
     if (descriptor == -1 || flock(descriptor, LOCK_SH) != 0) return errno;
-    // Without room set aside, a full /dev/shm would kill us at the first touch.
+    // Without preallocation, a full /dev/shm would raise SIGBUS at the first write.
     if (const int error = posix_fallocate(descriptor, 0, static_cast<off_t>(size))) return error;
     memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     return memory == MAP_FAILED ? errno : 0;
@@ -63,12 +63,12 @@ struct Region {
   size_t size = 0;
   int descriptor = -1;
   void* memory = MAP_FAILED;
-  // From then on it has no name.
+  // A registered region's file has been unlinked.
   bool is_registered = false;
 };
 
-// Strings go by the socket.
-size_t RoomFor(const ByName<Tensor>& tensors) {
+// Strings do not count, since they go through the socket.
+size_t RegionBytesFor(const ByName<Tensor>& tensors) {
   size_t bytes = 0;
   for (const auto& [name, tensor] : tensors) {
     if (tensor.dtype() != DType::kString) bytes += RoundUp(tensor.bytes().size(), kSharedAlignment);
@@ -83,7 +83,7 @@ class SharedRegions {
  public:
   explicit SharedRegions(std::string prefix) : prefix_(std::move(prefix)) {}
 
-  // Null if there is no room. Any other must be given back.
+  // Returns null if no region is available. A region must be returned with GiveBack.
   absl::StatusOr<std::unique_ptr<Region>> Take(size_t input_bytes) {
     size_t size = 0;
     {
@@ -97,7 +97,7 @@ class SharedRegions {
         ++taken_;
         return region;
       }
-      if (taken_ >= kMostRegions || absl::Now() < full_until_) return std::unique_ptr<Region>();
+      if (taken_ >= kMaxRegions || absl::Now() < full_until_) return std::unique_ptr<Region>();
       ++taken_;
     }
     auto region = std::make_unique<Region>();
@@ -112,7 +112,7 @@ class SharedRegions {
     return std::unique_ptr<Region>();
   }
 
-  // Null for one that must not be used again.
+  // Pass null for a region that must not be used again.
   void GiveBack(std::unique_ptr<Region> region) {
     const Lock lock(mutex_);
     --taken_;
@@ -140,12 +140,12 @@ class SharedRegions {
   Mutex mutex_;
   std::vector<std::unique_ptr<Region>> free_ ABSL_GUARDED_BY(mutex_);
   size_t taken_ ABSL_GUARDED_BY(mutex_) = 0;
-  // The most room that a call's outputs have needed.
+  // The largest size that a call's outputs have needed.
   size_t output_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time full_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 
-// A region, for one call and then for its result.
+// Holds a region for one call, and then for as long as its result lives.
 class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
  public:
   RegionLoan(std::shared_ptr<SharedRegions> regions, std::unique_ptr<Region> region)
@@ -187,7 +187,7 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
                             memory.substr(output.offset(), count * ElementBytes(dtype)),
                             shared_from_this()));
     }
-    regions_->NoteOutputs(RoomFor(outputs));
+    regions_->NoteOutputs(RegionBytesFor(outputs));
     return absl::OkStatus();
   }
 
@@ -195,7 +195,7 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
   using Next = absl::StatusOr<std::optional<Request>>;
 
   Request Run() {
-    // It is repeated only as a write is: a lost attempt could still be writing to the region.
+    // Retried only as a write would be, since a lost attempt could still be writing to the region.
     Request request = {{run_.method.path, Effect::kWrite}, run_.message};
     v1::RunPipelineRequest fields;
     v1::SharedInputs& shared = *fields.mutable_shared();
@@ -239,11 +239,11 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
       regions_->NoteLost();
       return BySocket();
     }
-    // After these the server is sure to have finished with the region.
+    // After these statuses the server is sure to have finished with the region.
     is_reusable_ = status.ok() || absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
                    absl::IsFailedPrecondition(status) || ReasonOf(status) == Reason::kOverloaded;
     if (absl::IsUnavailable(status) && !is_reusable_) return BySocket();
-    // The result may be kept for long, and needs neither.
+    // The result may be kept for a long time, so release what only the request needed.
     inputs_.clear();
     const Request run = std::move(run_);
     return run.follow_up ? run.follow_up(reply) : Next(std::optional<Request>());
@@ -268,7 +268,7 @@ std::shared_ptr<SharedRegions> MakeSharedRegions(std::string prefix) {
 absl::StatusOr<Request> WithInputs(Request run, const ByName<Tensor>& inputs,
                                    const std::shared_ptr<SharedRegions>& regions) {
   if (regions != nullptr) {
-    ASSIGN_OR_RETURN(std::unique_ptr<Region> region, regions->Take(RoomFor(inputs)));
+    ASSIGN_OR_RETURN(std::unique_ptr<Region> region, regions->Take(RegionBytesFor(inputs)));
     if (region != nullptr) {
       return std::make_shared<RegionLoan>(regions, std::move(region))
           ->Begin(std::move(run), inputs);

@@ -18,9 +18,9 @@ namespace tensorops::client_internal {
 // `prefix` is the server's --shared-memory-prefix.
 std::shared_ptr<SharedRegions> MakeSharedRegions(std::string prefix);
 
-// `run` is a RunPipeline without its inputs. The result adds them: in a region if `regions` is not
-// null and one can be had, and otherwise in the message. It may take several exchanges, of which
-// run's follow-up sees only the last.
+// Adds `inputs` to `run`, a RunPipeline request: in a region if `regions` is not null and has one
+// available, and otherwise in the message. The result may take several RPCs; run's follow_up sees
+// only the last reply.
 absl::StatusOr<Request> WithInputs(Request run, const ByName<Tensor>& inputs,
                                    const std::shared_ptr<SharedRegions>& regions);
 

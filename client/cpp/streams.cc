@@ -32,8 +32,8 @@ int64_t CountEntries(const std::optional<MapSpec>& spec, const Tensor& keys) {
   return key_size == 0 ? 0 : static_cast<int64_t>(keys.size() / key_size);
 }
 
-// The rows that a batch can be cut between, or 1. What does not fit the spec goes whole, so that
-// the server's complaint describes what the caller gave.
+// The number of rows that the batch can be split into. A batch that does not fit the spec counts as
+// one, so that the server's error describes what the caller passed.
 size_t CountRows(const std::optional<MapSpec>& spec, const TransferredEntries& entries) {
   const auto has_a_row_for_each = [&](const Tensor& tensor) {
     return tensor.rank() > 0 && tensor.shape()[0] == entries.keys.shape()[0];

@@ -26,9 +26,9 @@ struct Method {
 struct Request {
   Method method;
   wire::MessageWriter message;
-  // For a call of several exchanges, which share its deadline and its Cancel. Takes this one's
-  // reply, and gives the next request, a failure to end the call with, or nothing if the reply is
-  // the call's.
+  // For a call made of several RPCs, which share its deadline and its Cancel. Takes this request's
+  // reply, and returns the next request, a failure that ends the call, or nothing if the reply is
+  // final.
   std::function<absl::StatusOr<std::optional<Request>>(const Reply&)> follow_up = {};
   // Shared memory in which the reply may have tensors.
   std::shared_ptr<const RegionLoan> loan = {};
@@ -45,9 +45,9 @@ class Stream {
   virtual ~Stream() = default;
 
   virtual absl::Status Write(wire::MessageWriter message) = 0;
-  // Also tells the server that nothing follows. Whether it arrived shows in Read and End.
+  // Also tells the server that no message follows. Read and End report whether it arrived.
   virtual absl::Status WriteLast(wire::MessageWriter message) = 0;
-  // False if the call has ended well, with no more messages.
+  // Returns false if the call has ended successfully, with no more messages.
   virtual absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) = 0;
   // Waits for the call's status, and drops any messages that come before it.
   virtual absl::Status End() = 0;
@@ -59,12 +59,12 @@ std::shared_ptr<Transport> Connect(const ClientOptions& options);
 // For a call on `route` that starts now.
 RetrySchedule ScheduleRetries(const Route& route, Effect effect);
 
-// Does all the work on the calling thread, which saves two hand-offs a call. The result has ended.
+// Runs the call to its end on the calling thread, which saves two thread switches.
 std::shared_ptr<PendingCall> RunCall(const Route& route, Request request);
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request);
-// Has ended with `failure`, without having been sent.
+// Returns a call that has ended with `failure`, without having been sent.
 std::shared_ptr<PendingCall> FailedCall(absl::Status failure);
-// Runs `work` on a new thread. What it gives is the reply; Cancel reaches it through its argument.
+// Runs `work` on a new thread. Its result is the reply, and its argument tells it of a Cancel.
 std::shared_ptr<PendingCall> StartOnThread(
     std::function<absl::StatusOr<wire::MessageWriter>(const Cancellation&)> work);
 absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, Method method);

@@ -22,7 +22,7 @@ constexpr std::chrono::milliseconds kTick{100};
 constexpr std::chrono::seconds kCatchUpTime{1};
 
 // Bounds the memory that an open loop takes when the server stalls.
-int64_t MostCallsInFlight(const Workload& workload) {
+int64_t MaxCallsInFlight(const Workload& workload) {
   constexpr double kMostBytes = 1024 * kMiB;
   return static_cast<int64_t>(std::clamp(kMostBytes / workload.mean_call_bytes(), 8.0, 10'000.0));
 }
@@ -30,7 +30,7 @@ int64_t MostCallsInFlight(const Workload& workload) {
 // Counts calls in flight. Thread-safe, and may be destroyed once AwaitNone has returned.
 class InFlight {
  public:
-  // Waits until there are fewer than `limit`, and tells whether it had to.
+  // Waits until fewer than `limit` calls are in flight. Returns whether it had to wait.
   bool Enter(int64_t limit) {
     const Lock lock(mutex_);
     const bool was_full = count_ >= limit;
@@ -82,7 +82,7 @@ class Generator {
     in_flight_.AwaitNone();
     if (duration <= Duration::zero()) return std::nullopt;
     Step step = recorder_.Finish(duration);
-    step.strain.busiest_thread = busiest_thread;
+    step.generator.busiest_thread = busiest_thread;
     return step;
   }
 
@@ -131,13 +131,13 @@ class Generator {
   // due, so a stall costs every call that it delays.
   void SendOnSchedule(size_t connection) {
     Caller caller{connections_[connection].async()};
-    const int64_t limit = MostCallsInFlight(workload_);
+    const int64_t limit = MaxCallsInFlight(workload_);
     const double rate = load_.rate / static_cast<double>(connections_.size());
     const bool poisson = timing_.arrivals == Arrivals::kPoisson;
     std::exponential_distribution<double> gap(rate);
     const double first = static_cast<double>(connection) / load_.rate;
     double offset = 0;
-    // From a wait for the server's backlog until the schedule has been caught up with.
+    // True from a wait for the server's backlog until the sender has caught up with its schedule.
     bool held_back = false;
     for (double sent = 0;; ++sent) {
       offset = poisson ? offset + gap(caller.random) : first + sent / rate;

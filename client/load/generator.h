@@ -10,8 +10,9 @@
 
 namespace tensorops::load {
 
-// Holds `load` through a warm-up and a measurement, spread evenly over the connections, and returns
-// when every call has ended. Gives nothing if it is stopped before the measurement begins.
+// Applies `load` through a warm-up and a measurement, spread evenly over the connections, and
+// returns when every call has ended. Returns nothing if it is stopped before the measurement
+// begins.
 std::optional<Step> RunStep(const Workload& workload, std::span<const Client> connections,
                             Load load, const Timing& timing, const Controls& controls);
 

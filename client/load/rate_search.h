@@ -6,15 +6,15 @@
 
 namespace tensorops::load {
 
-// Chooses rates to try, in search of the highest that holds. It doubles or halves until one has
-// held and one has not, and then narrows the gap between them.
+// Searches for the highest rate that passes. It doubles or halves the rate until one has passed and
+// one has failed, and then narrows the gap between them.
 class RateSearch {
  public:
   // It goes no lower than `least_rate`.
   RateSearch(double first_rate, double least_rate)
       : least_rate_(std::ceil(least_rate)), next_(std::max(std::round(first_rate), least_rate_)) {}
 
-  // A whole number. Absent when the search is over.
+  // The next rate to try, a whole number. Absent when the search is over.
   std::optional<double> next() const { return next_; }
 
   void Report(bool held) {

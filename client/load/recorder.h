@@ -18,7 +18,7 @@ class Recorder {
   struct Call {
     size_t kind;
     Clock::time_point due;
-    // Absent if it says nothing about the generator.
+    // How late the call was sent. Absent if a delay would not be the generator's fault.
     std::optional<Duration> send_delay = {};
   };
 
@@ -54,7 +54,7 @@ class Recorder {
       if (outcome.answer != Answer::kUnchecked) ++tally->checked;
       tally->latency.Record(latency);
     }
-    if (call.send_delay) step_.strain.send_delay.Record(*call.send_delay);
+    if (call.send_delay) step_.generator.send_delay.Record(*call.send_delay);
     if (outcome.answer == Answer::kWrong) {
       AddFailures(kWrongAnswer, 1, "the reply differs from the answer that was expected");
     } else if (failed) {

@@ -17,7 +17,7 @@ namespace {
 // A search begins at half the throughput of this closed loop.
 constexpr Load kProbe = {.concurrency = 32};
 // Fewer calls than this have no p99.
-constexpr double kLeastCallsInSearchStep = 100;
+constexpr double kMinCallsInSearchStep = 100;
 
 absl::StatusOr<std::vector<Client>> ConnectToEachServer(const ClientOptions& options) {
   std::vector<Client> servers;
@@ -36,7 +36,7 @@ absl::StatusOr<std::vector<Client>> OpenConnections(ClientOptions options, int c
   std::vector<Client> connections;
   for (int i = 0; i < count; ++i) {
     ASSIGN_OR_RETURN(Client connection, Client::Create(options));
-    // This connects, so that no step has to.
+    // The health check opens the connection, so that no step's latency includes that.
     RETURN_IF_ERROR(connection.IsServing().status());
     connections.push_back(std::move(connection));
   }
@@ -95,7 +95,7 @@ class Runner {
     const JudgedStep* step = AddStep(kProbe);
     if (step == nullptr) return;
     RateSearch search(step->throughput() / 2,
-                      kLeastCallsInSearchStep / ToSeconds(report_.plan.timing.duration));
+                      kMinCallsInSearchStep / ToSeconds(report_.plan.timing.duration));
     while (search.next() && (step = AddStep({.rate = *search.next()})) != nullptr) {
       search.Report(step->breaches.empty());
     }
@@ -181,7 +181,7 @@ absl::StatusOr<Report> RunLoadTest(const ClientOptions& options, const Plan& pla
   ASSIGN_OR_RETURN(const std::vector<Client> connections,
                    OpenConnections(options, plan.connections));
   ASSIGN_OR_RETURN(const std::vector<Client> servers, ConnectToEachServer(options));
-  // Calls would go around a server that is down, and the test would not be the one asked for.
+  // The client would skip a server that is down, which would change the test, so check each one.
   for (auto server = servers.rbegin(); server != servers.rend(); ++server) {
     ASSIGN_OR_RETURN(report.server, server->GetServerInfo());
   }

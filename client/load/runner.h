@@ -18,16 +18,16 @@ namespace tensorops::load {
 struct Thresholds {
   std::optional<Duration> max_p99 = {};
   double max_error_percent = 0;
-  // In good replies a second. Only the best step must reach it.
+  // In successful replies a second. Only the best step must reach it.
   double min_throughput = 0;
 };
 
 struct Plan {
   Scenario scenario;
-  // One step for each. With none, it searches for the highest rate that is within the thresholds.
+  // One step for each load. If empty, the test searches for the highest rate within the thresholds.
   std::vector<Load> loads = {};
   Timing timing = {};
-  // To each server.
+  // The number of connections to each server.
   int connections = 2;
   Thresholds thresholds = {};
 
@@ -35,14 +35,14 @@ struct Plan {
 };
 
 struct JudgedStep : Step {
-  // The thresholds that it went past, each as a phrase.
+  // The thresholds that the step exceeded, each as a phrase.
   std::vector<std::string> breaches = {};
 };
 
 struct Report {
   Plan plan;
   std::vector<std::string> addresses = {};
-  // Of the first address.
+  // The server at the first address.
   ServerInfo server = {};
   absl::Time start_time = {};
   // Closed loops and then open ones, each from light to heavy.
@@ -50,7 +50,7 @@ struct Report {
   // The index of the heaviest load found by a search, or else of the highest throughput, among the
   // steps without a breach.
   std::optional<size_t> best = {};
-  // Sentences. The test has passed if there are no problems.
+  // Each is a sentence. The test has passed if there are no problems.
   std::vector<std::string> problems = {};
   std::vector<std::string> warnings = {};
 };

@@ -43,14 +43,14 @@ struct ServerInfo {
 };
 
 struct BatchLookupOptions {
-  // Stands in for each absent key: a whole value, a scalar that fills one, or a value for each key.
+  // The value for absent keys: one whole value, a scalar that fills one, or a value for each key.
   // Without it, an absent key fails the call.
   std::optional<Tensor> default_value = {};
   std::optional<Pooling> pooling = {};
 };
 
 struct PositionedResult : LookupResult {
-  // The map's, as of this answer. Zero for none.
+  // The map's position when it was read, or zero if it has none.
   uint64_t position = 0;
 };
 
@@ -154,11 +154,12 @@ class Calls {
                                     const BatchLookupOptions& options = {}) const;
   Returns<PositionedResult> BatchLookupWithPosition(std::string_view map_name, const Tensor& keys,
                                                     const BatchLookupOptions& options = {}) const;
-  // Gives the number of keys that were there.
+  // Returns the number of keys that were present.
   Returns<int64_t> BatchErase(std::string_view map_name, const Tensor& keys) const;
-  // All of them or none. After a failure that leaves it open, the maps' position tells which.
+  // Applies all the changes or none. After a failure with an unknown outcome, such as a timeout,
+  // the maps' position tells which.
   Returns<void> ApplyChanges(const std::vector<MapChange>& changes,
-                             const StreamPlace& place = {}) const;
+                             const StreamPlace& stream = {}) const;
 
   Returns<MapInfo> CopyMap(std::string_view source_name, std::string_view target_name) const;
   Returns<void> SwapMaps(const std::vector<SwapPair>& pairs,
@@ -176,13 +177,13 @@ class Calls {
   // a reload, can take more than one round trip to succeed.
   Returns<PipelineResult> RunPipeline(std::string_view pipeline_name,
                                       const ByName<Tensor>& inputs) const;
-  // The same for one version, or with 0 for the active one. The result says which answered.
+  // The same for one version, where 0 means the active one. The result names the version that ran.
   Returns<VersionedResult> RunPipelineVersion(std::string_view pipeline_name, int64_t version,
                                               const ByName<Tensor>& inputs) const;
   // Sends the pipeline along, for the server to check and prepare on every call.
   Returns<PipelineResult> RunPipeline(const PipelineSpec& pipeline,
                                       const ByName<Tensor>& inputs) const;
-  // All of them; or only the one with that name, if there is one.
+  // Lists every pipeline, or only the one called `pipeline_name` if that is not empty.
   Returns<std::vector<PipelineInfo>> ListPipelines(std::string_view pipeline_name = {}) const;
   // The same with their versions. Each describes its active one, unless `version` names another.
   Returns<std::vector<VersionedPipeline>> ListPipelineVersions(std::string_view pipeline_name = {},
@@ -244,7 +245,7 @@ class Client : public Calls<false> {
   // unreachable shows as UNAVAILABLE from a call, and is used as soon as it is back.
   static absl::StatusOr<Client> Create(const ClientOptions& options = {});
 
-  // A copy with this in place of ClientOptions::timeout.
+  // Returns a copy that uses `timeout` instead of ClientOptions::timeout.
   Client WithTimeout(absl::Duration timeout) const;
   // A copy whose calls and streams also end at `deadline`, such as that of a request being served.
   Client WithDeadline(absl::Time deadline) const;

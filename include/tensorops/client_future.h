@@ -9,7 +9,7 @@
 
 namespace tensorops {
 
-// The outcome of a call that gives a T.
+// The result of a call that returns a T.
 template <typename T>
 using ResultOf = std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
 
@@ -36,8 +36,8 @@ class Future {
   // Waits for the result. Not for use in an OnDone callback, which would wait for itself.
   ResultOf<T> Get() const { return decode_(call_->Wait()); }
 
-  // Runs `callback` once with the result: here if the call has ended, else on the thread that
-  // serves all of the client's asynchronous calls, which it should not block.
+  // Runs `callback` once with the result: on this thread if the call has ended, and otherwise on
+  // the thread that serves all of the client's asynchronous calls, which it should not block.
   void OnDone(std::function<void(ResultOf<T>)> callback) const {
     call_->OnDone([decode = decode_, callback = std::move(callback)](
                       const client_internal::Reply& reply) { callback(decode(reply)); });

@@ -9,7 +9,7 @@
 namespace tensorops {
 
 struct ClientOptions {
-  // Each is PEM text, not the name of a file.
+  // Certificates and keys are PEM text, not the names of files.
   struct Tls {
     // The authorities to trust. Empty for the system's.
     std::string root_certificates = {};
@@ -20,10 +20,10 @@ struct ClientOptions {
     std::string server_name = {};
   };
 
-  // Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached, and among
-  // the IP addresses of each HOST. Servers share maps only if they have the same Redis.
+  // Each is HOST:PORT or unix:PATH. Calls go round-robin to those that can be reached, and to the
+  // IP addresses of each HOST. Servers share maps only if they have the same Redis.
   std::vector<std::string> addresses = {"127.0.0.1:50051"};
-  // Without it, nothing is encrypted.
+  // Without TLS, nothing is encrypted.
   std::optional<Tls> tls = {};
   // Sent as a bearer token, unless it is empty. It needs `tls`, except on loopback or a Unix
   // socket.

@@ -14,18 +14,19 @@ namespace client_internal {
 class Stream;
 }
 
-// A map on its way to the server, where nobody sees it before Commit. Destroying the stream
-// without a commit changes nothing there. For one thread at a time.
+// Uploads a map, which no reader sees before Commit. Destroying the stream without a commit changes
+// nothing on the server. For one thread at a time.
 class ImportStream {
  public:
   ImportStream(ImportStream&&) noexcept;
   ImportStream& operator=(ImportStream&&) noexcept;
   ~ImportStream();
 
-  // Sends a batch of any size, or one entry of an untyped map, at the pace that the server takes
-  // it. The server's refusal may show only at a later Write or at Commit, and then stays.
+  // Sends a batch of any size, or one entry of an untyped map, and blocks while the server is
+  // behind. A refusal may be reported only by a later Write or by Commit; every later call repeats
+  // it.
   absl::Status Write(const MapEntries& entries);
-  // The same with rows that are in the map's encoding already, or that have their write times.
+  // As Write, for rows that are already in the map's encoding, or that have write times.
   absl::Status WriteTransferred(const TransferredEntries& entries);
 
   // Publishes the map, and ends the stream.
@@ -45,8 +46,8 @@ struct ExportOptions {
   bool encoded = false;
 };
 
-// A map as it was at one moment, on its way from the server. Destroying the stream cancels the
-// rest. For one thread at a time.
+// Downloads a snapshot of a map. Destroying the stream cancels the download. For one thread at a
+// time.
 class ExportStream {
  public:
   ExportStream(ExportStream&&) noexcept;
@@ -58,7 +59,7 @@ class ExportStream {
   // The next batch, or one entry of an untyped map. Gives nothing only once all info().size
   // entries have come: a stream that is cut short is an error.
   absl::StatusOr<std::optional<MapEntries>> Next();
-  // In place of Next: with write times, and with rows that may be encoded if that was asked for.
+  // As Next, but with write times, and with encoded rows if ExportOptions asked for them.
   absl::StatusOr<std::optional<TransferredEntries>> NextTransferred();
 
  private:

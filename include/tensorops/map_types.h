@@ -27,7 +27,7 @@ struct MapSpec {
 
 enum class RowEncoding { kNone = 0, kHalf = 1, kBfloat16 = 2, kInt8 = 3, kInt4 = 4 };
 
-// How a map is kept. Its MapSpec, in contrast, says what callers write and read.
+// How a map is stored. Its MapSpec, in contrast, says what callers write and read.
 struct MapOptions {
   RowEncoding encoding = RowEncoding::kNone;
   // None for rows that never expire.
@@ -92,10 +92,10 @@ struct ImportHeader {
   std::string map_name;
   std::optional<MapSpec> spec = {};
   bool replace = false;
-  // Zero for any.
+  // The id that the replaced map must have. Zero skips the check.
   uint64_t expected_map_id = 0;
   bool allow_spec_change = false;
-  // Without them, a replacement takes those of the map that it replaces.
+  // If absent, a replacement inherits the options of the map that it replaces.
   std::optional<MapOptions> options = {};
   bool staged = false;
   std::string digest = {};
@@ -105,13 +105,13 @@ struct ImportHeader {
 // What ApplyChanges does to one map. The erases come first.
 struct MapChange {
   std::string map_name;
-  // Zero for any.
+  // The id that the map must have. Zero skips the check.
   uint64_t expected_map_id = 0;
   std::optional<Tensor> erase_keys = {};
   std::optional<MapEntries> inserts = {};
 };
 
-// Where a set of changes stands in its caller's stream of them.
+// The position of a set of changes in the caller's stream, such as a Kafka offset.
 struct StreamPlace {
   // Zero to leave the maps' positions as they are.
   uint64_t position = 0;
@@ -121,7 +121,7 @@ struct StreamPlace {
 struct SwapPair {
   std::string first_name;
   std::string second_name;
-  // Zero for any.
+  // The id that the first map must have. Zero skips the check.
   uint64_t expected_first_id = 0;
 };
 

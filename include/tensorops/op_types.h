@@ -45,7 +45,7 @@ struct HashOptions {
   std::optional<Tensor> mask_value = {};
   // The key of SipHash-2-4. Without it, the hash is FarmHash's Fingerprint64.
   std::optional<std::array<uint64_t, 2>> salt = {};
-  // For integers: floor modulo in place of a hash.
+  // For integers: use floor modulo instead of a hash.
   bool modulo = false;
 };
 

@@ -34,13 +34,13 @@ class PipelineSpec {
   // the server that runs it.
   static absl::StatusOr<PipelineSpec> Parse(std::string_view text, Format format);
 
-  // Both are by the names that callers use, which `external_names` can change. A dimension of -1
-  // takes any size.
+  // Inputs and outputs go by the names that callers use, which `external_names` can change. A
+  // dimension of -1 takes any size.
   const ByName<TensorSpec>& inputs() const;
   // Sorted.
   const std::vector<std::string>& output_names() const;
 
-  // What Parse, and a server's pipeline directory, take.
+  // Returns text that Parse, and a server's pipeline directory, accept.
   absl::StatusOr<std::string> ToText(Format format) const;
 
  private:
@@ -58,21 +58,21 @@ struct PipelineInfo {
 
 struct PipelineResult {
   ByName<Tensor> outputs;
-  // The id that answered for each map that was read.
+  // For each map that was read, its id at the time.
   ByName<uint64_t> map_ids;
   // Identifies the head that the outputs are meant for. Empty if the pipeline names none.
   std::string head_digest = {};
 };
 
 struct VersionedResult : PipelineResult {
-  // The one that answered. Zero from a server that has no versions.
+  // The version that ran.
   int64_t version = 0;
-  // As of this answer, for each map that was read and has one.
+  // For each map that was read and has a position, that position at the time.
   ByName<uint64_t> positions = {};
 };
 
 struct VersionedPipeline : PipelineInfo {
-  // The one that `pipeline` and `maps` describe.
+  // The version that `pipeline` and `maps` describe.
   int64_t version = 0;
   // Ascending.
   std::vector<int64_t> versions = {};

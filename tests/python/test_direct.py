@@ -328,7 +328,7 @@ def test_a_forked_child_is_told_if_grpcio_hangs(address):
         from tensorops import _fork
         client = tensorops.Client({address!r})
         client.list_maps()
-        _fork._try_a_call, _fork._TRIAL_PATIENCE = lambda _: threading.Event().wait(), 0.01
+        _fork._try_a_call, _fork._TRIAL_JOIN_TIMEOUT = lambda _: threading.Event().wait(), 0.01
         if os.fork() == 0:
             client.empty_tensor_map("made-by-the-child")
             try:

@@ -334,7 +334,7 @@ def test_results_that_are_held_are_never_overwritten(connect, served, models):
     held = [memoryview(check_pool(client, 5, seed)[1:]) for seed in range(40)]
     for seed, view in enumerate(held):
         assert_same(np.asarray(view), ROWS[random_keys(5, seed)].sum(1)[1:])
-    assert len(names(models)) == _shared_memory._MOST_REGIONS
+    assert len(names(models)) == _shared_memory._MAX_REGIONS
     del held[0]
     assert is_shared(check_pool(client, 5))
 

@@ -24,7 +24,7 @@ class BlockingStream final : public Stream {
 
   absl::Status Open() {
     const absl::Time deadline = StepDeadline(route_);
-    // Nothing is due on the queue yet, but waiting on it is what drives the connections.
+    // No event is pending, but gRPC makes progress on connections only while a queue is polled.
     while ((server_ = route_.transport->Pick(deadline)) == nullptr) {
       NextEvent(absl::Now() + kConnectPollInterval);
     }
@@ -96,7 +96,7 @@ class BlockingStream final : public Stream {
     return false;
   }
 
-  // For a step that needed the call to go on.
+  // Ends a call that stopped before a read or write could complete.
   absl::Status EndEarly() {
     RETURN_IF_ERROR(End());
     return absl::FailedPreconditionError("the stream has already ended");

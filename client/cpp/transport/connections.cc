@@ -23,20 +23,21 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetLoadBalancingPolicyName("round_robin");
-  // By default a client shuns a restarted server for up to two minutes.
+  // By default a client may take two minutes to reconnect to a restarted server.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
   // By default a name is looked up again only every 30 s, which a rolling update outruns.
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  // A frozen server's kernel keeps its connections open, so only a ping can tell. Pings go on
-  // between calls too, so that no write is spent on finding out. Servers allow one every 5 s.
+  // A frozen server's kernel keeps its connections open, so only a ping can detect it. Pings go on
+  // between calls too, so that a write is not what finds out. Servers allow one every 5 s.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kAnswerTimeoutMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  // Recent releases time pings by this one, and have no macro for it.
+  // Recent gRPC releases use this timeout for pings, and have no macro for it.
   arguments.SetInt("grpc.http2.ping_timeout_ms", kAnswerTimeoutMs);
-  // That kernel accepts new connections too. Despite its name, this limits the handshake.
+  // A frozen server's kernel also accepts new connections. Despite its name, this argument limits
+  // the handshake.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kAnswerTimeoutMs);
   // By default all the clients of a process share one connection to each server.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -125,7 +126,7 @@ Transport::~Transport() {
   idle_reader_.join();
   if (!async_queue_) return;
   async_queue_->Shutdown();
-  // The last call to end may be what destroys this, on that very thread.
+  // The last call to end may destroy the transport on the asynchronous thread itself.
   if (async_thread_.get_id() == std::this_thread::get_id()) {
     async_thread_.detach();
   } else {

@@ -18,7 +18,7 @@
 
 namespace tensorops::client_internal {
 
-// How often a call looks again while its servers are all still connecting.
+// How often a call polls while all its servers are still connecting.
 constexpr absl::Duration kConnectPollInterval = absl::Milliseconds(2);
 
 // gRPC takes the largest time point, which this gives for an infinite time, as no deadline.
@@ -60,13 +60,13 @@ class Transport {
 
   int max_attempts() const { return max_attempts_; }
 
-  // The next connected server. With none connected but some still trying, null until `deadline`:
-  // a write gets one attempt, which must not be spent on a server that turns out to be down.
+  // Returns the next connected server. If none is connected but some are connecting, returns null
+  // until `deadline`: a write gets one attempt, which must not go to a server that is down.
   Server* Pick(absl::Time deadline);
 
   void Prepare(grpc::ClientContext& context, absl::Time deadline) const;
 
-  // Its thread starts on first use, so that it takes no part in a client that only blocks.
+  // The queue's thread starts on first use, so a client that only blocks never has it.
   grpc::CompletionQueue& async_queue();
 
  private:

@@ -88,8 +88,8 @@ class ThreadCall final : public AwaitedCall {
   Cancellation cancellation_;
 };
 
-// A call with one reply, through all its exchanges and their attempts. Until it ends it has exactly
-// one event due on its queue, the end of an attempt or of a pause, and keeps itself alive.
+// A unary call, through all its RPCs and their retries. Until it ends it keeps itself alive, and
+// has exactly one event pending on its queue: the end of an attempt or of a backoff.
 class UnaryCall final : public AwaitedCall, public Waiter {
  public:
   static std::shared_ptr<UnaryCall> Start(const Route& route, Request request,
@@ -116,7 +116,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     {
       const Lock lock(mutex_);
       if (Advance()) return;
-      // Before anyone is woken, so that a Client's owner is the one who closes its connections.
+      // Released before any waiter wakes, so that the Client's owner is who closes its connections.
       transport_.reset();
       exchange_.reset();
       self = std::move(self_);
@@ -149,7 +149,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     SendOrPause();
   }
 
-  // Takes the step that follows the event. False if there is none, and `reply_` is final.
+  // Handles the completed event. Returns false if the call is over and `reply_` is final.
   bool Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     pause_.reset();
     if (attempt_) {
@@ -167,7 +167,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     return GoesOn();
   }
 
-  // Begins the next exchange, once this one has its final reply. False if there is none.
+  // Starts the call's next RPC, once this one has its final reply. Returns false if there is none.
   bool FollowUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!exchange_->follow_up) return false;
     absl::StatusOr<std::optional<Request>> next = exchange_->follow_up(reply_);

@@ -29,16 +29,16 @@ struct Timing {
   Arrivals arrivals = Arrivals::kPoisson;
 };
 
-// Of the calls that were due after the warm-up, whenever they ended.
+// Covers the calls that were scheduled after the warm-up, whenever they ended.
 struct Tally {
   int64_t calls = 0;
   int64_t errors = 0;
   int64_t checked = 0;
-  // From when each was due. Failed calls count; calls that were never sent have no latency.
+  // Measured from each call's scheduled time. Failed calls count; unsent calls have no latency.
   Histogram latency;
 };
 
-// The failures that are ours to name. The others have their gRPC code, and any Reason.
+// Failures that the load tester detects itself. The others go by their gRPC code and Reason.
 constexpr char kWrongAnswer[] = "WRONG_ANSWER";
 constexpr char kNotSent[] = "NOT_SENT";
 
@@ -50,17 +50,17 @@ struct Failures {
 struct Interval {
   Duration start = {};
   Duration length = {};
-  // Of the calls that ended in it.
+  // Counts the calls that ended in this interval.
   int64_t replies = 0;
   int64_t errors = 0;
-  // Of the calls that were due in it.
+  // Covers the calls that were scheduled in this interval.
   Histogram latency = {};
 
   double PerSecond(int64_t count) const { return static_cast<double>(count) / ToSeconds(length); }
 };
 
 // The load tester's measurements of itself.
-struct Strain {
+struct GeneratorStats {
   // The share of the time in which its busiest thread was running or waiting for a CPU.
   double busiest_thread = 0;
   // How late the calls of an open loop were sent, unless the server's backlog held them back.
@@ -69,23 +69,23 @@ struct Strain {
 
 struct Step {
   Load load;
-  // Less than was planned if the test was stopped.
+  // Shorter than planned if the test was stopped.
   Duration duration = {};
-  // The good replies that came within `duration`.
+  // The successful replies that came within `duration`.
   int64_t replies = 0;
   Tally total = {};
   // For each of the scenario's calls.
   std::vector<Tally> kinds = {};
   std::map<std::string, Failures> failures = {};
   std::vector<Interval> timeline = {};
-  Strain strain = {};
+  GeneratorStats generator = {};
 
   double throughput() const { return static_cast<double>(replies) / ToSeconds(duration); }
 
-  bool generator_saturated() const { return strain.busiest_thread >= 0.9; }
+  bool generator_saturated() const { return generator.busiest_thread >= 0.9; }
   // Whether late sends could account for half of the p99.
   bool generator_late() const {
-    const Duration delay = strain.send_delay.Quantile(0.99);
+    const Duration delay = generator.send_delay.Quantile(0.99);
     return delay >= std::chrono::milliseconds(1) && 2 * delay >= total.latency.Quantile(0.99);
   }
   bool generator_limited() const { return generator_saturated() || generator_late(); }

@@ -14,7 +14,7 @@ namespace tensorops::load {
 // a CPU counts, so a thread that a crowded machine or a quota starves shows as busy.
 class ThreadDemand {
  public:
-  // From 0 to 1, over the threads that are still alive. Zero if the kernel does not tell.
+  // The busiest live thread's demand, from 0 to 1. Zero if the kernel does not report it.
   double BusiestShare() const {
     Duration most = {};
     for (const auto& [thread, demand] : Sample()) {

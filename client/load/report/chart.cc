@@ -8,7 +8,7 @@
 namespace tensorops::load {
 namespace {
 
-// The room around the plot, in pixels.
+// The margins around the plot, in pixels.
 constexpr int kLeft = 72;
 constexpr int kRight = 28;
 constexpr int kTop = 10;
@@ -48,10 +48,10 @@ std::vector<double> PercentileTicks(double most) {
   return ticks;
 }
 
-// Places values along one axis.
-class Ruler {
+// Converts values to pixel coordinates along one axis.
+class AxisScale {
  public:
-  Ruler(Scale scale, const std::vector<double>& values, double first_pixel, double last_pixel)
+  AxisScale(Scale scale, const std::vector<double>& values, double first_pixel, double last_pixel)
       : scale_(scale), first_pixel_(first_pixel), last_pixel_(last_pixel) {
     const auto [least, most] = std::minmax_element(values.begin(), values.end());
     if (scale == Scale::kNumber) ticks_ = NumberTicks(*most);
@@ -86,7 +86,7 @@ class Ruler {
 
 class Plot {
  public:
-  Plot(Ruler x, Ruler y) : x_(std::move(x)), y_(std::move(y)) {}
+  Plot(AxisScale x, AxisScale y) : x_(std::move(x)), y_(std::move(y)) {}
 
   std::string Grid(const Chart& chart) const {
     std::string svg;
@@ -138,8 +138,8 @@ class Plot {
                        Escaped(text));
   }
 
-  Ruler x_;
-  Ruler y_;
+  AxisScale x_;
+  AxisScale y_;
 };
 
 }  // namespace
@@ -174,8 +174,8 @@ std::string ChartHtml(const Chart& chart, int width, int height) {
   }
   if (xs.empty()) return "";
   if (chart.limit) ys.push_back(*chart.limit);
-  const Plot plot(Ruler(chart.x.scale, xs, kLeft, width - kRight),
-                  Ruler(chart.y.scale, ys, height - kBottom, kTop));
+  const Plot plot(AxisScale(chart.x.scale, xs, kLeft, width - kRight),
+                  AxisScale(chart.y.scale, ys, height - kBottom, kTop));
 
   std::string legend;
   std::string lines;

@@ -15,7 +15,7 @@ enum class Scale {
   kNumber,
   // Seconds, logarithmic.
   kLatency,
-  // A fraction below 1, stretched so that each further nine takes the same room.
+  // A fraction below 1, stretched so that 0.9, 0.99 and 0.999 are evenly spaced.
   kPercentile,
 };
 
@@ -27,7 +27,7 @@ struct Axis {
 struct Point {
   double x;
   double y;
-  // If there is one, the point is marked, and shows it under the pointer.
+  // A point with a label gets a marker, with the label as its tooltip.
   std::string label = {};
 };
 
@@ -42,7 +42,7 @@ struct Chart {
   Axis y;
   // At most kChartColours.
   std::vector<Series> series = {};
-  // A y to rule a dashed line at.
+  // The y value of a horizontal dashed line.
   std::optional<double> limit = {};
 };
 

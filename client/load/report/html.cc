@@ -94,7 +94,7 @@ Chart LatencyAgainstThroughput(const Report& report) {
   return chart;
 }
 
-// It ends at the slowest call, where the samples run out.
+// The curve ends at the slowest call, where the samples run out.
 Series PercentileCurve(std::string name, const Histogram& latency) {
   constexpr double kPointsPerNine = 24;
   Series series{std::move(name)};
@@ -145,10 +145,10 @@ Chart LatencyTimeline(const Step& step) {
 
 std::string StrainText(const Step& step) {
   std::string text = fmt::format("The tester's busiest thread wanted a CPU {:.0f}% of the time.",
-                                 100 * step.strain.busiest_thread);
-  if (step.strain.send_delay.count() == 0) return text;
+                                 100 * step.generator.busiest_thread);
+  if (step.generator.send_delay.count() == 0) return text;
   return text + fmt::format(" It sent 99% of the calls within {} of when they were due.",
-                            DurationText(step.strain.send_delay.Quantile(0.99)));
+                            DurationText(step.generator.send_delay.Quantile(0.99)));
 }
 
 std::string StepHtml(const Report& report, const JudgedStep& step) {

@@ -34,7 +34,7 @@ std::string StepNotes(const Report& report, const JudgedStep& step);
 
 Table StepsTable(const Report& report);
 Table CallsTable(const Scenario& scenario, const Step& step);
-// Over all steps. It has no rows if nothing failed.
+// The failures of all steps. The table has no rows if nothing failed.
 Table ErrorsTable(const Report& report);
 
 std::string SummaryText(const Report& report);

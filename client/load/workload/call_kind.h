@@ -11,7 +11,7 @@
 #include "tensorops/client.h"
 #include "tensorops/tensor.h"
 
-// What each kind of call in a workload provides, and is made of.
+// The interface of each kind of call in a workload, and helpers that build requests.
 namespace tensorops::load {
 
 enum class Answer { kUnchecked, kRight, kWrong };
@@ -27,7 +27,8 @@ using OnOutcome = std::function<void(const Outcome&)>;
 // Sends a request that has been built. `on_outcome` runs once, as a Future's callback does.
 using Send = std::function<void(const AsyncClient&, OnOutcome on_outcome)>;
 
-// Builds one request, whose reply is to be checked or not. Thread-safe, and must outlive its calls.
+// Builds one request; `check` says whether to verify its reply. Thread-safe, and must outlive its
+// calls.
 using Builder = std::function<Send(Random&, bool check)>;
 
 struct CallKind {
@@ -91,17 +92,17 @@ class KeyDrawer {
   Zipf ranks_;
 };
 
-// One input of a pipeline. Drawing its keys for each call would cost more than serving them, so
-// each call takes a run, from a random start, of many that were drawn in advance.
-class Stock {
+// Random data for one input of a pipeline. Drawing keys for each call would cost more than serving
+// them, so each call takes a slice, at a random offset, of data that was drawn in advance.
+class InputPool {
  public:
   // How many elements to draw beyond one call's, for each of a pipeline's `inputs`.
-  static int64_t Spare(size_t inputs) {
+  static int64_t ExtraElements(size_t inputs) {
     return std::min<int64_t>(1 << 18, (1 << 23) / static_cast<int64_t>(inputs));
   }
 
-  // A run is `rows` of the first axis of `all`, and must have as many elements as `shape`.
-  Stock(Tensor all, int64_t rows, Shape shape)
+  // A slice is `rows` of the first axis of `all`, and must have as many elements as `shape`.
+  InputPool(Tensor all, int64_t rows, Shape shape)
       : all_(std::move(all)), rows_(static_cast<size_t>(rows)), shape_(std::move(shape)) {}
 
   Tensor Take(Random& random) const {

@@ -30,7 +30,8 @@ class KnownAnswers {
 
   explicit KnownAnswers(Rules rules) : rules_(rules) {}
 
-  // `sample` numbers the inputs. A reply with nothing to compare with is unchecked, and is kept.
+  // `sample` identifies the inputs. The first reply for a sample is stored, and counts as
+  // unchecked.
   Answer Judge(size_t sample, Clock::time_point sent, const VersionedResult& reply) {
     if (rules_.version != 0 && reply.version != rules_.version) return Answer::kWrong;
     const size_t outputs = Digest(reply.outputs);
@@ -39,13 +40,13 @@ class KnownAnswers {
         maps_by_version_.try_emplace(reply.version, reply.map_ids).first->second != reply.map_ids) {
       return Answer::kWrong;
     }
-    const auto [place, is_new] =
+    const auto [entry, is_new] =
         known_.try_emplace({sample, reply.version, reply.map_ids}, Known{outputs, Clock::now()});
-    Known& known = place->second;
+    Known& known = entry->second;
     if (is_new) return Answer::kUnchecked;
     if (outputs == known.outputs) return Answer::kRight;
     if (!rules_.may_change) return Answer::kWrong;
-    // It may have been answered before the change.
+    // A call sent before the change was seen may have the old answer.
     if (sent <= known.since) return Answer::kUnchecked;
     if (outputs == known.earlier) return Answer::kWrong;
     known = {outputs, Clock::now(), known.outputs};
@@ -59,7 +60,7 @@ class KnownAnswers {
     std::optional<size_t> earlier = {};
   };
 
-  // Replies are large, and each new version brings more of them.
+  // Only digests are stored, since replies are large and each new version adds more.
   static size_t Digest(const ByName<Tensor>& outputs) {
     const std::hash<std::string_view> hash;
     std::string parts;

@@ -31,7 +31,7 @@ Tensor SyntheticKeys(uint64_t first_row, std::span<const uint64_t> rows) {
 struct KeySample {
   TensorSpec spec;
   size_t elements_per_key = 0;
-  // Key after key. Strings are views into `batches`.
+  // The keys' elements, concatenated. Strings are views into `batches`.
   std::string elements = {};
   std::vector<Tensor> batches = {};
 };
@@ -85,7 +85,7 @@ absl::StatusOr<TargetMap> Maps::Provide(const MapPlan& plan, const Controls& con
   // No two maps share a key, so that a read of the wrong one cannot pass.
   const int64_t first_row = std::exchange(rows_made_, rows_made_ + plan.rows);
   for (const Client& server : servers_) {
-    // A replica that shares an earlier one's store has it already.
+    // A replica that shares an earlier server's store already has the map.
     if (&server != &servers_.front() && server.GetMap(name).ok()) continue;
     RETURN_IF_ERROR(Import(server, name, plan, first_row, controls));
   }

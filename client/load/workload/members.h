@@ -26,13 +26,12 @@ auto FindNamed(const Items& items, std::string_view name) {
                       [&](const auto& item) { return item.name == name; });
 }
 
-inline absl::Status Mismatch(std::string_view place, const Literal& value,
-                             std::string_view needed) {
+inline absl::Status Mismatch(std::string_view path, const Literal& value, std::string_view needed) {
   std::string found = value.kind == Literal::Kind::kWord ? value.text : Quoted(value.text);
   if (value.kind == Literal::Kind::kNull) found = "null";
   if (value.kind == Literal::Kind::kList) found = "a list";
   if (value.kind == Literal::Kind::kObject) found = "an object";
-  return InvalidArgument("{} is {}, but needs {}", place, found, needed);
+  return InvalidArgument("{} is {}, but needs {}", path, found, needed);
 }
 
 // The members of one object. A target is left alone if its key is absent.

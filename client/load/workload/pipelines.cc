@@ -23,7 +23,7 @@ namespace {
 using cli::Literal;
 
 constexpr char kDense[] = "dense";
-// Every table's bags have the same.
+// All tables share this input for the weights of their bags.
 constexpr char kWeights[] = "weights";
 constexpr char kBuckets[] = "buckets";
 
@@ -34,7 +34,7 @@ struct Table {
   RowEncoding encoding;
   std::string input;
   std::string output;
-  Stock keys;
+  InputPool keys;
 };
 
 struct Model {
@@ -101,16 +101,16 @@ struct Model {
 
   Combiner combiner;
   Arithmetic arithmetic;
-  Stock dense;
-  std::optional<Stock> weights = {};
+  InputPool dense;
+  std::optional<InputPool> weights = {};
   // A list for each dense column.
   std::vector<std::vector<float>> boundaries = {};
   std::vector<Table> tables = {};
 };
 
-// Makes the stock of one input.
+// Makes the pool of one input.
 struct InputMaker {
-  absl::StatusOr<Stock> Make(const Client& server, const Controls& controls) {
+  absl::StatusOr<InputPool> Make(const Client& server, const Controls& controls) {
     if (plan.value || !plan.file.empty()) return Given();
     ASSIGN_OR_RETURN(const Shape shape, ChooseShape());
     const auto count = static_cast<int64_t>(*CountElements(shape));
@@ -124,10 +124,10 @@ struct InputMaker {
           R"(it is {}, so a scenario needs to give it a "map", "range", "value" or "file")",
           cli::NameOf(spec));
     }
-    ASSIGN_OR_RETURN(const Tensor numbers, plan.range ? DrawInRange(*plan.range, count + spare)
-                                                      : DrawFloats(count + spare, random));
+    ASSIGN_OR_RETURN(const Tensor numbers, plan.range ? DrawInRange(*plan.range, count + extra)
+                                                      : DrawFloats(count + extra, random));
     ASSIGN_OR_RETURN(Tensor all, ConvertNumbers(numbers, spec.dtype));
-    return Stock(std::move(all), count, shape);
+    return InputPool(std::move(all), count, shape);
   }
 
   absl::StatusOr<Tensor> ReadGiven() const {
@@ -137,12 +137,12 @@ struct InputMaker {
     return cli::ReadTensor(input, {}, {type});
   }
 
-  absl::StatusOr<Stock> Given() const {
+  absl::StatusOr<InputPool> Given() const {
     ASSIGN_OR_RETURN(const Tensor read, ReadGiven());
     ASSIGN_OR_RETURN(const Tensor tensor,
                      ConvertNumbers(cli::WithDeclaredAxes(read, spec.shape), spec.dtype));
     ASSIGN_OR_RETURN(Tensor one_row, tensor.Reshape({1, static_cast<int64_t>(tensor.size())}));
-    return Stock(std::move(one_row), 1, tensor.shape());
+    return InputPool(std::move(one_row), 1, tensor.shape());
   }
 
   absl::StatusOr<Shape> ChooseShape() const {
@@ -156,7 +156,7 @@ struct InputMaker {
                            kMaxElements);
   }
 
-  absl::StatusOr<Stock> Keys(const KeyDrawer& drawer, int64_t count, const Shape& shape) {
+  absl::StatusOr<InputPool> Keys(const KeyDrawer& drawer, int64_t count, const Shape& shape) {
     const Tensor key = drawer.Draw(1, random);
     const auto key_size = static_cast<int64_t>(key.size());
     if (count % key_size != 0) {
@@ -164,9 +164,9 @@ struct InputMaker {
                              ShapeText(shape), Quoted(plan.map), cli::NameOf(cli::RowSpec(key)));
     }
     absl::StatusOr<Tensor> all =
-        ConvertNumbers(drawer.Draw((count + spare) / key_size, random), spec.dtype);
+        ConvertNumbers(drawer.Draw((count + extra) / key_size, random), spec.dtype);
     if (!all.ok()) return WithContext("a batch of the keys of " + Quoted(plan.map), all.status());
-    return Stock(*std::move(all), count / key_size, shape);
+    return InputPool(*std::move(all), count / key_size, shape);
   }
 
   absl::StatusOr<Tensor> DrawInRange(const Literal& range, int64_t count) {
@@ -190,13 +190,13 @@ struct InputMaker {
 
   const InputPlan& plan;
   const TensorSpec& spec;
-  const int64_t spare;
+  const int64_t extra;
   Random& random;
 };
 
-absl::StatusOr<ByName<Stock>> MakeStocks(const CallPlan& call, const VersionedPipeline& info,
-                                         const Client& server, const Controls& controls,
-                                         Random& random) {
+absl::StatusOr<ByName<InputPool>> MakeStocks(const CallPlan& call, const VersionedPipeline& info,
+                                             const Client& server, const Controls& controls,
+                                             Random& random) {
   const PipelineSpec& pipeline = info.pipeline;
   for (const auto& [name, plan] : call.inputs) {
     if (!pipeline.inputs().contains(name))
@@ -204,7 +204,7 @@ absl::StatusOr<ByName<Stock>> MakeStocks(const CallPlan& call, const VersionedPi
   }
   ByName<std::string> maps = client_internal::MapsByKeys(pipeline);
   if (!info.maps.empty()) {
-    // A published version knows its maps by names of its own.
+    // A published version's map names need not be the names that ListMaps shows.
     ASSIGN_OR_RETURN(const std::vector<MapInfo> listed, server.ListMaps());
     for (auto& [input, name] : maps) {
       const auto bound = info.maps.find(name);
@@ -213,22 +213,22 @@ absl::StatusOr<ByName<Stock>> MakeStocks(const CallPlan& call, const VersionedPi
       }
     }
   }
-  ByName<Stock> stocks;
+  ByName<InputPool> pools;
   for (const auto& [name, spec] : pipeline.inputs()) {
     InputPlan plan = call.inputs.contains(name) ? call.inputs.at(name) : call.DefaultInput();
     if (plan.map.empty() && !plan.range) plan.map = maps[name];
-    absl::StatusOr<Stock> stock =
-        InputMaker{plan, spec, Stock::Spare(pipeline.inputs().size()), random}.Make(server,
-                                                                                    controls);
-    if (!stock.ok()) return WithContext("input " + Quoted(name), stock.status());
-    stocks.emplace(name, *std::move(stock));
+    absl::StatusOr<InputPool> pool =
+        InputMaker{plan, spec, InputPool::ExtraElements(pipeline.inputs().size()), random}.Make(
+            server, controls);
+    if (!pool.ok()) return WithContext("input " + Quoted(name), pool.status());
+    pools.emplace(name, *std::move(pool));
   }
-  return stocks;
+  return pools;
 }
 
-ByName<Tensor> TakeEach(const ByName<Stock>& stocks, Random& random) {
+ByName<Tensor> TakeEach(const ByName<InputPool>& pools, Random& random) {
   ByName<Tensor> inputs;
-  for (const auto& [name, stock] : stocks) inputs.emplace(name, stock.Take(random));
+  for (const auto& [name, pool] : pools) inputs.emplace(name, pool.Take(random));
   return inputs;
 }
 
@@ -239,10 +239,10 @@ size_t BytesOf(const ByName<Tensor>& tensors) {
 }
 
 // The inputs of the calls whose answers are checked.
-std::vector<ByName<Tensor>> DrawSamples(const ByName<Stock>& stocks, Random& random) {
+std::vector<ByName<Tensor>> DrawSamples(const ByName<InputPool>& pools, Random& random) {
   // Enough that a reply which reaches the wrong caller is a wrong answer.
   std::vector<ByName<Tensor>> samples(16);
-  for (ByName<Tensor>& inputs : samples) inputs = TakeEach(stocks, random);
+  for (ByName<Tensor>& inputs : samples) inputs = TakeEach(pools, random);
   return samples;
 }
 
@@ -250,13 +250,13 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
                                std::span<const Client> servers, const Controls& controls,
                                Random& random) {
   const Client& server = servers.front();
-  ASSIGN_OR_RETURN(ByName<Stock> stocks, MakeStocks(plan, info, server, controls, random));
+  ASSIGN_OR_RETURN(ByName<InputPool> pools, MakeStocks(plan, info, server, controls, random));
   // A pipeline from a server's directory is always version 1, and is bound to no maps.
   const bool is_published = !info.maps.empty() || info.version > 1 || info.versions.size() > 1;
   KnownAnswers::Rules rules = {.version = plan.version,
                                .may_change = plan.changes.value_or(!is_published),
                                .maps_follow_version = is_published};
-  std::vector<ByName<Tensor>> samples = DrawSamples(stocks, random);
+  std::vector<ByName<Tensor>> samples = DrawSamples(pools, random);
   for (const Client& other : servers.subspan(1)) {
     // Servers that share no store give their maps ids of their own.
     const auto listed = other.ListPipelineVersions(plan.pipeline, is_published ? info.version : 0);
@@ -273,13 +273,13 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
     bytes = BytesOf(samples[sample]) + BytesOf(result.outputs);
   }
 
-  const auto build = [name = plan.pipeline, version = plan.version, stocks = std::move(stocks),
+  const auto build = [name = plan.pipeline, version = plan.version, pools = std::move(pools),
                       samples = std::move(samples), answers](Random& random, bool check) -> Send {
     std::optional<size_t> sample;
     if (check) sample = random() % samples.size();
     return [&name, &answers = *answers, version, sample,
-            inputs = sample ? samples[*sample] : TakeEach(stocks, random)](
-               const AsyncClient& client, OnOutcome on_outcome) {
+            inputs = sample ? samples[*sample] : TakeEach(pools, random)](const AsyncClient& client,
+                                                                          OnOutcome on_outcome) {
       const Clock::time_point sent = Clock::now();
       client.RunPipelineVersion(name, version, inputs)
           .OnDone([&answers, sample, sent,
@@ -297,14 +297,14 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
 
 absl::StatusOr<CallKind> BuildDlrmCalls(const CallPlan& plan, const std::vector<TargetMap>& maps,
                                         Random& random) {
-  const int64_t spare = Stock::Spare(plan.maps.size() + 1);
+  const int64_t extra = InputPool::ExtraElements(plan.maps.size() + 1);
   const int64_t floats = plan.size * plan.columns;
   const int64_t keys = plan.size * plan.bag_size;
   const auto model = std::make_shared<Model>(
       Model{plan.combiner.value_or(Combiner::kSum), plan.arithmetic,
-            Stock(DrawFloats(floats + spare, random), floats, {plan.size, plan.columns})});
+            InputPool(DrawFloats(floats + extra, random), floats, {plan.size, plan.columns})});
   if (plan.weighted) {
-    model->weights = Stock(DrawWeights(keys + spare, random), keys, {plan.size, plan.bag_size});
+    model->weights = InputPool(DrawWeights(keys + extra, random), keys, {plan.size, plan.bag_size});
   }
   for (int64_t column = 0; column < plan.columns; ++column) {
     model->boundaries.push_back(DrawBoundaries(plan.boundaries, random));
@@ -315,8 +315,8 @@ absl::StatusOr<CallKind> BuildDlrmCalls(const CallPlan& plan, const std::vector<
     const size_t number = model->tables.size();
     model->tables.push_back({map.name, map.synthetic_width.value_or(0), map.encoding,
                              fmt::format("keys{}", number), fmt::format("pooled{}", number),
-                             Stock(KeyDrawer(map, plan.zipf).Draw(keys + spare, random), keys,
-                                   {plan.size, plan.bag_size})});
+                             InputPool(KeyDrawer(map, plan.zipf).Draw(keys + extra, random), keys,
+                                       {plan.size, plan.bag_size})});
     bytes += static_cast<size_t>(plan.size) * map.row_bytes;
   }
   ASSIGN_OR_RETURN(const PipelineSpec pipeline,

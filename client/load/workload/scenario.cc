@@ -21,7 +21,7 @@ constexpr int64_t kMaxRows = 1'000'000'000;
 constexpr int64_t kMaxWidth = 1 << 16;
 constexpr int64_t kMaxBagSize = 1 << 16;
 constexpr int64_t kMaxBoundaries = 1'000'000;
-// Every whole number up to it is a double.
+// A double holds every whole number up to this one.
 constexpr int64_t kMaxVersion = int64_t{1} << 53;
 constexpr double kMaxZipf = 4;
 constexpr size_t kMaxCalls = 100;

@@ -14,7 +14,7 @@
 // What a load test sends. docs/load-testing.md describes each field.
 namespace tensorops::load {
 
-// In one tensor of a request or a reply.
+// The limit for one tensor of a request or a reply.
 constexpr int64_t kMaxElements = 1 << 24;
 
 struct MapPlan {
@@ -27,7 +27,7 @@ struct MapPlan {
 
 // An input of a server's pipeline. At most one of the first four is set.
 struct InputPlan {
-  // These two are read once the input's dtype is known.
+  // `value` and `file` are parsed once the input's dtype is known.
   std::optional<cli::Literal> value = {};
   std::optional<cli::Literal> range = {};
   std::string file = {};
@@ -66,14 +66,14 @@ struct CallPlan {
   // Indices into Scenario::maps.
   std::vector<size_t> maps = {};
   double zipf = 0;
-  // With one, `size` counts bags.
+  // With a combiner, `size` counts bags.
   std::optional<Combiner> combiner = {};
   int64_t bag_size = 8;
   bool weighted = false;
   Arithmetic arithmetic = Arithmetic::kDefault;
   int64_t columns = 13;
   std::string pipeline = {};
-  // Zero for the active one.
+  // Zero means the active version.
   int64_t version = 0;
   // Whether the pipeline's answers may change under the same version and maps.
   std::optional<bool> changes = {};
@@ -84,7 +84,7 @@ struct CallPlan {
 
 struct Scenario {
   std::string name;
-  // Each is used by a call. None that is `existing` is written to.
+  // Every map is used by some call. No call writes to an `existing` map.
   std::vector<MapPlan> maps = {};
   // At least one, with distinct names.
   std::vector<CallPlan> calls = {};

@@ -38,7 +38,7 @@ class SyntheticRow {
       next += step_;
     }
     if (top_ == -1 || first != 0) return;
-    // With both ends of the codes in it, a quantised row has a scale of 1 and no bias.
+    // A quantised row that has the lowest and the highest code has a scale of 1 and no bias.
     elements[0] = static_cast<float>(start_ & 256 ? top_ : 0);
     if (elements.size() > 1) elements[1] = static_cast<float>(top_) - elements[0];
   }

@@ -63,7 +63,7 @@ struct ShuffleExample {
 };
 
 struct DedupExample {
-  // The tuple's elements share `size` evenly, and are integers and floats in turn.
+  // The tuple's elements share `size` evenly, and alternate between integers and floats.
   absl::Status Draw(const CallPlan& plan, Random& random, OpContext& context) {
     constexpr int64_t kTupleSize = 8;
     std::vector<int32_t> rows;
@@ -165,7 +165,7 @@ absl::StatusOr<CallKind> BuildFromExamples(const CallPlan& plan, Random& random)
                              static_cast<size_t>(plan.boundaries) * sizeof(float)};
 }
 
-// Keys are drawn afresh for each call: a few stock batches would stay in the server's CPU caches.
+// Keys are drawn afresh for each call: a few reused batches would stay in the server's CPU caches.
 Tensor DrawLookupKeys(const CallPlan& plan, const KeyDrawer& drawer, Random& random) {
   if (!plan.combiner) return drawer.Draw(plan.size, random);
   const Tensor keys = drawer.Draw(plan.size * plan.bag_size, random);

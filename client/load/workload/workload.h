@@ -41,7 +41,7 @@ class Workload {
   Workload() = default;
 
   std::vector<Builder> builders_;
-  // Of the weights up to and including each kind's.
+  // The cumulative weights of the kinds of call.
   std::vector<double> weight_sums_;
   double weighted_bytes_ = 0;
 };

@@ -199,7 +199,7 @@ def main(arguments: list[str]) -> int:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        # It may quote the file, which must not get to steer a terminal.
+        # The message may quote the file, so control characters are escaped.
         shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
         print(f"tensorops: {shown}", file=sys.stderr)
         return 1

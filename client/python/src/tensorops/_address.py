@@ -1,4 +1,4 @@
-"""What a server's address says about the way to it. client/cpp/address.cc has the same rules."""
+"""Whether an address is local or proxied. client/cpp/address.cc has the same rules."""
 
 import ipaddress
 import os

@@ -26,7 +26,7 @@ class AsyncChannel:
         self._opened: grpc.aio.Channel | None = None
         self._generation = -1
 
-    # A channel belongs to the loop that is current when it is made, so that waits for a call.
+    # A channel belongs to the event loop that creates it, so it is created at the first call.
     @property
     def _channel(self) -> grpc.aio.Channel:
         if self._opened is not None and self._generation == _fork.generation:
@@ -52,17 +52,17 @@ class AsyncChannel:
             raise await _failure(self._address, call) from None
         return reply
 
-    def upload(self, path: str, timeout: float | None, patience: float | None) -> "_Stream":
+    def upload(self, path: str, timeout: float | None, step_timeout: float | None) -> "_Stream":
         stub: Any = self._channel.stream_unary(path)
         call = stub(timeout=timeout, metadata=self._settings.metadata)
-        return _Stream(self._address, call, patience)
+        return _Stream(self._address, call, step_timeout)
 
     def download(
-        self, path: str, request: bytes, timeout: float | None, patience: float | None
+        self, path: str, request: bytes, timeout: float | None, step_timeout: float | None
     ) -> "_Stream":
         stub: Any = self._channel.unary_stream(path)
         call = stub(request, timeout=timeout, metadata=self._settings.metadata)
-        return _Stream(self._address, call, patience)
+        return _Stream(self._address, call, step_timeout)
 
     def state(self) -> grpc.ChannelConnectivity:
         return self._channel.get_state(try_to_connect=True)
@@ -82,10 +82,10 @@ async def _failure(address: str, call: Any) -> Error:
 
 
 class _Stream:
-    def __init__(self, address: str, call: Any, patience: float | None) -> None:
+    def __init__(self, address: str, call: Any, step_timeout: float | None) -> None:
         self._address = address
         self._call = call
-        self._patience = patience
+        self._step_timeout = step_timeout
         self._first_status: Error | None = None
         call.add_done_callback(self._keep_first_status)
 
@@ -106,11 +106,11 @@ class _Stream:
 
     async def _step(self, step: Awaitable[T]) -> T:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._step_timeout):
                 return await step
         except TimeoutError:
             self.cancel()
-            raise stalled(self._patience) from None
+            raise stalled(self._step_timeout) from None
         except (grpc.RpcError, asyncio.InvalidStateError):
             raise await self._true_failure() from None
 

@@ -227,7 +227,7 @@ class AsyncClient:
         return await self._output_of("hash", **fields)
 
     async def cross(self, input: Iterable[ArrayLike], num_bins: int) -> Array:
-        """Keras's HashedCrossing: an int64 bin for each place in two or more tensors."""
+        """Keras's HashedCrossing: an int64 bin for each element of two or more tensors."""
         return await self._output_of("cross", input=input, num_bins=num_bins)
 
     async def normalize(self, input: ArrayLike, mean: ArrayLike, variance: ArrayLike) -> Array:
@@ -479,7 +479,7 @@ class AsyncClient:
         time_to_live: TimeToLive | None = None,
         position: int = 0,
     ) -> AsyncImportStream:
-        """A context manager that builds a map out of sight, and publishes it as its block ends.
+        """A context manager that uploads a map, and publishes it when its block ends.
 
         Args:
             spec: None for an untyped map.
@@ -534,7 +534,7 @@ class AsyncClient:
         Args:
             changes: By map name, a Change or a pair of keys and values. Arrays and tensors are sent
                 in the dtype that they have. Python values take the map's, which costs a call.
-            position: Your place in a stream of changes, stored with the rows. Raises
+            position: Your offset in a stream of changes, stored with the rows. Raises
                 PositionMismatchError unless it is beyond that of each map. 0 leaves theirs alone.
             expected_position: Raises PositionMismatchError unless each map is exactly there.
         """

@@ -21,7 +21,7 @@ from ._types import LookupResult, MapEntries, MapInfo, MapSpec, TensorSpec
 
 
 class AsyncMap:
-    """Whichever map has a name, through loads and swaps. Get one from AsyncClient.open_map.
+    """Reads and writes the map that has a name now. Get one from AsyncClient.open_map.
 
     Nothing is cached but the spec, whose dtypes are given to Python values. Arrays are sent in the
     dtype that they have. A single key or value comes back as a NumPy scalar, `bytes` or an array.
@@ -39,7 +39,7 @@ class AsyncMap:
 
     @property
     def spec(self) -> MapSpec | None:
-        """As it was when the map was opened; None for an untyped map."""
+        """The map's spec when it was opened; None for an untyped map."""
         return self._spec
 
     def with_timeout(self, timeout: float | None) -> Self:
@@ -159,7 +159,7 @@ class AsyncMap:
         time_to_live: TimeToLive | None = None,
         position: int = 0,
     ) -> MapInfo:
-        """Replaces all of a typed map's entries, in one step that readers never see half done.
+        """Replaces all of a typed map's entries atomically.
 
         The options are those of Client.load_map. The map keeps each that is not given.
         """
@@ -222,7 +222,7 @@ class AsyncMap:
                 yield key
 
     async def _stack_keys_if_possible(self) -> Array | None:
-        """Spares fetching the values, when the keys are alike and fit in one reply."""
+        """Avoids fetching the values, if the keys have one type and fit in one reply."""
         try:
             return await self.stack_keys() if self._spec else None
         except ResourceExhaustedError:

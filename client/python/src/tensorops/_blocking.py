@@ -54,7 +54,7 @@ def _blocking(
 
 
 class ImportStream:
-    """A map on its way to the server, where nobody sees it until the `with` block ends.
+    """Uploads a map, which no reader sees until the `with` block ends.
 
     A block that ends with an exception changes nothing. Get one from Client.import_map.
     """
@@ -84,7 +84,7 @@ class ImportStream:
 
 
 class Map(MutableMapping[ArrayLike, Any]):
-    """Whichever map has a name, as a mutable mapping. Get one from Client.open_map.
+    """The map that has a name now, as a mutable mapping. Get one from Client.open_map.
 
     Each operation is a call to the server; for many keys, use the batch methods. Python values take
     the dtypes of the spec, and arrays are sent in the dtype that they have. Thread-safe.
@@ -108,7 +108,7 @@ class Map(MutableMapping[ArrayLike, Any]):
 
     @property
     def spec(self) -> MapSpec | None:
-        """As it was when the map was opened; None for an untyped map."""
+        """The map's spec when it was opened; None for an untyped map."""
         return self._inner.spec
 
     def with_timeout(self, timeout: float | None) -> Self:
@@ -173,7 +173,7 @@ class Client:
     and is used as soon as it is back.
 
     Args:
-        addresses: Each is HOST:PORT or unix:PATH. Calls take turns among those that can be reached,
+        addresses: Each is HOST:PORT or unix:PATH. Calls go round-robin to the reachable ones,
             and among the IP addresses of each HOST. Servers share maps only through Redis.
         tls: Without it, nothing is encrypted.
         token: Sent as a bearer token. It needs `tls`, except on loopback or a Unix socket.

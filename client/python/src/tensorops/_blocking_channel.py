@@ -18,7 +18,7 @@ from ._http2 import ForeignPeerError
 from ._options import ChannelSettings
 from ._shared_memory import REGISTER
 
-# All that running a pipeline takes. Each is safe to send again.
+# The RPCs that running a pipeline needs. Each is safe to send again.
 _DIRECT_PATHS = frozenset([RUN_PIPELINE.path, LIST_PIPELINES.path, REGISTER])
 _STATES = {state.value[0]: state for state in grpc.ChannelConnectivity}
 
@@ -67,18 +67,18 @@ class BlockingChannel:
             raise _failure(self._address, call) from None
         return reply
 
-    def upload(self, path: str, timeout: float | None, patience: float | None) -> "_Upload":
+    def upload(self, path: str, timeout: float | None, step_timeout: float | None) -> "_Upload":
         outbox = _Outbox()
         stub: Any = self._link().channel.stream_unary(path)
         call = stub.future(iter(outbox), timeout=timeout, metadata=self._metadata)
-        return _Upload(self._address, call, outbox, patience)
+        return _Upload(self._address, call, outbox, step_timeout)
 
     def download(
-        self, path: str, request: bytes, timeout: float | None, patience: float | None
+        self, path: str, request: bytes, timeout: float | None, step_timeout: float | None
     ) -> "_Download":
         stub: Any = self._link().channel.unary_stream(path)
         call = stub(request, timeout=timeout, metadata=self._metadata)
-        return _Download(self._address, call, patience)
+        return _Download(self._address, call, step_timeout)
 
     def state(self) -> grpc.ChannelConnectivity:
         # grpcio's public way, subscribe(), keeps a thread inside gRPC for good. That hangs the
@@ -126,28 +126,30 @@ class _Outbox:
 
 
 class _Upload:
-    def __init__(self, address: str, call: Any, outbox: _Outbox, patience: float | None) -> None:
+    def __init__(
+        self, address: str, call: Any, outbox: _Outbox, step_timeout: float | None
+    ) -> None:
         self._address = address
         self._call = call
         self._outbox = outbox
-        self._patience = patience
+        self._step_timeout = step_timeout
         call.add_done_callback(lambda _: outbox.progress.release())
 
     async def write(self, request: bytes) -> None:
         self._outbox.requests.put(request)
-        if not self._call.done() and not self._outbox.progress.acquire(timeout=self._patience):
+        if not self._call.done() and not self._outbox.progress.acquire(timeout=self._step_timeout):
             self.cancel()
-            raise stalled(self._patience)
+            raise stalled(self._step_timeout)
         if self._call.done() and self._call.code() != grpc.StatusCode.OK:
             raise _failure(self._address, self._call)
 
     async def finish(self) -> bytes:
         self._outbox.requests.put(None)
         try:
-            reply: bytes = self._call.result(self._patience)
+            reply: bytes = self._call.result(self._step_timeout)
         except grpc.FutureTimeoutError:
             self.cancel()
-            raise stalled(self._patience) from None
+            raise stalled(self._step_timeout) from None
         except (grpc.RpcError, grpc.FutureCancelledError):
             raise _failure(self._address, self._call) from None
         return reply
@@ -158,22 +160,22 @@ class _Upload:
 
 
 class _Download:
-    def __init__(self, address: str, call: Any, patience: float | None) -> None:
+    def __init__(self, address: str, call: Any, step_timeout: float | None) -> None:
         self._address = address
         self._call = call
-        self._patience = patience
+        self._step_timeout = step_timeout
         self._stalled = False
 
     async def read(self) -> bytes | None:
         # A read has no timeout of its own, so another thread has to cut it short.
-        watchdog = threading.Timer(self._patience or 0, self._give_up)
-        if self._patience is not None:
+        watchdog = threading.Timer(self._step_timeout or 0, self._give_up)
+        if self._step_timeout is not None:
             watchdog.start()
         try:
             reply: bytes | None = next(self._call, None)
         except grpc.RpcError:
             if self._stalled:
-                raise stalled(self._patience) from None
+                raise stalled(self._step_timeout) from None
             raise _failure(self._address, self._call) from None
         finally:
             watchdog.cancel()

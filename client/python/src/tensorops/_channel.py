@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that has nothing to wait for."""
+    """Runs a coroutine that never suspends."""
     try:
         coroutine.send(None)
     except StopIteration as end:
@@ -35,25 +35,25 @@ class Upload(Protocol):
 
 class Download(Protocol):
     async def read(self) -> bytes | None:
-        """The next reply, or None once the call has ended well."""
+        """The next reply, or None once the call has ended successfully."""
 
     def cancel(self) -> None: ...
 
 
 class Channel(Protocol):
-    """The connections to one address. A stream's `patience` bounds each of its steps."""
+    """The connections to one address. A stream's `step_timeout` bounds each read or write."""
 
     async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
-        """A long reply may be a read-only memoryview, which reads the same."""
+        """Gives the reply. A long one may be a read-only memoryview instead of bytes."""
 
-    def upload(self, path: str, timeout: float | None, patience: float | None) -> Upload: ...
+    def upload(self, path: str, timeout: float | None, step_timeout: float | None) -> Upload: ...
 
     def download(
-        self, path: str, request: bytes, timeout: float | None, patience: float | None
+        self, path: str, request: bytes, timeout: float | None, step_timeout: float | None
     ) -> Download: ...
 
     def state(self) -> grpc.ChannelConnectivity:
-        """Also starts to connect."""
+        """Gives the connectivity state, and starts to connect if the channel is idle."""
 
     async def sleep(self, seconds: float) -> None: ...
 

@@ -17,7 +17,7 @@ from ._types import TensorSpec
 
 # Names, numbers from 1 and ranges such as "2-5", as a list or with commas between them.
 ColumnList: TypeAlias = str | int | Sequence[str | int]
-# Also "float32[64]" and "string".
+# A type may also be text, such as "float32[64]" or "string".
 TypeLike: TypeAlias = TensorSpec | DTypeLike
 
 _NAME_OF_AN_ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
@@ -26,7 +26,7 @@ _COLUMNS_SHOWN = 6
 
 class Column(NamedTuple):
     name: str
-    # None if no tensor can hold it.
+    # None if no tensor can hold the column.
     dtype: DType | None
     is_list: bool = False
     # Whether it is a DataFrame's index, and if so, whether the index has a name.
@@ -34,7 +34,7 @@ class Column(NamedTuple):
     is_named: bool = True
     # The dtype that the map had, if the file is an export.
     recorded: DType | None = None
-    # What the file calls its type.
+    # The file's name for the column's type.
     type_name: str = ""
     # Whether its values are in the names of folders, such as "day=3".
     is_partition: bool = False
@@ -72,13 +72,13 @@ class Type(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """What a user has said about a file."""
+    """The options that a user has given for a file."""
 
     key_columns: ColumnList | None = None
     value_columns: ColumnList | None = None
     key_type: Type | None = None
     value_type: Type | None = None
-    # Whether they were given on a command line, which decides how messages spell them.
+    # True if the options came from a command line, so that messages spell them as flags.
     as_flags: bool = False
 
     def option(self, name: str, value: object = "") -> str:
@@ -171,7 +171,7 @@ def _guess_keys(rest: Sequence[Column], values: Sequence[Column], choices: Choic
     if not fit and [column.is_list for column in [*rest, *values]] == [True]:
         return [ROW_NUMBERS]
     ids = [column for column in fit if _NAME_OF_AN_ID.fullmatch(column.name)]
-    # Filtering a DataFrame leaves it an index of numbers, which nobody means in place of an id.
+    # Filtering a DataFrame leaves an unnamed index of row numbers, so an id column is preferred.
     if ids and all(column.dtype != STRING for column in index):
         rest, fit = ([c for c in columns if not c.is_index] for columns in (rest, fit))
         index = []
@@ -316,7 +316,7 @@ def _convert(array: Array, dtype: DType) -> Array:
             raise ValueError
         return numbers
     if array.dtype.kind == "f" and dtype.kind in "iu":
-        # From here up, a float stands for several integers.
+        # From this limit up, several integers round to the same float.
         limit = 2.0 ** (np.finfo(array.dtype).nmant + 1)
         if not ((np.abs(array) < limit) & (array == np.rint(array))).all():
             raise ValueError
@@ -328,7 +328,7 @@ def _convert(array: Array, dtype: DType) -> Array:
 
 
 def show(value: Array | bytes | np.generic) -> str:
-    """A key or a value for people, cut short."""
+    """Formats a key or a value for display, abbreviated."""
     if isinstance(value, bytes):
         return quoted(value[:400].decode(errors="backslashreplace"))
     if not isinstance(value, np.ndarray):

@@ -32,7 +32,7 @@ def fields_of(full_name: str) -> Any:
 
 
 def is_repeated(field: Any) -> bool:
-    # No attribute says so in both old and new releases of protobuf.
+    # No one attribute marks a repeated field in both old and new releases of protobuf.
     return isinstance(field.default_value, list)
 
 

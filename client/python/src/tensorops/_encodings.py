@@ -17,7 +17,7 @@ _ELEMENT_DTYPES = {"half": np.dtype(np.float16), "bfloat16": BFLOAT16}
 
 
 def is_packed(encoding: str | None) -> bool:
-    """Whether the argument asks for one of the encodings proper."""
+    """Whether `encoding` names an encoding, rather than being None or "none"."""
     if encoding not in (None, "none", *_LAYOUTS):
         raise ValueError(f"encoding is {encoding!r}, but needs to be one of {[*_LAYOUTS, 'none']}")
     return encoding in _LAYOUTS

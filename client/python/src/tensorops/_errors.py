@@ -34,11 +34,11 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class KeyAbsentError(Error, KeyError):
-    """The map is there, and the key is not."""
+    """The map exists, but does not have the key."""
 
 
 class MapAbsentError(Error):
-    """No map has the name. This is no KeyError, so that it is never taken for a miss."""
+    """No map has the name. It is not a KeyError, so it is never mistaken for a missing key."""
 
 
 class MapExistsError(Error):
@@ -50,7 +50,7 @@ class MapIdMismatchError(Error):
 
 
 class PositionMismatchError(Error):
-    """A map is not where a change expected it. Read its position, and resume from there."""
+    """A map is not at the expected position. Read its position, and resume from there."""
 
 
 class ResourceExhaustedError(Error):

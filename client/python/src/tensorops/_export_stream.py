@@ -14,7 +14,7 @@ from ._types import MapEntries, MapInfo
 
 
 class ExportStream:
-    """A map as it was at one moment. A stream that is cut short is an error."""
+    """Downloads a snapshot of a map. A stream that is cut short is an error."""
 
     def __init__(self, download: Download, info: MapInfo, field: str) -> None:
         self.info = info
@@ -24,7 +24,7 @@ class ExportStream:
 
     @classmethod
     async def open(cls, transport: Transport, name: str, *, encoded: bool = False) -> Self:
-        """With `encoded`, the values that come are the rows as they are stored."""
+        """With `encoded`, the values are the rows as they are stored, instead of floats."""
         request = _wire.encode(EXPORT_MAP.request_type, {"map_name": name, "encoded": encoded})
         download, first = await transport.download(EXPORT_MAP, request)
         try:

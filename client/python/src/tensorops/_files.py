@@ -98,12 +98,12 @@ def _is_parquet(path: Path) -> bool:
     if not stat.S_ISREG(mode):
         return False
     with path.open("rb") as file:
-        # Text may start so too.
+        # A text file may start with PAR1 too, so check the footer.
         return file.read(4) == b"PAR1" and file.seek(-4, os.SEEK_END) > 0 and file.read() == b"PAR1"
 
 
 async def load_parquet(client: "AsyncClient", job: Load) -> tuple[MapInfo, int]:
-    """Also gives the number of rows, of which some may have repeated a key."""
+    """Gives the map, and the number of rows read, which includes those that repeated a key."""
     old = await _replaced_spec(client, job)
     reader = await client._offload(lambda: _open(job, old))
     if not reader.rows and job.replace and not job.allow_empty:
@@ -277,7 +277,7 @@ def _relay(process: "subprocess.Popen[str]", log: TextIO | None) -> str:
 
 
 def _environment(client: "AsyncClient", folder: Path) -> dict[str, str]:
-    """The client's connection, for the command. Other users could see it on a command line."""
+    """The connection's settings for the command. Other users could read them on a command line."""
     settings = {
         "ADDRESS": ",".join(client._addresses),
         "TIMEOUT": f"{client._transport.timeout or 1e9:f}s",
@@ -302,7 +302,7 @@ def _environment(client: "AsyncClient", folder: Path) -> dict[str, str]:
 async def export_parquet(
     client: "AsyncClient", name: str, path: Path, log: TextIO | None
 ) -> MapInfo:
-    """The file appears whole or not at all."""
+    """Writes a temporary file and renames it, so that `path` is never incomplete."""
     from ._parquet import NotText
 
     path = path.resolve()

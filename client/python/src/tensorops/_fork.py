@@ -12,11 +12,11 @@ import grpc
 from ._contract import HEALTH_CHECK
 
 _TRIAL_TIMEOUT = 1.0
-_TRIAL_PATIENCE = 3.0
+_TRIAL_JOIN_TIMEOUT = 3.0
 
 # How many forks lie between this process and the one that imported the package.
 generation = 0
-# grpc.aio has a thread for as long as one of these is open, and no build of it survives that.
+# grpc.aio has a thread while any of these is open, and no build of grpcio survives a fork then.
 open_async_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 
 _used = False
@@ -51,7 +51,7 @@ def require_grpc(open_channel: Callable[[], grpc.Channel]) -> None:
     if _in_doubt and not _broken:
         trial = threading.Thread(target=_try_a_call, args=[open_channel], daemon=True)
         trial.start()
-        trial.join(_TRIAL_PATIENCE)
+        trial.join(_TRIAL_JOIN_TIMEOUT)
         _in_doubt, _broken = False, trial.is_alive()
     if _broken:
         raise RuntimeError(

@@ -32,7 +32,7 @@ _STRING_OVERHEAD = 16
 
 
 class AsyncImportStream:
-    """A map on its way to the server, where nobody sees it until the `async with` block ends.
+    """Uploads a map, which no reader sees until the `async with` block ends.
 
     A block that ends with an exception changes nothing. Get one from AsyncClient.import_map.
     """
@@ -102,7 +102,8 @@ class AsyncImportStream:
                     {"entries": {"keys": keys, field: sent, "write_times": part_times}}
                 )
         except BaseException as failure:
-            # Some of the batch may have gone, so a caller who carries on must not get a commit.
+            # Part of the batch may have been sent, so the import must not commit even if the caller
+            # catches the error.
             self._failure = failure
             raise
         self._entry_count += count_entries(entries.keys, self._spec)
@@ -117,7 +118,7 @@ class AsyncImportStream:
         return self
 
     async def _options(self) -> _wire.Fields | None:
-        """A replacement inherits all options or none, so those not chosen are sent back."""
+        """A replacement inherits all options or none, so the old map's fill in those not given."""
         if not self._chosen or not self._header.get("replace"):
             return self._chosen or None
         try:
@@ -162,7 +163,8 @@ def _cut(
     """Halves a batch until its parts are small, which also copes with strings of uneven length."""
     keys, values = entries
     batch = keys.shape[: max(0, keys.ndim - len(spec.key.shape))] if spec else ()
-    # What does not fit the spec goes whole, so that the server describes what the caller gave.
+    # A batch that does not fit the spec is sent whole, so that the server's error describes what
+    # the caller passed.
     fits = values.shape[: len(batch)] == batch and (times is None or times.shape == batch)
     if not batch or not fits or _size(entries) <= _MESSAGE_BYTES:
         yield entries, times

@@ -114,7 +114,7 @@ def decode_tensor_spec(spec: Any) -> TensorSpec:
 
 def as_keys(field: str, keys: ArrayLike, spec: MapSpec | None) -> Array:
     array = as_rows(field, keys, spec.key if spec else None)
-    # A column of ids becomes one of floats as soon as it has a gap.
+    # pandas turns a column of ids into floats if one is missing.
     if array.dtype.kind == "f" and _foreign.is_tabular(keys) and np.isnan(array).any():
         raise ValueError(f"{field}: row {np.argwhere(np.isnan(array))[0, 0]} is missing")
     return array

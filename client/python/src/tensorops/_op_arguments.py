@@ -27,7 +27,7 @@ MERGE_SPECS: Specs = {"integer_tensor": _INTEGERS, "float_tensor": TensorSpec(FL
 
 
 def lookup_specs(spec: MapSpec | None) -> Specs:
-    """For the ops that read a map of this spec."""
+    """The specs of the tensor fields of ops that read a map with this spec."""
     keys = dict.fromkeys(("key", "keys", "skip_key"), spec.key) if spec else NO_SPECS
     bags = dict.fromkeys(("row_splits", "offsets"), _INTEGERS)
     return {**keys, **given(default_value=spec and spec.value), **bags}
@@ -39,7 +39,7 @@ def pooling(
     offsets: Operand | None,
     include_last_offset: bool,
 ) -> Fields:
-    """Leaves the defaults unsaid, so that every release can answer a lookup that has only them."""
+    """The fields of a lookup's pooling. Those with default values are left unset."""
     if arithmetic not in get_args(Arithmetic):
         choices = list(get_args(Arithmetic))
         raise ValueError(f"arithmetic is {arithmetic!r}, but needs to be one of {choices}")

@@ -15,7 +15,7 @@ from ._tensors import FLOAT32, INT64, as_rows, as_setting, as_tensor
 from ._types import TensorSpec
 from ._wire import TENSOR, Fields
 
-# By field, what the Python values that are given for a tensor are taken to be.
+# By field name, the spec to which Python values for a tensor are converted.
 Specs: TypeAlias = Mapping[str, TensorSpec]
 NO_SPECS: Specs = MappingProxyType({})
 
@@ -46,7 +46,7 @@ class Field(NamedTuple):
     encode: Callable[[str, Any], Any]
     # Whether it takes a list of such values.
     is_list: bool
-    # Whether a pipeline can bind a tensor in a value's place.
+    # Whether a pipeline can bind a tensor to the field instead of a constant.
     can_bind: bool
 
 
@@ -57,7 +57,7 @@ def find(op: str) -> Method:
 
 
 def given(**fields: Any) -> dict[str, Any]:
-    """For optional fields, where None means absent."""
+    """Drops the fields that are None, which means absent."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -75,15 +75,15 @@ def _encode(type_name: str, prefix: str, arguments: Fields, specs: Specs) -> Fie
     known = fields(type_name)
     encoded: dict[str, Any] = {}
     for name, value in arguments.items():
-        place = prefix + name
+        path = prefix + name
         if (field := known.get(name)) is None:
-            raise TypeError(f"there is no field {place!r}; there are {', '.join(known)}")
+            raise TypeError(f"there is no field {path!r}; there are {', '.join(known)}")
         if name in specs:
-            encoded[name] = as_rows(place, value, specs[name])
+            encoded[name] = as_rows(path, value, specs[name])
         elif field.is_list:
-            encoded[name] = [field.encode(f"{place}[{i}]", item) for i, item in enumerate(value)]
+            encoded[name] = [field.encode(f"{path}[{i}]", item) for i, item in enumerate(value)]
         else:
-            encoded[name] = field.encode(place, value)
+            encoded[name] = field.encode(path, value)
     return encoded
 
 
@@ -100,9 +100,9 @@ def _describe(field: Any) -> Field:
             convert = as_floats if field.full_name in _FLOAT_TENSORS else as_tensor
             return Field(convert, repeated, can_bind=True)
         if repeated and len(message.fields) == 1:
-            # It is there only because protobuf has no lists of lists.
+            # This message exists only because protobuf has no lists of lists.
             name, only = message.fields[0].name, _describe(message.fields[0])
-            return Field(lambda place, item: {name: only.encode(place, item)}, True, only.can_bind)
+            return Field(lambda path, item: {name: only.encode(path, item)}, True, only.can_bind)
         return Field(partial(_message, message.full_name), repeated, can_bind=False)
     if not (enum := field.enum_type):
         return Field(lambda _, text: text, repeated, can_bind=False)
@@ -115,48 +115,48 @@ def _describe(field: Any) -> Field:
     return Field(partial(_choice, choices), repeated, can_bind=False)
 
 
-def _message(type_name: str, place: str, value: Any) -> Fields:
+def _message(type_name: str, path: str, value: Any) -> Fields:
     if not isinstance(value, Mapping):
-        raise TypeError(f"{place} is {type(value).__name__}, but needs to be a dict of its fields")
-    return _encode(type_name, f"{place}.", value, NO_SPECS)
+        raise TypeError(f"{path} is {type(value).__name__}, but needs to be a dict of its fields")
+    return _encode(type_name, f"{path}.", value, NO_SPECS)
 
 
-def _choice(choices: Mapping[str, int], place: str, name: Any) -> int:
+def _choice(choices: Mapping[str, int], path: str, name: Any) -> int:
     if name not in choices:
-        raise ValueError(f"{place} is {name!r}, but needs to be one of {list(choices)}")
+        raise ValueError(f"{path} is {name!r}, but needs to be one of {list(choices)}")
     return choices[name]
 
 
-def _number(dtype: DType, place: str, value: Any) -> Any:
+def _number(dtype: DType, path: str, value: Any) -> Any:
     # The usual cases are what protobuf wants already.
     if type(value) is bool if dtype.kind == "b" else type(value) is int and 0 <= value < 2**31:
         return value
-    if (array := as_setting(place, value, dtype)).ndim != 0:
-        raise ValueError(f"{place} has the shape {array.shape}, but needs to be one number")
+    if (array := as_setting(path, value, dtype)).ndim != 0:
+        raise ValueError(f"{path} has the shape {array.shape}, but needs to be one number")
     return array.item()
 
 
-def _floats(dtype: DType, place: str, values: Any) -> Any:
+def _floats(dtype: DType, path: str, values: Any) -> Any:
     if isinstance(values, list) and {float, int}.issuperset(map(type, values)):
         return values
-    array = as_tensor(place, values, dtype)
+    array = as_tensor(path, values, dtype)
     if array.ndim != 1 or array.dtype.kind in "Oc":
         raise ValueError(
-            f"{place} is {array.dtype} of shape {array.shape}, but needs to be a vector of numbers"
+            f"{path} is {array.dtype} of shape {array.shape}, but needs to be a vector of numbers"
         )
     return array.astype(dtype, copy=False).tolist()
 
 
-def _seed(place: str, values: Any) -> Any:
-    """Each is 64 bits, which travel as a signed integer however the caller wrote them."""
+def _seed(path: str, values: Any) -> Any:
+    """Each number is 64 bits, sent as a signed integer even if the caller wrote it unsigned."""
     if not isinstance(values, list | tuple):
-        values = as_tensor(place, values).ravel().tolist()
+        values = as_tensor(path, values).ravel().tolist()
     signed = [
         int(n) - 2**64 if isinstance(n, int | np.uint64) and 2**63 <= int(n) < 2**64 else n
         for n in values
     ]
-    return _integers(INT64, place, signed)
+    return _integers(INT64, path, signed)
 
 
-def _integers(dtype: DType, place: str, values: Any) -> Any:
-    return as_setting(place, values, dtype).ravel().tolist()
+def _integers(dtype: DType, path: str, values: Any) -> Any:
+    return as_setting(path, values, dtype).ravel().tolist()

@@ -62,23 +62,23 @@ class ChannelSettings:
         self._arguments: list[tuple[str, int | str]] = [
             ("grpc.max_receive_message_length", -1),
             ("grpc.lb_policy_name", "round_robin"),
-            # By default a client shuns a restarted server for up to two minutes.
+            # By default a client may take two minutes to reconnect to a restarted server.
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 2000),
             # By default a name is looked up again only every 30 s, which a rolling update outruns.
             ("grpc.dns_min_time_between_resolutions_ms", 1000),
-            # A frozen server's kernel keeps its connections open, so only a ping can tell. Pings go
-            # on between calls too, so that no write is spent on finding out.
+            # A frozen server's kernel keeps its connections open, so only a ping can detect it.
+            # Pings go on between calls too, so that a write is not what finds out.
             ("grpc.keepalive_time_ms", 1000 * PING_INTERVAL),
             ("grpc.keepalive_timeout_ms", _ANSWER_TIMEOUT_MS),
             ("grpc.http2.ping_timeout_ms", _ANSWER_TIMEOUT_MS),
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.max_pings_without_data", 0),
-            # That kernel accepts new connections too. Despite its name, this limits the handshake.
+            # That kernel also accepts connections. Despite its name, this limits the handshake.
             ("grpc.min_reconnect_backoff_ms", _ANSWER_TIMEOUT_MS),
             # By default all the clients of a process share one connection to each server.
             ("grpc.use_local_subchannel_pool", 1),
-            # A channel that gets no calls while it is down would go idle, and never be back.
+            # A channel that gets no calls while it is down would go idle, and never reconnect.
             ("grpc.client_idle_timeout_ms", 2**31 - 1),
         ]
         if tls and tls.server_name:

@@ -31,7 +31,7 @@ _READ_BUFFER_BYTES = 64 << 10
 # About what a string costs besides its text, once it is a Python object.
 _STRING_OVERHEAD = 48
 
-# A file may decode to this many times its size, or to that many bytes, whichever is more.
+# A file may decode to this multiple of its size, or to a fixed number of bytes if that is more.
 _GREATEST_EXPANSION = 1000
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _LARGEST_ROW_BYTES = 64 << 20
@@ -211,7 +211,7 @@ class _Part:
                     continue
                 numbers, name = range(index["start"], index["stop"], index["step"]), index["name"]
                 label = "__index_level_0__" if name is None else str(name)
-                # Tools that filter rows pass the description on, though it no longer holds.
+                # Tools that filter rows copy the index's description, although it is then wrong.
                 holds_keys = name is not None or numbers != range(self.rows)
                 if holds_keys and len(numbers) == self.rows and label not in self._schema.names:
                     self._ranges[label] = numbers
@@ -336,7 +336,7 @@ class _Part:
         return (longest + _STRING_OVERHEAD) * int(chunk.num_values // metadata.num_rows)
 
     def cells(self, batch: Any, side: Side, start: int, before: int, partition: Partition) -> Array:
-        """A side of the batch at row `start` of this part, which has `before` rows before it."""
+        """The keys or values of a batch at row `start` of a part that follows `before` rows."""
         arrays, rows = [], batch.num_rows
         for column, shape in zip(side.columns, side.shapes, strict=True):
             with _naming_row(column, start):
@@ -370,8 +370,8 @@ def _naming_row(column: Column, start: int) -> Iterator[None]:
     try:
         yield
     except RowError as error:
-        place = f"row {start + error.row} (counting from 0) of the column {quoted(column.name)}"
-        raise ValueError(f"{place} {error.fault}") from None
+        location = f"row {start + error.row} (counting from 0) of the column {quoted(column.name)}"
+        raise ValueError(f"{location} {error.fault}") from None
 
 
 def _longest_entry(column: Any) -> int:
@@ -390,7 +390,7 @@ def _longest_entry(column: Any) -> int:
 
 
 class NotText(Exception):
-    """A string is not UTF-8, so its side needs to be written as bytes."""
+    """A string is not UTF-8, so its column must be written as binary."""
 
     def __init__(self, side: str) -> None:
         self.side = side

@@ -25,7 +25,7 @@ _TensorSpec = message_class("tensorops.v1.TensorSpec")
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_]")
 _NAME = re.compile(r"[A-Za-z0-9_]{1,128}")
-# Leaves room for a number within the server's limit on names.
+# A numeric suffix must still fit within the server's limit on names.
 _LONGEST_STEM = 100
 
 
@@ -93,7 +93,7 @@ class Pipeline:
         self._message.outputs[self._inner_name(name, ())].CopyFrom(_Output(**output))
 
     def open_map(self, name: str, spec: MapSpec | None = None) -> "PipelineMap":
-        """Whichever map has this name at each run. Python constants take the dtypes of `spec`."""
+        """The map that has this name at each run. Python constants take the dtypes of `spec`."""
         return PipelineMap(self, name, spec)
 
     def op(self, op: str, /, *, name: str | None = None, **fields: Any) -> dict[str, Any]:
@@ -242,12 +242,12 @@ class Pipeline:
             text = text_format.MessageToString(self._message, use_short_repeated_primitives=True)
         else:
             raise ValueError(f"{path} needs to end in .json or .txtpb")
-        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+        temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
         try:
-            draft.write_text(text.rstrip() + "\n", encoding="utf-8")
-            draft.replace(path)
+            temporary.write_text(text.rstrip() + "\n", encoding="utf-8")
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def __repr__(self) -> str:
         return f"<tensorops.Pipeline {list(self.inputs)} -> {list(self.outputs)}>"

@@ -31,7 +31,7 @@ _Request = _contract.message_class(_RUN.request_type)
 _Response = _contract.message_class(_RUN.response_type)
 _INPUTS: int = _Request.INPUTS_FIELD_NUMBER
 
-_MOST_PIPELINES = 4096
+_MAX_PIPELINES = 4096
 _CACHED_PLANS = 256
 _CACHE_LINE = 64
 _LONGEST_SHARED_REPLY = 8 << 10
@@ -74,12 +74,12 @@ async def run_named(
     source = {"pipeline_name": name, "version": version}
     listed = (await transport.call(_contract.LIST_PIPELINES, source)).plain.pipelines
     found = [Pipeline._from_message(info.pipeline) for info in listed if info.name == name]
-    # The server is left to say that there is no such pipeline.
+    # If there is no such pipeline, the server's refusal of the run says so.
     caller = _Caller(found[0].inputs if found else {}, **source)
     if known and refusal and caller.declared == known.declared:
         raise refusal
     if found:
-        if len(transport.pipeline_inputs) >= _MOST_PIPELINES:
+        if len(transport.pipeline_inputs) >= _MAX_PIPELINES:
             transport.pipeline_inputs.clear()
         transport.pipeline_inputs[key] = caller
     return await caller.run(transport, inputs)
@@ -90,24 +90,24 @@ class _Caller:
 
     def __init__(self, declared: Mapping[str, TensorSpec], **source: Any) -> None:
         self.declared = declared
-        self._opening = _Request(**source).SerializeToString()
-        # For arrays that need no conversion.
+        self._prefix = _Request(**source).SerializeToString()
+        # Plans by the names, dtypes and shapes of arrays that need no conversion.
         self._plans: dict[Any, _Plan] = {}
 
     async def run(self, transport: Transport, inputs: Mapping[str, ArrayLike]) -> PipelineResult:
         plan, arrays = self._prepare(_foreign.only_declared(inputs, self.declared))
-        strings = plan.take_strings(arrays) if plan.string_places else b""
+        strings = plan.take_strings(arrays) if plan.string_inputs else b""
         if (regions := transport.servers.regions) is None:
-            request = plan.encode(self._opening + strings, arrays)
+            request = plan.encode(self._prefix + strings, arrays)
             return _read(await transport.send(_RUN, request), None)
 
         async def send(channel: Channel, deadline: float) -> PipelineResult:
-            opening = self._opening + strings
-            # The second turn is for a server that has restarted, or freed a region that lay idle.
+            prefix = self._prefix + strings
+            # The second attempt is for a server that has restarted, or has freed an idle region.
             for _ in range(2):
-                if result := await self._share(regions, channel, deadline, plan, opening, arrays):
+                if result := await self._share(regions, channel, deadline, plan, prefix, arrays):
                     return result
-            request = plan.encode(opening, arrays)
+            request = plan.encode(prefix, arrays)
             reply = await channel.call(_RUN.path, request, time_left(deadline))
             return _read(reply, None)
 
@@ -121,7 +121,7 @@ class _Caller:
         ):
             return plan, arrays
         given, arrays = arrays, list(map(_fit, names, arrays, map(self.declared.get, names)))
-        # Arrays that only gained or lost an axis have the right bytes as they came.
+        # Arrays that only gained or lost an axis can be sent without conversion.
         as_given = all(
             type(before) is np.ndarray and before.dtype == after.dtype
             for before, after in zip(given, arrays, strict=True)
@@ -139,37 +139,37 @@ class _Caller:
         channel: Channel,
         deadline: float,
         plan: "_Plan",
-        opening: bytes,
+        prefix: bytes,
         arrays: list[Array],
     ) -> PipelineResult | None:
-        """None if there is no region to be had, or the server has lost it."""
-        places, outputs_offset, fields = plan.in_region
+        """Runs through shared memory. None if no region is available, or the server has lost it."""
+        spans, outputs_offset, fields = plan.in_region
         size = outputs_offset + regions.output_bytes
         loan = regions.take(size) or await regions.add(size, channel, time_left(deadline))
         if loan is None:
             return None
         region, contents = loan
         memory = region.memory
-        for place, array in zip(places, arrays, strict=True):
+        for span, array in zip(spans, arrays, strict=True):
             try:
-                memory[place] = array  # type: ignore[call-overload]
+                memory[span] = array  # type: ignore[call-overload]
             except ValueError:
-                memory[place] = array.tobytes()
-        request = opening + fields + _naming_region(region.key)
+                memory[span] = array.tobytes()
+        request = prefix + fields + _region_field(region.key)
         try:
             reply = await channel.call(_RUN.path, request, time_left(deadline))
         except BaseException as error:
             if isinstance(error, Error) and error.reason == "REGION_ABSENT":
-                regions.discard_with_its_peers(region)
+                regions.discard_lost(region)
                 return None
             if not (isinstance(error, Error) and (error.reason or error.code in _FINAL_REFUSALS)):
                 regions.discard(region)
             raise
         result = _read(reply, contents)
-        # Outputs that do not fit come in the reply, so a long one calls for more room next time.
+        # Outputs that do not fit the region come in the reply, so use a larger region next time.
         if len(reply) > _LONGEST_SHARED_REPLY:
             numbers = (array for array in result.outputs.values() if array.dtype != STRING)
-            needed = sum(_in_lines(array.nbytes) for array in numbers)
+            needed = sum(_round_to_cache_line(array.nbytes) for array in numbers)
             regions.output_bytes = max(needed, regions.output_bytes)
         return result
 
@@ -179,19 +179,19 @@ class _Plan:
 
     def __init__(self, names: tuple[str, ...], arrays: list[Array]) -> None:
         self._numbers: list[tuple[str, Any, tuple[int, ...]]] = []
-        # The last first, so that taking one leaves the places of the others.
-        self.string_places: list[tuple[int, str, tuple[int, ...]]] = []
-        for place, (name, array) in enumerate(zip(names, arrays, strict=True)):
+        # In descending order, so that removing one does not shift the indices of the others.
+        self.string_inputs: list[tuple[int, str, tuple[int, ...]]] = []
+        for index, (name, array) in enumerate(zip(names, arrays, strict=True)):
             if array.dtype.hasobject:
-                self.string_places.insert(0, (place, name, array.shape))
+                self.string_inputs.insert(0, (index, name, array.shape))
             else:
                 self._numbers.append((name, array.dtype, array.shape))
 
     def take_strings(self, arrays: list[Array]) -> bytes:
         """Removes the inputs of strings, and gives them encoded."""
         entries = []
-        for place, name, shape in self.string_places:
-            array = arrays.pop(place)
+        for index, name, shape in self.string_inputs:
+            array = arrays.pop(index)
             items = array.ravel().tolist()
             if (types := set(map(type, items))) == {str}:
                 items = list(map(str.encode, items))
@@ -200,9 +200,9 @@ class _Plan:
             entries.append(_wire.strings_entry(_INPUTS, name, shape, items))
         return b"".join(entries)
 
-    def encode(self, opening: bytes, arrays: list[Array]) -> bytes:
+    def encode(self, prefix: bytes, arrays: list[Array]) -> bytes:
         pieces = self._pieces.copy()
-        pieces[0] = opening
+        pieces[0] = prefix
         pieces[2::2] = arrays
         try:
             return b"".join(pieces)
@@ -218,25 +218,25 @@ class _Plan:
 
     @cached_property
     def in_region(self) -> tuple[list[slice], int, bytes]:
-        """The place of each input, the offset of the outputs, and the fields that say so."""
+        """Each input's byte range, the offset of the outputs, and the encoded fields for both."""
         request = _Request()
-        places, offset = [], 0
+        spans, offset = [], 0
         for name, dtype, shape in self._numbers:
             number = NUMBER_OF_DTYPE[dtype]
             request.shared.inputs.add(name=name, dtype=number, shape=shape, offset=offset)
-            places.append(slice(offset, offset + dtype.itemsize * math.prod(shape)))
-            offset = _in_lines(places[-1].stop)
+            spans.append(slice(offset, offset + dtype.itemsize * math.prod(shape)))
+            offset = _round_to_cache_line(spans[-1].stop)
         request.shared.outputs_offset = offset
-        return places, offset, request.SerializeToString()
+        return spans, offset, request.SerializeToString()
 
 
-def _in_lines(size: int) -> int:
+def _round_to_cache_line(size: int) -> int:
     return size + -size % _CACHE_LINE
 
 
 @lru_cache(_CACHED_PLANS)
-def _naming_region(name: str) -> bytes:
-    """Protobuf merges this with the plan's part of the same field."""
+def _region_field(name: str) -> bytes:
+    """The encoded region name. Protobuf merges it with the plan's part of the same field."""
     encoded: bytes = _Request(shared={"region": name}).SerializeToString()
     return encoded
 
@@ -273,7 +273,7 @@ class _Summary(NamedTuple):
 @lru_cache(_CACHED_PLANS)
 def _summarise(plain: bytes) -> _Summary:
     response = _Response.FromString(plain)
-    places = {
+    contents = {
         each.name: (DTYPE_OF_NUMBER[each.dtype], tuple(each.shape), each.offset)
         for each in response.shared_outputs
     }
@@ -281,7 +281,7 @@ def _summarise(plain: bytes) -> _Summary:
         dict(response.map_ids),
         response.version,
         dict(response.positions),
-        _reply.Views(places),
+        _reply.Views(contents),
         response.head_digest,
     )
 

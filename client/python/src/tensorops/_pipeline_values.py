@@ -92,7 +92,7 @@ def sort_operands(owner: object, op: str, operands: Fields) -> tuple[dict[str, s
         if not any(isinstance(item, Value) for item in items.values()):
             constants[name] = list(items.values()) if is_list else operand
         elif all(isinstance(item, Value) for item in items.values()):
-            references |= {place: reference_in(owner, place, item) for place, item in items.items()}
+            references |= {path: reference_in(owner, path, item) for path, item in items.items()}
         else:
             raise TypeError(f"{name} mixes values and constants, but needs all of one kind")
     return references, constants

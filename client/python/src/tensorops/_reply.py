@@ -19,16 +19,16 @@ from ._dtypes import DTYPE_OF_NUMBER, STRING, Array, DType
 from ._errors import Error
 from ._wire import CACHED_HEADERS, CONTENT, KEY, TENSOR, VALUE, TensorMessage, layout_of, scan
 
-# Takes one tensor or nested message from its place in a reply.
+# Reads one tensor or nested message at a fixed offset in a reply.
 _Reader: TypeAlias = Callable[[bytes], Any]
 # A message's type, and its first and last offsets in a reply.
-_Place: TypeAlias = tuple[str, int, int]
+_Location: TypeAlias = tuple[str, int, int]
 
 # The dtype and shape of packed elements, and their offset.
 _Content: TypeAlias = tuple[DType, tuple[int, ...], int]
 
 _CACHED_FRAMING_BYTES = 8 << 20
-# About what Python's objects take for one hole of a framing, and for the rest of one.
+# The approximate memory that a cached framing takes for each hole, and for everything else.
 _HOLE_BYTES, _FRAMING_BYTES = 600, 1000
 
 # By dtype, the typed field of a Tensor and what its elements are. Other integers have `int_val`.
@@ -56,7 +56,7 @@ class Reply:
     ) -> None:
         self._message_class = message_class
         self.plain_bytes = plain_bytes
-        # None if the same bytes have been parsed before, so that they are sound and can wait.
+        # None if the same bytes have been parsed before: they are valid, and are parsed on demand.
         self._plain = plain
         self._tensors = tensors
 
@@ -81,7 +81,7 @@ class Reply:
         return nested
 
     def as_dict(self) -> dict[str, Any]:
-        """Each field by name, but for a tensor or a message that is absent."""
+        """Each field by name, except for absent tensors and messages."""
         fields: dict[str, Any] = {}
         for field in self.plain.DESCRIPTOR.fields:
             if field.message_type is None or field.message_type.full_name != TENSOR:
@@ -100,19 +100,19 @@ class Reply:
 
 
 class Views:
-    """Arrays at fixed places in a buffer. As the fields of one record, they are quick to make."""
+    """Arrays at fixed offsets in a buffer. They are fields of one record, which is fast to view."""
 
-    def __init__(self, places: Mapping[str, _Content]) -> None:
-        self._names = list(places)
-        self._fields = list(map(str, range(len(places))))
-        formats = [(dtype, shape) for dtype, shape, _ in places.values()]
-        offsets = [offset for _, _, offset in places.values()]
+    def __init__(self, contents: Mapping[str, _Content]) -> None:
+        self._names = list(contents)
+        self._fields = list(map(str, range(len(contents))))
+        formats = [(dtype, shape) for dtype, shape, _ in contents.values()]
+        offsets = [offset for _, _, offset in contents.values()]
         self._record = np.dtype({"names": self._fields, "formats": formats, "offsets": offsets})
         if self._record.hasobject:
             raise ValueError("strings have no packed form")
 
     def of(self, buffer: Any) -> Iterable[tuple[str, Array]]:
-        """By name. Each keeps `buffer` alive, and is writable only if that is."""
+        """The arrays by name. Each keeps `buffer` alive, and is writable only if that is."""
         record = np.ndarray((), self._record, buffer)
         return zip(self._names, map(record.__getitem__, self._fields), strict=False)
 
@@ -129,13 +129,13 @@ def decode(type_name: str, data: bytes) -> Reply:
 
 
 def _decode_message(type_name: str, data: bytes, first: int, last: int) -> Reply:
-    place = type_name, first, last
-    framing = _FRAMINGS.get(place)
+    location = type_name, first, last
+    framing = _FRAMINGS.get(location)
     if framing is not None and (reply := framing.match(data)):
         return reply
     framing = _Framing(type_name, data, first, last)
     reply = framing.read_first(data)
-    _FRAMINGS.keep(place, framing)
+    _FRAMINGS.keep(location, framing)
     return reply
 
 
@@ -185,12 +185,12 @@ class _Framing:
         self.footprint = _FRAMING_BYTES + _HOLE_BYTES * len(self._holes) + kept_bytes
 
     def read_first(self, data: bytes) -> Reply:
-        """Reads the message that it was made from."""
+        """Reads the message that this framing was made from."""
         plain = self._message_class.FromString(self._plain_bytes)
         return self._read(data, self._plain_bytes, plain)
 
     def match(self, data: bytes) -> Reply | None:
-        """Reads a message in the same place, unless that is framed otherwise."""
+        """Reads a message at the same offsets. None if its fixed bytes differ."""
         if self._pick_fixed(data) != self._fixed:
             return None
         if (plain_bytes := self._pick_plain(data)) == self._plain_bytes:
@@ -238,21 +238,21 @@ class _Framing:
         return lambda data: _parse_tensor(bytes(data[first:last]))
 
 
-class _Framings(dict[_Place, _Framing]):
-    """The last framing seen in each place. It starts afresh when full.
+class _Framings(dict[_Location, _Framing]):
+    """A cache of the last framing seen at each location. It is cleared when full.
 
     Threads share it without a lock: a race can only lose a framing, or put off the fresh start.
     """
 
     _bytes = 0
 
-    def keep(self, place: _Place, framing: _Framing) -> None:
+    def keep(self, location: _Location, framing: _Framing) -> None:
         self._bytes += framing.footprint
         if self._bytes > _CACHED_FRAMING_BYTES:
             self._bytes = 0
             self.clear()
         else:
-            self[place] = framing
+            self[location] = framing
 
 
 _FRAMINGS = _Framings()
@@ -305,7 +305,7 @@ def _parse_tensor(data: bytes) -> Array:
 
 
 def _pack_typed_field(tensor: Any, dtype: DType) -> bytes:
-    """We ask no server for these, but a bundle's writer may use them."""
+    """Packs a tensor's typed list. Replies never have one, but a bundle's files may."""
     field, element = _TYPED_FIELDS.get(dtype.name, ("int_val", dtype))
     return np.fromiter(getattr(tensor, field), element).tobytes()
 

@@ -19,7 +19,7 @@ def is_safe_to_repeat(error: Error, *, writes: bool) -> bool:
 
 
 def pauses(max_attempts: int) -> Iterator[float]:
-    """The seconds between attempts, jittered so that callers refused together come back apart."""
+    """The seconds between attempts, with jitter to spread out callers refused together."""
     longest = _FIRST_PAUSE
     for _ in range(max_attempts - 1):
         yield longest * _JITTER.uniform(0.5, 1.0)

@@ -29,12 +29,12 @@ _DIRECTORY = "/dev/shm"
 _SMALLEST_REGION = 64 << 10
 _LARGEST_REGION = 1 << 30
 # A caller who keeps more results than this gets the others through the socket.
-_MOST_REGIONS = 32
+_MAX_REGIONS = 32
 _PAUSE_WHEN_FULL = 5.0
 
 
 class Region:
-    """The server frees it soon after it is released or collected. Its views keep the memory."""
+    """The server frees a region once it is released or collected. Views keep the mapping alive."""
 
     def __init__(self, key: str, size: int) -> None:
         import fcntl  # Not every system has it.
@@ -55,7 +55,7 @@ class Region:
         self.release.atexit = False
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
-            # Without room set aside, a full /dev/shm would kill us at the first touch.
+            # Without preallocation, a full /dev/shm would raise SIGBUS at the first write.
             os.posix_fallocate(descriptor, 0, size)
             self.memory = mmap.mmap(descriptor, size)
         except BaseException:
@@ -68,14 +68,14 @@ class Region:
         return self._loan is None or self._loan() is None
 
     def lend(self) -> Array:
-        """Its bytes, read-only. It is not free until they and all their views have gone."""
+        """The region's bytes, read-only. It stays in use until every view of them is gone."""
         view = np.frombuffer(self._readable, np.uint8)
         self._loan = weakref.ref(view)
         return view
 
 
 class Regions:
-    """Those that one client has registered with its one server. Thread-safe."""
+    """The regions that one client has registered with its one server. Thread-safe."""
 
     def __init__(self, prefix: str) -> None:
         if not isinstance(prefix, str) or not re.fullmatch(r"/[^/\0]+", prefix):
@@ -87,7 +87,7 @@ class Regions:
         self._lock = threading.Lock()
         self._regions: list[Region] = []
         self._full_until = 0.0
-        # The most room that the outputs of a call have needed.
+        # The largest size that a call's outputs have needed.
         self.output_bytes = 0
         _ALL.add(self)
 
@@ -102,14 +102,14 @@ class Regions:
     async def add(
         self, size: int, channel: Channel, timeout: float | None
     ) -> tuple[Region, Array] | None:
-        """As take, with a new region. None if there is no room for one."""
+        """As take, with a new region. None if a limit or a full /dev/shm prevents one."""
         if size > _LARGEST_REGION or time.monotonic() < self._full_until:
             return None
         with self._lock:
             self._regions = [
                 region for region in self._regions if region.size >= size or not region.is_free()
             ]
-            if len(self._regions) >= _MOST_REGIONS:
+            if len(self._regions) >= _MAX_REGIONS:
                 return None
         size = max(1 << (size - 1).bit_length(), _SMALLEST_REGION)
         try:
@@ -117,7 +117,7 @@ class Regions:
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-            self._note_full(f"{_DIRECTORY} has no room for {size} bytes")
+            self._note_full(f"{_DIRECTORY} has no space for {size} bytes")
             return None
         try:
             key = region.key.encode()
@@ -137,8 +137,8 @@ class Regions:
             self._regions = [other for other in self._regions if other is not region]
         region.release()
 
-    def discard_with_its_peers(self, region: Region) -> None:
-        """For one that the server has lost, most likely with all the others that it had."""
+    def discard_lost(self, region: Region) -> None:
+        """Discards a region that the server has lost, and the others, which are likely lost too."""
         with self._lock:
             if region in self._regions:
                 self._regions = []
@@ -159,7 +159,7 @@ def _leave_regions_to_the_parent() -> None:
 
 
 def _leave_results_to_the_child() -> None:
-    """It has copies of our arrays but not of their memory, which we must then never use again."""
+    """A forked child's results share memory with ours, so those regions are never reused."""
     for pool in _ALL:
         with pool._lock:
             pool._regions = [region for region in pool._regions if region.is_free()]

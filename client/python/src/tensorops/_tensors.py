@@ -44,7 +44,7 @@ def as_rows(field: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
 
 
 def as_setting(field: str, value: ArrayLike, dtype: DType) -> Array:
-    """For what has no dtype that carries meaning: converts arrays too, if their values fit."""
+    """Converts an option, whose own dtype has no meaning, to `dtype` if its values fit."""
     array = as_tensor(field, value, dtype)
     if is_float(array.dtype) and is_float(dtype):
         return array.astype(dtype, copy=False)
@@ -99,7 +99,7 @@ def _cast(array: Array, dtype: DType) -> Array:
 
 def _check_exact(integers: Array, floats: Array) -> None:
     doubles = floats.real.astype(np.float64)
-    # A float that has been rounded out of the integers' range converts back to anything at all.
+    # A float outside the integer type's range converts back to an arbitrary value.
     too_large = np.isinf(doubles) | (doubles >= float(np.iinfo(integers.dtype).max + 1))
     if (changed := too_large | (doubles.astype(integers.dtype) != integers)).any():
         raise ValueError(

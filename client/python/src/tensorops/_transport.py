@@ -1,4 +1,4 @@
-"""Takes a call to a server: balancing, time limits and retries."""
+"""Sends a call to a server, with load balancing, time limits and retries."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from ._shared_memory import Regions
 
 T = TypeVar("T")
 
-# How often a call looks again while its servers are all still connecting.
+# How often a call polls while all its servers are still connecting.
 _CONNECT_POLL_INTERVAL = 0.002
 _CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 _READY = grpc.ChannelConnectivity.READY
@@ -28,8 +28,8 @@ _READY = grpc.ChannelConnectivity.READY
 # grpcio overflows on timeouts of centuries.
 _LONGEST_TIMEOUT = 1e9
 
-# glibc's malloc learns nothing from a block of 32 MiB or more.
-_LARGEST_LESSON = 31 << 20
+# Freeing a block of 32 MiB or more does not raise the mmap threshold of glibc's malloc.
+_MAX_MMAP_THRESHOLD = 31 << 20
 
 
 class _Servers:
@@ -149,7 +149,7 @@ class Transport:
         return await self.attempt(open_on, writes=method.writes)
 
     async def attempt(self, send: Callable[[Channel, float], Awaitable[T]], *, writes: bool) -> T:
-        """Gives `send` a server and the call's deadline, and again while that is safe."""
+        """Calls `send` with a server and the call's deadline, and retries while that is safe."""
         deadline = min(self.deadline, time.monotonic() + (self.timeout or math.inf))
         pauses = _retry.pauses(self.max_attempts)
         while True:
@@ -160,7 +160,7 @@ class Transport:
                 if not _retry.is_safe_to_repeat(error, writes=writes):
                     raise
                 pause = next(pauses, math.inf)
-                # The failure in hand says more than the timeout that waiting would bring.
+                # The last failure is more useful than the timeout that waiting would end in.
                 if time.monotonic() + pause >= deadline:
                     raise
             await channel.sleep(pause)
@@ -174,7 +174,7 @@ def _keep_freed_memory(size_bits: int) -> None:
     grpcio holds three copies of a reply, so each call would fault all of them in again, which
     triples its CPU time. Freeing one larger block, never touched, raises that mark.
     """
-    np.empty(min(2 << size_bits, _LARGEST_LESSON), np.uint8)
+    np.empty(min(2 << size_bits, _MAX_MMAP_THRESHOLD), np.uint8)
 
 
 def time_left(deadline: float) -> float | None:

@@ -19,17 +19,17 @@ from ._dtypes import NUMBER_OF_DTYPE, STRING, Array, DType
 # By field name. A Tensor is an array, any other message a mapping, and None leaves a field unset.
 # A map of Tensors is a mapping too.
 Fields: TypeAlias = Mapping[str, Any]
-# Of `bytes` and C-contiguous arrays, both of which `bytes.join` takes.
+# A list of `bytes` and C-contiguous arrays, both of which `bytes.join` takes.
 _Pieces: TypeAlias = list[Any]
 
 TENSOR = "tensorops.v1.Tensor"
 TensorMessage = message_class(TENSOR)
 CONTENT: int = TensorMessage.TENSOR_CONTENT_FIELD_NUMBER
-# Its tensors are small constants, so it is left to protobuf whole.
+# A Pipeline's tensors are small constants, so protobuf encodes all of it.
 _PIPELINE = "tensorops.v1.Pipeline"
 # The fields of a map's entry.
 KEY, VALUE = 1, 2
-# A model's tensors have the same few names, dtypes and shapes in call after call.
+# The size of the header caches. A model repeats the same few names, dtypes and shapes.
 CACHED_HEADERS = 4096
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -106,14 +106,14 @@ def _size(pieces: _Pieces) -> int:
 
 @lru_cache(CACHED_HEADERS)
 def entry_header(field_number: int, key: str, dtype: DType, shape: tuple[int, ...]) -> bytes:
-    """All of a map's entry that comes before its numbers."""
+    """The bytes of a protobuf map's entry that come before its tensor's elements."""
     header = _encode_header(dtype, shape)
     value_length = len(header) + dtype.itemsize * math.prod(shape)
     return _entry_prefix(field_number, key, value_length) + header
 
 
 def strings_entry(field_number: int, key: str, shape: tuple[int, ...], items: list[bytes]) -> bytes:
-    """A map's entry for a tensor of strings."""
+    """Encodes a protobuf map's entry for a tensor of strings."""
     header = _encode_header(STRING, shape)
     strings = TensorMessage(string_val=items).SerializeToString()
     return b"".join([_entry_prefix(field_number, key, len(header) + len(strings)), header, strings])
@@ -134,7 +134,7 @@ def _encode_tensor(array: Array) -> _Pieces:
 
 @lru_cache(CACHED_HEADERS)
 def _encode_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
-    """All of a tensor that comes before its elements."""
+    """The bytes of a Tensor message that come before its elements."""
     header = TensorMessage(dtype=NUMBER_OF_DTYPE[dtype])
     for size in shape:
         header.tensor_shape.dim.add(size=size)
