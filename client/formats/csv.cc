@@ -72,6 +72,14 @@ class CsvWriter final : public TensorWriter, public MapWriter {
   const char delimiter_;
 };
 
+// Whether `text` is like 3.400, which is 3400 in the locales whose tables have semicolons.
+bool MayHaveThousandsPoint(std::string_view text) {
+  if (text.starts_with('-')) text.remove_prefix(1);
+  const size_t point = text.find('.');
+  return point >= 1 && point <= 3 && text.size() == point + 4 && text[0] != '0' &&
+         IsWholeNumber(text.substr(0, point)) && IsWholeNumber(text.substr(point + 1));
+}
+
 // Turns some columns of each batch of rows into a tensor.
 class ColumnReader {
  public:
@@ -82,6 +90,7 @@ class ColumnReader {
         declared_(header_ ? DeclaredSpec(*header_, columns_) : std::nullopt),
         has_typed_names_(header_ && HasTypedNames(*header_)),
         decimal_comma_(options.decimal_comma),
+        has_semicolons_(table.delimiter() == ';'),
         columns_option_(selection.columns.empty() ? selection.columns_option : ""),
         parser_(selection.type, declared_ ? std::optional(declared_->dtype) : std::nullopt),
         vector_shapes_(columns_.size()) {
@@ -143,6 +152,7 @@ class ColumnReader {
     }
     if (declared_) shape = BatchShape(rows.size(), *declared_);
 
+    const bool infers_dtype = !parser_.dtype();
     absl::StatusOr<Tensor> batch = parser_.Parse(
         cells, std::move(shape), locate, {.decimal_comma = decimal_comma_, .marks_missing = true});
     if (!batch.ok()) {
@@ -152,10 +162,29 @@ class ColumnReader {
                              columns_option_);
     }
     if (batch->dtype() == DType::kString) RETURN_IF_ERROR(CheckStrings(rows));
+    if (infers_dtype && has_semicolons_ && batch->dtype() == DType::kFloat) {
+      RETURN_IF_ERROR(CheckDecimalPoints(cells, locate));
+    }
     return batch;
   }
 
  private:
+  // Passes if any one number, such as 0.5, shows that the points are decimal points.
+  absl::Status CheckDecimalPoints(std::span<const Cell> cells, CellParser::Locate locate) const {
+    std::optional<size_t> first;
+    for (size_t i = 0; i < cells.size(); ++i) {
+      if (cells[i].text.find('.') == std::string_view::npos) continue;
+      if (!MayHaveThousandsPoint(cells[i].text)) return absl::OkStatus();
+      if (!first) first = i;
+    }
+    if (!first) return absl::OkStatus();
+    return InvalidArgument(
+        "{} is {}, whose point could group thousands in a table with semicolons; save the numbers "
+        "without grouping, or give {} float32 if it is a decimal point",
+        locate(*first), Quoted(cells[*first].text),
+        parser_.choice().option.empty() ? "the dtype" : parser_.choice().option);
+  }
+
   absl::Status CheckStrings(const std::vector<CsvRecord>& rows) {
     for (const CsvRecord& row : rows) {
       for (PaddingCheck& check : padding_checks_) RETURN_IF_ERROR(check.Add(row));
@@ -202,6 +231,7 @@ class ColumnReader {
   const std::optional<TensorSpec> declared_;
   const bool has_typed_names_;
   const bool decimal_comma_;
+  const bool has_semicolons_;
   // Empty if the user has already chosen the columns.
   const std::string_view columns_option_;
   CellParser parser_;
@@ -338,7 +368,9 @@ absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelecti
     if (!rows.empty()) last_row = std::move(rows.back());
     ASSIGN_OR_RETURN(rows, table.NextRows());
   } while (!rows.empty());
-  if (keys.is_declared() || selection.keys.type.dtype) return absl::OkStatus();
+  if (selection.keys.type.dtype || !last_row.has(key_columns.front())) return absl::OkStatus();
+  // An export quotes every string, unlike a spreadsheet that adds a row of totals to one.
+  if (keys.is_declared() && last_row.fields[key_columns.front()].is_quoted) return absl::OkStatus();
   return CheckNotTotal(last_row, key_columns.front());
 }
 

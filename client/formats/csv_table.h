@@ -23,6 +23,7 @@ class CsvTable {
 
   // Absent if the table has no header.
   const std::optional<CsvRecord>& header() const { return header_; }
+  char delimiter() const { return delimiter_; }
   // Zero for a file that holds nothing.
   size_t width() const { return width_; }
   HeaderLikelihood header_likelihood() const { return header_likelihood_; }

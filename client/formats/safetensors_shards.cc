@@ -30,27 +30,6 @@ std::vector<std::filesystem::path> FilesEndingIn(const std::string& folder,
   return paths;
 }
 
-// The names of the tensors in each shard, by the shard's file name.
-using TensorsByShard = std::map<std::string, std::vector<std::string>>;
-
-absl::StatusOr<TensorsByShard> ReadShardIndex(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(Input input, Input::Open(path));
-  ASSIGN_OR_RETURN(const Literal index, ParseJson(input));
-  TensorsByShard shards;
-  for (const Literal& section : index.items) {
-    if (section.name != "weight_map") continue;
-    for (const Literal& tensor : section.items) {
-      if (tensor.kind != Literal::Kind::kString || tensor.text.find('/') != tensor.text.npos) {
-        return InvalidArgument("its weight_map needs to put {} in a file beside the index",
-                               Quoted(tensor.name));
-      }
-      shards[tensor.text].push_back(tensor.name);
-    }
-  }
-  if (shards.empty()) return InvalidArgument("it needs a weight_map that lists the tensors");
-  return shards;
-}
-
 class ShardedArchive final : public Archive {
  public:
   explicit ShardedArchive(StatusOrPtr<Archive> (*open_shard)(Input&)) : open_shard_(open_shard) {}
@@ -112,6 +91,23 @@ class ShardedArchive final : public Archive {
 
 }  // namespace
 
+absl::StatusOr<TensorsByShard> ReadShardIndex(Input& input) {
+  ASSIGN_OR_RETURN(const Literal index, ParseJson(input));
+  TensorsByShard shards;
+  for (const Literal& section : index.items) {
+    if (section.name != "weight_map") continue;
+    for (const Literal& tensor : section.items) {
+      if (tensor.kind != Literal::Kind::kString || tensor.text.find('/') != tensor.text.npos) {
+        return InvalidArgument("its weight_map needs to put {} in a file beside the index",
+                               Quoted(tensor.name));
+      }
+      shards[tensor.text].push_back(tensor.name);
+    }
+  }
+  if (shards.empty()) return InvalidArgument("it needs a weight_map that lists the tensors");
+  return shards;
+}
+
 bool IsShardedModel(const std::string& path) {
   return path.ends_with(kIndexSuffix) || !FilesEndingIn(path, kIndexSuffix).empty() ||
          !FilesEndingIn(path, kShardSuffix).empty();
@@ -131,7 +127,8 @@ StatusOrPtr<Archive> OpenShardedModel(const std::string& path,
     }
     return {std::move(archive)};
   }
-  const absl::StatusOr<TensorsByShard> shards = ReadShardIndex(indexes[0]);
+  ASSIGN_OR_RETURN(Input index, Input::Open(indexes[0]));
+  const absl::StatusOr<TensorsByShard> shards = ReadShardIndex(index);
   if (!shards.ok()) return WithContext("its index", shards.status());
   for (const auto& [file, names] : *shards) {
     archive->AddListedTensors(indexes[0].parent_path() / file, names);

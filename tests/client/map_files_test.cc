@@ -109,20 +109,23 @@ TEST(Tables, AreNotKeyedByRowNumbersUnasked) {
 }
 
 TEST(Tables, AreRefusedIfTheyCouldBeReadTwoWays) {
-  ExpectRefused({{"id,0\na,0.5\nb,2.5", "give --header or --no-header"},
-                 {"item_id,0\na,5\nb,2", "give --header or --no-header"},
-                 {"a\t1\n\"b\t2\nc\t3\nd\"\t4", "line 2 has a quote in column 1"},
-                 {"1,a\n2,\"b\n3,c\"\n", "--verbatim"},
-                 {"v,word\n[0.5 1.5],a\n", "column 1 has vectors"},
-                 {"clicks,id\n5,101\n2,7\n", R"(could be column 1 ("clicks") or column 2 ("id"))"},
-                 {"[PAD]\nthe\n  \n\n", "line 3, its last, has only spaces"},
-                 {"[PAD] \nthe \n", "--input-format vocab"},
-                 {"the\t1\n the\t2\n", "line 2, column 1 has a space"},
-                 {"id,x\n1,0.5\n2,NA\n3,NA",
-                  R"(line 3, column 2 ("x") is "NA", which marks a missing value)"},
-                 {"id,x\n1,NULL\n2,\\N\n", "marks a missing value"},
-                 {"id,x\n1,TRUE\n2,NA\n", "marks a missing value"},
-                 {R"({"key": 7, "value": 1.5})", "--input-format jsonl"}});
+  ExpectRefused(
+      {{"id,0\na,0.5\nb,2.5", "give --header or --no-header"},
+       {"item_id,0\na,5\nb,2", "give --header or --no-header"},
+       {"a\t1\n\"b\t2\nc\t3\nd\"\t4", "line 2 has a quote in column 1"},
+       {"1,a\n2,\"b\n3,c\"\n", "--verbatim"},
+       {"v,word\n[0.5 1.5],a\n", "column 1 has vectors"},
+       {"clicks,id\n5,101\n2,7\n", R"(could be column 1 ("clicks") or column 2 ("id"))"},
+       {"[PAD]\nthe\n  \n\n", "line 3, its last, has only spaces"},
+       {"a;12\nb;3.400\n", R"(line 2, column 2 is "3.400", whose point could group)"},
+       {"key:string,value:float32\n\"a\",1\nTotal,1\n", "line 3 looks like a row of totals"},
+       {"[PAD] \nthe \n", "--input-format vocab"},
+       {"the\t1\n the\t2\n", "line 2, column 1 has a space"},
+       {"id,x\n1,0.5\n2,NA\n3,NA",
+        R"(line 3, column 2 ("x") is "NA", which marks a missing value)"},
+       {"id,x\n1,NULL\n2,\\N\n", "marks a missing value"},
+       {"id,x\n1,TRUE\n2,NA\n", "marks a missing value"},
+       {R"({"key": 7, "value": 1.5})", "--input-format jsonl"}});
   EXPECT_THAT(Load("# 0\na 1\nb 2", {.delimiter = ' '}), IsInvalid("line 1 starts with #"));
   EXPECT_THAT(LoadPair("0\n7\n8", "0\n0.5\n1.5"), IsInvalid("values starts with 0"));
 
@@ -135,6 +138,11 @@ TEST(Tables, AreRefusedIfTheyCouldBeReadTwoWays) {
                 Vec<int64_t>({4}));
   ExpectEntries(Load("k\tv\n a \t 0\nb\t1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
   ExpectEntries(Load("a,0\nb,1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
+  ExpectEntries(Load("a;0.5\nb;3.400\n"), Vec(Strings{"a", "b"}), Vec<float>({0.5f, 3.4f}));
+  ExpectEntries(Load("b;3.400\n", {}, {{}, {{.dtype = DType::kFloat}}}), Vec(Strings{"b"}),
+                Vec<float>({3.4f}));
+  ExpectEntries(Load("key:string,value:int64\n\"Total\",1\n"), Vec(Strings{"Total"}),
+                Vec<int64_t>({1}));
   ExpectEntries(Load("token,id\na,0\nb,1\n"), Vec(Strings{"a", "b"}), Vec<int64_t>({0, 1}));
   ExpectEntries(Load("sku,shop_id\n5,0\n6,1\n"), Vec<int64_t>({5, 6}), Vec<int64_t>({0, 1}));
   ExpectEntries(Load("a\n \n", {&kVocabulary}), Vec(Strings{"a", " "}), Vec<int64_t>({0, 1}));

@@ -96,6 +96,13 @@ def test_pandas_vector_in_a_cell(command, cell):
     command.load("m.csv").holds(IDS[:500], vectors)
 
 
+def test_pandas_tokens_with_spaces(command):
+    tokens = [*TOKENS[:-2], " word99", " cat"]
+    pd.DataFrame(VECTORS, index=tokens).to_csv("tokens.csv")
+    assert "--keep-spaces" in command.refusal("tokens.csv")
+    command.load("tokens.csv", "--keep-spaces").holds(tokens, VECTORS)
+
+
 def test_pandas_cut_or_missing_values(command):
     pd.DataFrame({"id": [1], "v": [np.arange(1500.0)]}).to_csv("long.csv", index=False)
     assert "were not written" in command.refusal("long.csv")
@@ -170,6 +177,19 @@ def test_gensim(command, name, options):
     command.load(name).holds(TOKENS, VECTORS)
 
 
+def test_gensim_spaces_and_repeats(command, tmp_path):
+    vectors = KeyedVectors(VECTORS.shape[1])
+    vectors.add_vectors(tokens := ["the", "new york", "cat"], VECTORS[:3])
+    vectors.save_word2vec_format("m.bin", binary=True)
+    assert '"new york" has a space' in command.refusal("m.bin")
+    vectors.save_word2vec_format("m.vec")
+    command.load("m.vec").holds(tokens, VECTORS[:3])
+
+    (tmp_path / "twice.vec").write_text("3 2\na 0.5 2\nb -1 3\na 9 9\n")
+    expected = KeyedVectors.load_word2vec_format("twice.vec")[["a", "b"]]
+    command.load("twice.vec").holds(["a", "b"], expected)
+
+
 @pytest.mark.parametrize("compression", ["none", "snappy", "gzip", "zstd", "lz4", "brotli"])
 def test_parquet_both_ways(command, compression):
     table = pa.table({"id": IDS, "v": list(VECTORS)})
@@ -178,6 +198,14 @@ def test_parquet_both_ways(command, compression):
     command.export("out.parquet")
     saved = pd.read_parquet("out.parquet").sort_values("key")
     assert_same(np.stack(saved["value"]), VECTORS)
+
+
+def test_parquet_partitioned_by_its_key(command):
+    frame = pd.DataFrame({"shop_id": IDS[:20], "clicks": np.arange(20), "ctr": VECTORS[:20, 0]})
+    frame.to_parquet("shops", partition_cols=["shop_id"])
+    assert "--key-columns" in command.refusal("shops")
+    command.load("shops", "--key-columns", "shop_id", "--value-columns", "ctr")
+    command.holds(IDS[:20], VECTORS[:20, 0])
 
 
 def test_parquet_parts(command, tmp_path):

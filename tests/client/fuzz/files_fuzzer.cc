@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "client/formats/files.h"
+#include "client/formats/safetensors_shards.h"
 #include "client/io/literal.h"
 #include "core/tensor/shape.h"
 
@@ -50,6 +51,12 @@ void ReadEveryWay(std::string_view bytes, const ReadOptions& options) {
   Input map_input = Input::FromBytes("map", bytes);
   CheckingSink sink;
   ReadMap(map_input, options, selection, sink).IgnoreError();
+
+  if (options.format != &kJson) return;
+  Input index = Input::FromBytes("index", bytes);
+  for (const auto& shard : ReadShardIndex(index).value_or(TensorsByShard())) {
+    Require(shard.first.find('/') == std::string::npos);
+  }
 }
 
 void ReadInline(std::string_view text) {
