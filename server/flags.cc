@@ -135,7 +135,7 @@ void AddLimitFlags(CLI::App& app, Config& config) {
   AddCount(app, "--max-bulk-calls", config.max_bulk_calls, 1024,
            "Exports in flight, and imports or copies");
   AddBytes(app, "--max-map-bytes", config.max_map_bytes, kVast, "Of all maps and imports");
-  AddCount(app, "--max-maps", config.max_maps, 100'000, "Maps");
+  AddCount(app, "--max-maps", config.max_maps, 100'000, "Maps, besides those that versions own");
   AddCount(app, "--max-pipeline-versions", config.max_pipeline_versions, 1024,
            "Published versions of each pipeline");
   AddCount(app, "--max-shared-regions", config.max_shared_regions, 100'000,

@@ -16,6 +16,15 @@ std::chrono::milliseconds MillisecondsOf(Seconds time) {
   return std::chrono::round<std::chrono::milliseconds>(time);
 }
 
+void WarnOfSharedTables(const MapStore& store, const Cancellation& cancellation) {
+  // If the pipelines cannot be read, the calls that need them say why.
+  const auto pipelines = store.Pipelines(OpContext(nullptr, {}, &cancellation));
+  if (!pipelines.ok()) return;
+  for (const std::string& sentence : DescribeSharedTables(**pipelines)) {
+    spdlog::warn("{}", sentence);
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<ClaimedStore> ClaimedStore::Claim(const Config& config) {
@@ -46,10 +55,15 @@ absl::StatusOr<ClaimedStore> ClaimedStore::Claim(const Config& config) {
 }
 
 absl::StatusOr<std::unique_ptr<MapStore>> ClaimedStore::Open(const Cancellation& cancellation) {
-  if (!redis_) return OpenLocalStore(local_, std::move(journal_), cancellation);
-  ASSIGN_OR_RETURN(std::unique_ptr<RedisMapStore> redis, OpenRedisStore(*redis_, cancellation));
-  if (mirror_.patterns.empty()) return redis;
-  return OpenMirrorStore(std::move(redis), mirror_, cancellation);
+  const auto open = [&]() -> absl::StatusOr<std::unique_ptr<MapStore>> {
+    if (!redis_) return OpenLocalStore(local_, std::move(journal_), cancellation);
+    ASSIGN_OR_RETURN(std::unique_ptr<RedisMapStore> redis, OpenRedisStore(*redis_, cancellation));
+    if (mirror_.patterns.empty()) return redis;
+    return OpenMirrorStore(std::move(redis), mirror_, cancellation);
+  };
+  ASSIGN_OR_RETURN(std::unique_ptr<MapStore> store, open());
+  WarnOfSharedTables(*store, cancellation);
+  return store;
 }
 
 std::string DescribeStore(const Config& config, const MapStore& store) {

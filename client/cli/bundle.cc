@@ -22,6 +22,8 @@ namespace {
 
 constexpr int kBundleFormat = 1;
 constexpr size_t kMostManifestBytes = 1024 * kMiB;
+// A publish gets the client's timeout once more for this much that the server has to copy.
+constexpr double kCopiedBytesPerTimeout = 256 * kMiB;
 
 struct BundledTable {
   std::string name;
@@ -103,9 +105,15 @@ absl::StatusOr<SavedBundle> ReadBundle(const std::filesystem::path& folder) {
   return bundle;
 }
 
-// Binds each table to the map in `by_digest`, or else to a new one, which `staged` also gets.
-absl::Status BindTables(const Client& client, const SavedBundle& bundle, ByName<uint64_t> by_digest,
-                        ByName<uint64_t>& maps, ByName<uint64_t>& staged) {
+struct Uploads {
+  std::vector<uint64_t> staged_ids = {};
+  // Of the tables that were not uploaded.
+  uintmax_t bytes_to_copy = 0;
+};
+
+// Takes each table from the map in `by_digest`, or else uploads it.
+absl::Status UploadTables(const Client& client, const SavedBundle& bundle,
+                          ByName<uint64_t> by_digest, PublishOptions& options, Uploads& uploads) {
   for (const BundledTable& table : bundle.tables) {
     const auto [known, is_new] = by_digest.try_emplace(table.digest);
     if (is_new) {
@@ -113,9 +121,14 @@ absl::Status BindTables(const Client& client, const SavedBundle& bundle, ByName<
       ASSIGN_OR_RETURN(
           const MapInfo info,
           UploadMap(client, {.map_name = "", .staged = true, .digest = table.digest}, input));
-      known->second = staged[table.name] = info.map_id;
+      known->second = uploads.staged_ids.emplace_back(info.map_id);
+    } else {
+      std::error_code error;
+      const uintmax_t bytes = std::filesystem::file_size(table.path, error);
+      if (!error) uploads.bytes_to_copy += bytes;
     }
-    maps[table.name] = known->second;
+    options.maps[table.name] = known->second;
+    options.digests[table.name] = table.digest;
     RETURN_IF_ERROR(Print(fmt::format("{} {}\n", is_new ? "Uploaded" : "Reused", table.name)));
   }
   return absl::OkStatus();
@@ -124,14 +137,16 @@ absl::Status BindTables(const Client& client, const SavedBundle& bundle, ByName<
 absl::StatusOr<int64_t> TryToPublish(const Client& client, const std::string& name,
                                      const SavedBundle& bundle, ByName<uint64_t> by_digest,
                                      PublishOptions& options) {
-  ByName<uint64_t> staged;
-  const absl::Status bound = BindTables(client, bundle, std::move(by_digest), options.maps, staged);
+  Uploads uploads;
+  const absl::Status uploaded =
+      UploadTables(client, bundle, std::move(by_digest), options, uploads);
+  const double timeouts = 1 + static_cast<double>(uploads.bytes_to_copy) / kCopiedBytesPerTimeout;
+  const Client publisher = client.WithTimeout(client.timeout() * timeouts);
   absl::StatusOr<int64_t> version =
-      bound.ok() ? client.PublishPipeline(name, bundle.pipeline, options) : bound;
-  if (!bound.ok() && !staged.empty()) {
-    // A publish that fails drops its staged maps, which would otherwise wait to time out.
-    ASSIGN_OR_RETURN(const PipelineSpec nothing, client_internal::WrapPipeline({}));
-    client.PublishPipeline(name, nothing, {.maps = staged}).IgnoreError();
+      uploaded.ok() ? publisher.PublishPipeline(name, bundle.pipeline, options) : uploaded;
+  if (!version.ok() && !uploads.staged_ids.empty()) {
+    // If this fails too, the maps go when their time is up.
+    client.WithTimeout(absl::Seconds(2)).DiscardStagedMaps(uploads.staged_ids).IgnoreError();
   }
   return version;
 }
@@ -151,7 +166,7 @@ absl::StatusOr<int64_t> PublishBundle(const Client& client, const std::string& n
   }
   absl::StatusOr<int64_t> version = TryToPublish(client, name, bundle, by_digest, options);
   if (by_digest.empty() || ReasonOf(version.status()) != Reason::kMapAbsent) return version;
-  // A table that was to be reused has been pruned meanwhile.
+  // A map that was to be copied has been deleted or written to meanwhile.
   return TryToPublish(client, name, bundle, {}, options);
 }
 

@@ -1,7 +1,6 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 
-#include <algorithm>
 #include <filesystem>
 
 #include "client/cli/bundle.h"
@@ -180,15 +179,9 @@ struct Publish {
   }
 };
 
-absl::Status ActivateVersion(const Client& client, const std::string& name, int64_t version,
-                             int64_t expected) {
-  RETURN_IF_ERROR(client.ActivatePipeline(name, version, expected));
-  return Print(fmt::format("Activated {} version {}\n", Printable(name), version));
-}
-
-absl::Status DeleteVersion(const Client& client, const std::string& name, int64_t version) {
-  RETURN_IF_ERROR(client.DeletePipelineVersion(name, version));
-  return Print(fmt::format("Deleted {} version {}\n", Printable(name), version));
+// Such as "Deleted rank version 3".
+absl::Status PrintVersion(std::string_view verb, const std::string& name, int64_t version) {
+  return Print(fmt::format("{} {} version {}\n", verb, Printable(name), version));
 }
 
 struct Activate {
@@ -200,7 +193,8 @@ struct Activate {
   absl::Status Run(const Client& client) const {
     ASSIGN_OR_RETURN(const int64_t number, ParsePositive<int64_t>(version));
     ASSIGN_OR_RETURN(const int64_t active, ParsePositive<int64_t>(expected));
-    return ActivateVersion(client, name.text, number, active);
+    RETURN_IF_ERROR(client.ActivatePipeline(name.text, number, active));
+    return PrintVersion("Activated", name.text, number);
   }
 };
 
@@ -210,14 +204,10 @@ struct RollBack {
 
   absl::Status Run(const Client& client) const {
     ASSIGN_OR_RETURN(const VersionedPipeline info, FindPipeline(client, name.text));
-    const auto active =
-        std::lower_bound(info.versions.begin(), info.versions.end(), info.active_version);
-    if (active == info.versions.begin()) {
-      return Error(absl::StatusCode::kFailedPrecondition, "{} has no {}", Quoted(name.text),
-                   info.active_version == 0 ? "active version" : "version before the active one");
-    }
     // Two people who roll back at once go back one version between them.
-    return ActivateVersion(client, name.text, *(active - 1), info.active_version);
+    ASSIGN_OR_RETURN(const int64_t version,
+                     client.RollbackPipeline(name.text, info.active_version));
+    return PrintVersion("Activated", name.text, version);
   }
 };
 
@@ -249,7 +239,10 @@ struct DeleteVersions {
   absl::Status Run(const Client& client) const {
     if (version.given == all.given) return InvalidArgument("give either a VERSION or --all");
     ASSIGN_OR_RETURN(const int64_t number, ParsePositive<int64_t>(version));
-    if (version.given) return DeleteVersion(client, name.text, number);
+    if (version.given) {
+      RETURN_IF_ERROR(client.DeletePipelineVersion(name.text, number));
+      return PrintVersion("Deleted", name.text, number);
+    }
     RETURN_IF_ERROR(client.DeletePipeline(name.text));
     return Print(fmt::format("Deleted every version of {}\n", Printable(name.text)));
   }
@@ -258,7 +251,7 @@ struct DeleteVersions {
 struct Prune {
   Command command;
   const Parameter& name = command.Argument("NAME", "The pipeline");
-  const Parameter& keep = command.Option("--keep N", "How many of the newest to keep [2]");
+  const Parameter& keep = command.Option("--keep N", "How many to keep, the last active first [2]");
 
   absl::Status Run(const Client& client) const {
     size_t kept = 2;
@@ -266,11 +259,8 @@ struct Prune {
       return InvalidArgument("--keep is {}, but needs to be a whole number from 0",
                              Quoted(keep.text));
     }
-    ASSIGN_OR_RETURN(VersionedPipeline info, FindPipeline(client, name.text));
-    std::vector<int64_t>& old = info.versions;
-    old.resize(old.size() - std::min(kept, old.size()));
-    std::erase(old, info.active_version);
-    for (const int64_t version : old) RETURN_IF_ERROR(DeleteVersion(client, name.text, version));
+    ASSIGN_OR_RETURN(const std::vector<int64_t> old, client.PrunePipeline(name.text, kept));
+    for (const int64_t version : old) RETURN_IF_ERROR(PrintVersion("Deleted", name.text, version));
     return old.empty() ? Print("Nothing to delete\n") : absl::OkStatus();
   }
 };
@@ -299,12 +289,12 @@ void AddPipelineCommands(const Command& pipeline) {
                           "tensorops pipeline versions ranker"});
   pipeline.Add<Activate>("activate", {"Choose the version that answers callers who name none",
                                       "tensorops pipeline activate ranker 3"});
-  pipeline.Add<RollBack>("rollback", {"Activate the version before the active one",
+  pipeline.Add<RollBack>("rollback", {"Activate the version that was active before",
                                       "tensorops pipeline rollback ranker"});
   pipeline.Add<DeleteVersions>("delete", {"Remove versions, and the tables that only they brought",
                                           "tensorops pipeline delete ranker 2\n"
                                           "tensorops pipeline delete ranker --all"});
-  pipeline.Add<Prune>("prune", {"Delete all but the newest versions and the active one",
+  pipeline.Add<Prune>("prune", {"Delete all but the last active versions and any newer ones",
                                 "tensorops pipeline prune ranker --keep 3"});
 }
 

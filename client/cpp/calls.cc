@@ -54,6 +54,9 @@ constexpr Method kListMaps{"/tensorops.v1.MapService/ListMaps", Effect::kRead};
 constexpr Method kDeleteMap{"/tensorops.v1.MapService/DeleteMap", Effect::kWrite};
 constexpr Method kActivate{"/tensorops.v1.PipelineService/ActivatePipeline", Effect::kWrite};
 constexpr Method kDeletePipeline{"/tensorops.v1.PipelineService/DeletePipeline", Effect::kWrite};
+constexpr Method kRollback{"/tensorops.v1.PipelineService/RollbackPipeline", Effect::kWrite};
+constexpr Method kPrune{"/tensorops.v1.PipelineService/PrunePipeline", Effect::kWrite};
+constexpr Method kDiscardStaged{"/tensorops.v1.PipelineService/DiscardStagedMaps", Effect::kWrite};
 constexpr Method kServerInfo{"/tensorops.v1.InfoService/GetServerInfo", Effect::kRead};
 constexpr Method kHealthCheck{"/grpc.health.v1.Health/Check", Effect::kRead};
 
@@ -224,6 +227,16 @@ absl::StatusOr<PositionedResult> Unpack(const v1::BatchLookupResponse& response,
 
 absl::StatusOr<int64_t> Unpack(const v1::PublishPipelineResponse& response, TensorDecoder&) {
   return response.version();
+}
+
+absl::StatusOr<int64_t> Unpack(const v1::RollbackPipelineResponse& response, TensorDecoder&) {
+  return response.version();
+}
+
+absl::StatusOr<std::vector<int64_t>> Unpack(const v1::PrunePipelineResponse& response,
+                                            TensorDecoder&) {
+  return std::vector<int64_t>(response.deleted_versions().begin(),
+                              response.deleted_versions().end());
 }
 
 absl::StatusOr<int64_t> Unpack(const v1::BatchEraseResponse& response, TensorDecoder&) {
@@ -637,6 +650,15 @@ auto Calls<kAsync>::ActivatePipeline(std::string_view pipeline_name, int64_t ver
 }
 
 template <bool kAsync>
+auto Calls<kAsync>::RollbackPipeline(std::string_view pipeline_name,
+                                     int64_t expected_active_version) const -> Returns<int64_t> {
+  v1::RollbackPipelineRequest fields;
+  fields.set_pipeline_name(std::string(pipeline_name));
+  fields.set_expected_active_version(expected_active_version);
+  return Send<int64_t>(MakeRequest(kRollback, fields), Decode<v1::RollbackPipelineResponse>);
+}
+
+template <bool kAsync>
 auto Calls<kAsync>::DeletePipelineVersion(std::string_view pipeline_name, int64_t version) const
     -> Returns<void> {
   const auto fields = ForPipeline<v1::DeletePipelineRequest>(pipeline_name, version);
@@ -648,6 +670,22 @@ auto Calls<kAsync>::DeletePipeline(std::string_view pipeline_name) const -> Retu
   auto fields = ForPipeline<v1::DeletePipelineRequest>(pipeline_name, 0);
   fields.set_all_versions(true);
   return Send<void>(MakeRequest(kDeletePipeline, fields), kDecodeNothing);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::PrunePipeline(std::string_view pipeline_name, size_t keep) const
+    -> Returns<std::vector<int64_t>> {
+  v1::PrunePipelineRequest fields;
+  fields.set_pipeline_name(std::string(pipeline_name));
+  fields.set_keep(keep);
+  return Send<std::vector<int64_t>>(MakeRequest(kPrune, fields), Decode<v1::PrunePipelineResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::DiscardStagedMaps(const std::vector<uint64_t>& map_ids) const -> Returns<void> {
+  v1::DiscardStagedMapsRequest fields;
+  fields.mutable_map_ids()->Add(map_ids.begin(), map_ids.end());
+  return Send<void>(MakeRequest(kDiscardStaged, fields), kDecodeNothing);
 }
 
 template <bool kAsync>

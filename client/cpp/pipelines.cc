@@ -241,7 +241,11 @@ absl::StatusOr<Request> PublishRequest(std::string_view name, const PipelineSpec
   using Message = v1::PublishPipelineRequest;
   Message fields;
   fields.set_pipeline_name(std::string(name));
-  for (const auto& [map, id] : options.maps) (*fields.mutable_maps())[map] = id;
+  for (const auto& [map, id] : options.maps) {
+    (*fields.mutable_maps())[map] = id;
+    (*fields.mutable_digests())[map] = "";
+  }
+  for (const auto& [map, digest] : options.digests) (*fields.mutable_digests())[map] = digest;
   fields.set_version(options.version);
   fields.set_activate(options.activate);
   Request request = MakeRequest(kPublish, fields);

@@ -1,5 +1,7 @@
 #include "core/maps/catalog_edits.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <limits>
 #include <set>
@@ -11,24 +13,21 @@
 namespace tensorops {
 namespace {
 
-// The maps that go with the last version that has them.
-std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines) {
-  std::set<uint64_t> ids;
-  for (const auto& [name, record] : pipelines) {
-    for (const PipelineVersion& version : record.versions) {
-      for (const MapBinding& map : version.maps) {
-        if (map.owned) ids.insert(map.id);
-      }
-    }
-  }
-  return ids;
+std::vector<int64_t> NumbersOf(const PipelineRecord& record) {
+  std::vector<int64_t> numbers;
+  numbers.reserve(record.versions.size());
+  for (const PipelineVersion& version : record.versions) numbers.push_back(version.number);
+  return numbers;
 }
 
-// Takes the maps with them that no other version has.
-void EraseVersions(PipelineRecord& record, absl::FunctionRef<bool(const PipelineVersion&)> doomed,
+// Also erases their own maps, unless another version has those too.
+void EraseVersions(PipelineRecord& record, const std::vector<int64_t>& numbers,
                    CatalogContents& catalog) {
+  const std::set<int64_t> doomed(numbers.begin(), numbers.end());
   const std::set<uint64_t> before = OwnedIds(catalog.pipelines);
-  std::erase_if(record.versions, doomed);
+  std::erase_if(record.versions, [&](const auto& one) { return doomed.contains(one.number); });
+  std::erase_if(record.previous, [&](int64_t number) { return doomed.contains(number); });
+  if (doomed.contains(record.active)) record.active = 0;
   const std::set<uint64_t> after = OwnedIds(catalog.pipelines);
   std::erase_if(catalog.maps, [&](const auto& entry) {
     return before.contains(entry.second.id) && !after.contains(entry.second.id);
@@ -54,6 +53,8 @@ absl::Status BindMaps(std::string_view pipeline, PipelineVersion& version,
       RETURN_IF_ERROR(AddImport(header, staged.mapped(), catalog));
       names[map.id] = header.map_name;
       owned.insert(map.id);
+    } else if (map.owned) {
+      return NoMapWithId(map.alias, map.id);
     }
     const auto name = names.find(map.id);
     if (name == names.end()) return NoMapWithId(map.alias, map.id);
@@ -73,27 +74,77 @@ absl::StatusOr<int64_t> NextNumber(const NewVersion& request, const PipelineReco
                Quoted(request.pipeline_name), record.last_number);
 }
 
-// The newest version is the one that is being added.
-absl::StatusOr<std::vector<int64_t>> VersionsToDrop(const NewVersion& request,
-                                                    const PipelineRecord& record) {
-  std::vector<int64_t> numbers;
-  for (size_t i = 0; i + 1 < record.versions.size(); ++i) {
-    if (record.versions[i].number != record.active) numbers.push_back(record.versions[i].number);
-  }
-  if (request.activate && record.active != 0) numbers.push_back(record.active);
-  const size_t count = record.versions.size();
-  const size_t excess = count - std::min(count, request.max_versions);
-  if (excess > numbers.size()) {
-    return Error(Reason::kStoreFull,
-                 "pipeline {} may have only its active version (--max-pipeline-versions), so a new "
-                 "one must be activated as it is published",
-                 Quoted(request.pipeline_name));
-  }
-  numbers.resize(excess);
-  return numbers;
+void MakeActive(PipelineRecord& record, int64_t number) {
+  if (record.active != 0) record.previous.push_back(record.active);
+  std::erase(record.previous, number);
+  record.active = number;
 }
 
-absl::Status CheckRoomForPipelines(const PipelineRecords& pipelines) {
+absl::Status CheckActive(std::string_view name, const PipelineRecord& record, int64_t expected) {
+  if (expected == 0 || expected == record.active) return absl::OkStatus();
+  return Error(
+      absl::StatusCode::kAborted, "pipeline {} has {} active, but {} was expected", Quoted(name),
+      record.active == 0 ? "no version" : fmt::format("version {}", record.active), expected);
+}
+
+// Every version, from the most to the least worth keeping: the active one; those that rollbacks
+// reach, the nearest first; and the others, the newest first. Those above the active one, unless a
+// rollback reaches them first, come right after the first `rollbacks`.
+std::vector<int64_t> RankVersions(const PipelineRecord& record, size_t rollbacks) {
+  std::set<int64_t, std::greater<>> unranked;
+  for (const PipelineVersion& version : record.versions) unranked.insert(version.number);
+  std::vector<int64_t> ranked;
+  const auto rank = [&](int64_t number) {
+    if (unranked.erase(number) != 0) ranked.push_back(number);
+  };
+  const auto distant = record.previous.rbegin() +
+                       static_cast<std::ptrdiff_t>(std::min(rollbacks, record.previous.size()));
+  rank(record.active);
+  std::for_each(record.previous.rbegin(), distant, rank);
+  while (!unranked.empty() && *unranked.begin() > record.active) rank(*unranked.begin());
+  std::for_each(distant, record.previous.rend(), rank);
+  ranked.insert(ranked.end(), unranked.begin(), unranked.end());
+  return ranked;
+}
+
+// All but the first `count`, in ascending order.
+std::vector<int64_t> NumbersAfter(std::vector<int64_t> ranked, size_t count) {
+  ranked.erase(ranked.begin(),
+               ranked.begin() + static_cast<std::ptrdiff_t>(std::min(count, ranked.size())));
+  std::sort(ranked.begin(), ranked.end());
+  return ranked;
+}
+
+// The newest version is the one that is being added, and it stays.
+absl::StatusOr<std::vector<int64_t>> VersionsToDrop(const NewVersion& request,
+                                                    const PipelineRecord& record) {
+  std::vector<int64_t> older = RankVersions(record, /*rollbacks=*/1);
+  std::erase(older, record.last_number);
+  std::vector<int64_t> numbers = NumbersAfter(std::move(older), request.max_versions - 1);
+  if (!std::binary_search(numbers.begin(), numbers.end(), record.active)) return numbers;
+  return Error(Reason::kStoreFull,
+               "pipeline {} may have only its active version (--max-pipeline-versions), so a new "
+               "one must be activated as it is published",
+               Quoted(request.pipeline_name));
+}
+
+absl::Status CheckMapCounts(const CatalogContents& before, const CatalogContents& after,
+                            size_t max_maps) {
+  // What is already stored may be past a limit, as long as it does not grow.
+  const auto check = [](size_t old_count, size_t count, size_t limit, std::string_view what) {
+    if (count <= std::max(old_count, limit)) return absl::OkStatus();
+    return Error(Reason::kStoreFull, "there would be {} {}, and the limit is {}", count, what,
+                 limit);
+  };
+  RETURN_IF_ERROR(check(before.CountUserMaps(), after.CountUserMaps(), max_maps,
+                        "maps besides those that versions own (--max-maps)"));
+  RETURN_IF_ERROR(check(OwnedIds(before.pipelines).size(), OwnedIds(after.pipelines).size(),
+                        NewVersion::kMostOwnedMaps, "maps that versions own"));
+  return check(before.staged.size(), after.staged.size(), max_maps + NewVersion::kMostOwnedMaps,
+               "staged maps");
+}
+
+absl::Status CheckPipelineLimits(const PipelineRecords& pipelines) {
   size_t count = 0;
   size_t bytes = 0;
   for (const auto& [name, record] : pipelines) {
@@ -116,15 +167,18 @@ const MapRecord* CatalogContents::Find(std::string_view name) const {
   return entry == maps.end() ? nullptr : &entry->second;
 }
 
+size_t CatalogContents::CountUserMaps() const {
+  const std::set<uint64_t> owned = OwnedIds(pipelines);
+  return static_cast<size_t>(std::count_if(
+      maps.begin(), maps.end(), [&](const auto& map) { return !owned.contains(map.second.id); }));
+}
+
 absl::StatusOr<CatalogContents> Edited(const CatalogContents& before, CatalogEdit edit,
                                        size_t max_maps) {
   CatalogContents after = before;
   RETURN_IF_ERROR(edit(after));
-  if (after.staged.size() > std::max(before.staged.size(), max_maps)) {
-    return Error(Reason::kStoreFull, "{} maps are staged, and the limit is {} (--max-maps)",
-                 before.staged.size(), max_maps);
-  }
-  RETURN_IF_ERROR(CheckRoomForPipelines(after.pipelines));
+  RETURN_IF_ERROR(CheckMapCounts(before, after, max_maps));
+  RETURN_IF_ERROR(CheckPipelineLimits(after.pipelines));
   for (const auto& [name, record] : after.pipelines) {
     for (const PipelineVersion& version : record.versions) {
       for (const MapBinding& map : version.maps) {
@@ -180,12 +234,9 @@ absl::StatusOr<AddedVersion> AddVersion(const NewVersion& request, CatalogConten
   AddedVersion added{version.number};
   record.last_number = added.number;
   record.versions.push_back(std::move(version));
-
+  if (request.activate) MakeActive(record, added.number);
   ASSIGN_OR_RETURN(added.dropped, VersionsToDrop(request, record));
-  const std::set<int64_t> dropped(added.dropped.begin(), added.dropped.end());
-  EraseVersions(
-      record, [&](const PipelineVersion& old) { return dropped.contains(old.number); }, catalog);
-  if (request.activate) record.active = added.number;
+  EraseVersions(record, added.dropped, catalog);
   return added;
 }
 
@@ -194,30 +245,51 @@ absl::Status ActivateVersion(std::string_view name, int64_t number, int64_t expe
   ASSIGN_OR_RETURN(const PipelineVersion* const version,
                    FindVersion(catalog.pipelines, name, number));
   PipelineRecord& record = catalog.pipelines.find(name)->second;
-  if (expected_active != 0 && expected_active != record.active) {
-    return Error(absl::StatusCode::kAborted, "pipeline {} has {} active, but {} was expected",
-                 Quoted(name),
-                 record.active == 0 ? "no version" : fmt::format("version {}", record.active),
-                 expected_active);
-  }
-  record.active = version->number;
+  RETURN_IF_ERROR(CheckActive(name, record, expected_active));
+  MakeActive(record, version->number);
   return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> RollBackVersion(std::string_view name, int64_t expected_active,
+                                        CatalogContents& catalog) {
+  RETURN_IF_ERROR(FindPipelineRecord(catalog.pipelines, name).status());
+  PipelineRecord& record = catalog.pipelines.find(name)->second;
+  RETURN_IF_ERROR(CheckActive(name, record, expected_active));
+  if (record.previous.empty()) {
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "pipeline {} has no version before the active one in the order of activations; "
+                 "activate one of [{}] by its number",
+                 Quoted(name), absl::StrJoin(NumbersOf(record), ", "));
+  }
+  record.active = record.previous.back();
+  record.previous.pop_back();
+  return record.active;
+}
+
+absl::StatusOr<std::vector<int64_t>> PruneVersions(std::string_view name, size_t keep,
+                                                   CatalogContents& catalog) {
+  RETURN_IF_ERROR(FindPipelineRecord(catalog.pipelines, name).status());
+  PipelineRecord& record = catalog.pipelines.find(name)->second;
+  std::vector<int64_t> doomed = NumbersAfter(RankVersions(record, /*rollbacks=*/keep), keep);
+  std::erase(doomed, record.active);
+  for (const PipelineVersion& newest :
+       std::span(record.versions).last(std::min(keep, record.versions.size()))) {
+    if (newest.number > record.active) std::erase(doomed, newest.number);
+  }
+  EraseVersions(record, doomed, catalog);
+  return doomed;
 }
 
 absl::Status DeleteVersion(std::string_view name, int64_t number, CatalogContents& catalog) {
   RETURN_IF_ERROR(number == 0 ? FindPipelineRecord(catalog.pipelines, name).status()
                               : FindVersion(catalog.pipelines, name, number).status());
   PipelineRecord& record = catalog.pipelines.find(name)->second;
-  if (number == 0) {
-    record.active = 0;
-  } else if (number == record.active) {
+  if (number != 0 && number == record.active) {
     return Error(absl::StatusCode::kFailedPrecondition,
                  "version {} of pipeline {} is active; activate another, or delete all versions",
                  number, Quoted(name));
   }
-  EraseVersions(
-      record, [&](const PipelineVersion& old) { return number == 0 || old.number == number; },
-      catalog);
+  EraseVersions(record, number == 0 ? NumbersOf(record) : std::vector{number}, catalog);
   return absl::OkStatus();
 }
 
@@ -226,6 +298,13 @@ absl::Status NoMapWithId(std::string_view alias, uint64_t id) {
                "there is no map with the id {}, for {}; a staged map goes after --staged-timeout, "
                "a restart or a failed publish, and must then be imported again",
                id, Quoted(alias));
+}
+
+absl::Status NoMapWithDigest(uint64_t id, std::string_view digest) {
+  return Error(Reason::kMapAbsent,
+               "there is no map with the id {} and the digest {}; if it has been deleted or "
+               "written to, import its table again",
+               id, Quoted(digest));
 }
 
 }  // namespace tensorops

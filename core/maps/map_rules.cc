@@ -80,6 +80,14 @@ absl::Status CheckImportHeader(const ImportHeader& header) {
   return InvalidArgument("a staged import takes no map_name, replace or expected_map_id");
 }
 
+ImportHeader HeaderOfStagedCopy(const MapInfo& source) {
+  return {.map_name = "",
+          .spec = source.spec,
+          .staged = true,
+          .digest = source.digest,
+          .position = source.position};
+}
+
 absl::Status MapAbsent(std::string_view name) {
   return Error(Reason::kMapAbsent, "there is no map named {}", Quoted(name));
 }

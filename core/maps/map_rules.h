@@ -22,6 +22,8 @@ absl::Status CheckDigest(std::string_view digest);
 // All but its spec and its options.
 absl::Status CheckImportHeader(const ImportHeader& header);
 
+ImportHeader HeaderOfStagedCopy(const MapInfo& source);
+
 absl::Status MapAbsent(std::string_view name);
 
 // `current` is what `name` holds, or null. An `expected_id` of zero accepts anything.

@@ -1,5 +1,7 @@
 #include "core/maps/pipeline_record.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -56,6 +58,67 @@ absl::StatusOr<const PipelineVersion*> FindVersion(const PipelineRecords& pipeli
                record->versions.front().number, record->versions.back().number);
 }
 
+absl::Status CheckVersionNumbers(const PipelineRecord& record) {
+  std::set<int64_t> inactive;
+  int64_t highest = 0;
+  for (const PipelineVersion& version : record.versions) {
+    if (version.number <= highest) return InvalidArgument("its versions do not ascend from 1");
+    highest = version.number;
+    if (highest != record.active) inactive.insert(highest);
+  }
+  if (highest > record.last_number || (record.active != 0 && !record.Find(record.active))) {
+    return InvalidArgument("its last or its active version does not fit its versions");
+  }
+  for (const int64_t number : record.previous) {
+    if (inactive.erase(number) == 0) {
+      return InvalidArgument("its order of activations does not fit its versions");
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::vector<int64_t> PreviousByNumber(const PipelineRecord& record) {
+  std::vector<int64_t> numbers;
+  for (const PipelineVersion& version : record.versions) {
+    if (version.number < record.active) numbers.push_back(version.number);
+  }
+  return numbers;
+}
+
+std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines) {
+  std::set<uint64_t> ids;
+  for (const auto& [name, record] : pipelines) {
+    for (const PipelineVersion& version : record.versions) {
+      for (const MapBinding& map : version.maps) {
+        if (map.owned) ids.insert(map.id);
+      }
+    }
+  }
+  return ids;
+}
+
+std::vector<std::string> DescribeSharedTables(const PipelineRecords& pipelines) {
+  std::map<std::string, std::vector<std::string>> tables_by_map;
+  for (const auto& [name, record] : pipelines) {
+    for (const PipelineVersion& version : record.versions) {
+      for (const MapBinding& map : version.maps) {
+        if (!map.owned) continue;
+        tables_by_map[map.name].push_back(
+            fmt::format("{} of {} version {}", map.alias, name, version.number));
+      }
+    }
+  }
+  std::vector<std::string> sentences;
+  for (const auto& [name, tables] : tables_by_map) {
+    if (tables.size() < 2) continue;
+    sentences.push_back(
+        fmt::format("map {} serves as {} tables, so a write to it changes them all: {}; publish "
+                    "their bundles again to give each table a map of its own",
+                    name, tables.size(), absl::StrJoin(tables, ", ")));
+  }
+  return sentences;
+}
+
 PipelineDefinitions DefinitionsOf(const PipelineRecords& pipelines) {
   PipelineDefinitions definitions;
   for (const auto& [name, record] : pipelines) {
@@ -78,8 +141,10 @@ nlohmann::json PipelineToJson(const PipelineRecord& record) {
                         {"definition", version.definition_id},
                         {"maps", std::move(maps)}});
   }
-  return {
-      {"versions", std::move(versions)}, {"active", record.active}, {"last", record.last_number}};
+  return {{"versions", std::move(versions)},
+          {"active", record.active},
+          {"last", record.last_number},
+          {"previous", record.previous}};
 }
 
 absl::StatusOr<PipelineRecord> PipelineFromJson(const nlohmann::json& object) {
@@ -90,16 +155,18 @@ absl::StatusOr<PipelineRecord> PipelineFromJson(const nlohmann::json& object) {
     for (const nlohmann::json& version : object.at("versions")) {
       record.versions.push_back(VersionFromJson(version));
     }
+    if (object.contains("previous")) {
+      for (const nlohmann::json& number : object.at("previous")) {
+        record.previous.push_back(JsonInteger<int64_t>(number));
+      }
+    } else {
+      record.previous = PreviousByNumber(record);
+    }
   } catch (const std::exception& error) {
     return MalformedPipelineRecord(error.what());
   }
-  int64_t highest = 0;
-  for (const PipelineVersion& version : record.versions) {
-    if (version.number <= highest) return MalformedPipelineRecord("its versions do not ascend");
-    highest = version.number;
-  }
-  if (highest > record.last_number || (record.active != 0 && !record.Find(record.active))) {
-    return MalformedPipelineRecord("its last or its active version does not fit its versions");
+  if (const absl::Status sound = CheckVersionNumbers(record); !sound.ok()) {
+    return MalformedPipelineRecord(MessageOf(sound));
   }
   return record;
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <nlohmann/json_fwd.hpp>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -72,6 +73,9 @@ struct PipelineRecord {
   int64_t active = 0;
   // The highest that was ever used.
   int64_t last_number = 0;
+  // What rollbacks return to: the other versions that have been active, the most recent last. One
+  // that was rolled back from is not among them.
+  std::vector<int64_t> previous = {};
 
   friend bool operator==(const PipelineRecord&, const PipelineRecord&) = default;
 };
@@ -86,6 +90,16 @@ absl::StatusOr<const PipelineRecord*> FindPipelineRecord(const PipelineRecords& 
                                                          std::string_view name);
 absl::StatusOr<const PipelineVersion*> FindVersion(const PipelineRecords& pipelines,
                                                    std::string_view name, int64_t number);
+
+// INVALID_ARGUMENT unless the record's version numbers agree with each other.
+absl::Status CheckVersionNumbers(const PipelineRecord& record);
+// `previous` for a record that was stored without it: every version below the active one.
+std::vector<int64_t> PreviousByNumber(const PipelineRecord& record);
+
+// The ids of the maps that are deleted with the last version that has them.
+std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines);
+// A sentence for each of those maps that serves as more than one table.
+std::vector<std::string> DescribeSharedTables(const PipelineRecords& pipelines);
 
 PipelineDefinitions DefinitionsOf(const PipelineRecords& pipelines);
 

@@ -38,6 +38,7 @@ absl::Status AddRestoration(const Restoration& restoration, CatalogContents& cat
     if (saved.versions.empty()) continue;
     record.versions = saved.versions;
     record.active = saved.active;
+    record.previous = saved.previous;
     for (PipelineVersion& version : record.versions) {
       for (MapBinding& map : version.maps) map.id = restoration.maps.at(map.name);
     }

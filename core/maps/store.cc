@@ -9,6 +9,16 @@
 
 namespace tensorops {
 
+absl::Status ForEachBatch(const OpContext& context, MapCursor& cursor,
+                          absl::FunctionRef<absl::Status(const Rows&)> take) {
+  while (true) {
+    RETURN_IF_ERROR(context.CheckWanted());
+    ASSIGN_OR_RETURN(const Rows rows, cursor.Next(context, kMiB, MapCursor::Parts::kKeysAndValues));
+    if (rows.keys.size() == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(take(rows));
+  }
+}
+
 absl::Status Map::Visit(OpContext& context, const Column& keys,
                         std::span<const size_t> /*piece_ends*/, ValueVisitor visit) const {
   const size_t width = codec().layout().value_width;
@@ -38,6 +48,39 @@ absl::Status Map::Visit(OpContext& context, const Column& keys,
 absl::StatusOr<MapInfo> MapStore::Describe(const OpContext& context, std::string_view name) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, Open(context, name));
   return map->Describe(context);
+}
+
+absl::StatusOr<uint64_t> MapStore::StageCopy(const OpContext& context, uint64_t id,
+                                             const std::string& digest) {
+  ASSIGN_OR_RETURN(const auto maps, OpenByIds(context, {&id, 1}));
+  if (maps.front() == nullptr) return NoMapWithDigest(id, digest);
+  Map& source = *maps.front();
+  ASSIGN_OR_RETURN(const MapInfo before, source.Describe(context));
+  if (before.digest != digest) return NoMapWithDigest(id, digest);
+  ASSIGN_OR_RETURN(const auto import,
+                   BeginImport(context, HeaderOfStagedCopy(before), before.options));
+  const absl::Status copied = [&] {
+    ASSIGN_OR_RETURN(const auto cursor, source.Scan(context));
+    return ForEachBatch(context, *cursor,
+                        [&](const Rows& rows) { return import->Add(context, rows); });
+  }();
+  // A write clears the digest for good, so one that still holds has held throughout. This comes
+  // first, because a write may also be why the scan failed.
+  ASSIGN_OR_RETURN(const MapInfo after, source.Describe(context));
+  if (after.digest != digest) return NoMapWithDigest(id, digest);
+  RETURN_IF_ERROR(copied);
+  ASSIGN_OR_RETURN(const MapInfo copy, import->Commit(context));
+  return copy.map_id;
+}
+
+absl::StatusOr<CatalogContents> MapStore::ReadCatalog(const OpContext& context) {
+  std::optional<CatalogContents> contents;
+  const absl::Status status = Change(context, [&](CatalogContents& catalog) {
+    contents = std::move(catalog);
+    return absl::CancelledError();
+  });
+  if (!contents) return status;
+  return *std::move(contents);
 }
 
 absl::Status MapStore::Swap(const OpContext& context, std::span<const SwapPair> pairs,

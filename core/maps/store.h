@@ -50,6 +50,10 @@ class MapCursor {
   virtual absl::StatusOr<Rows> Next(const OpContext& context, size_t bytes, Parts parts) = 0;
 };
 
+// Hands the cursor's remaining rows to `take`, a batch at a time, while `context` is wanted.
+absl::Status ForEachBatch(const OpContext& context, MapCursor& cursor,
+                          absl::FunctionRef<absl::Status(const Rows&)> take);
+
 // What one call of Map::Sweep did.
 struct Swept {
   size_t erased = 0;
@@ -208,6 +212,10 @@ class MapStore {
                                                          const ImportHeader& header) {
     return BeginImport(context, header, {});
   }
+  // Stages an independent copy of a named or staged map, with its digest, and gives the copy's id.
+  // MAP_ABSENT unless the rows that were copied are those for which the map has `digest`.
+  virtual absl::StatusOr<uint64_t> StageCopy(const OpContext& context, uint64_t id,
+                                             const std::string& digest);
 
   // Stores in one step what `edit` makes of the catalogue, if Edited accepts it. An edit can move
   // and drop maps, but not make them. It is called again if another server changes a pipeline, or a
@@ -218,6 +226,8 @@ class MapStore {
   absl::Status Change(const OpContext& context, CatalogEdit edit) {
     return Change(context, edit, {});
   }
+  // What Change would show its edit now.
+  absl::StatusOr<CatalogContents> ReadCatalog(const OpContext& context);
   absl::Status Swap(const OpContext& context, std::span<const SwapPair> pairs,
                     bool allow_spec_change);
   // `expected_id` may be zero for any.

@@ -23,7 +23,7 @@ groups:
           sum by (job) (rate(tensorops_calls_total{
               status=~"UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|DATA_LOSS|UNKNOWN", method!~"Check|Watch"}[5m])
             or rate(tensorops_calls_total{status="FAILED_PRECONDITION",
-              method!~"DeleteMap|SwapMaps|ImportMap|PublishPipeline|ActivatePipeline|DeletePipeline|Restore"}[5m]))
+              method!~"DeleteMap|SwapMaps|ImportMap|PublishPipeline|ActivatePipeline|RollbackPipeline|DeletePipeline|PrunePipeline|Restore"}[5m]))
             / sum by (job) (rate(tensorops_calls_total{method!~"Check|Watch"}[5m])) > 0.01
         for: 5m
         labels: {severity: critical}

@@ -195,10 +195,17 @@ class Calls {
   // An `expected_active_version` of zero matches any.
   Returns<void> ActivatePipeline(std::string_view pipeline_name, int64_t version,
                                  int64_t expected_active_version = 0) const;
+  // Activates the version that was active before the present one, and gives its number.
+  Returns<int64_t> RollbackPipeline(std::string_view pipeline_name,
+                                    int64_t expected_active_version = 0) const;
   // Any version but the active one.
   Returns<void> DeletePipelineVersion(std::string_view pipeline_name, int64_t version) const;
   // With all its versions.
   Returns<void> DeletePipeline(std::string_view pipeline_name) const;
+  // Gives the deleted versions. pipeline.proto says which ones stay.
+  Returns<std::vector<int64_t>> PrunePipeline(std::string_view pipeline_name, size_t keep) const;
+  // Frees staged maps that no publish will take. Other ids are passed over.
+  Returns<void> DiscardStagedMaps(const std::vector<uint64_t>& map_ids) const;
 
   Returns<ServerInfo> GetServerInfo() const;
   // gRPC's health check. False while the server that answers is starting or shutting down.
@@ -247,6 +254,7 @@ class Client : public Calls<false> {
 
   // Returns a copy that uses `timeout` instead of ClientOptions::timeout.
   Client WithTimeout(absl::Duration timeout) const;
+  absl::Duration timeout() const { return route_.timeout; }
   // A copy whose calls and streams also end at `deadline`, such as that of a request being served.
   Client WithDeadline(absl::Time deadline) const;
 

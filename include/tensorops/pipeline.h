@@ -96,6 +96,9 @@ struct PublishOptions {
   // Zero for the next.
   int64_t version = 0;
   bool activate = true;
+  // For names in `maps` that are to get maps of their own: the digest that the map in `maps` must
+  // have. It is copied unless it is staged. The maps of all other names are shared.
+  ByName<std::string> digests = {};
 };
 
 }  // namespace tensorops

@@ -21,6 +21,8 @@ v1::PipelineHistory EncodeHistory(const std::string& name, const PipelineRecord&
   history.set_name(name);
   history.set_active_version(record.active);
   history.set_last_version(record.last_number);
+  history.mutable_previous()->mutable_versions()->Assign(record.previous.begin(),
+                                                         record.previous.end());
   for (const PipelineVersion& version : record.versions) {
     v1::PipelineHistory::Version& message = *history.add_versions();
     message.set_number(version.number);
@@ -37,23 +39,21 @@ v1::PipelineHistory EncodeHistory(const std::string& name, const PipelineRecord&
 absl::StatusOr<PipelineRecord> DecodeHistory(const v1::PipelineHistory& history,
                                              const std::map<std::string, uint64_t>& maps) {
   PipelineRecord record{.active = history.active_version(), .last_number = history.last_version()};
-  int64_t highest = 0;
   for (const v1::PipelineHistory::Version& message : history.versions()) {
-    if (message.number() <= highest) return InvalidArgument("its versions do not ascend from 1");
-    highest = message.number();
     PipelineVersion& version = record.versions.emplace_back(
-        PipelineVersion{highest, NewId(), std::make_shared<const PipelineDefinition>("")});
+        PipelineVersion{message.number(), NewId(), std::make_shared<const PipelineDefinition>("")});
     for (const auto& [alias, binding] : message.maps()) {
       if (!maps.contains(binding.map_name())) {
-        return InvalidArgument("version {} is bound to {}, which is not among the maps", highest,
-                               Quoted(binding.map_name()));
+        return InvalidArgument("version {} is bound to {}, which is not among the maps",
+                               version.number, Quoted(binding.map_name()));
       }
       version.maps.push_back({alias, binding.map_name(), 0, binding.owned()});
     }
   }
-  if (highest > record.last_number || (record.active != 0 && !record.Find(record.active))) {
-    return InvalidArgument("its last or its active version does not fit its versions");
-  }
+  record.previous.assign(history.previous().versions().begin(),
+                         history.previous().versions().end());
+  if (!history.has_previous()) record.previous = PreviousByNumber(record);
+  RETURN_IF_ERROR(CheckVersionNumbers(record));
   return record;
 }
 
@@ -188,22 +188,19 @@ class RestoreHandler final : public Handler {
   absl::Status Begin(Call& call, const v1::RestoreRequest::Header& header) {
     ASSIGN_OR_RETURN(store_, call.backend().store());
     restoration_.replace = header.replace();
+    const size_t most_maps = call.backend().config.max_maps + NewVersion::kMostOwnedMaps;
+    if (std::cmp_greater(header.contents().maps_size(), most_maps)) {
+      return Error(Reason::kStoreFull, "the restore would leave more than {} maps (--max-maps)",
+                   most_maps);
+    }
     CatalogContents stand_ins;
     for (const v1::MapInfo& info : header.contents().maps()) {
-      RETURN_IF_ERROR(CheckRoom(call, maps_.size() + 1));
       RETURN_IF_ERROR(WithContext("map " + Quoted(info.name()), Expect(info, stand_ins)));
     }
     for (const v1::PipelineHistory& history : header.contents().pipelines()) {
       RETURN_IF_ERROR(WithContext("pipeline " + Quoted(history.name()), Expect(call, history)));
     }
     return Rehearse(call, stand_ins);
-  }
-
-  static absl::Status CheckRoom(Call& call, size_t maps) {
-    const size_t most = call.backend().config.max_maps;
-    if (maps <= most) return absl::OkStatus();
-    return Error(Reason::kStoreFull, "the restore would leave more than {} maps (--max-maps)",
-                 most);
   }
 
   absl::Status Expect(const v1::MapInfo& info, CatalogContents& stand_ins) {
@@ -238,20 +235,12 @@ class RestoreHandler final : public Handler {
 
   // The last step decides; this spares the caller an upload that is bound to fail.
   absl::Status Rehearse(Call& call, const CatalogContents& stand_ins) const {
-    bool would_pass = false;
     const auto restore = [&](CatalogContents& catalog) {
       catalog.staged = stand_ins.staged;
       return AddRestoration(restoration_, catalog);
     };
-    const absl::Status refused = store_->Change(call.context(), [&](CatalogContents& catalog) {
-      ASSIGN_OR_RETURN(const CatalogContents after, Edited(catalog, restore, /*max_maps=*/0));
-      if (after.maps.size() > catalog.maps.size()) {
-        RETURN_IF_ERROR(CheckRoom(call, after.maps.size()));
-      }
-      would_pass = true;
-      return absl::CancelledError();
-    });
-    return would_pass ? absl::OkStatus() : refused;
+    ASSIGN_OR_RETURN(const CatalogContents now, store_->ReadCatalog(call.context()));
+    return Edited(now, restore, call.backend().config.max_maps).status();
   }
 
   absl::Status AddDefinition(Call& call, const std::string& bytes) {
@@ -289,6 +278,9 @@ class RestoreHandler final : public Handler {
     }));
     staged_.clear();
     spdlog::info("restored a backup of {} maps", maps_.size());
+    for (const std::string& sentence : DescribeSharedTables(restoration_.pipelines)) {
+      spdlog::warn("{}", sentence);
+    }
     RETURN_IF_ERROR(ForgetVanishedNames(call, *store_));
     return Turn{std::nullopt, Then::kFinish};
   }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/maps/map_rules.h"
+#include "core/maps/version_maps.h"
 #include "server/calls/registration.h"
 #include "server/pipelines/named_pipeline.h"
 #include "server/services/map_requests.h"
@@ -102,32 +103,44 @@ absl::StatusOr<std::shared_ptr<const PipelineDefinition>> DefinitionOf(
 }
 
 // In the order of the pipeline's map names.
-absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMapsToBind(
-    Call& call, const MapStore& store, const Pipeline& pipeline,
-    const google::protobuf::Map<std::string, uint64_t>& given) {
+absl::StatusOr<std::vector<MapSource>> DecodeSources(const Pipeline& pipeline,
+                                                     const v1::PublishPipelineRequest& request) {
   const std::span<const std::string> names = pipeline.map_names();
-  for (const auto& [name, id] : given) {
+  for (const auto& [name, id] : request.maps()) {
     if (std::find(names.begin(), names.end(), name) == names.end()) {
       return InvalidArgument("maps has {}, which no step of the pipeline reads", Quoted(name));
     }
   }
-  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, store.OpenAll(call.context(), names));
-  std::vector<uint64_t> ids;
-  for (size_t i = 0; i < names.size(); ++i) {
-    const auto id = given.find(names[i]);
-    if (id == given.end() && maps[i] == nullptr) return MapAbsent(names[i]);
-    ids.push_back(id == given.end() ? maps[i]->id() : id->second);
+  for (const auto& [name, digest] : request.digests()) {
+    if (!request.maps().contains(name)) {
+      return InvalidArgument("digests has {}, but maps has no id for it", Quoted(name));
+    }
   }
-  ASSIGN_OR_RETURN(maps, store.OpenByIds(call.context(), ids));
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (maps[i] == nullptr) return NoMapWithId(names[i], ids[i]);
+  std::vector<MapSource> sources;
+  for (const std::string& name : names) {
+    MapSource& source = sources.emplace_back(MapSource{name});
+    if (request.maps().contains(name)) source.id = request.maps().at(name);
+    if (request.digests().contains(name)) source.digest = request.digests().at(name);
+  }
+  return sources;
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenBindings(
+    Call& call, const MapStore& store, std::span<const MapBinding> bindings) {
+  std::vector<uint64_t> ids;
+  for (const MapBinding& map : bindings) ids.push_back(map.id);
+  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, store.OpenByIds(call.context(), ids));
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (maps[i] == nullptr) return NoMapWithId(bindings[i].alias, ids[i]);
   }
   return maps;
 }
 
-// The version that the request describes, if it passes its checks.
-absl::StatusOr<PipelineVersion> CheckedVersion(Call& call, const MapStore& store,
-                                               const v1::PublishPipelineRequest& request) {
+// The version that the request describes, if it passes its checks. Adds to `copies` the ids of the
+// maps that it stages.
+absl::StatusOr<PipelineVersion> CheckedVersion(Call& call, MapStore& store,
+                                               const v1::PublishPipelineRequest& request,
+                                               std::vector<uint64_t>& copies) {
   const std::string& name = request.pipeline_name();
   RETURN_IF_ERROR(CheckPublishedName(call, name, absl::StatusCode::kAlreadyExists));
   if (request.version() != 0) RETURN_IF_ERROR(CheckVersionNumber(request.version()));
@@ -137,25 +150,25 @@ absl::StatusOr<PipelineVersion> CheckedVersion(Call& call, const MapStore& store
                    call.backend().published.Compile(
                        name, *version.definition, Budget(call.backend().config.max_message_bytes)));
   const Pipeline& pipeline = compiled->pipeline;
-  ASSIGN_OR_RETURN(const auto maps, OpenMapsToBind(call, store, pipeline, request.maps()));
+  ASSIGN_OR_RETURN(const std::vector<MapSource> sources, DecodeSources(pipeline, request));
+  ASSIGN_OR_RETURN(version.maps, PrepareBindings(call.context(), store, sources, copies));
+  ASSIGN_OR_RETURN(const auto maps, OpenBindings(call, store, version.maps));
   RETURN_IF_ERROR(pipeline.InferOutputs(maps).status());
   for (int i = 0; i < request.checks_size(); ++i) {
     RETURN_IF_ERROR(WithContext(fmt::format("checks[{}]", i),
                                 RunCheck(call, pipeline, maps, request.checks(i))));
   }
-  for (size_t i = 0; i < maps.size(); ++i) {
-    version.maps.push_back({.alias = pipeline.map_names()[i], .name = {}, .id = maps[i]->id()});
-  }
   return version;
 }
 
 absl::StatusOr<int64_t> PublishVersion(Call& call, MapStore& store,
-                                       const v1::PublishPipelineRequest& request) {
+                                       const v1::PublishPipelineRequest& request,
+                                       std::vector<uint64_t>& copies) {
   NewVersion next{.pipeline_name = request.pipeline_name(),
                   .version = {},
                   .activate = request.activate(),
                   .max_versions = call.backend().config.max_pipeline_versions};
-  ASSIGN_OR_RETURN(next.version, CheckedVersion(call, store, request));
+  ASSIGN_OR_RETURN(next.version, CheckedVersion(call, store, request, copies));
   RETURN_IF_ERROR(call.context().CheckWanted());
   AddedVersion added;
   RETURN_IF_ERROR(store.Change(call.context(), [&](CatalogContents& catalog) {
@@ -174,14 +187,14 @@ absl::StatusOr<int64_t> PublishVersion(Call& call, MapStore& store,
 absl::Status HandlePublish(Call& call, const v1::PublishPipelineRequest& request,
                            MessageWriter& reply) {
   ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
-  const absl::StatusOr<int64_t> number = PublishVersion(call, *store, request);
+  std::vector<uint64_t> staged;
+  const absl::StatusOr<int64_t> number = PublishVersion(call, *store, request, staged);
   if (!number.ok()) {
     // OVERLOADED promises that the same call can be made again.
     if (ReasonOf(number.status()) != Reason::kOverloaded) {
-      std::vector<uint64_t> ids;
-      for (const auto& [name, id] : request.maps()) ids.push_back(id);
-      DropStaged(*store, ids);
+      for (const auto& [name, id] : request.maps()) staged.push_back(id);
     }
+    DropStaged(*store, staged);
     return number.status();
   }
   v1::PublishPipelineResponse response;
@@ -203,6 +216,23 @@ absl::Status HandleActivate(Call& call, const v1::ActivatePipelineRequest& reque
   return absl::OkStatus();
 }
 
+absl::Status HandleRollback(Call& call, const v1::RollbackPipelineRequest& request,
+                            MessageWriter& reply) {
+  ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
+  const std::string& name = request.pipeline_name();
+  RETURN_IF_ERROR(CheckPublishedName(call, name, absl::StatusCode::kFailedPrecondition));
+  v1::RollbackPipelineResponse response;
+  RETURN_IF_ERROR(store->Change(call.context(), [&](CatalogContents& catalog) {
+    ASSIGN_OR_RETURN(const int64_t number,
+                     RollBackVersion(name, request.expected_active_version(), catalog));
+    response.set_version(number);
+    return absl::OkStatus();
+  }));
+  spdlog::info("rolled pipeline {} back to version {}", name, response.version());
+  reply.AddFields(response);
+  return absl::OkStatus();
+}
+
 absl::Status HandleDeletePipeline(Call& call, const v1::DeletePipelineRequest& request,
                                   MessageWriter&) {
   ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
@@ -221,6 +251,34 @@ absl::Status HandleDeletePipeline(Call& call, const v1::DeletePipelineRequest& r
   return ForgetVanishedNames(call, *store);
 }
 
+absl::Status HandlePrune(Call& call, const v1::PrunePipelineRequest& request,
+                         MessageWriter& reply) {
+  ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
+  const std::string& name = request.pipeline_name();
+  RETURN_IF_ERROR(CheckPublishedName(call, name, absl::StatusCode::kFailedPrecondition));
+  std::vector<int64_t> deleted;
+  RETURN_IF_ERROR(store->Change(call.context(), [&](CatalogContents& catalog) {
+    ASSIGN_OR_RETURN(deleted, PruneVersions(name, request.keep(), catalog));
+    return absl::OkStatus();
+  }));
+  v1::PrunePipelineResponse response;
+  for (const int64_t number : deleted) {
+    spdlog::info("deleted version {} of pipeline {}", number, name);
+    response.add_deleted_versions(number);
+  }
+  reply.AddFields(response);
+  return ForgetVanishedNames(call, *store);
+}
+
+absl::Status HandleDiscardStaged(Call& call, const v1::DiscardStagedMapsRequest& request,
+                                 MessageWriter&) {
+  ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
+  return store->Change(call.context(), [&](CatalogContents& catalog) {
+    for (const uint64_t id : request.map_ids()) catalog.staged.erase(id);
+    return absl::OkStatus();
+  });
+}
+
 }  // namespace
 
 void AddPipelineService(Methods& methods) {
@@ -228,7 +286,10 @@ void AddPipelineService(Methods& methods) {
   service.Unary("ListPipelines", kSmallRead, HandleListPipelines);
   service.Unary("PublishPipeline", kWrite, HandlePublish);
   service.Unary("ActivatePipeline", kWrite, HandleActivate);
+  service.Unary("RollbackPipeline", kWrite, HandleRollback);
   service.Unary("DeletePipeline", kWrite, HandleDeletePipeline);
+  service.Unary("PrunePipeline", kWrite, HandlePrune);
+  service.Unary("DiscardStagedMaps", kWrite, HandleDiscardStaged);
 }
 
 }  // namespace tensorops::server

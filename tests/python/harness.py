@@ -49,7 +49,10 @@ def server_process(*flags, listen="127.0.0.1:0"):
 
 @contextmanager
 def new_store(kind, directory):
-    """Gives a value for --store, of a store that keeps its files in `directory`."""
+    """Gives a value for --store, of a store that keeps its files in `directory`.
+
+    Redis starts from an RDB file there only if that is named appendonly.aof.
+    """
     if kind != "redis":
         yield {"memory": "memory", "dir": f"dir:{directory}/maps"}[kind]
         return

@@ -171,7 +171,7 @@ def test_a_restore_that_cannot_fit_leaves_nothing(large_backup, tmp_path):
     (tmp_path / "pipelines").mkdir()
     lookups().save(tmp_path / "pipelines/rank.json")
     for flags, folder, cause in [
-        (["--max-maps", "11"], FIXTURE, "--max-maps"),
+        (["--max-maps", "5"], FIXTURE, "--max-maps"),
         (["--pipelines", tmp_path / "pipelines"], FIXTURE, "a file of --pipelines"),
         (["--max-map-bytes", "12000000"], large_backup, "--max-map-bytes"),
     ]:

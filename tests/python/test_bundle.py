@@ -53,6 +53,19 @@ def folder(tmp_path):
     return shutil.copytree(SAVED, tmp_path / "bundle")
 
 
+@pytest.fixture
+def staged(monkeypatch):
+    """The ids of the maps that publishes have uploaded."""
+    ids, stage = [], _bundle._stage
+
+    async def record(client, table):
+        ids.append(await stage(client, table))
+        return ids[-1]
+
+    monkeypatch.setattr(_bundle, "_stage", record)
+    return ids
+
+
 def test_a_saved_bundle_is_published_with_no_framework(client):
     assert client.publish("rank", SAVED) == 1
     assert_same(client.run_pipeline("rank", BATCH).outputs["sums"], SUMS)
@@ -80,7 +93,8 @@ def test_the_command_publishes_it_too(blocking, address):
     subprocess.run([*command, SAVED], check=True, capture_output=True)
     assert_same(blocking.run_pipeline("rank", BATCH).outputs["sums"], SUMS)
     blocking.publish("rank", make_bundle())
-    assert len(blocking.list_maps()) == 2
+    infos = blocking.list_maps()
+    assert (len(infos), len({info.digest for info in infos})) == (4, 2)
 
 
 def test_saving_is_repeatable_and_tables_keep_their_digests(tmp_path):
@@ -91,12 +105,12 @@ def test_saving_is_repeatable_and_tables_keep_their_digests(tmp_path):
     assert contents(tmp_path / "first/maps") == contents(SAVED / "maps")
 
 
-def test_only_changed_tables_are_sent(client):
+def test_only_changed_tables_are_sent(client, staged):
     client.publish("rank", make_bundle())
     assert client.publish("rank", make_bundle(bias=0.5), activate=False) == 2
     first, second = (client.get_pipeline("rank", version).maps for version in (1, 2))
-    assert first["words"] == second["words"] and first["tower_rows"] != second["tower_rows"]
-    assert len(client.list_maps()) == 3
+    assert staged == [first["words"], first["tower_rows"], second["tower_rows"]]
+    assert len(client.list_maps()) == 4
     assert_same(client.run_pipeline("rank", BATCH).outputs["sums"], SUMS)
     assert_same(client.run_pipeline("rank", BATCH, version=2).outputs["sums"], SUMS + 1)
 
@@ -122,15 +136,7 @@ def test_a_table_that_is_pruned_meanwhile_is_sent_after_all(blocking, monkeypatc
     assert_same(blocking.run_pipeline("rank", BATCH).outputs["sums"], SUMS + 1)
 
 
-def test_a_failed_check_or_upload_leaves_nothing(folder, monkeypatch):
-    staged = []
-    stage = _bundle._stage
-
-    async def record(client, table):
-        staged.append(await stage(client, table))
-        return staged[-1]
-
-    monkeypatch.setattr(_bundle, "_stage", record)
+def test_a_failed_check_or_upload_leaves_nothing(folder, staged):
     loaded = Bundle.load(folder)
     path = folder / "maps/words.pb"
     path.write_bytes(path.read_bytes().replace(b"a\0", b"b\0"))
@@ -146,7 +152,7 @@ def test_a_failed_check_or_upload_leaves_nothing(folder, monkeypatch):
                 client.publish_pipeline("rank", loaded.pipeline, maps=maps)
 
 
-def test_large_and_equal_tables(blocking, tmp_path):
+def test_large_and_equal_tables(blocking, tmp_path, staged):
     tokens = np.array([b"%d" % i * (1 + 3000 * (i % 100 == 0)) for i in range(40_000)], object)
     plan = _plan.Plan()
     keys = plan.input("keys", (-1,), tokens[::999])
@@ -157,7 +163,8 @@ def test_large_and_equal_tables(blocking, tmp_path):
     assert max(map(len, table.parts())) < 1 << 20 < sum(map(len, table.parts()))
     plan.bundle(head=None).save(tmp_path)
     blocking.publish("rank", tmp_path)
-    assert [info.size for info in blocking.list_maps()] == [len(tokens)]
+    assert [info.size for info in blocking.list_maps()] == [len(tokens)] * 2
+    assert len(staged) == 1
 
 
 @pytest.mark.parametrize("name", ["bundle.pb", "maps/words.pb"])

@@ -245,7 +245,7 @@ def test_a_kill_leaves_each_change_whole_or_absent_with_its_position(tmp_path, f
 def test_the_positions_and_write_times_of_stored_version_2_open(kind, tmp_path):
     """The fixtures are as a killed server left them, and must never be regenerated."""
     shutil.copytree(FIXTURES / "format-2-changes", tmp_path / "maps")
-    shutil.copy(FIXTURES / "redis-layout-2-changes.rdb", tmp_path / "dump.rdb")
+    shutil.copy(FIXTURES / "redis-layout-2-changes.rdb", tmp_path / "appendonly.aof")
     with new_store(kind, tmp_path) as store, serving("--store", store) as (client, calls, _, _):
         for name, position, rows in [
             ("left", 2**63 + 1, {2: [2, 2], 3: [30, 31]}),

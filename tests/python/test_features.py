@@ -117,9 +117,10 @@ def test_versions_are_published_pinned_rolled_back_and_pruned(own):
     with pytest.raises(tensorops.Error) as raised:
         own.activate_pipeline("p", 1, expected_active_version=6)
     assert raised.value.code == grpc.StatusCode.ABORTED
-    own.activate_pipeline("p", 1, expected_active_version=5)
+    assert own.rollback_pipeline("p") == 2
     with pytest.raises(tensorops.Error, match=r"no version before .* \[1, 2, 5, 6\]"):
         own.rollback_pipeline("p")
+    own.activate_pipeline("p", 1, expected_active_version=2)
 
     assert (own.prune_pipeline("p", keep=9), own.prune_pipeline("p", keep=1)) == ([], [2, 5])
     info, ids = own.get_pipeline("p", 6), {m.digest: m.map_id for m in own.list_maps()}

@@ -69,7 +69,7 @@ def test_publishes_only_new_tables_and_manages_versions(served, tmp_path):
     assert "Reused a\nUploaded b" in command("pipeline", "publish", "p", save(tmp_path, 1, 3))
     # The Python client knows the same tables by the same digests.
     assert client.publish("p", tmp_path, activate=False) == 3
-    assert [info.options.encoding for info in client.list_maps()] == ["half"] * 3
+    assert [info.options.encoding for info in client.list_maps()] == ["half"] * 6
     command("pipeline", "publish", "p", save(tmp_path, 1, 4), "--version", 7, "--no-activate")
 
     assert (answer(), answer("--version", 7)) == ([[1, 3]], [[1, 4]])

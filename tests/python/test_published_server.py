@@ -164,7 +164,7 @@ def test_a_kill_leaves_each_version_whole_or_absent(store):
 def test_stored_version_2_opens_whole(tmp_path, kind):
     """The fixtures are as a killed server left them, and must never be regenerated."""
     shutil.copytree(FIXTURES / "format-2", tmp_path / "maps")
-    shutil.copy(FIXTURES / "redis-layout-2.rdb", tmp_path / "dump.rdb")
+    shutil.copy(FIXTURES / "redis-layout-2.rdb", tmp_path / "appendonly.aof")
     with (
         new_store(kind, tmp_path) as store,
         server(store) as one,

@@ -50,7 +50,8 @@ TEST_F(Access, EveryMethodButHealthNeedsARoleAndWritesNeedTheHigherOne) {
   const std::set<std::string> writes = {
       "EmptyTensorMap",  "TensorMapInsert",  "TensorMapErase", "BatchInsert", "BatchErase",
       "ImportMap",       "CopyMap",          "SwapMaps",       "DeleteMap",   "ApplyChanges",
-      "PublishPipeline", "ActivatePipeline", "DeletePipeline", "Restore"};
+      "PublishPipeline", "ActivatePipeline", "DeletePipeline", "Restore",     "RollbackPipeline",
+      "PrunePipeline",   "DiscardStagedMaps"};
   const std::set<std::string> health = {"Check", "Watch", "ServerLive", "ServerReady"};
   const TestServer server(
       {TokensFlag("read-only secret-r\nread-write secret-w\n"), "--log-level=debug"});

@@ -357,6 +357,7 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
       if (bytes == log_.end()) {
         saved.lost_versions.push_back(version.number);
         if (record.active == version.number) record.active = 0;
+        std::erase(record.previous, version.number);
         continue;
       }
       version.definition = std::make_shared<PipelineDefinition>(bytes->second);

@@ -72,7 +72,7 @@ LocalMap::LocalMap(MapRecord record, const Host& host)
       host_(host),
       memory_(host.memory),
       table_(layout_, host.memory) {
-  memory_.Resize(table_.bytes());
+  UpdateReservation();
 }
 
 MapInfo LocalMap::Info() const {
@@ -145,14 +145,14 @@ std::vector<std::unique_ptr<MapCursor>> LocalMap::ScanTogether(std::span<LocalMa
 
 absl::Status LocalMap::Load(const Rows& rows) {
   Table::Growth growth;
-  RETURN_IF_ERROR(Reserve(rows, growth));
+  RETURN_IF_ERROR(Reserve({}, rows, growth));
   Restore({Mutation::Kind::kInsert, rows});
   return absl::OkStatus();
 }
 
 void LocalMap::Restore(const Mutation& mutation) {
   Apply(mutation);
-  memory_.Resize(table_.bytes());
+  UpdateReservation();
 }
 
 void LocalMap::set_next_write(uint64_t number) {
@@ -198,6 +198,23 @@ class LocalMap::Turn {
   PendingWrite place_;
 };
 
+absl::Status LocalMap::ShareRowsOf(LocalMap& source) {
+  const Turn turn(source);
+  if (source.written_) return NoMapWithDigest(source.id(), record_.digest);
+  RETURN_IF_ERROR(ReserveBytes(source.table_.BytesBesidePages()));
+  table_.ShareRowsOf(source.table_);
+  source.UpdateReservation();
+  UpdateReservation();
+  return absl::OkStatus();
+}
+
+void LocalMap::ShareEqualPages(LocalMap& other) {
+  if (spec() != other.spec() || record_.options != other.record_.options) return;
+  table_.ShareEqualPages(other.table_);
+  other.UpdateReservation();
+  UpdateReservation();
+}
+
 absl::StatusOr<size_t> LocalMap::Write(const OpContext&, const Mutation& mutation) {
   if (mutation.rows.keys.size() == 0) return 0;
   PendingWrite write{&mutation};
@@ -229,29 +246,34 @@ absl::StatusOr<Swept> LocalMap::Sweep(const OpContext&, int64_t cutoff, size_t r
   return swept;
 }
 
-// Adds `rows` to `growth`, and makes the map's reservation cover it all.
-absl::Status LocalMap::Reserve(const Rows& rows, Table::Growth& growth) {
+// Adds a write to `growth`, and makes the map's reservation cover it all. An erase needs memory
+// only to copy pages that another map shares.
+absl::Status LocalMap::Reserve(const Column& erases, const Rows& inserts, Table::Growth& growth) {
   Table::Growth total = growth;
-  table_.AddGrowth(rows, total);
+  table_.AddErases(erases, total);
+  table_.AddGrowth(inserts, total);
   if (table_.size() + total.rows > RowIndex::kMaxRows) {
     return Error(Reason::kStoreFull, "a map holds at most {} rows", RowIndex::kMaxRows);
   }
-  const size_t needed = table_.bytes() + table_.BytesFor(total) - memory_.size();
   // Copies for snapshots may take the store past its limit, but not on and on.
-  if (total.copies_pages && host_.memory.used() > host_.memory.limit()) {
+  if (inserts.keys.size() != 0 && total.copies_pages &&
+      host_.memory.used() > host_.memory.limit()) {
     return Error(Reason::kStoreFull,
                  "with the old rows that exports still hold, maps take {} of {} bytes "
                  "(--max-map-bytes); write again when the exports have ended",
                  host_.memory.used(), host_.memory.limit());
   }
-  if (!memory_.TryGrow(needed)) {
-    return Error(Reason::kStoreFull,
-                 "the write needs {} more bytes, but maps and imports already take {} of {} "
-                 "(--max-map-bytes)",
-                 needed, host_.memory.used(), host_.memory.limit());
-  }
-  growth = total;
+  RETURN_IF_ERROR(ReserveBytes(table_.unshared_bytes() + table_.BytesFor(total) - memory_.size()));
+  growth = std::move(total);
   return absl::OkStatus();
+}
+
+absl::Status LocalMap::ReserveBytes(size_t bytes) {
+  if (memory_.TryGrow(bytes)) return absl::OkStatus();
+  return Error(Reason::kStoreFull,
+               "the write needs {} more bytes, but maps and imports already take {} of {} "
+               "(--max-map-bytes)",
+               bytes, host_.memory.used(), host_.memory.limit());
 }
 
 size_t LocalMap::Apply(const Mutation& mutation) {
@@ -277,12 +299,13 @@ void LocalMap::Commit(std::span<PendingWrite* const> group) {
   Table::Growth growth;
   for (PendingWrite* write : group) {
     const Mutation& mutation = *write->mutation;
-    const absl::Status room =
-        mutation.kind == Mutation::Kind::kErase ? absl::OkStatus() : Reserve(mutation.rows, growth);
-    if (room.ok()) {
+    const absl::Status reserved = mutation.kind == Mutation::Kind::kErase
+                                      ? Reserve(mutation.rows.keys, {}, growth)
+                                      : Reserve({}, mutation.rows, growth);
+    if (reserved.ok()) {
       accepted.push_back(&mutation);
     } else {
-      write->result = room;
+      write->result = reserved;
     }
   }
   if (accepted.empty()) return;
@@ -291,7 +314,7 @@ void LocalMap::Commit(std::span<PendingWrite* const> group) {
       RetryForRoom(make_room, [&] { return host_.journal.Append(id(), next_write(), accepted); });
   if (ReasonOf(logged) == Reason::kStoreFull && accepted.size() > 1) {
     // Erases and small inserts must not be refused for the company that they happened to have.
-    memory_.Resize(table_.bytes());
+    UpdateReservation();
     for (PendingWrite* write : group) {
       if (write->result.ok()) Commit({&write, 1});
     }
@@ -309,7 +332,7 @@ void LocalMap::Commit(std::span<PendingWrite* const> group) {
       write->result = logged;
     }
   }
-  memory_.Resize(table_.bytes());
+  UpdateReservation();
 }
 
 // One ApplyChanges. It is the writer of all its maps for as long as it lasts.
@@ -342,7 +365,7 @@ class LocalMap::JointChange {
     if (parts_.empty()) return absl::OkStatus();
     absl::Status status = ReserveAndLog(place.position);
     if (status.ok()) Show(place.position);
-    for (const RowChanges* part : parts_) MapOf(*part).memory_.Resize(MapOf(*part).table_.bytes());
+    for (const RowChanges* part : parts_) MapOf(*part).UpdateReservation();
     return status;
   }
 
@@ -357,9 +380,8 @@ class LocalMap::JointChange {
     logged.reserve(parts_.size());
     for (const RowChanges* part : parts_) {
       LocalMap& map = MapOf(*part);
-      if (Table::Growth growth; part->inserts.keys.size() != 0) {
-        RETURN_IF_ERROR(map.Reserve(part->inserts, growth));
-      }
+      Table::Growth growth;
+      RETURN_IF_ERROR(map.Reserve(part->erases, part->inserts, growth));
       logged.push_back({{map.id(), map.next_write()}, *part});
     }
     return MapOf(*parts_.front()).host_.journal.AppendChanges(logged, position);

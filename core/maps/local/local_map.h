@@ -63,8 +63,13 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   // For filling a map that nobody else has yet. Neither is logged, and Restore knows no limit.
   absl::Status Load(const Rows& rows);
   void Restore(const Mutation& mutation);
+  // Fills it with the rows of a map of the same host, spec, options and digest. The two share
+  // memory until one writes to it. MAP_ABSENT if `source` has been written to.
+  absl::Status ShareRowsOf(LocalMap& source);
   // Once it is filled, and still nobody else has it.
   void Settle() { table_.PutInKeyOrder(); }
+  // After Settle, while nobody else has either map: shares the memory in which they are equal.
+  void ShareEqualPages(LocalMap& other);
   void set_next_write(uint64_t number);
   void set_position(uint64_t position) { visibility_.position = position; }
 
@@ -95,7 +100,10 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   void EndTurn(size_t writes);
   Cut CutNow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(apply_mutex_);
   uint64_t next_write();
-  absl::Status Reserve(const Rows& rows, Table::Growth& growth);
+  absl::Status Reserve(const Column& erases, const Rows& inserts, Table::Growth& growth);
+  absl::Status ReserveBytes(size_t bytes);
+  // Sets the reservation to what the table takes now.
+  void UpdateReservation() { memory_.Resize(table_.unshared_bytes()); }
   size_t Apply(const Mutation& mutation);
   void Commit(std::span<PendingWrite* const> group);
 

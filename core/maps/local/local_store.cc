@@ -70,6 +70,8 @@ class LocalStore final : public MapStore {
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext&,
                                                          const ImportHeader& header,
                                                          const MapOptions& options) override;
+  absl::StatusOr<uint64_t> StageCopy(const OpContext& context, uint64_t id,
+                                     const std::string& digest) override;
   absl::Status Change(const OpContext&, CatalogEdit edit, std::span<const std::string>) override {
     return ApplyEdit(edit, nullptr);
   }
@@ -81,10 +83,11 @@ class LocalStore final : public MapStore {
   class Import;
 
   std::shared_ptr<LocalMap> NewMap(MapRecord record);
+  absl::StatusOr<std::unique_ptr<Import>> NewImport(const ImportHeader& header,
+                                                    const MapOptions& options);
   void AwaitReaper();
   CatalogContents Contents() const ABSL_SHARED_LOCKS_REQUIRED(catalog_mutex_);
   std::map<uint64_t, Entry> EntriesById() const ABSL_SHARED_LOCKS_REQUIRED(catalog_mutex_);
-  absl::StatusOr<CatalogContents> TryEdit(const CatalogContents& before, CatalogEdit edit) const;
   absl::Status ApplyEdit(CatalogEdit edit, const Entry* import);
   absl::StatusOr<std::vector<uint64_t>> StoreEdit(CatalogEdit edit, const Entry* import);
   absl::Status Save(Catalog catalog, std::shared_ptr<const PipelineRecords> pipelines)
@@ -157,6 +160,15 @@ class LocalStore::Import final : public MapImport {
     return base_->Add(rows);
   }
 
+  // In place of Add. The copy gets a base of its own, so that it outlasts the source's files.
+  absl::Status CopyFrom(const OpContext& context, LocalMap& source) {
+    RETURN_IF_ERROR(map_->ShareRowsOf(source));
+    return ForEachBatch(context, *map_->TakeCut().cursor, [&](const Rows& rows) {
+      store_.MakeRoom(nullptr, StoredBytes(rows));
+      return base_->Add(rows);
+    });
+  }
+
   absl::StatusOr<MapInfo> Commit(const OpContext&) override {
     ASSIGN_OR_RETURN(const uint64_t chunks, base_->Finish());
     map_->Settle();
@@ -201,6 +213,8 @@ absl::Status LocalStore::Recover(const Cancellation& cancellation) {
     Lock lock(catalog_mutex_);
     pipelines_ = std::make_shared<const PipelineRecords>(std::move(catalog.pipelines));
   }
+  // Copies of one table shared its memory, and might not fit otherwise.
+  std::map<std::string, std::vector<LocalMap*>> by_digest;
   for (const StoredMap& stored : catalog.maps) {
     const std::shared_ptr<LocalMap> map = NewMap(stored.record);
     map->published = true;
@@ -209,6 +223,11 @@ absl::Status LocalStore::Recover(const Cancellation& cancellation) {
       return cancellation.Check();
     }));
     map->Settle();
+    if (!stored.record.digest.empty()) {
+      std::vector<LocalMap*>& copies = by_digest[stored.record.digest];
+      for (LocalMap* const other : copies) map->ShareEqualPages(*other);
+      copies.push_back(map.get());
+    }
     map->set_next_write(end.next_write);
     map->set_position(end.position);
     Lock lock(catalog_mutex_);
@@ -340,6 +359,26 @@ absl::Status LocalStore::ApplyChanges(const OpContext&, std::span<const RowChang
 absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const OpContext&,
                                                                    const ImportHeader& header,
                                                                    const MapOptions& options) {
+  return NewImport(header, options);
+}
+
+absl::StatusOr<uint64_t> LocalStore::StageCopy(const OpContext& context, uint64_t id,
+                                               const std::string& digest) {
+  const std::shared_ptr<LocalMap> source = [&] {
+    ReaderLock lock(catalog_mutex_);
+    return EntriesById()[id].map;
+  }();
+  if (source == nullptr) return NoMapWithDigest(id, digest);
+  const MapInfo info = source->Info();
+  if (info.digest != digest) return NoMapWithDigest(id, digest);
+  ASSIGN_OR_RETURN(const auto import, NewImport(HeaderOfStagedCopy(info), info.options));
+  RETURN_IF_ERROR(import->CopyFrom(context, *source));
+  ASSIGN_OR_RETURN(const MapInfo copy, import->Commit(context));
+  return copy.map_id;
+}
+
+absl::StatusOr<std::unique_ptr<LocalStore::Import>> LocalStore::NewImport(
+    const ImportHeader& header, const MapOptions& options) {
   RETURN_IF_ERROR(CheckImportHeader(header));
   ASSIGN_OR_RETURN(MapRecord record, MapRecord::New(header.spec, options));
   record.digest = header.digest;
@@ -349,7 +388,7 @@ absl::StatusOr<std::unique_ptr<MapImport>> LocalStore::BeginImport(const OpConte
   }();
   // The commit decides; this spares the caller an upload that is bound to fail.
   const auto add = [&](CatalogContents& catalog) { return AddImport(header, record, catalog); };
-  RETURN_IF_ERROR(TryEdit(now, add).status());
+  RETURN_IF_ERROR(Edited(now, add, options_.max_maps).status());
   ASSIGN_OR_RETURN(std::unique_ptr<BaseWriter> base, journal_->NewBase(record.id, 0));
   return std::make_unique<Import>(*this, header, std::move(record), std::move(base));
 }
@@ -404,14 +443,6 @@ std::map<uint64_t, Entry> LocalStore::EntriesById() const {
   return entries;
 }
 
-absl::StatusOr<CatalogContents> LocalStore::TryEdit(const CatalogContents& before,
-                                                    CatalogEdit edit) const {
-  ASSIGN_OR_RETURN(CatalogContents after, Edited(before, edit, options_.max_maps));
-  if (after.maps.size() <= std::max(before.maps.size(), options_.max_maps)) return after;
-  return Error(Reason::kStoreFull, "there are {} maps, and the limit is {} (--max-maps)",
-               before.maps.size(), options_.max_maps);
-}
-
 // As Change, but `edit` may also add `import`, unless that is null.
 absl::Status LocalStore::ApplyEdit(CatalogEdit edit, const Entry* import) {
   ASSIGN_OR_RETURN(const std::vector<uint64_t> dropped, StoreEdit(edit, import));
@@ -432,7 +463,7 @@ absl::StatusOr<std::vector<uint64_t>> LocalStore::StoreEdit(CatalogEdit edit, co
     entries = EntriesById();
   }
   if (import != nullptr) entries[import->map->id()] = *import;
-  ASSIGN_OR_RETURN(CatalogContents after, TryEdit(before, edit));
+  ASSIGN_OR_RETURN(CatalogContents after, Edited(before, edit, options_.max_maps));
 
   Catalog next;
   for (const auto& [name, record] : after.maps) {
@@ -501,14 +532,12 @@ absl::Status LocalStore::Fold(LocalMap& map, std::atomic<size_t>& written) {
 
   const auto write_base = [&] {
     ASSIGN_OR_RETURN(const auto base, journal_->NewBase(map.id(), next.generation));
-    while (true) {
-      RETURN_IF_ERROR(map.published ? closing_.Check() : absl::CancelledError());
-      ASSIGN_OR_RETURN(const Rows rows,
-                       cut.cursor->Next({}, kMiB, MapCursor::Parts::kKeysAndValues));
-      if (rows.keys.size() == 0) break;
-      RETURN_IF_ERROR(base->Add(rows));
+    const auto add = [&](const Rows& rows) {
+      RETURN_IF_ERROR(map.published ? base->Add(rows) : absl::CancelledError());
       written += StoredBytes(rows);
-    }
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(ForEachBatch(OpContext(nullptr, {}, &closing_), *cut.cursor, add));
     ASSIGN_OR_RETURN(next.chunks, base->Finish());
     Lock change_lock(change_mutex_);
     Catalog catalog = CopyCatalog();

@@ -16,7 +16,7 @@ namespace tensorops {
 struct LocalStoreOptions {
   // All maps and imports together. What is already stored loads even if it is more.
   size_t max_bytes = std::numeric_limits<size_t>::max();
-  // Of named maps, and also of staged ones.
+  // Of named maps that no version owns.
   size_t max_maps = 1024;
   // How long a staged map waits to be named.
   std::chrono::milliseconds staged_timeout = std::chrono::minutes(15);

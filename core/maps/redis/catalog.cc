@@ -501,10 +501,10 @@ absl::StatusOr<Catalog::Reading> Catalog::Read(const OpContext& context,
   return Reading{std::move(contents), published->stamp};
 }
 
-absl::Status Catalog::CheckRoom(const OpContext& context) const {
+absl::Status Catalog::CheckRoom(const OpContext& context, const PipelineRecords& pipelines) const {
   ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, "", {}, {"maps"}));
-  return NumberIn(TextOf(*reply->element[1])) < options_.max_maps ? absl::OkStatus()
-                                                                  : TooManyMaps();
+  const size_t most_names = options_.max_maps + OwnedIds(pipelines).size();
+  return NumberIn(TextOf(*reply->element[1])) < most_names ? absl::OkStatus() : TooManyMaps();
 }
 
 absl::StatusOr<std::shared_ptr<const Catalog::Published>> Catalog::ObserveProgress(
@@ -604,7 +604,12 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
     // Replicas that do not confirm have to be found out while the change can still be refused.
     RETURN_IF_ERROR(WithContext("nothing was changed",
                                 RunScript(context, Script(kTouch), Ack::kReplica).status()));
-    ASSIGN_OR_RETURN(const bool applied, Apply(context, receipt, edits, Notice::kIfLogExists));
+    // Only Redis can count the names that the edit was not shown.
+    const size_t most_names = after.CountUserMaps() > before.contents.CountUserMaps()
+                                  ? options_.max_maps + OwnedIds(after.pipelines).size()
+                                  : SIZE_MAX;
+    ASSIGN_OR_RETURN(const bool applied,
+                     Apply(context, receipt, edits, Notice::kIfLogExists, most_names));
     if (applied) {
       marks_.ObserveVersions(after.pipelines);
       return absl::OkStatus();
@@ -680,8 +685,8 @@ std::pair<Place, Clock::time_point> Catalog::last_written() const {
 
 // False, with nothing changed, if a field no longer has the expected value.
 absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
-                                    std::span<const Edit> edits, Notice notice) {
-  const Command script = ApplyScript(receipt, edits, notice);
+                                    std::span<const Edit> edits, Notice notice, size_t most_names) {
+  const Command script = ApplyScript(receipt, edits, notice, most_names);
   const Clock::time_point sent = Clock::now();
   // Well before the receipt's lease can end.
   const Clock::time_point give_up = Clock::now() + options_.lease / 2;
@@ -698,7 +703,7 @@ absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
   if (outcome == "full") return TooManyMaps();
   if (outcome == "log") {
     knows_log_ = true;
-    return Apply(context, receipt, edits, notice);
+    return Apply(context, receipt, edits, notice, most_names);
   }
   if (outcome == "done") {
     const auto results = ElementsOf(**reply).last(2);
@@ -750,13 +755,14 @@ Command Catalog::Script(std::string_view body, Keys keys, int version) const {
   return script;
 }
 
-Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice) const {
+Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice,
+                             size_t most_names) const {
   int version = 1;
   for (const Edit& edit : edits) version = std::max(version, edit.version);
   const bool with_log =
       notice == Notice::kStartingLog || (notice == Notice::kIfLogExists && knows_log_);
   Command script = Script(kApply, with_log ? Keys::kWithLog : Keys::kAlone, version);
-  script.Add(std::to_string(options_.max_maps));
+  script.Add(std::to_string(most_names));
   script.Add(std::to_string(receipt));
   script.Add(std::to_string(static_cast<int>(notice)));
   script.Add(NewToken());

@@ -120,8 +120,8 @@ class Catalog {
   absl::StatusOr<std::shared_ptr<const Published>> Pipelines(const OpContext& context) const;
   // What Change would show its edit.
   absl::StatusOr<Reading> Read(const OpContext& context, std::span<const std::string> names) const;
-  // STORE_FULL if no further name may be added.
-  absl::Status CheckRoom(const OpContext& context) const;
+  // STORE_FULL if no further user map may be added beside the maps that `pipelines` own.
+  absl::Status CheckRoom(const OpContext& context, const PipelineRecords& pipelines) const;
 
   // Must come before the map's shards, so that they are never unaccounted for. Starts its lease.
   absl::Status AnnounceImport(const OpContext& context, uint64_t map_id);
@@ -184,9 +184,12 @@ class Catalog {
                                     const CatalogContents& before, const CatalogContents& after);
   static void AddPipelineEdits(const Reading& before, const PipelineRecords& after,
                                std::vector<Edit>& edits);
-  Command ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice) const;
+  // Edits that add names may leave at most `most_names`.
+  Command ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice,
+                      size_t most_names = SIZE_MAX) const;
   absl::StatusOr<bool> Apply(const OpContext& context, uint64_t receipt,
-                             std::span<const Edit> edits, Notice notice);
+                             std::span<const Edit> edits, Notice notice,
+                             size_t most_names = SIZE_MAX);
   // As NoteWritten, for a head that may be older than the script that gave it.
   void NoteLastWritten(Place place, Clock::time_point sent);
   absl::Status TooManyMaps() const;

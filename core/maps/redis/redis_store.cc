@@ -334,7 +334,9 @@ absl::StatusOr<std::unique_ptr<MapImport>> RedisStore::BeginImport(const OpConte
   ASSIGN_OR_RETURN(const Catalog::Reading now, catalog_.Read(context, NamesOf(header)));
   const auto add = [&](CatalogContents& catalog) { return AddImport(header, record, catalog); };
   RETURN_IF_ERROR(Edited(now.contents, add, session_->options.max_maps).status());
-  if (!header.staged && now.contents.maps.empty()) RETURN_IF_ERROR(catalog_.CheckRoom(context));
+  if (!header.staged && now.contents.maps.empty()) {
+    RETURN_IF_ERROR(catalog_.CheckRoom(context, now.contents.pipelines));
+  }
   auto import = std::make_unique<Import>(catalog_, header, std::move(record), host_);
   RETURN_IF_ERROR(import->Begin(context));
   return import;

@@ -43,6 +43,7 @@ class RowIndex {
   // The index must have the link.
   void Remove(uint64_t word, uint32_t link);
 
+  RowIndex Copy() const { return Rebuilt(form_); }
   // A copy with that room, of at most MostBytes(rows).
   RowIndex Grown(size_t rows, uint64_t largest) const;
   static size_t MostBytes(size_t rows);

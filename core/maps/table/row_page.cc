@@ -21,6 +21,14 @@ void FillCells(const CellFormat& cell, char* cells, size_t count, const char* so
   }
 }
 
+bool SameCells(const CellFormat& cell, const char* left, const char* right, size_t count) {
+  if (!cell.is_blob()) return std::memcmp(left, right, count * cell.width) == 0;
+  for (size_t at = 0; at < count * sizeof(Blob); at += sizeof(Blob)) {
+    if (cell.view(left + at) != cell.view(right + at)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 RowFormat::RowFormat(RowLayout layout)
@@ -59,6 +67,17 @@ void RowPage::ForEachBlob(Visitor visit) const {
 
 RowPage::~RowPage() {
   ForEachBlob([](Blob& blob) { blob.~Blob(); });
+}
+
+void RowPage::Share(Quota& memory) {
+  shared_ = true;
+  charge_.emplace(memory).Resize(format_.PageBytes(capacity_));
+}
+
+bool RowPage::HasSameCells(const RowPage& other) const {
+  return capacity_ == other.capacity_ &&
+         SameCells(format_.value, values_, other.values_, capacity_) &&
+         SameCells(format_.key, keys_, other.keys_, capacity_);
 }
 
 void RowPage::ChargeTo(Quota& memory) {

@@ -42,7 +42,8 @@ struct RowFormat {
   uint32_t rows_per_page;
 };
 
-// Room for consecutive rows. While a snapshot has it pinned, a page must not change.
+// Holds consecutive rows. A page must not change while a snapshot has it pinned, nor ever again
+// once it is shared.
 class RowPage {
  public:
   // Starts with the rows of `source`, if that is given.
@@ -56,6 +57,13 @@ class RowPage {
   // Pins `page` until the result and its copies are gone.
   static std::shared_ptr<const RowPage> Pin(const std::shared_ptr<RowPage>& page);
   bool pinned() const { return pins_.load(std::memory_order_acquire) != 0; }
+
+  // Lets several tables hold the page. From now on it charges `memory` for itself, though not for
+  // the strings that it points to.
+  void Share(Quota& memory);
+  bool shared() const { return shared_; }
+  // `other` must have the same format.
+  bool HasSameCells(const RowPage& other) const;
 
   // For a page that has left its table but lives on in a snapshot. Its strings count too, since the
   // table may drop its share of them at any time.
@@ -71,6 +79,7 @@ class RowPage {
   char* const values_;
   char* const keys_;
   std::atomic<int> pins_ = 0;
+  bool shared_ = false;
   std::optional<Reservation> charge_;
 };
 

@@ -217,9 +217,23 @@ void Table::AddGrowth(const Rows& rows, Growth& growth) const {
       growth.largest_word = std::max(growth.largest_word, WordBound(rows.keys[i]));
     } else {
       growth.copies_pages |= pages_[PageOf(link)]->pinned();
+      AddIfShared(PageOf(link), growth);
       growth.heap_bytes +=
           needed - std::min(needed, HeapBytes(format_.value, format_.value.view(Value(link))));
     }
+  });
+  const bool last_page_is_full = size() == pages_.size() * format_.rows_per_page;
+  if (growth.rows != 0 && !last_page_is_full) AddIfShared(pages_.size() - 1, growth);
+}
+
+// An erase writes to the row's page, and to those of the last rows, which fill the holes.
+void Table::AddErases(const Column& keys, Growth& growth) const {
+  if (shared_pages_ == 0) return;
+  ForEachLink(keys, 0, keys.size(), [&](size_t, uint32_t link) {
+    if (link == 0) return;
+    AddIfShared(PageOf(link), growth);
+    if (growth.erased_rows == size()) return;
+    AddIfShared(PageOf(static_cast<uint32_t>(size() - growth.erased_rows++)), growth);
   });
 }
 
@@ -231,7 +245,8 @@ size_t Table::BytesFor(const Growth& growth) const {
   const size_t structure = StructureBytes(DivideRoundingUp(rows, format_.rows_per_page),
                                           PageCapacityFor(rows), index_bytes);
   const size_t structure_now = bytes() - heap_bytes_;
-  return structure - std::min(structure, structure_now) + growth.heap_bytes;
+  return structure - std::min(structure, structure_now) + growth.heap_bytes +
+         growth.shared_pages.size() * PageBytes();
 }
 
 void Table::Insert(const Rows& rows) {
@@ -262,7 +277,7 @@ void Table::PrepareChange(const Column& erases, const Column& inserts) {
     largest_word = std::max(largest_word, WordBound(inserts[i]));
   }
   ReserveRows(most, largest_word);
-  UnpinRows(size() - erased, most);
+  MakeWritable(size() - erased, most);
 }
 
 void Table::Change(const Column& erases, const Rows& inserts) {
@@ -277,6 +292,7 @@ void Table::Change(const Column& erases, const Rows& inserts) {
 
 void Table::PutInKeyOrder() {
   if (index_.is_hashed() || index_.is_identity() || format_.value.is_blob()) return;
+  if (shared_pages_ != 0) return;
   const auto rows = static_cast<uint32_t>(size());
   const auto link_of = [&](uint64_t word) {
     return index_.Find(word, [](uint32_t) { return true; });
@@ -361,17 +377,22 @@ void Table::ReplaceIndex(RowIndex index) {
 
 void Table::ReplacePage(size_t page, size_t capacity) {
   auto copy = std::make_shared<RowPage>(format_, capacity, pages_[page].get());
-  if (pages_[page]->pinned()) pages_[page]->ChargeTo(memory_);
+  if (pages_[page]->shared()) {
+    --shared_pages_;
+  } else if (pages_[page]->pinned()) {
+    pages_[page]->ChargeTo(memory_);
+  }
   Lock lock(mutex_);
   page_cells_[page] = {copy->key(0), copy->value(0)};
   std::swap(copy, pages_[page]);
 }
 
-void Table::UnpinRows(size_t begin, size_t end) {
+void Table::MakeWritable(size_t begin, size_t end) {
   if (begin == end) return;
   const size_t last_page = (end - 1) / format_.rows_per_page;
   for (size_t page = begin / format_.rows_per_page; page <= last_page; ++page) {
-    if (pages_[page]->pinned()) ReplacePage(page, pages_[page]->capacity());
+    const RowPage& old = *pages_[page];
+    if (old.pinned() || old.shared()) ReplacePage(page, old.capacity());
   }
 }
 
@@ -382,7 +403,7 @@ size_t Table::PrepareRows(const Column& keys, size_t begin, size_t end) {
     if (link != 0) present.push_back(link);
   });
   for (const uint32_t link : present) {
-    UnpinRows(link - 1, link);
+    MakeWritable(link - 1, link);
     const char* const value = Value(link);
     for (size_t at = 0; at < std::min(format_.value.bytes(), kKiB); at += kCacheLineBytes) {
       __builtin_prefetch(value + at, /*rw=*/1, /*locality=*/2);
@@ -399,7 +420,7 @@ void Table::InsertPiece(const Rows& rows, size_t begin, size_t end) {
     largest_word = std::max(largest_word, WordBound(rows.keys[i]));
   }
   ReserveRows(most, largest_word);
-  UnpinRows(count, most);
+  MakeWritable(count, most);
   StagedCells keys(format_.key, rows.keys, begin, end);
   StagedCells values(format_.value, rows.values, begin, end);
 
@@ -419,7 +440,7 @@ void Table::InsertPiece(const Rows& rows, size_t begin, size_t end) {
 
 size_t Table::ErasePiece(const Column& keys, size_t begin, size_t end) {
   const size_t before = size();
-  UnpinRows(before - std::min(before, PrepareRows(keys, begin, end)), before);
+  MakeWritable(before - std::min(before, PrepareRows(keys, begin, end)), before);
   std::vector<Blob> erased;  // Freed after the lock is released.
   const auto fill_hole = [&](const CellFormat& cell, char* hole, char* last) {
     if (!cell.is_blob()) {
@@ -455,6 +476,7 @@ size_t Table::ErasePiece(const Column& keys, size_t begin, size_t end) {
 void Table::Tidy() {
   while (pages_.size() > DivideRoundingUp(size(), format_.rows_per_page)) {
     const std::shared_ptr<RowPage> spare = pages_.back();
+    if (spare->shared()) --shared_pages_;
     Lock lock(mutex_);
     pages_.pop_back();
     page_cells_.pop_back();

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -20,16 +21,20 @@ namespace tensorops {
 // changes the table, and takes the lock only to change a few rows or to swap a pointer.
 class Table {
  public:
-  // What inserting some rows would add.
+  // What erasing and inserting some rows would add.
   struct Growth {
     size_t rows = 0;
     size_t heap_bytes = 0;
     uint64_t largest_word = 0;
     // Whether a row to overwrite lies in a page that a snapshot has pinned.
     bool copies_pages = false;
+    // The pages that would have to be copied because another table holds them too.
+    std::set<size_t> shared_pages = {};
+    size_t erased_rows = 0;
   };
 
-  // `memory` is charged for the pages that snapshots keep after the table has replaced them.
+  // `memory` is charged for shared pages, and for those that snapshots keep after the table has
+  // replaced them. Charging it for unshared_bytes() is left to the owner.
   Table(RowLayout layout, Quota& memory);
 
   // For any thread.
@@ -44,8 +49,10 @@ class Table {
   size_t lookup_grain() const;
 
   // For the writer.
+  size_t unshared_bytes() const { return bytes() - shared_pages_ * PageBytes(); }
   void AddGrowth(const Rows& rows, Growth& growth) const;
-  // At least what bytes() would rise by.
+  void AddErases(const Column& keys, Growth& growth) const;
+  // At least what the memory in use would rise by.
   size_t BytesFor(const Growth& growth) const;
   void Insert(const Rows& rows);
   // Gives the number of keys that were there.
@@ -58,8 +65,17 @@ class Table {
   void Tidy();
 
   // If the keys are 0 to n - 1, moves each row to that number, so that lookups need no index. Only
-  // for a table that has no readers or snapshots yet.
+  // for a table that has no readers or snapshots yet. One with shared pages stays as it is.
   void PutInKeyOrder();
+
+  // Tables of one layout and quota can share pages, each of which is copied by whichever table
+  // writes to it. These two are for a table that has no readers or snapshots yet, and the caller
+  // must be the other table's writer.
+  // Makes this table, which is empty, a copy of `source` that takes source.BytesBesidePages().
+  void ShareRowsOf(Table& source);
+  // Trades each page for that of `other` with the same number, if their contents are equal.
+  void ShareEqualPages(Table& other);
+  size_t BytesBesidePages() const { return bytes() - pages_.size() * PageBytes(); }
 
   // The keys of the rows [begin, end) whose values satisfy `wanted`. An erase only ever moves a row
   // to a lower number, so a walk from the last row to the first misses none.
@@ -97,10 +113,13 @@ class Table {
   void ForEachLink(const Column& keys, size_t begin, size_t end, Visitor visit) const;
 
   size_t PageCapacityFor(size_t rows) const;
+  size_t PageBytes() const { return format_.PageBytes(PageCapacityFor(0)); }
+  std::shared_ptr<RowPage> SharePage(size_t page);
+  void AddIfShared(size_t page, Growth& growth) const;
   void ReserveRows(size_t rows, uint64_t largest_word);
   void ReplaceIndex(RowIndex index);
   void ReplacePage(size_t page, size_t capacity);
-  void UnpinRows(size_t begin, size_t end);
+  void MakeWritable(size_t begin, size_t end);
   size_t PrepareRows(const Column& keys, size_t begin, size_t end);
   void InsertPiece(const Rows& rows, size_t begin, size_t end);
   size_t ErasePiece(const Column& keys, size_t begin, size_t end);
@@ -110,7 +129,7 @@ class Table {
   const RowFormat format_;
   // 2^64 / rows_per_page, rounded down, which turns a division into a multiplication.
   const uint64_t page_reciprocal_;
-  const uint64_t seed_;
+  uint64_t seed_;
   Quota& memory_;
 
   // Readers hold the lock; the writer reads these freely and holds it to change them.
@@ -122,6 +141,7 @@ class Table {
   std::vector<PageCells> page_cells_;
   std::atomic<size_t> size_ = 0;
 
+  size_t shared_pages_ = 0;
   size_t heap_bytes_ = 0;
   // The length of the cells of variable width.
   size_t text_bytes_ = 0;

@@ -61,6 +61,11 @@ std::vector<std::function<absl::Status()>> EveryKindOfWrite(TestStore& store) {
       [&] { return store.Publish("p", {store.Info("m").map_id}, "second", false).status(); },
       [&] { return store.Activate("p", 2); },
       [&] { return store.Publish("p", {}, "in place of the first", true, 2).status(); },
+      [&] {
+        ASSIGN_OR_RETURN(const uint64_t source, store.Stage(5, "digest"));
+        ASSIGN_OR_RETURN(const uint64_t copy, store->StageCopy({}, source, "digest"));
+        return store.Publish("p", {copy}).status();
+      },
       [&] { return store.Unpublish("p", 0); },
   };
 }

@@ -1,3 +1,4 @@
+#include <nlohmann/json.hpp>
 #include <random>
 #include <set>
 
@@ -23,6 +24,23 @@ class Publishing : public EveryStore {
     const auto pipelines = Must(store_->Pipelines({}));
     for (const PipelineVersion& one : pipelines->at(name).versions) numbers.push_back(one.number);
     return numbers;
+  }
+  void PublishEach(std::initializer_list<bool> activated, size_t limit = 16) const {
+    for (const bool activate : activated) ASSERT_OK(store_.Publish("p", {}, "a", activate, limit));
+  }
+  absl::StatusOr<int64_t> RollBack(int64_t expected = 0) const {
+    absl::StatusOr<int64_t> number;
+    RETURN_IF_ERROR(store_->Change({}, [&](CatalogContents& catalog) {
+      return (number = RollBackVersion("p", expected, catalog)).status();
+    }));
+    return number;
+  }
+  std::vector<int64_t> Prune(size_t keep) const {
+    absl::StatusOr<std::vector<int64_t>> deleted;
+    EXPECT_OK(store_->Change({}, [&](CatalogContents& catalog) {
+      return (deleted = PruneVersions("p", keep, catalog)).status();
+    }));
+    return Must(deleted);
   }
   bool Exists(uint64_t id) const { return Must(store_->OpenByIds({}, {&id, 1}))[0] != nullptr; }
   // The first element of the version's first map.
@@ -104,6 +122,55 @@ TEST_P(Publishing, AtTheLimitTheOldestGoesButNeverTheActiveOne) {
   EXPECT_THAT(MapNames(), ElementsAre("p.6.m0"));
 }
 
+TEST_P(Publishing, AtTheLimitTheRollbackTargetAndNewerVersionsOutlastTheOthers) {
+  PublishEach({true, false, true, true}, 3);
+  EXPECT_THAT(Numbers("p"), ElementsAre(1, 3, 4));
+  PublishEach({false, false}, 4);
+  EXPECT_THAT(Numbers("p"), ElementsAre(3, 4, 5, 6));
+  PublishEach({false}, 3);
+  EXPECT_THAT(Numbers("p"), ElementsAre(3, 4, 7));
+}
+
+TEST_P(Publishing, RollbacksRetraceTheActivations) {
+  PublishEach({true, false, true, true, true});
+  ASSERT_OK(store_.Activate("p", 3));
+  ASSERT_OK(store_.Activate("p", 3));
+  ASSERT_OK(store_.Unpublish("p", 4));
+  EXPECT_THAT(RollBack(5), Fails(Code::kAborted, "version 3 active"));
+  Restart();
+  EXPECT_EQ(Must(RollBack(3)), 5);
+  // A version that was rolled back from is not returned to.
+  PublishEach({true});
+  EXPECT_EQ(Must(RollBack()), 5);
+  Restart();
+  EXPECT_EQ(Must(RollBack()), 1);
+  EXPECT_THAT(RollBack(), Fails(Code::kFailedPrecondition, "[1, 2, 3, 5, 6]"));
+  ASSERT_OK(store_.Unpublish("p", 0));
+  EXPECT_THAT(RollBack(), Fails(Code::kNotFound, "no pipeline"));
+}
+
+TEST_P(Publishing, PruningKeepsWhatRollbacksReachAndTheNewestCanaries) {
+  PublishEach({true, true, false, true, false, false, false});
+  Restart();
+  EXPECT_THAT(Prune(SIZE_MAX), IsEmpty());
+  EXPECT_THAT(Prune(2), ElementsAre(1, 3, 5));
+  EXPECT_EQ(Must(RollBack()), 2);
+  EXPECT_THAT(Prune(0), ElementsAre(4, 6, 7));
+  EXPECT_THAT(Numbers("p"), ElementsAre(2));
+}
+
+TEST(StoredPipeline, WithoutAnOrderOfActivationsTheNumbersGiveIt) {
+  const PipelineRecord record{{{1}, {2}, {3}, {4}}, 3, 4, {4, 1}};
+  nlohmann::json stored = PipelineToJson(record);
+  EXPECT_TRUE(Must(PipelineFromJson(stored)) == record);
+  for (const std::vector<int>& unfit : {std::vector{3}, {5}, {1, 1}}) {
+    stored["previous"] = unfit;
+    EXPECT_THAT(PipelineFromJson(stored), Fails(Code::kDataLoss, "order of activations"));
+  }
+  stored.erase("previous");
+  EXPECT_THAT(Must(PipelineFromJson(stored)).previous, ElementsAre(1, 2));
+}
+
 TEST_P(Publishing, ABoundMapCannotLoseItsName) {
   const uint64_t id = Must(store_.Import({"m", FloatRows(2)}, {Filled(0, 1, 2, 1)})).map_id;
   ASSERT_OK(store_.Import({"other", FloatRows(2)}));
@@ -134,16 +201,46 @@ TEST_P(Publishing, AStagedMapGetsANameThatIsFreeAndNotTooLong) {
   EXPECT_EQ(MapNames().back().size(), 128);
 }
 
-TEST_P(Publishing, StagedMapsAreLimitedInNumberAndInTime) {
+TEST_P(Publishing, TheMapsThatVersionsOwnDoNotCountAgainstTheLimit) {
   store_.options.max_maps = 2;
   if (store_.redis) store_.redis->max_maps = 2;
   ASSERT_OK(store_.Open());
-  ASSERT_OK(store_.Import({"m"}));
-  const std::vector<uint64_t> ids = {Must(store_.Stage(1)), Must(store_.Stage(2))};
-  EXPECT_THAT(store_.Stage(3), Fails(Reason::kStoreFull, "2 maps are staged"));
-  EXPECT_THAT(store_.Publish("p", ids), Fails(Reason::kStoreFull, "--max-maps"));
+  const uint64_t named = Must(store_.Import({"first"})).map_id;
+  const auto late = Must(store_->BeginImport({}, {"late"}));
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_OK(store_.Publish(
+        "p", {named, Must(store_.Stage(1)), Must(store_.Stage(2)), Must(store_.Stage(3))}));
+  }
+  ASSERT_OK(store_.Import({"second"}));
+  EXPECT_THAT(late->Commit({}), Fails(Reason::kStoreFull, "--max-maps"));
+  EXPECT_THAT(store_->BeginImport({}, {"third"}), Fails(Reason::kStoreFull, "--max-maps"));
+  EXPECT_OK(store_.Publish("p", {Must(store_.Stage(1))}));
+}
+
+TEST(CatalogLimits, StagedMapsAndThoseThatVersionsOwnAreLimited) {
+  CatalogContents catalog;
+  std::vector<MapBinding>& owned = catalog.pipelines["p"].versions.emplace_back().maps;
+  catalog.pipelines["p"].versions[0].definition = std::make_shared<PipelineDefinition>("");
+  for (uint64_t id = 0; id < NewVersion::kMostOwnedMaps; ++id) {
+    catalog.staged[id];
+    owned.push_back({"", "", id, true});
+  }
+  const auto stage = [](CatalogContents& next) {
+    return AddImport({.map_name = "", .staged = true}, {.id = UINT64_MAX}, next);
+  };
+  const auto own = [](CatalogContents& next) {
+    next.pipelines["p"].versions[0].maps.push_back({"", "", UINT64_MAX, true});
+    return absl::OkStatus();
+  };
+  EXPECT_OK(Edited(catalog, stage, 1));
+  EXPECT_THAT(Edited(catalog, stage, 0).status(), Fails(Reason::kStoreFull, "staged maps"));
+  EXPECT_THAT(Edited(catalog, own, 1).status(), Fails(Reason::kStoreFull, "that versions own"));
+}
+
+TEST_P(Publishing, StagedMapsAreLimitedInTime) {
+  const uint64_t in_time = Must(store_.Stage(1));
   store_->ExpireStaged();
-  ASSERT_OK(store_.Publish("p", {ids[0]}));
+  ASSERT_OK(store_.Publish("p", {in_time}));
   EXPECT_THAT(store_.Import({.map_name = "m", .staged = true}), IsInvalid("no map_name"));
 
   store_.options.staged_timeout = std::chrono::milliseconds(1);
@@ -207,6 +304,7 @@ TEST_P(Publishing, RandomChangesLeaveEveryVersionWhole) {
     const auto pipelines = Must(store_->Pipelines({}));
     for (const auto& [pipeline, record] : *pipelines) {
       EXPECT_LE(record.versions.size(), 3);
+      EXPECT_OK(CheckVersionNumbers(record));
       for (const PipelineVersion& version : record.versions) {
         const OpenedVersion opened = Must(store_->OpenVersion({}, pipeline, version.number));
         for (size_t i = 0; i < version.maps.size(); ++i) {

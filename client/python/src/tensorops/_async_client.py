@@ -298,8 +298,9 @@ class AsyncClient:
     ) -> int:
         """Publishes a bundle from tensorops.convert, or its folder, and gives the new version.
 
-        It uploads the maps that the server lacks. The version exists only if the server then
-        gets the bundle's examples right.
+        Each table becomes a map of its own, named PIPELINE.VERSION.TABLE. Contents that the server
+        has already are copied there, and the rest are uploaded. The version exists only if the
+        server then gets the bundle's examples right.
         """
         from . import _bundle
 
@@ -312,6 +313,7 @@ class AsyncClient:
         *,
         checks: Iterable[Check] = (),
         maps: Mapping[str, int] | None = None,
+        digests: Mapping[str, str] | None = None,
         version: int | None = None,
         activate: bool = True,
     ) -> int:
@@ -321,9 +323,16 @@ class AsyncClient:
             checks: Pairs of inputs and the outputs that they must give, byte for byte.
             maps: The id of a map, staged or not, for each map name in `pipeline`. A name that is
                 left out is bound to the map that has it now.
+            digests: For names in `maps` that are to get maps of their own, the digest that the map
+                in `maps` must have. It is copied unless it is staged. All other maps are shared.
             version: By default the next. A number is never used twice.
         """
-        options = {"maps": dict(maps or {}), "version": version, "activate": activate}
+        options = {
+            "maps": dict(maps or {}),
+            "digests": {**dict.fromkeys(maps or {}, ""), **(digests or {})},
+            "version": version,
+            "activate": activate,
+        }
         return await _publishing.publish(self._transport, name, pipeline, checks, options)
 
     async def activate_pipeline(
@@ -334,7 +343,7 @@ class AsyncClient:
         await _publishing.change(self._transport, _contract.ACTIVATE_PIPELINE, name, fields)
 
     async def rollback_pipeline(self, name: str) -> int:
-        """Activates the version before the active one, and gives its number."""
+        """Activates the version that was active before the present one, and gives its number."""
         return await _publishing.roll_back(self._transport, name)
 
     async def delete_pipeline(
@@ -345,8 +354,16 @@ class AsyncClient:
         await _publishing.change(self._transport, _contract.DELETE_PIPELINE, name, fields)
 
     async def prune_pipeline(self, name: str, *, keep: int = 2) -> list[int]:
-        """Removes all but the newest `keep` versions and the active one. Gives those removed."""
+        """Removes all but `keep` versions, and gives those removed.
+
+        It keeps the active one, then those that rollbacks reach, then the newest. Those of the
+        newest `keep` that are above the active one stay too, since callers may be trying them out.
+        """
         return await _publishing.prune(self._transport, name, keep)
+
+    async def discard_staged_maps(self, map_ids: Iterable[int]) -> None:
+        """Frees staged maps that no publish will take. Other ids are passed over."""
+        await self._transport.call(_contract.DISCARD_STAGED_MAPS, {"map_ids": list(map_ids)})
 
     async def open_map(self, name: str) -> AsyncMap:
         """The map of this name, to read and write. Raises MapAbsentError if there is none."""

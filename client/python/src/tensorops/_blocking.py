@@ -227,6 +227,7 @@ class Client:
     rollback_pipeline = _blocking(AsyncClient.rollback_pipeline)
     delete_pipeline = _blocking(AsyncClient.delete_pipeline)
     prune_pipeline = _blocking(AsyncClient.prune_pipeline)
+    discard_staged_maps = _blocking(AsyncClient.discard_staged_maps)
 
     empty_tensor_map = _blocking(AsyncClient.empty_tensor_map)
     load_map = _blocking(AsyncClient.load_map)

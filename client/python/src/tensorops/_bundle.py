@@ -32,6 +32,8 @@ _CHECK = "tensorops.v1.PublishPipelineRequest.Check"
 _PART = "tensorops.v1.ExportMapResponse"
 # Where the parts are cut decides the digest, so another size would have every table sent again.
 _PART_BYTES = 256 * 1024
+# A publish gets the client's timeout once more for this much that the server has to copy.
+_COPIED_BYTES_PER_TIMEOUT = 256 << 20
 _MAP_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
 
 
@@ -60,6 +62,12 @@ class Table:
         if self.encoding:
             return MapSpec(key, TensorSpec(np.float32, [self.width]))
         return MapSpec(key, TensorSpec(self.values.dtype, self.values.shape[1:]))
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (
+            8 * len(self.values) if self.keys is None else self.keys.nbytes
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -105,6 +113,10 @@ class Table:
 class _SavedTable:
     path: Path
     digest: str
+
+    @property
+    def nbytes(self) -> int:
+        return self.path.stat().st_size
 
     def verify(self) -> None:
         if not self.path.exists():
@@ -268,21 +280,30 @@ async def publish(
     digests = await client._offload(lambda: {each: tables[each].digest for each in tables})
 
     async def attempt(ids: dict[str, int]) -> int:
-        staged: dict[str, int] = {}
+        staged: list[int] = []
+        timeouts = 1.0
         try:
             for map_name, digest in digests.items():
-                if digest not in ids:
-                    ids[digest] = staged[map_name] = await _stage(client, tables[map_name])
-            return await client.publish_pipeline(
+                if digest in ids:
+                    timeouts += tables[map_name].nbytes / _COPIED_BYTES_PER_TIMEOUT
+                else:
+                    ids[digest] = await _stage(client, tables[map_name])
+                    staged.append(ids[digest])
+            timeout = client._transport.timeout
+            return await client.with_timeout(timeout and timeout * timeouts).publish_pipeline(
                 name,
                 bundle.pipeline,
                 checks=bundle._checks,
                 maps={map_name: ids[digest] for map_name, digest in digests.items()},
+                digests=digests,
                 version=version,
                 activate=activate,
             )
         except BaseException:
-            await _discard(client, name, staged)
+            if staged:
+                # If this fails too, the maps go when their time is up.
+                with contextlib.suppress(Error, ValueError):
+                    await client.with_timeout(2).discard_staged_maps(staged)
             raise
 
     present = {info.digest: info.map_id for info in await client.list_maps() if info.digest}
@@ -291,7 +312,7 @@ async def publish(
     except MapAbsentError:
         if present.keys().isdisjoint(digests.values()):
             raise
-    # A table that was to be reused has been pruned meanwhile.
+    # A map that was to be copied has been deleted or written to meanwhile.
     return await attempt({})
 
 
@@ -310,13 +331,6 @@ async def _stage(client: "AsyncClient", table: Table | _SavedTable) -> int:
             else:
                 await stream.write(keys, entries.tensor("values"), write_times=times)
     return stream.info.map_id
-
-
-async def _discard(client: "AsyncClient", name: str, staged: Mapping[str, int]) -> None:
-    """A publish that fails drops its staged maps. If this one is not heard, they expire."""
-    if staged:
-        with contextlib.suppress(Error, ValueError):
-            await client.with_timeout(2).publish_pipeline(name, Pipeline(), maps=staged)
 
 
 def _read_manifest(folder: Path) -> Any:

@@ -43,13 +43,12 @@ async def describe(transport: Transport, name: str, version: int | None = None) 
     request = {"pipeline_name": name, "version": version}
     for info in (await transport.call(_contract.LIST_PIPELINES, request)).plain.pipelines:
         if info.name == name:
-            # A server from before publishing says nothing of versions.
             return PipelineInfo(
                 name=name,
                 pipeline=Pipeline._from_message(info.pipeline),
-                version=info.version or 1,
-                versions=tuple(info.versions or [1]),
-                active_version=(info.active_version or None) if info.version else 1,
+                version=info.version,
+                versions=tuple(info.versions),
+                active_version=info.active_version or None,
                 maps=dict(info.maps),
             )
     which = f"version {version} of a " if version else ""
@@ -65,27 +64,16 @@ async def publish(
 
 
 async def roll_back(transport: Transport, name: str) -> int:
-    info = await describe(transport, name)
-    earlier = [version for version in info.versions if version < (info.active_version or 0)]
-    if not earlier:
-        raise Error(
-            f"pipeline {name!r} has no version before the active one; it has {list(info.versions)}",
-            StatusCode.FAILED_PRECONDITION,
-        )
-    fields = {"version": earlier[-1], "expected_active_version": info.active_version}
-    await change(transport, _contract.ACTIVATE_PIPELINE, name, fields)
-    return earlier[-1]
+    # Two callers who roll back at once go back one version between them.
+    fields = {"expected_active_version": (await describe(transport, name)).active_version}
+    return int((await change(transport, _contract.ROLLBACK_PIPELINE, name, fields)).plain.version)
 
 
 async def prune(transport: Transport, name: str, keep: int) -> list[int]:
     if keep < 0:
         raise ValueError(f"keep is {keep}, but needs to be 0 or more")
-    info = await describe(transport, name)
-    old = info.versions[: max(0, len(info.versions) - keep)]
-    doomed = [version for version in old if version != info.active_version]
-    for version in doomed:
-        await change(transport, _contract.DELETE_PIPELINE, name, {"version": version})
-    return doomed
+    reply = await change(transport, _contract.PRUNE_PIPELINE, name, {"keep": keep})
+    return list(reply.plain.deleted_versions)
 
 
 async def change(

@@ -1,0 +1,47 @@
+// The members of Table that let several tables hold one page.
+
+#include <algorithm>
+
+#include "core/maps/table/table.h"
+
+namespace tensorops {
+
+void Table::ShareRowsOf(Table& source) {
+  seed_ = source.seed_;
+  index_ = source.index_.Copy();
+  for (size_t page = 0; page < source.pages_.size(); ++page) {
+    pages_.push_back(source.SharePage(page));
+  }
+  page_cells_ = source.page_cells_;
+  shared_pages_ = pages_.size();
+  size_ = source.size();
+  heap_bytes_ = source.heap_bytes_;
+  text_bytes_ = source.text_bytes_;
+  UpdateBytes();
+}
+
+void Table::ShareEqualPages(Table& other) {
+  for (size_t page = 0; page < std::min(pages_.size(), other.pages_.size()); ++page) {
+    if (pages_[page]->shared() || !pages_[page]->HasSameCells(*other.pages_[page])) continue;
+    pages_[page] = other.SharePage(page);
+    page_cells_[page] = other.page_cells_[page];
+    ++shared_pages_;
+  }
+}
+
+std::shared_ptr<RowPage> Table::SharePage(size_t page) {
+  if (!pages_[page]->shared()) {
+    pages_[page]->Share(memory_);
+    ++shared_pages_;
+  }
+  return pages_[page];
+}
+
+// The last holder of a shared page also copies it, but frees the original at once.
+void Table::AddIfShared(size_t page, Growth& growth) const {
+  if (shared_pages_ != 0 && pages_[page]->shared() && pages_[page].use_count() > 1) {
+    growth.shared_pages.insert(page);
+  }
+}
+
+}  // namespace tensorops
