@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ._async_client import AsyncClient
 
 _FORMAT = 1
-_MANIFEST, _ACCOUNT, _MAPS = "bundle.pb", "account.txt", "maps"
+_MANIFEST, _SUMMARY, _MAPS = "bundle.pb", "account.txt", "maps"
 _BUNDLE = "tensorops.v1.Bundle"
 _CHECK = "tensorops.v1.PublishPipelineRequest.Check"
 # A map's file is a sequence of these, each after its length as a varint.
@@ -163,7 +163,7 @@ class Bundle:
     head: Any
     _tables: Mapping[str, Table | _SavedTable]
     _checks: list[Check]
-    _account: str
+    _summary: str
 
     def __init__(self) -> None:
         raise TypeError("a Bundle comes from tensorops.convert or from Bundle.load")
@@ -175,11 +175,11 @@ class Bundle:
         tables: Mapping[str, Table | _SavedTable],
         checks: Iterable[Check],
         head: Any = None,
-        account: str = "",
+        summary: str = "",
     ) -> Self:
         bundle = object.__new__(cls)
         bundle.pipeline, bundle.head = pipeline, head
-        bundle._tables, bundle._checks, bundle._account = tables, list(checks), account
+        bundle._tables, bundle._checks, bundle._summary = tables, list(checks), summary
         return bundle
 
     @classmethod
@@ -202,10 +202,10 @@ class Bundle:
         except Error as error:
             cause = error.__cause__
             raise ValueError(f"{folder / _MANIFEST} has a malformed check: {cause}") from None
-        account = ""
+        summary = ""
         with contextlib.suppress(FileNotFoundError):
-            account = (folder / _ACCOUNT).read_text("utf-8", "replace").strip()
-        return cls._of(Pipeline._from_message(manifest.pipeline), tables, checks, None, account)
+            summary = (folder / _SUMMARY).read_text("utf-8", "replace").strip()
+        return cls._of(Pipeline._from_message(manifest.pipeline), tables, checks, None, summary)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes all but the head to a folder, in place of any bundle there. Other files stay.
@@ -223,25 +223,25 @@ class Bundle:
             _map_path(folder, name): (_varint(len(part)) + part for part in table.parts())
             for name, table in self._tables.items()
         }
-        files[folder / _ACCOUNT] = [f"{self}\n".encode()]
+        files[folder / _SUMMARY] = [f"{self}\n".encode()]
         files[folder / _MANIFEST] = self._manifest()
-        drafts = {path: path.with_name(f".{os.urandom(8).hex()}.draft") for path in files}
+        temporaries = {path: path.with_name(f".{os.urandom(8).hex()}.draft") for path in files}
         try:
             for path, pieces in files.items():
-                with drafts[path].open("xb") as file:
+                with temporaries[path].open("xb") as file:
                     file.writelines(pieces)
                     file.flush()
                     os.fsync(file.fileno())
             for name in replaced - self._tables.keys():
                 _map_path(folder, name).unlink(missing_ok=True)
-            for path, draft in drafts.items():
-                draft.replace(path)
+            for path, temporary in temporaries.items():
+                temporary.replace(path)
         finally:
-            for draft in drafts.values():
-                draft.unlink(missing_ok=True)
+            for temporary in temporaries.values():
+                temporary.unlink(missing_ok=True)
 
     def __str__(self) -> str:
-        return self._account or repr(self)
+        return self._summary or repr(self)
 
     def __repr__(self) -> str:
         inputs, outputs = list(self.pipeline.inputs), list(self.pipeline.outputs)
