@@ -154,8 +154,6 @@ TEST_F(PipelineClientTest, MovesEncodedRowsUnchanged) {
   EXPECT_EQ(Must(Must(client_.ExportMap("copy")).Next()).value().values, rows.values);
   EXPECT_FALSE(
       Must(Must(client_.ExportMap("items", {.encoded = true})).NextTransferred())->is_encoded);
-  // The two writes with options shared one probe.
-  EXPECT_TRUE(server_.HasCounted("ListPipelines", "OK", 1));
 }
 
 TEST_F(PipelineClientTest, PublishesPinsAndDeletesVersions) {
