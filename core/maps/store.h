@@ -77,14 +77,14 @@ class Map {
   // Without the name.
   virtual absl::StatusOr<MapInfo> Describe(const OpContext& context) const = 0;
 
-  // May see part of a concurrent write, but never part of a value. See MapStore::ReadWhole.
+  // By itself it may see part of a concurrent write, but never part of a value.
   virtual absl::Status Lookup(OpContext& context, const Column& keys,
                               const LookupOutput& output) const = 0;
   // Like Lookup, for values of fixed width, but without copying them if the store can. `piece_ends`
   // cuts the keys into pieces, each of which is shown in order and on one thread.
   virtual absl::Status Visit(OpContext& context, const Column& keys,
                              std::span<const size_t> piece_ends, ValueVisitor visit) const;
-  // Of repeated keys, the last wins. Gives the number of keys erased. May wait for the disk.
+  // Whole or absent. Of repeated keys, the last wins. Gives the number erased. May wait for disk.
   virtual absl::StatusOr<size_t> Write(const OpContext& context, const Mutation& mutation) = 0;
   // The cursor sees each write whole or not at all, and so may wait for one to end.
   virtual absl::StatusOr<std::unique_ptr<MapCursor>> Scan(const OpContext& context) = 0;
@@ -191,7 +191,7 @@ class MapStore {
   virtual absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const = 0;
   // What counts against the store's limit: maps, imports, and what exports keep alive.
   virtual size_t bytes_in_use() const = 0;
-  // Calls `read`, which looks keys up in `reading.maps`, until one try has seen each ApplyChanges
+  // Calls `read`, which looks keys up in `reading.maps`, until one try has seen each write
   // whole or not at all, and gives that try's status. So each try must first undo what the last one
   // did, and none may write. A remote store may give up with UNAVAILABLE. It waits for no disk.
   virtual absl::Status ReadWhole(const OpContext& context, MapReading& reading,

@@ -54,11 +54,6 @@ absl::Status Cluster::CheckDurable() {
   return WithContext("nothing was changed", fault);
 }
 
-bool Cluster::OnOneNode(uint16_t slot, uint16_t other_slot) const {
-  const std::shared_ptr<const Topology> topology = monitor_.topology();
-  return topology->OwnerOf(slot) == topology->OwnerOf(other_slot);
-}
-
 void Cluster::NoteKeySize(std::string_view owner, size_t bytes) {
   if (bytes <= options_.movable_bytes || has_large_key_.exchange(true)) return;
   options_.warn(

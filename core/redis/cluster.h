@@ -36,8 +36,8 @@ class Cluster {
   // nothing. Call it before each write that a client is told has been made.
   absl::Status CheckDurable();
 
-  // By the last topology that the monitor loaded.
-  bool OnOneNode(uint16_t slot, uint16_t other_slot) const;
+  // By the last topology that the monitor loaded. Null if no node serves the slot.
+  std::shared_ptr<Node> OwnerOf(uint16_t slot) const { return monitor_.topology()->OwnerOf(slot); }
 
   // Warns of the first key that is too large for a managed cluster to move. `owner` names, for the
   // operator, what the key is part of.

@@ -62,7 +62,7 @@ def uniform(rows):
 class Subject:
     """Some maps and their one writer. `read` checks a reply, and gives its attempt's number."""
 
-    # Whether it stays whole if Redis loses writes, as only logged maps do.
+    # Whether it stays whole if Redis loses writes, as those in the log do and imports do not.
     logged = True
 
     def __init__(self):

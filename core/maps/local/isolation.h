@@ -11,7 +11,7 @@
 #include "core/base/mutex.h"
 #include "core/maps/store.h"
 
-// Lets readers of maps in memory see each ApplyChanges whole or not at all.
+// Lets readers of maps in memory see each write whole or not at all.
 //
 // A change is stored and prepared first, and then made visible in a short window. A reader takes no
 // lock: it notes its maps' epochs, reads, and looks at them again. If a window came between, it

@@ -1,5 +1,6 @@
 #include "core/maps/local/local_map.h"
 
+#include <absl/container/inlined_vector.h>
 #include <absl/time/clock.h>
 
 #include <algorithm>
@@ -151,7 +152,13 @@ absl::Status LocalMap::Load(const Rows& rows) {
 }
 
 void LocalMap::Restore(const Mutation& mutation) {
-  Apply(mutation);
+  const size_t before = row_bytes();
+  if (mutation.kind == Mutation::Kind::kErase) {
+    table_.Erase(mutation.rows.keys);
+  } else {
+    table_.Insert(mutation.rows);
+  }
+  wasted_bytes_ += StoredBytes(mutation.rows) + before - row_bytes();
   UpdateReservation();
 }
 
@@ -276,15 +283,35 @@ absl::Status LocalMap::ReserveBytes(size_t bytes) {
                bytes, host_.memory.used(), host_.memory.limit());
 }
 
-size_t LocalMap::Apply(const Mutation& mutation) {
-  const size_t before = row_bytes();
-  size_t erased = 0;
-  if (mutation.kind == Mutation::Kind::kErase) {
-    erased = table_.Erase(mutation.rows.keys);
-  } else {
-    table_.Insert(mutation.rows);
+// The one way in which a write becomes visible, to readers and snapshots alike. The caller is the
+// writer of the maps, which are in the order of their addresses. Gives the number of keys erased.
+size_t LocalMap::MakeVisible(std::span<const LoggedPart> parts,
+                             uint64_t position) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  std::deque<Lock<Mutex>> no_snapshots;
+  absl::InlinedVector<Visibility*, 1> visibilities;
+  absl::InlinedVector<size_t, 1> row_bytes;
+  for (const LoggedPart& part : parts) {
+    no_snapshots.emplace_back(part.map.apply_mutex_);
+    visibilities.push_back(&part.map.visibility_);
+    row_bytes.push_back(part.map.row_bytes());
   }
-  wasted_bytes_ += StoredBytes(mutation.rows) + before - row_bytes();
+  for (const LoggedPart& part : parts) {
+    part.map.table_.PrepareChange(part.erases, part.inserts.keys);
+  }
+  size_t erased = 0;
+  {
+    const ChangeWindow window(visibilities);
+    for (const LoggedPart& part : parts) {
+      if (part.map.next_write_ == 0) part.map.written_ = true;
+      erased += part.map.table_.Change(part.erases, part.inserts);
+      if (position != 0) part.map.visibility_.position = position;
+    }
+  }
+  for (auto* before = row_bytes.begin(); const LoggedPart& part : parts) {
+    part.map.table_.Tidy();
+    part.map.wasted_bytes_ += part.logged_bytes + *before++ - part.map.row_bytes();
+    ++part.map.next_write_;
+  }
   return erased;
 }
 
@@ -321,16 +348,18 @@ void LocalMap::Commit(std::span<PendingWrite* const> group) {
     return;
   }
 
-  Lock lock(apply_mutex_);
-  if (logged.ok() && next_write_ == 0) written_ = true;
+  const Rows none;
   for (PendingWrite* write : group) {
     if (!write->result.ok()) continue;
-    if (logged.ok()) {
-      write->result = Apply(*write->mutation);
-      ++next_write_;
-    } else {
+    if (!logged.ok()) {
       write->result = logged;
+      continue;
     }
+    const Rows& rows = write->mutation->rows;
+    const bool erase = write->mutation->kind == Mutation::Kind::kErase;
+    const LoggedPart part{*this, (erase ? rows : none).keys, erase ? none : rows,
+                          StoredBytes(rows)};
+    write->result = MakeVisible({&part, 1}, 0);
   }
   UpdateReservation();
 }
@@ -364,7 +393,7 @@ class LocalMap::JointChange {
     }
     if (parts_.empty()) return absl::OkStatus();
     absl::Status status = ReserveAndLog(place.position);
-    if (status.ok()) Show(place.position);
+    if (status.ok()) MakeVisible(LoggedParts(), place.position);
     for (const RowChanges* part : parts_) MapOf(*part).UpdateReservation();
     return status;
   }
@@ -387,33 +416,13 @@ class LocalMap::JointChange {
     return MapOf(*parts_.front()).host_.journal.AppendChanges(logged, position);
   }
 
-  void Show(uint64_t position) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    std::deque<Lock<Mutex>> no_snapshots;
-    std::vector<Visibility*> visibilities;
-    std::vector<size_t> row_bytes;
+  std::vector<LoggedPart> LoggedParts() const {
+    std::vector<LoggedPart> logged;
+    logged.reserve(parts_.size());
     for (const RowChanges* part : parts_) {
-      no_snapshots.emplace_back(MapOf(*part).apply_mutex_);
-      visibilities.push_back(&MapOf(*part).visibility_);
-      row_bytes.push_back(MapOf(*part).row_bytes());
+      logged.push_back({MapOf(*part), part->erases, part->inserts, LoggedBytes(*part)});
     }
-    for (const RowChanges* part : parts_) {
-      MapOf(*part).table_.PrepareChange(part->erases, part->inserts.keys);
-    }
-    {
-      const ChangeWindow window(visibilities);
-      for (const RowChanges* part : parts_) {
-        LocalMap& map = MapOf(*part);
-        map.written_ = true;
-        map.table_.Change(part->erases, part->inserts);
-        if (position != 0) map.visibility_.position = position;
-      }
-    }
-    for (auto before = row_bytes.begin(); const RowChanges* part : parts_) {
-      LocalMap& map = MapOf(*part);
-      map.table_.Tidy();
-      map.wasted_bytes_ += LoggedBytes(*part) + *before++ - map.row_bytes();
-      ++map.next_write_;
-    }
+    return logged;
   }
 
   // In the order of their maps' addresses.

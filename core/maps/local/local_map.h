@@ -94,6 +94,14 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
     bool done = false;
   };
 
+  // One map's part of a write that is in the journal.
+  struct LoggedPart {
+    LocalMap& map;
+    const Column& erases;
+    const Rows& inserts;
+    size_t logged_bytes;
+  };
+
   // Joins the queue, and gives the writes that are the caller's to commit: none if another has
   // committed this one.
   std::vector<PendingWrite*> AwaitTurn(PendingWrite& write);
@@ -104,7 +112,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   absl::Status ReserveBytes(size_t bytes);
   // Sets the reservation to what the table takes now.
   void UpdateReservation() { memory_.Resize(table_.unshared_bytes()); }
-  size_t Apply(const Mutation& mutation);
+  static size_t MakeVisible(std::span<const LoggedPart> parts, uint64_t position);
   void Commit(std::span<PendingWrite* const> group);
 
   const MapRecord record_;

@@ -71,9 +71,9 @@ void Mirror::AwaitOwnWrites() {
   const Follower::Written written = follower_.last_written();
   Lock lock(progress_mutex_);
   // Without a log there is no entry to wait for, and no copy either.
-  const bool logged = written.place != redis::Place();
+  const bool logged = written.lsn != redis::Lsn();
   while (as_of_ <= written.time) {
-    if (logged && recent_[written.place.number % recent_.size()] == written.place) return;
+    if (logged && recent_[written.lsn.number % recent_.size()] == written.lsn) return;
     const Clock::time_point give_up = as_of_ + kWritersPatience;
     if (!logged || Clock::now() >= give_up) {
       needed_ = std::max(needed_, written.time);
@@ -92,7 +92,7 @@ void Mirror::NoteProgress(std::span<const redis::Entry> entries, Clock::time_poi
   {
     Lock lock(progress_mutex_);
     for (const redis::Entry& entry : entries) {
-      recent_[entry.place.number % recent_.size()] = entry.place;
+      recent_[entry.lsn.number % recent_.size()] = entry.lsn;
     }
     as_of_ = as_of;
     UpdateFreshness();
@@ -142,7 +142,7 @@ absl::Status Mirror::Fill(Load& load) {
   copy->Settle();
   copy->set_position(loaded.position);
   load.copy = std::move(copy);
-  load.place = loaded.place;
+  load.lsn = loaded.lsn;
   return absl::OkStatus();
 }
 
@@ -151,7 +151,7 @@ void Mirror::Follow(const OpContext& context) {
   if (!context.CheckWanted().ok()) return;
   if (absl::IsAborted(status)) {
     spdlog::warn("loading the mirrors again: {}", MessageOf(status));
-    place_.reset();
+    lsn_.reset();
     names_hold_ = false;
     changed_ = true;
     for (auto& [id, map] : maps_) {
@@ -168,15 +168,15 @@ void Mirror::Follow(const OpContext& context) {
   Show();
   const auto holds_up = [](const auto& map) { return map.second.holds_up_start; };
   if (!started_)
-    started_ = failing_ || (place_ && std::none_of(maps_.begin(), maps_.end(), holds_up));
+    started_ = failing_ || (lsn_ && std::none_of(maps_.begin(), maps_.end(), holds_up));
   if (!status.ok()) redis::Pause(context, kPauseAfterFault).IgnoreError();
 }
 
 absl::Status Mirror::Step(const OpContext& context) {
-  if (!place_) {
+  if (!lsn_) {
     const Clock::time_point as_of = Clock::now();
     ASSIGN_OR_RETURN(Follower::View view, follower_.Now(context));
-    place_ = view.place;
+    lsn_ = view.lsn;
     TakeView(std::move(view));
     for (auto& [id, map] : maps_) map.holds_up_start = map.state == MirrorState::kLoading;
     Show();
@@ -203,10 +203,10 @@ absl::Status Mirror::Step(const OpContext& context) {
   const Milliseconds heartbeat =
       std::min(loading ? kHeartbeatWhileLoading : kLongestHeartbeat, options_.max_staleness / 4);
   const Milliseconds wait = joining.empty() ? heartbeat : kNoWait;
-  ASSIGN_OR_RETURN(Follower::News news, follower_.Read(context, *place_, wait));
-  TakeNews(news, joining);
+  ASSIGN_OR_RETURN(Follower::Updates updates, follower_.Read(context, *lsn_, wait));
+  TakeUpdates(updates, joining);
   Show();
-  NoteProgress(news.entries, news.as_of);
+  NoteProgress(updates.entries, updates.as_of);
   StartLoads();
   return absl::OkStatus();
 }
@@ -214,23 +214,23 @@ absl::Status Mirror::Step(const OpContext& context) {
 // Takes a loaded copy at least as far as the others. It is never far behind them.
 absl::Status Mirror::CatchUp(const OpContext& context, Load& load) const {
   RETURN_IF_ERROR(load.status);
-  if (load.place.number >= place_.value_or(redis::Place()).number) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Follower::News news, follower_.Read(context, load.place, kNoWait));
-  for (const redis::Entry& entry : news.entries) {
+  if (load.lsn.number >= lsn_.value_or(redis::Lsn()).number) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Follower::Updates updates, follower_.Read(context, load.lsn, kNoWait));
+  for (const redis::Entry& entry : updates.entries) {
     for (const redis::MapWrites& writes : entry.maps) {
       if (writes.map_id != load.record.id) continue;
       const RowChanges change{load.name, load.copy, writes.erases, writes.inserts};
       RETURN_IF_ERROR(ApplyToCopies(entry, {&change, 1}));
     }
   }
-  load.place = news.place;
+  load.lsn = updates.lsn;
   return absl::OkStatus();
 }
 
-// Those that are at the very place of the others follow the log with them from now on.
+// Those that are at the very LSN of the others follow the log with them from now on.
 void Mirror::Join(std::vector<Mirrored*>& joining) {
   std::erase_if(joining, [&](Mirrored* map) {
-    if (map->load->place != place_) return false;
+    if (map->load->lsn != lsn_) return false;
     const std::shared_ptr<Load> load = std::exchange(map->load, nullptr);
     map->copy = std::move(load->copy);
     map->copy->published = true;
@@ -246,21 +246,22 @@ void Mirror::Join(std::vector<Mirrored*>& joining) {
 
 // The old names hold up to the first change to the catalogue, and the view's from the last. If
 // copies are written in between, there are no names to read them by meanwhile.
-void Mirror::TakeNews(Follower::News& news, std::vector<Mirrored*>& joining) {
+void Mirror::TakeUpdates(Follower::Updates& updates, std::vector<Mirrored*>& joining) {
   const auto renames = [](const redis::Entry& entry) {
     return entry.kind == redis::Entry::Kind::kCatalog;
   };
   const auto take_view = [&] {
     std::erase_if(joining, [&](const Mirrored* map) {
-      return std::none_of(news.view->maps.begin(), news.view->maps.end(), [&](const auto& named) {
-        return named.second.id == map->record.id && Matches(options_.patterns, named.first);
-      });
+      return std::none_of(
+          updates.view->maps.begin(), updates.view->maps.end(), [&](const auto& named) {
+            return named.second.id == map->record.id && Matches(options_.patterns, named.first);
+          });
     });
-    TakeView(*std::exchange(news.view, std::nullopt));
+    TakeView(*std::exchange(updates.view, std::nullopt));
     Show();
   };
-  auto renamings_left = std::count_if(news.entries.begin(), news.entries.end(), renames);
-  for (const redis::Entry& entry : news.entries) {
+  auto renamings_left = std::count_if(updates.entries.begin(), updates.entries.end(), renames);
+  for (const redis::Entry& entry : updates.entries) {
     if (!renames(entry)) {
       Apply(entry);
     } else if (--renamings_left == 0) {
@@ -268,16 +269,16 @@ void Mirror::TakeNews(Follower::News& news, std::vector<Mirrored*>& joining) {
     } else {
       names_hold_ = false;
     }
-    place_ = entry.place;
+    lsn_ = entry.lsn;
     Join(joining);
   }
-  place_ = news.place;
-  if (news.view) take_view();
+  lsn_ = updates.lsn;
+  if (updates.view) take_view();
   Join(joining);
   // The rest were either passed while there was no log to read, or come from a history that is
   // lost.
   for (Mirrored* const map : joining) {
-    if (map->load->place.number >= news.place.number) {
+    if (map->load->lsn.number >= updates.lsn.number) {
       Fail(*map, absl::AbortedError("Redis has lost writes that the copy has"));
     }
   }

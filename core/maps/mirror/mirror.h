@@ -23,7 +23,7 @@ namespace tensorops {
 //
 // One thread follows the log, and applies each entry to every copy in the log's order, so that the
 // copies are always of one moment. Another loads maps meanwhile, each of which then joins the rest
-// at its own place in the log. Copies go by id, so a swap only renames them.
+// at its own LSN in the log. Copies go by id, so a swap only renames them.
 class Mirror {
  public:
   // What readers see.
@@ -82,7 +82,7 @@ class Mirror {
     Clock::duration took = {};
     std::shared_ptr<LocalMap> copy = {};
     // Where the copy is exact.
-    redis::Place place = {};
+    redis::Lsn lsn = {};
   };
 
   struct Mirrored {
@@ -106,7 +106,7 @@ class Mirror {
   void Follow(const OpContext& context);
   absl::Status Step(const OpContext& context);
   absl::Status CatchUp(const OpContext& context, Load& load) const;
-  void TakeNews(Follower::News& news, std::vector<Mirrored*>& joining);
+  void TakeUpdates(Follower::Updates& updates, std::vector<Mirrored*>& joining);
   void TakeView(Follower::View view);
   void Apply(const redis::Entry& entry);
   void Join(std::vector<Mirrored*>& joining);
@@ -142,12 +142,12 @@ class Mirror {
   // They are not fresh until that has passed this, by when writes were made that they may lack.
   Clock::time_point needed_ ABSL_GUARDED_BY(progress_mutex_);
   // The latest entries that they have, by their numbers modulo its size.
-  std::array<redis::Place, 1024> recent_ ABSL_GUARDED_BY(progress_mutex_);
+  std::array<redis::Lsn, 1024> recent_ ABSL_GUARDED_BY(progress_mutex_);
 
   // Only for the follower.
   std::map<uint64_t, Mirrored> maps_;
   // Where all the copies are. None while the log is to be taken up anew.
-  std::optional<redis::Place> place_;
+  std::optional<redis::Lsn> lsn_;
   std::shared_ptr<const PipelineRecords> pipelines_ = std::make_shared<const PipelineRecords>();
   bool names_hold_ = false;
   // Whether `shown_` lacks something.

@@ -22,7 +22,9 @@ constexpr std::string_view kHeadField = "head";
 // Counts the changes to the catalogue.
 constexpr std::string_view kRevisionField = "revision";
 constexpr size_t kPositionDigits = 20;
+// Any write raises the layout to this, in which all maps follow the log.
 constexpr int kStoredVersionOfStates = 2;
+constexpr size_t kMostRememberedIds = 1 << 16;
 // The values of a map without a name. The last is followed by its record.
 constexpr char kImporting[] = "importing";
 constexpr char kRetired[] = "retired";
@@ -45,18 +47,6 @@ end
 return found
 )";
 
-// Takes names, and gives the format, their records, and then the states of those maps.
-constexpr std::string_view kFind = R"(
-local found = {redis.call('HGET', KEYS[1], 'format')}
-for i, name in ipairs(ARGV) do
-  local record = redis.call('HGET', KEYS[1], 'map:' .. name)
-  local id = record and (record:match('^%d+') or record:match('"id":(%d+)'))
-  found[1 + i] = record
-  found[1 + #ARGV + i] = id and redis.call('HGET', KEYS[1], 'state:' .. id) or false
-end
-return found
-)";
-
 // Every script takes the format that its writes need and the length of a lease first, and gives the
 // stored format and a result. Script() defines `newest` and `staged_for`. All leases go by this one
 // node's clock.
@@ -74,14 +64,14 @@ local function allow_past_maxmemory() redis.call('HDEL', catalog, '') end
 local function put(field, value) redis.call('HSET', catalog, field, value, 'format', version) end
 local function expiry(id) return tonumber(redis.call('HGET', catalog, 'lease:' .. id)) or 0 end
 local function renew(id) put('lease:' .. id, math.max(expiry(id), now + ARGV[2])) end
-local function next_place(token)
+local function next_lsn(token)
   return struct.pack('<I8', struct.unpack('<I8', redis.call('HGET', catalog, 'head')) + 1) .. token
 end
 -- Each entry counts for more than its length, which also bounds their number.
-local function append(place, before, body)
-  redis.call('XADD', KEYS[2], string.format('%d-0', (struct.unpack('<I8', place))),
-             'links', place .. redis.call('HGET', catalog, 'head') .. before, 'body', body)
-  redis.call('HSET', catalog, 'head', place)
+local function append(lsn, before, body)
+  redis.call('XADD', KEYS[2], string.format('%d-0', (struct.unpack('<I8', lsn))),
+             'links', lsn .. redis.call('HGET', catalog, 'head') .. before, 'body', body)
+  redis.call('HSET', catalog, 'head', lsn)
   redis.call('HINCRBY', catalog, 'era_bytes', 512 + #before + #body)
 end
 )";
@@ -104,7 +94,7 @@ if expiry(ARGV[4]) > 0 then
   renew(ARGV[4])
   return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 0), head}
 end
-local noticed = ARGV[5] == '2' or (ARGV[5] == '1' and head)
+local noticed = ARGV[5] == '1' and head
 if noticed and not KEYS[2] then return {format, 'log'} end
 local added = 0
 for i = 7, #ARGV, 3 do
@@ -117,12 +107,7 @@ end
 local maps = (redis.call('HGET', catalog, 'maps') or 0) + added
 if added > 0 and maps > tonumber(ARGV[3]) then return {format, 'full'} end
 if noticed then
-  if not head then
-    redis.call('UNLINK', KEYS[2])
-    redis.call('HSET', catalog, 'head', ('\0'):rep(16), 'era', string.format('%d', now),
-               'era_bytes', 0, 'cut', 0, 'trimmed', 0)
-  end
-  head = next_place(ARGV[6])
+  head = next_lsn(ARGV[6])
   append(head, '', '\0')
 end
 put('maps', maps)
@@ -145,8 +130,8 @@ end
 return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 1), head}
 )";
 
-// Takes the duty, the server and the length of its turn.
-constexpr std::string_view kTakeTurn = R"(
+// Takes the task, the server and the length of its lease.
+constexpr std::string_view kTryLease = R"(
 local field = 'turn:' .. ARGV[3]
 local ends, server = (redis.call('HGET', catalog, field) or '0 0'):match('^(%d+) (%d+)$')
 -- A lease that is far too long was taken before this node's clock was set back.
@@ -234,8 +219,8 @@ absl::StatusOr<MapState> MapState::From(std::string_view text) {
   ByteReader reader(text);
   state.position = NumberIn(reader.Take(kPositionDigits));
   if (!reader.rest().empty()) {
-    state.stage = reader.Read<Stage>();
-    for (Place& place : state.shards) place = Place::From(reader.Take(Place::kBytes));
+    reader.Take(1);  // A letter that no longer means anything.
+    for (Lsn& lsn : state.shards) lsn = Lsn::From(reader.Take(Lsn::kBytes));
   }
   if (reader.ok() && reader.rest().empty()) return state;
   return absl::DataLossError("the catalogue has a malformed state of a map");
@@ -251,14 +236,14 @@ std::string NewToken() {
   return token;
 }
 
-absl::Status Garbled() {
+absl::Status UnexpectedReply() {
   return Error(Reason::kStoreUnavailable, "Redis gave a reply of an unexpected form");
 }
 
 const MapState& Catalog::Moment::StateOf(uint64_t map_id) const {
-  static const MapState plain;
+  static const MapState unwritten;
   const auto entry = states.find(map_id);
-  return entry == states.end() ? plain : entry->second;
+  return entry == states.end() ? unwritten : entry->second;
 }
 
 // An empty value stands for an absent field.
@@ -314,7 +299,7 @@ class Catalog::Fields {
   absl::StatusOr<Moment> Maps() const {
     ASSIGN_OR_RETURN(Entries named, Named());
     Moment moment{.maps = std::move(named),
-                  .head = Place::From(Get(kHeadField)),
+                  .head = Lsn::From(Get(kHeadField)),
                   .era = NumberIn(Get("era")),
                   .era_bytes = NumberIn(Get("era_bytes")),
                   .trimmed = NumberIn(Get("trimmed"))};
@@ -361,8 +346,6 @@ absl::Status Catalog::AcceptFormat(const redisReply& format) const {
                  "newer server",
                  Quoted(TextOf(format)), NewestStoredVersion());
   }
-  const bool has_states = version >= kStoredVersionOfStates;
-  if (has_states != may_have_states()) may_have_states_ = has_states;
   return absl::OkStatus();
 }
 
@@ -375,35 +358,55 @@ absl::StatusOr<Reply> Catalog::ReadFields(const OpContext& context, std::string_
   for (const std::string& name : names) command.Add(prefix, name);
   for (const std::string_view field : last) command.Add(field);
   ASSIGN_OR_RETURN(Reply reply, cluster_.RunOne(context, command));
-  if (reply->elements != 1 + names.size() + last.size()) return Garbled();
+  if (reply->elements != 1 + names.size() + last.size()) return UnexpectedReply();
   RETURN_IF_ERROR(AcceptFormat(*reply->element[0]));
   return reply;
 }
 
+// A state's field has its map's id in it. Guessing the ids makes this one plain command, which
+// costs the catalogue's node a fraction of what a script would. A wrong guess costs a second one.
 absl::StatusOr<std::vector<std::optional<Catalog::Found>>> Catalog::Find(
     const OpContext& context, std::span<const std::string> names) const {
-  Reply reply;
-  if (!may_have_states()) {
-    ASSIGN_OR_RETURN(reply, ReadFields(context, kNamePrefix, names));
+  std::vector<uint64_t> ids = LastIds(names);
+  while (true) {
+    std::vector<std::string> fields;
+    fields.reserve(2 * names.size());
+    for (size_t i = 0; i < names.size(); ++i) {
+      fields.push_back(std::string(kNamePrefix) + names[i]);
+      fields.push_back(StateField(ids[i]));
+    }
+    ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, "", fields));
+    std::vector<std::optional<Found>> found(names.size());
+    bool guessed = true;
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (IsNil(*reply->element[1 + 2 * i])) continue;
+      Found& map = found[i].emplace();
+      ASSIGN_OR_RETURN(map.record, RecordFromText(TextOf(*reply->element[1 + 2 * i])));
+      ASSIGN_OR_RETURN(map.state, MapState::From(TextOf(*reply->element[2 + 2 * i])));
+      if (std::exchange(ids[i], map.record.id) == map.record.id) continue;
+      NoteId(names[i], ids[i]);
+      guessed = false;
+    }
+    if (guessed) return found;
   }
-  const bool with_states =
-      reply == nullptr || NumberIn(TextOf(*reply->element[0])) >= kStoredVersionOfStates;
-  if (with_states) {
-    Command script({"EVAL", kFind, "1", CatalogKey().name}, CatalogKey().slot);
-    for (const std::string& name : names) script.Add(name);
-    ASSIGN_OR_RETURN(reply, cluster_.RunOne(context, script));
-    if (reply->elements != 1 + 2 * names.size()) return Garbled();
-    RETURN_IF_ERROR(AcceptFormat(*reply->element[0]));
+}
+
+std::vector<uint64_t> Catalog::LastIds(std::span<const std::string> names) const {
+  std::vector<uint64_t> ids;
+  ids.reserve(names.size());
+  ReaderLock lock(mutex_);
+  for (const std::string& name : names) {
+    const auto last = last_ids_.find(name);
+    ids.push_back(last == last_ids_.end() ? 0 : last->second);
   }
-  std::vector<std::optional<Found>> found(names.size());
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (IsNil(*reply->element[1 + i])) continue;
-    Found& map = found[i].emplace();
-    ASSIGN_OR_RETURN(map.record, RecordFromText(TextOf(*reply->element[1 + i])));
-    if (!with_states) continue;
-    ASSIGN_OR_RETURN(map.state, MapState::From(TextOf(*reply->element[1 + names.size() + i])));
-  }
-  return found;
+  return ids;
+}
+
+void Catalog::NoteId(const std::string& name, uint64_t id) const {
+  Lock lock(mutex_);
+  // Nothing else removes names that are no longer in use.
+  if (last_ids_.size() == kMostRememberedIds) last_ids_.clear();
+  last_ids_[name] = id;
 }
 
 absl::StatusOr<Catalog::States> Catalog::StatesOf(const OpContext& context,
@@ -414,7 +417,7 @@ absl::StatusOr<Catalog::States> Catalog::StatesOf(const OpContext& context,
   ASSIGN_OR_RETURN(const Reply reply,
                    ReadFields(context, kStatePrefix, names, {kHeadField, kStampField}));
   const auto last = ElementsOf(*reply).last(2);
-  States states{std::vector<MapState>(ids.size()), Place::From(TextOf(*last[0])),
+  States states{std::vector<MapState>(ids.size()), Lsn::From(TextOf(*last[0])),
                 std::string(TextOf(*last[1]))};
   for (size_t i = 0; i < ids.size(); ++i) {
     ASSIGN_OR_RETURN(states.maps[i], MapState::From(TextOf(*reply->element[1 + i])));
@@ -427,7 +430,7 @@ absl::StatusOr<MapState> Catalog::StateOf(const OpContext& context, uint64_t id)
   return states.maps.front();
 }
 
-absl::StatusOr<Place> Catalog::Head(const OpContext& context) const {
+absl::StatusOr<Lsn> Catalog::Head(const OpContext& context) const {
   ASSIGN_OR_RETURN(const States states, StatesOf(context, {}));
   return states.head;
 }
@@ -501,7 +504,8 @@ absl::StatusOr<Catalog::Reading> Catalog::Read(const OpContext& context,
   return Reading{std::move(contents), published->stamp};
 }
 
-absl::Status Catalog::CheckRoom(const OpContext& context, const PipelineRecords& pipelines) const {
+absl::Status Catalog::CheckMapLimit(const OpContext& context,
+                                    const PipelineRecords& pipelines) const {
   ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, "", {}, {"maps"}));
   const size_t most_names = options_.max_maps + OwnedIds(pipelines).size();
   return NumberIn(TextOf(*reply->element[1])) < most_names ? absl::OkStatus() : TooManyMaps();
@@ -514,7 +518,7 @@ absl::StatusOr<std::shared_ptr<const Catalog::Published>> Catalog::ObserveProgre
                    ReadFields(context, "", {}, {kRevisionField, kHeadField, kStampField}));
   const auto fields = ElementsOf(*reply).last(3);
   marks_.Observe(HighWaterMarks::Counter::kRevision, NumberIn(TextOf(*fields[0])), sent);
-  marks_.Observe(HighWaterMarks::Counter::kLogHead, Place::From(TextOf(*fields[1])).number, sent);
+  marks_.Observe(HighWaterMarks::Counter::kLogHead, Lsn::From(TextOf(*fields[1])).number, sent);
   return PipelinesAt(context, TextOf(*fields[2]));
 }
 
@@ -542,7 +546,6 @@ std::vector<Catalog::Edit> Catalog::MapEdits(std::span<const std::string> names,
     edits.push_back({std::string(kNamePrefix) + name, TextOfRecord(before.Find(name)),
                      TextOfRecord(next), next == nullptr ? 1 : next->stored_version()});
   }
-  // A staged map raises no format: an older server just reclaims it when its lease ends.
   std::map<uint64_t, std::string> old_values = UnnamedValues(before);
   for (const auto& [id, next] : UnnamedValues(after)) {
     const auto old = old_values.extract(id);
@@ -618,44 +621,11 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
   return Error(Reason::kStoreUnavailable, "other calls kept changing the same maps or pipelines");
 }
 
-absl::StatusOr<std::vector<uint64_t>> Catalog::Enlist(const OpContext& context,
-                                                      std::span<const uint64_t> ids) {
-  const Clock::time_point give_up = Clock::now() + options_.timeout;
-  const uint64_t receipt = NewId();
-  do {
-    ASSIGN_OR_RETURN(const Moment now, List(context));
-    std::vector<uint64_t> plain;
-    std::vector<Edit> edits;
-    for (const uint64_t id : ids) {
-      const MapState& state = now.StateOf(id);
-      if (state.logged()) continue;
-      const auto named = std::find_if(now.maps.begin(), now.maps.end(),
-                                      [&](const auto& map) { return map.second.id == id; });
-      if (named == now.maps.end()) {
-        return Error(Reason::kMapIdMismatch, "the map with id {} has been replaced or deleted", id);
-      }
-      // The name keeps the map from being forgotten before it has its state.
-      const std::string record = RecordToText(named->second);
-      edits.push_back({std::string(kNamePrefix) + named->first, record, record});
-      const std::string position = PositionText(state.position);
-      edits.push_back({StateField(id), state.position == 0 ? "" : position,
-                       position + static_cast<char>(MapState::Stage::kJoining) +
-                           std::string(kShardCount * Place::kBytes, '\0'),
-                       kStoredVersionOfStates});
-      plain.push_back(id);
-    }
-    if (plain.empty()) return plain;
-    ASSIGN_OR_RETURN(const bool applied, Apply(context, receipt, edits, Notice::kStartingLog));
-    if (applied) return plain;
-  } while (Clock::now() < give_up);
-  return Error(Reason::kStoreUnavailable, "other calls kept changing the same maps");
-}
-
-absl::StatusOr<std::optional<uint64_t>> Catalog::TakeTurn(const OpContext& context,
-                                                          std::string_view duty,
+absl::StatusOr<std::optional<uint64_t>> Catalog::TryLease(const OpContext& context,
+                                                          std::string_view task,
                                                           Milliseconds length) {
-  Command script = Script(kTakeTurn);
-  script.Add(duty);
+  Command script = Script(kTryLease);
+  script.Add(task);
   script.Add(std::to_string(server_id_));
   script.Add(std::to_string(length.count()));
   ASSIGN_OR_RETURN(const Reply reply, RunScript(context, script, Ack::kPrimary));
@@ -663,22 +633,22 @@ absl::StatusOr<std::optional<uint64_t>> Catalog::TakeTurn(const OpContext& conte
   return std::optional(static_cast<uint64_t>(reply->element[1]->integer));
 }
 
-void Catalog::NoteWritten(Place place, Clock::time_point sent) {
+void Catalog::NoteWritten(Lsn lsn, Clock::time_point sent) {
   // The entry before it was the head, which shows a loss of even one entry.
-  marks_.Observe(HighWaterMarks::Counter::kLogHead, place.number - 1, sent);
-  NoteLastWritten(place, sent);
+  marks_.Observe(HighWaterMarks::Counter::kLogHead, lsn.number - 1, sent);
+  NoteLastWritten(lsn, sent);
 }
 
-void Catalog::NoteLastWritten(Place place, Clock::time_point sent) {
-  marks_.Observe(HighWaterMarks::Counter::kLogHead, place.number, sent);
+void Catalog::NoteLastWritten(Lsn lsn, Clock::time_point sent) {
+  marks_.Observe(HighWaterMarks::Counter::kLogHead, lsn.number, sent);
   Lock lock(mutex_);
   auto& [last, time] = last_written_;
   // Numbers order only writes that overlapped, since a failover can set them back.
-  if (place.number > last.number || sent > time) last = place;
+  if (lsn.number > last.number || sent > time) last = lsn;
   time = Clock::now();
 }
 
-std::pair<Place, Clock::time_point> Catalog::last_written() const {
+std::pair<Lsn, Clock::time_point> Catalog::last_written() const {
   ReaderLock lock(mutex_);
   return last_written_;
 }
@@ -708,7 +678,7 @@ absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
   if (outcome == "done") {
     const auto results = ElementsOf(**reply).last(2);
     marks_.Observe(HighWaterMarks::Counter::kRevision, results[0]->integer, sent);
-    NoteLastWritten(Place::From(TextOf(*results[1])), sent);
+    NoteLastWritten(Lsn::From(TextOf(*results[1])), sent);
   }
   if (std::any_of(edits.begin(), edits.end(), [&](const Edit& edit) {
         return edit.field == outcome && edit.expected == kImporting;
@@ -750,7 +720,7 @@ Command Catalog::Script(std::string_view body, Keys keys, int version) const {
                   keys == Keys::kAlone ? "1" : "2", CatalogKey().name},
                  CatalogKey().slot);
   if (keys == Keys::kWithLog) script.Add(LogKey().name);
-  script.Add(std::to_string(version));
+  script.Add(std::to_string(std::max(version, kStoredVersionOfStates)));
   script.Add(std::to_string(options_.lease.count()));
   return script;
 }
@@ -759,8 +729,7 @@ Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits, Noti
                              size_t most_names) const {
   int version = 1;
   for (const Edit& edit : edits) version = std::max(version, edit.version);
-  const bool with_log =
-      notice == Notice::kStartingLog || (notice == Notice::kIfLogExists && knows_log_);
+  const bool with_log = notice == Notice::kIfLogExists && knows_log_;
   Command script = Script(kApply, with_log ? Keys::kWithLog : Keys::kAlone, version);
   script.Add(std::to_string(most_names));
   script.Add(std::to_string(receipt));
@@ -776,7 +745,7 @@ Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits, Noti
 
 absl::StatusOr<Reply> Catalog::RunScript(const OpContext& context, const Command& script, Ack ack) {
   ASSIGN_OR_RETURN(Reply reply, cluster_.RunOne(context, script, ack));
-  if (reply->elements < 2) return Garbled();
+  if (reply->elements < 2) return UnexpectedReply();
   RETURN_IF_ERROR(AcceptFormat(*reply->element[0]));
   return reply;
 }

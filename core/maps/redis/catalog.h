@@ -22,25 +22,18 @@ namespace tensorops::redis {
 
 // What changes about a map, besides its rows.
 struct MapState {
-  // The letters are stored. While a map is joining the log, some of its shards may still be plain.
-  enum class Stage : char { kPlain = 0, kJoining = 'j', kLogged = 'l' };
-
   static absl::StatusOr<MapState> From(std::string_view text);
 
-  bool logged() const { return stage != Stage::kPlain; }
-  ShardForm form() const { return logged() ? ShardForm::kLogged : ShardForm::kPlain; }
-
   uint64_t position = 0;
-  Stage stage = Stage::kPlain;
   // The last entry for each shard.
-  ShardPlaces shards = {};
+  ShardLsns shards = {};
 };
 
 // Of one length, so that scripts, whose numbers are doubles, can compare positions as text.
 std::string PositionText(uint64_t position);
-// For the place of a new entry.
+// For the LSN of a new entry.
 std::string NewToken();
-absl::Status Garbled();
+absl::Status UnexpectedReply();
 
 // What each name stands for, which maps have rows but no name, and the published pipelines. It is
 // one Redis hash, so each read or change of it is atomic. Changes wait for a replica. Every call
@@ -73,7 +66,7 @@ class Catalog {
     // One for each id.
     std::vector<MapState> maps;
     // The log's last entry, or zero if there is no log.
-    Place head;
+    Lsn head;
     std::string stamp;
   };
 
@@ -84,7 +77,7 @@ class Catalog {
     Entries maps;
     std::map<uint64_t, MapState> states = {};
     std::shared_ptr<const Published> published = {};
-    Place head = {};
+    Lsn head = {};
     // When the log's era began, by its node's clock, and the size of its entries.
     uint64_t era = 0;
     size_t era_bytes = 0;
@@ -104,12 +97,10 @@ class Catalog {
                                                          std::span<const std::string> names) const;
   absl::StatusOr<States> StatesOf(const OpContext& context, std::span<const uint64_t> ids) const;
   absl::StatusOr<MapState> StateOf(const OpContext& context, uint64_t id) const;
-  absl::StatusOr<Place> Head(const OpContext& context) const;
+  absl::StatusOr<Lsn> Head(const OpContext& context) const;
   absl::StatusOr<Moment> Now(const OpContext& context) const;
   // Without the pipelines, so that none of their records can make it fail.
   absl::StatusOr<Moment> List(const OpContext& context) const;
-  // False if the last reply showed a format that has none.
-  bool may_have_states() const { return may_have_states_.load(std::memory_order_relaxed); }
 
   // What was last read, which may be out of date. It never waits.
   std::shared_ptr<const Published> LastPublished() const;
@@ -121,7 +112,7 @@ class Catalog {
   // What Change would show its edit.
   absl::StatusOr<Reading> Read(const OpContext& context, std::span<const std::string> names) const;
   // STORE_FULL if no further user map may be added beside the maps that `pipelines` own.
-  absl::Status CheckRoom(const OpContext& context, const PipelineRecords& pipelines) const;
+  absl::Status CheckMapLimit(const OpContext& context, const PipelineRecords& pipelines) const;
 
   // Must come before the map's shards, so that they are never unaccounted for. Starts its lease.
   absl::Status AnnounceImport(const OpContext& context, uint64_t map_id);
@@ -136,14 +127,9 @@ class Catalog {
   absl::Status Change(const OpContext& context, std::span<const std::string> names,
                       CatalogEdit edit, const std::map<uint64_t, uint64_t>& positions = {});
 
-  // Has the maps join the log, which it starts if need be, and gives those that were plain.
-  // MAP_ID_MISMATCH if one of those has no name.
-  absl::StatusOr<std::vector<uint64_t>> Enlist(const OpContext& context,
-                                               std::span<const uint64_t> ids);
-
-  // Makes `duty` this server's for `length`, unless it is another's. If so, gives the time by the
+  // Makes `task` this server's for `length`, unless it is another's. If so, gives the time by the
   // clock that leases go by.
-  absl::StatusOr<std::optional<uint64_t>> TakeTurn(const OpContext& context, std::string_view duty,
+  absl::StatusOr<std::optional<uint64_t>> TryLease(const OpContext& context, std::string_view task,
                                                    Milliseconds length);
 
   // Warns if Redis has lost changes that this server has seen, and stores again the highest version
@@ -163,20 +149,23 @@ class Catalog {
   absl::StatusOr<Reply> RunScript(const OpContext& context, const Command& script, Ack ack);
 
   // For an entry of this server's, whose script was sent at `sent`.
-  void NoteWritten(Place place, Clock::time_point sent);
+  void NoteWritten(Lsn lsn, Clock::time_point sent);
   // The latest such entry, and a time by which all of them were made.
-  std::pair<Place, Clock::time_point> last_written() const;
+  std::pair<Lsn, Clock::time_point> last_written() const;
 
  private:
   struct Edit;
   class Fields;
   // Whether edits get an entry in the log.
-  enum class Notice { kNone, kIfLogExists, kStartingLog };
+  enum class Notice { kNone, kIfLogExists };
 
   absl::StatusOr<Reply> ReadFields(const OpContext& context, std::string_view prefix,
                                    std::span<const std::string> names,
                                    std::initializer_list<std::string_view> last = {}) const;
   absl::StatusOr<std::shared_ptr<const Published>> ObserveProgress(const OpContext& context) const;
+  // The ids that `names` had when this server last read them, or zero.
+  std::vector<uint64_t> LastIds(std::span<const std::string> names) const;
+  void NoteId(const std::string& name, uint64_t id) const;
   absl::Status AcceptFormat(const redisReply& format) const;
   absl::StatusOr<Fields> ReadAll(const OpContext& context,
                                  std::shared_ptr<const Published>& published) const;
@@ -191,18 +180,18 @@ class Catalog {
                              std::span<const Edit> edits, Notice notice,
                              size_t most_names = SIZE_MAX);
   // As NoteWritten, for a head that may be older than the script that gave it.
-  void NoteLastWritten(Place place, Clock::time_point sent);
+  void NoteLastWritten(Lsn lsn, Clock::time_point sent);
   absl::Status TooManyMaps() const;
 
   Cluster& cluster_;
   const RedisOptions& options_;
   const uint64_t server_id_ = NewId();
   mutable HighWaterMarks marks_{options_};
-  mutable std::atomic<bool> may_have_states_ = false;
   // Whether a script has found a log.
   std::atomic<bool> knows_log_ = false;
   mutable SharedMutex mutex_;
-  std::pair<Place, Clock::time_point> last_written_ ABSL_GUARDED_BY(mutex_);
+  mutable std::map<std::string, uint64_t> last_ids_ ABSL_GUARDED_BY(mutex_);
+  std::pair<Lsn, Clock::time_point> last_written_ ABSL_GUARDED_BY(mutex_);
   mutable std::shared_ptr<const Published> published_ ABSL_GUARDED_BY(mutex_) =
       std::make_shared<const Published>();
 };

@@ -18,56 +18,56 @@ class LogFollower final : public Follower {
     return View{now.head, std::move(now.maps), {now.published, &now.published->pipelines}};
   }
 
-  absl::StatusOr<News> Read(const OpContext& context, Place after,
-                            Milliseconds wait) const override {
-    News news{.place = after};
-    if (after == Place()) {
+  absl::StatusOr<Updates> Read(const OpContext& context, Lsn after,
+                               Milliseconds wait) const override {
+    Updates updates{.lsn = after};
+    if (after == Lsn()) {
       // A log that has begun meanwhile may have been trimmed, but there is no copy to void.
       const absl::Status waited = host_.log.AwaitEntries(context, after, wait).status();
       if (!absl::IsAborted(waited)) RETURN_IF_ERROR(waited);
-      news.as_of = Clock::now();
-      ASSIGN_OR_RETURN(news.view, Now(context));
-      news.place = news.view->place;
-      return news;
+      updates.as_of = Clock::now();
+      ASSIGN_OR_RETURN(updates.view, Now(context));
+      updates.lsn = updates.view->lsn;
+      return updates;
     }
-    ASSIGN_OR_RETURN(news.entries, host_.log.AwaitEntries(context, after, wait));
-    if (!news.entries.empty()) news.place = news.entries.back().place;
+    ASSIGN_OR_RETURN(updates.entries, host_.log.AwaitEntries(context, after, wait));
+    if (!updates.entries.empty()) updates.lsn = updates.entries.back().lsn;
     // Silence proves nothing, since a stream that Redis has lost is silent too.
-    news.as_of = Clock::now();
-    ASSIGN_OR_RETURN(const Place head, host_.catalog.Head(context));
-    RETURN_IF_ERROR(ReadOn(context, head, news));
+    updates.as_of = Clock::now();
+    ASSIGN_OR_RETURN(const Lsn head, host_.catalog.Head(context));
+    RETURN_IF_ERROR(ReadOn(context, head, updates));
     const auto changes_catalog = [](const Entry& entry) {
       return entry.kind == Entry::Kind::kCatalog;
     };
-    if (std::any_of(news.entries.begin(), news.entries.end(), changes_catalog)) {
-      ASSIGN_OR_RETURN(news.view, Now(context));
-      RETURN_IF_ERROR(ReadOn(context, news.view->place, news));
+    if (std::any_of(updates.entries.begin(), updates.entries.end(), changes_catalog)) {
+      ASSIGN_OR_RETURN(updates.view, Now(context));
+      RETURN_IF_ERROR(ReadOn(context, updates.view->lsn, updates));
     }
-    return news;
+    updates.entries = JoinBatches(std::move(updates.entries));
+    return updates;
   }
 
   absl::StatusOr<Loaded> Load(
       const OpContext& context, const MapRecord& record,
       absl::FunctionRef<absl::Status(const Mutation&)> write) const override {
     const RedisMap map(record, host_);
-    RETURN_IF_ERROR(host_.log.Enlist(context, {&record.id, 1}));
+    RETURN_IF_ERROR(host_.log.Start(context));
     Copier copier(host_);
-    ASSIGN_OR_RETURN(const bool logged, copier.Add(context, map, write));
-    if (!logged) return absl::AbortedError("Redis lost the map's place in the log");
-    return Loaded{copier.place(), copier.StateOf(record.id).position};
+    RETURN_IF_ERROR(copier.Add(context, map, write));
+    return Loaded{copier.lsn(), copier.StateOf(record.id).position};
   }
 
   Written last_written() const override {
-    const auto [place, time] = host_.catalog.last_written();
-    return {place, time};
+    const auto [lsn, time] = host_.catalog.last_written();
+    return {lsn, time};
   }
 
  private:
-  absl::Status ReadOn(const OpContext& context, Place head, News& news) const {
-    while (news.place != head) {
-      ASSIGN_OR_RETURN(std::vector<Entry> entries, host_.log.Entries(context, news.place, head));
-      news.place = entries.back().place;
-      std::move(entries.begin(), entries.end(), std::back_inserter(news.entries));
+  absl::Status ReadOn(const OpContext& context, Lsn head, Updates& updates) const {
+    while (updates.lsn != head) {
+      ASSIGN_OR_RETURN(std::vector<Entry> entries, host_.log.Entries(context, updates.lsn, head));
+      updates.lsn = entries.back().lsn;
+      std::move(entries.begin(), entries.end(), std::back_inserter(updates.entries));
     }
     return absl::OkStatus();
   }
@@ -77,44 +77,31 @@ class LogFollower final : public Follower {
 
 }  // namespace
 
-// Each piece is read from a shard that is at least as far as the copy, and the log is then replayed
-// to its head. So whatever a piece has too early, or lacks, is overwritten in the right order.
-absl::StatusOr<bool> Copier::Add(const OpContext& context, const RedisMap& map, Sink sink) {
+// Each piece is read as of the copies' LSN, and the log is then replayed to its head. That keeps
+// the copies ahead of trimming, however long they take.
+absl::Status Copier::Add(const OpContext& context, const RedisMap& map, Sink sink) {
   const uint64_t id = map.id();
   ASSIGN_OR_RETURN(const Catalog::States now, host_.catalog.StatesOf(context, {&id, 1}));
   RETURN_IF_ERROR(CatchUp(context, now.head));
-  Copy plain{now.maps.front(), std::move(sink)};
-  const bool logged = plain.state.logged();
-  const Copy& copy = logged ? copies_[id] = plain : plain;
+  const Copy& copy = copies_[id] = {now.maps.front(), std::move(sink)};
   for (size_t shard = 0; shard < kShardCount; ++shard) {
-    Pin listing(host_.catalog, host_.log, id, copy.state, Pin::Allows::kAnyWrites);
+    Pin listing(host_.log.repair(), id, copy.state.shards);
     ASSIGN_OR_RETURN(Column keys, map.shards().Keys(context, shard, listing));
-    RETURN_IF_ERROR(CatchUpAfter(context, listing, id));
     while (keys.size() != 0) {
-      Pin pin(host_.catalog, host_.log, id, copy.state, Pin::Allows::kAnyWrites);
+      Pin pin(host_.log.repair(), id, copy.state.shards);
       ASSIGN_OR_RETURN(const Rows rows, map.shards().Fetch(context, keys, pin));
       if (rows.keys.size() != 0) RETURN_IF_ERROR(copy.sink({Mutation::Kind::kInsert, rows}));
-      RETURN_IF_ERROR(CatchUpAfter(context, pin, id));
+      ASSIGN_OR_RETURN(const Lsn head, host_.catalog.Head(context));
+      RETURN_IF_ERROR(CatchUp(context, head));
     }
   }
-  return logged;
+  return absl::OkStatus();
 }
 
-// Reading on after each piece also keeps the copies ahead of trimming.
-absl::Status Copier::CatchUpAfter(const OpContext& context, const Pin& pin, uint64_t map_id) {
-  if (copies_.empty()) return absl::OkStatus();
-  if (copies_.contains(map_id)) unproven_ = pin.later();
-  ASSIGN_OR_RETURN(const Place head, host_.catalog.Head(context));
-  RETURN_IF_ERROR(CatchUp(context, head));
-  if (unproven_.empty()) return absl::OkStatus();
-  RETURN_IF_ERROR(host_.log.Settle(context, map_id, kAllShards));
-  return absl::AbortedError("a shard had writes that the log in Redis has lost");
-}
-
-absl::Status Copier::CatchUp(const OpContext& context, Place head) {
-  if (copies_.empty()) place_ = head;
-  while (place_ != head) {
-    ASSIGN_OR_RETURN(const std::vector<Entry> entries, host_.log.Entries(context, place_, head));
+absl::Status Copier::CatchUp(const OpContext& context, Lsn head) {
+  if (copies_.empty()) lsn_ = head;
+  while (lsn_ != head) {
+    ASSIGN_OR_RETURN(const std::vector<Entry> entries, host_.log.Entries(context, lsn_, head));
     for (const Entry& entry : entries) RETURN_IF_ERROR(Replay(entry));
   }
   return absl::OkStatus();
@@ -132,10 +119,9 @@ absl::Status Copier::Replay(const Entry& entry) {
       RETURN_IF_ERROR(copy.sink({Mutation::Kind::kInsert, writes.inserts}));
     }
     if (entry.position != 0) copy.state.position = entry.position;
-    for (const size_t shard : Members(writes.Shards())) copy.state.shards[shard] = entry.place;
+    for (const size_t shard : Members(writes.Shards())) copy.state.shards[shard] = entry.lsn;
   }
-  std::erase(unproven_, entry.place);
-  place_ = entry.place;
+  lsn_ = entry.lsn;
   return absl::OkStatus();
 }
 

@@ -9,9 +9,8 @@
 
 namespace tensorops::redis {
 
-// Copies maps out of Redis while writes go on, and keeps the copies of logged ones exact as of one
-// place in the log. After a failure it is good for nothing; ABORTED is as in follower.h. Not
-// thread-safe.
+// Copies maps out of Redis while writes go on, and keeps the copies exact as of one LSN in the
+// log. After a failure it is good for nothing; ABORTED is as in follower.h. Not thread-safe.
 class Copier {
  public:
   // Does to a copy, which starts empty, what it is given.
@@ -20,14 +19,13 @@ class Copier {
   // The host must outlive it.
   explicit Copier(const RedisMap::Host& host) : host_(host) {}
 
-  // This moves the place on. Gives whether the map is a logged one; the copy of any other has part
-  // of the writes that are made meanwhile, and none of those that follow.
-  absl::StatusOr<bool> Add(const OpContext& context, const RedisMap& map, Sink sink);
+  // This moves the LSN on.
+  absl::Status Add(const OpContext& context, const RedisMap& map, Sink sink);
   // `head` must have been read since the last call.
-  absl::Status CatchUp(const OpContext& context, Place head);
+  absl::Status CatchUp(const OpContext& context, Lsn head);
 
-  Place place() const { return place_; }
-  // Of a logged map that has been added.
+  Lsn lsn() const { return lsn_; }
+  // Of a map that has been added.
   const MapState& StateOf(uint64_t map_id) const { return copies_.at(map_id).state; }
 
  private:
@@ -36,14 +34,11 @@ class Copier {
     Sink sink;
   };
 
-  absl::Status CatchUpAfter(const OpContext& context, const Pin& pin, uint64_t map_id);
   absl::Status Replay(const Entry& entry);
 
   const RedisMap::Host& host_;
-  Place place_;
+  Lsn lsn_;
   std::map<uint64_t, Copy> copies_;
-  // Where shards said they were, beyond `place_`.
-  std::vector<Place> unproven_;
 };
 
 // The host must outlive it.

@@ -1,7 +1,12 @@
 #include "core/maps/redis/entry.h"
 
+#include <algorithm>
+#include <functional>
+#include <utility>
+
 #include "core/base/bytes.h"
 #include "core/base/status.h"
+#include "core/maps/redis/columns.h"
 
 namespace tensorops::redis {
 namespace {
@@ -32,14 +37,35 @@ Column TakeColumn(ByteReader& reader) {
   return {Tensor::Vector<std::string_view>(cells), width};
 }
 
+// One column of the entries of a batch, each of which has a single map.
+Column Concatenated(std::span<const Entry> parts, const Column& (*column_of)(const MapWrites&)) {
+  std::vector<std::string_view> cells;
+  for (const Entry& part : parts) {
+    const Column& column = column_of(part.maps.front());
+    for (size_t i = 0; i < column.size(); ++i) cells.push_back(column[i]);
+  }
+  return ColumnOf(cells, column_of(parts.front().maps.front()).width());
+}
+
+Entry Joined(std::span<const Entry> parts) {
+  MapWrites all{parts.front().maps.front().map_id};
+  all.erases =
+      Concatenated(parts, [](const MapWrites& map) -> const Column& { return map.erases; });
+  all.inserts.keys =
+      Concatenated(parts, [](const MapWrites& map) -> const Column& { return map.inserts.keys; });
+  all.inserts.values =
+      Concatenated(parts, [](const MapWrites& map) -> const Column& { return map.inserts.values; });
+  return {parts.back().lsn, parts.front().after, Entry::Kind::kWrite, 0, {std::move(all)}};
+}
+
 }  // namespace
 
-Place Place::From(std::string_view bytes) {
+Lsn Lsn::From(std::string_view bytes) {
   if (bytes.size() != kBytes) return {};
   return {LoadUnaligned<uint64_t>(bytes.data()), LoadUnaligned<uint64_t>(&bytes[8])};
 }
 
-std::string Place::bytes() const {
+std::string Lsn::bytes() const {
   std::string bytes;
   AppendRaw(bytes, number);
   AppendRaw(bytes, token);
@@ -62,8 +88,8 @@ absl::StatusOr<Entry> Entry::From(const redisReply& element) {
   const auto fields = ElementsOf(*element.element[1]);
   ByteReader links(TextOf(*fields[1]));
   ByteReader body(TextOf(*fields[3]));
-  Entry entry{.place = Place::From(links.Take(Place::kBytes)),
-              .after = Place::From(links.Take(Place::kBytes)),
+  Entry entry{.lsn = Lsn::From(links.Take(Lsn::kBytes)),
+              .after = Lsn::From(links.Take(Lsn::kBytes)),
               .kind = body.Read<Kind>()};
   if (!body.rest().empty()) entry.position = body.Read<uint64_t>();
   while (body.ok() && !body.rest().empty()) {
@@ -71,6 +97,7 @@ absl::StatusOr<Entry> Entry::From(const redisReply& element) {
         MapWrites{body.Read<uint64_t>(), TakeColumn(body), {TakeColumn(body), TakeColumn(body)}});
     if (map.inserts.keys.size() != map.inserts.values.size()) return malformed();
   }
+  if (entry.kind == Kind::kWrite && entry.maps.size() != 1) return malformed();
   if (!links.ok() || !body.ok() || entry.kind > Kind::kRestart || !entry.SetBefore(links.rest())) {
     return malformed();
   }
@@ -103,14 +130,27 @@ std::string Entry::Body() const {
   return body;
 }
 
-bool Entry::SetBefore(std::string_view places) {
-  ByteReader reader(places);
+bool Entry::SetBefore(std::string_view lsns) {
+  ByteReader reader(lsns);
   for (MapWrites& map : maps) {
     for (const size_t shard : Members(map.Shards())) {
-      map.before[shard] = Place::From(reader.Take(Place::kBytes));
+      map.before[shard] = Lsn::From(reader.Take(Lsn::kBytes));
     }
   }
   return reader.ok() && reader.rest().empty();
+}
+
+std::vector<Entry> JoinBatches(std::vector<Entry> entries) {
+  std::vector<Entry> joined;
+  for (auto first = entries.begin(); first != entries.end();) {
+    const auto end =
+        first->kind != Entry::Kind::kWrite
+            ? first + 1
+            : std::find_if_not(first + 1, entries.end(), std::mem_fn(&Entry::continues_batch));
+    joined.push_back(end == first + 1 ? std::move(*first) : Joined({first, end}));
+    first = end;
+  }
+  return joined;
 }
 
 }  // namespace tensorops::redis

@@ -15,48 +15,48 @@
 namespace tensorops::redis {
 
 // Keeps copies of maps equal to Redis, by way of the log. That is one order of every change to the
-// catalogue and every write to a logged map, apart from the sweeping of expired rows. The log
+// catalogue and every write to a map, apart from the sweeping of expired rows. The log
 // decides: a shard that lacks an entry, or has one that the log has lost, is put right before it is
 // read. So a follower need not watch the shards.
 //
-// ABORTED means that the log does not go on from the caller's place: it was trimmed past it, or
+// ABORTED means that the log does not go on from the caller's LSN: it was trimmed past it, or
 // Redis lost it in a failover, a restart or a flush. Every copy is then void; start again with Now.
 // After any other failure, such as STORE_UNAVAILABLE, the same call may be made again. Thread-safe.
 class Follower {
  public:
   // The catalogue as of one entry.
   struct View {
-    // Zero while Redis has no log, which the first Load makes. Until then changes to the catalogue
-    // have no entries, so every Read gives a view.
-    Place place = {};
+    // Zero while Redis has no log, which the first write or Load makes. Until then changes to the
+    // catalogue have no entries, so every Read gives a view.
+    Lsn lsn = {};
     Catalog::Entries maps = {};
     // Versions give the ids of their maps, which are all in `maps`.
     std::shared_ptr<const PipelineRecords> pipelines = {};
   };
 
-  // All that followed a place.
-  struct News {
-    // In order and without a gap, for every logged map. Skip the maps that are not copied.
+  // All that followed an LSN.
+  struct Updates {
+    // In order and without a gap, one for each write to any map. Skip the maps that are not copied.
     std::vector<Entry> entries = {};
-    // The last of them, or the caller's own place if there are none.
-    Place place = {};
-    // As of `place`, if the catalogue has changed. It does not hold at any earlier entry, so show
+    // The last of them, or the caller's own LSN if there are none.
+    Lsn lsn = {};
+    // As of `lsn`, if the catalogue has changed. It does not hold at any earlier entry, so show
     // it in one step with the entries from the first of Kind::kCatalog on.
     std::optional<View> view = {};
-    // Redis had nothing later than `place` at some moment after this one.
+    // Redis had nothing later than `lsn` at some moment after this one.
     Clock::time_point as_of = {};
   };
 
   // Where a loaded copy is exact.
   struct Loaded {
-    Place place = {};
+    Lsn lsn = {};
     uint64_t position = 0;
   };
 
   // This server's latest entry. A copy has all of this server's finished writes and changes once
-  // it has taken in the entry with that very `place`, or News whose `as_of` is after `time`.
+  // it has taken in the entry with that very `lsn`, or Updates whose `as_of` is after `time`.
   struct Written {
-    Place place = {};
+    Lsn lsn = {};
     Clock::time_point time = {};
   };
 
@@ -67,14 +67,12 @@ class Follower {
 
   // Returns as soon as there is an entry after `after`, or else after `wait`, but never more than
   // half the Redis timeout. Two round trips, and a few more for a backlog or a view.
-  virtual absl::StatusOr<News> Read(const OpContext& context, Place after,
-                                    Milliseconds wait) const = 0;
+  virtual absl::StatusOr<Updates> Read(const OpContext& context, Lsn after,
+                                       Milliseconds wait) const = 0;
 
-  // Makes the map a logged one for good, which raises the layout version, and copies it while
-  // writes go on: `write` is given what to do to an empty table, about a megabyte at a time, and
-  // its failure ends the load. The result may be before or after any other place that the caller
-  // has. ABORTED here voids only this copy. MAP_ID_MISMATCH if the map has lost its name before it
-  // could be logged.
+  // Copies the map while writes go on: `write` is given what to do to an empty table, about a
+  // megabyte at a time, and its failure ends the load. The result may be before or after any other
+  // LSN that the caller has. ABORTED here voids only this copy.
   virtual absl::StatusOr<Loaded> Load(
       const OpContext& context, const MapRecord& record,
       absl::FunctionRef<absl::Status(const Mutation&)> write) const = 0;

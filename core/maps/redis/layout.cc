@@ -48,20 +48,24 @@ const Key& LogKey() {
   return key;
 }
 
-Key ShardKey(uint64_t map_id, size_t shard, ShardForm form) {
+Key OldShardKey(uint64_t map_id, size_t shard) {
   static const std::vector<uint32_t> tags = FindTags();
   const auto slot =
       static_cast<uint16_t>((map_id + shard * (kSlotCount / kShardCount)) % kSlotCount);
-  const std::string_view suffix = form == ShardForm::kLogged ? ":logged" : "";
-  return {fmt::format("tensorops:{{{}}}:{}:{}{}", tags[slot], map_id, shard, suffix), slot};
+  return {fmt::format("tensorops:{{{}}}:{}:{}", tags[slot], map_id, shard), slot};
 }
 
-std::vector<Command> ForShards(uint64_t map_id, ShardForm form,
-                               absl::FunctionRef<Command(const Key&)> make, ShardSet shards) {
+Key ShardKey(uint64_t map_id, size_t shard) {
+  Key key = OldShardKey(map_id, shard);
+  key.name += ":logged";
+  return key;
+}
+
+std::vector<Command> ForShards(uint64_t map_id, absl::FunctionRef<Command(const Key&)> make,
+                               ShardSet shards) {
   std::vector<Command> commands;
   commands.reserve(shards.count());
-  for (const size_t shard : Members(shards))
-    commands.push_back(make(ShardKey(map_id, shard, form)));
+  for (const size_t shard : Members(shards)) commands.push_back(make(ShardKey(map_id, shard)));
   return commands;
 }
 

@@ -21,13 +21,10 @@ constexpr ShardSet kAllShards(~uint64_t{0});
 // In ascending order.
 std::vector<size_t> Members(ShardSet shards);
 
-// A plain shard is written directly, and a logged one only as the log says.
-enum class ShardForm { kPlain, kLogged };
-
-// The field that every shard has, so that a lost shard differs from one that lacks a key. It counts
-// the writes to the shard.
-constexpr std::string_view kMarkerField = "w";
-// What a logged shard has besides, and is asked for in its place: a ShardMark.
+// Counts the writes that filled the shard during its import.
+constexpr std::string_view kWritesField = "w";
+// Starts with the LSN of the last log entry that the shard has applied. Every read asks for it,
+// which also tells a lost shard from one that lacks a key.
 constexpr std::string_view kMarkField = "n";
 // A row's field is this and then its key.
 constexpr std::string_view kRowPrefix = "k";
@@ -41,10 +38,11 @@ const Key& CatalogKey();
 // In the catalogue's slot.
 const Key& LogKey();
 // A map's shards lie at even distances over the slots, so each node has its fair share of them.
-Key ShardKey(uint64_t map_id, size_t shard, ShardForm form = ShardForm::kPlain);
+Key ShardKey(uint64_t map_id, size_t shard);
+// Where the shard is in a store that an earlier release wrote, until it is first used.
+Key OldShardKey(uint64_t map_id, size_t shard);
 // One command for each of `shards`, in ascending order.
-std::vector<Command> ForShards(uint64_t map_id, ShardForm form,
-                               absl::FunctionRef<Command(const Key&)> make,
+std::vector<Command> ForShards(uint64_t map_id, absl::FunctionRef<Command(const Key&)> make,
                                ShardSet shards = kAllShards);
 
 // FNV-1a, whose upper bits are then mixed by a multiplication.

@@ -10,93 +10,65 @@ namespace tensorops::redis {
 namespace {
 
 // RENAME is allowed past maxmemory, and so then is the rest.
-constexpr std::string_view kAdoptScript = R"(
+constexpr std::string_view kUpgradeScript = R"(
 if redis.call('EXISTS', KEYS[1]) == 1 and redis.call('RENAMENX', KEYS[1], KEYS[2]) == 1 then
   redis.call('HSET', KEYS[2], 'n', ('\0'):rep(24), 'u', ('\0'):rep(32), 'e', '')
 end
 )";
 
-// Applying takes the shard's place before the entry, the entry's place and kind, and the index of
-// the first insert. Fields to erase follow, and then fields and values to insert. It gives the mark
-// and, for a plain erase, the counts of the latest ones: another server may have applied it. It is
-// sent with each shard's rows, so it is terse.
-constexpr std::string_view kApplyStart = R"(
-local s, A, call = KEYS[1], ARGV, redis.call
-local mark, inserts = call('HGET', s, 'n'), tonumber(A[4])
+// Takes the shard's LSN before the entry, the entry's LSN and kind, and the index of the first
+// insert. Fields to erase follow, and then fields and values to insert. It gives the mark and, for
+// an erase of Kind::kWrite, the counts of the latest ones: another server may have applied it.
+// Redis lets a script that starts with HDEL write past maxmemory. Lua passes on only so many
+// arguments at once. It is sent with each shard's rows, so it is terse.
+constexpr std::string_view kApplyScript = R"(
+local s, A, call, min = KEYS[1], ARGV, redis.call, math.min
+local mark, kept = unpack(call('HMGET', s, 'n', 'u'))
 if not mark then return false end
+local inserts = tonumber(A[4])
 local counted = A[3] == '1' and inserts > 5
 if mark:sub(1, 16) == A[1] then
 call('HDEL', s, '')
-)";
-// For a shard that may outlast the entry, since it is not on the log's node.
-constexpr std::string_view kApplyKeepingOld = R"(
-local fields, old = {}, {}
-for i = 5, inserts - 1 do fields[#fields + 1] = A[i] end
-for i = inserts, #A, 2 do fields[#fields + 1] = A[i] end
-for i = 1, #fields, 2000 do
-old[#old + 1] = call('HMGET', s, unpack(fields, i, math.min(i + 1999, #fields)))
-end
-local rest, high = struct.unpack('<c24I8', call('HGET', s, 'u'))
-call('HSET', s, 'u' .. high, cmsgpack.pack(A[2], mark, fields, old),
-'u', rest .. struct.pack('<I8', high + 1))
-)";
-constexpr std::string_view kApplyEnd = R"(
-local gone = 0
+local fields, old, n, gone = {}, {}, inserts - 5, 0
+for i = 1, n do fields[i] = A[i + 4] end
+for i = inserts, #A, 2 do n = n + 1 fields[n] = A[i] end
+for i = 1, n, 2000 do old[#old + 1] = call('HMGET', s, unpack(fields, i, min(i + 1999, n))) end
 for i = 5, inserts - 1, 2000 do
-gone = gone + call('HDEL', s, unpack(A, i, math.min(i + 1999, inserts - 1)))
+gone = gone + call('HDEL', s, unpack(A, i, min(i + 1999, inserts - 1)))
 end
-for i = inserts, #A, 2000 do call('HSET', s, unpack(A, i, math.min(i + 1999, #A))) end
+for i = inserts, #A, 2000 do call('HSET', s, unpack(A, i, min(i + 1999, #A))) end
 if counted then
 call('HSET', s, 'e', A[2]:sub(9) .. struct.pack('<I4', gone) .. call('HGET', s, 'e'):sub(1, 756))
 end
-mark = A[2] .. (A[3] == '2' and A[2]:sub(1, 8) or mark:sub(17))
-call('HSET', s, 'n', mark)
-call('HINCRBY', s, 'w', 1)
+local rest, high = struct.unpack('<c24I8', kept)
+local undo = cmsgpack.pack(A[2], mark, fields, old)
+mark = A[2] .. mark:sub(17)
+call('HSET', s, 'n', mark, 'u' .. high, undo, 'u', rest .. struct.pack('<I8', high + 1))
 end
 return {mark, counted and call('HGET', s, 'e')}
 )";
 
-// Takes the place that the shard must be at, and the goal.
+// After kRewindScript. Also takes the LSN that the shard must be at.
 constexpr std::string_view kUndoScript = R"(
-local shard = KEYS[1]
-local mark = redis.call('HGET', shard, 'n')
-if not mark or mark:sub(1, 16) ~= ARGV[1] then return end
+if redis.call('HGET', shard, 'n'):sub(1, 16) ~= ARGV[2] then return end
 redis.call('HDEL', shard, '')
-local era, low, middle, high = struct.unpack('<I8I8I8I8', redis.call('HGET', shard, 'u'))
-local goal = struct.unpack('<I8', ARGV[2])
-while high > low and mark:sub(1, 16) ~= ARGV[2] and struct.unpack('<I8', mark) >= goal do
-  local place, before, fields, old = cmsgpack.unpack(redis.call('HGET', shard, 'u' .. (high - 1)))
-  if place ~= mark:sub(1, 16) then break end
-  for i, field in ipairs(fields) do
-    local value = old[math.floor((i - 1) / 2000) + 1][(i - 1) % 2000 + 1]
-    if value then redis.call('HSET', shard, field, value) else redis.call('HDEL', shard, field) end
-  end
-  mark, high = before, high - 1
-  redis.call('HDEL', shard, 'u' .. high)
+for field, value in pairs(earlier) do
+  if value then redis.call('HSET', shard, field, value) else redis.call('HDEL', shard, field) end
 end
+for i = top, high - 1 do redis.call('HDEL', shard, 'u' .. i) end
 redis.call('HSET', shard, 'n', mark,
-           'u', struct.pack('<I8I8I8I8', era, low, math.min(middle, high), high))
+           'u', struct.pack('<I8I8I8I8', era, low, math.min(middle, top), top))
 )";
 
-constexpr std::string_view kTidyScript = R"(
-local shard = KEYS[1]
-local kept = redis.call('HGET', shard, 'u')
-if not kept then return end
+// After kOpenShardScript. Takes the era.
+constexpr std::string_view kDropUndoScript = R"(
 redis.call('HDEL', shard, '')
-local era, low, middle, high = struct.unpack('<I8I8I8I8', kept)
 if tonumber(ARGV[1]) > era then
   for i = low, middle - 1 do redis.call('HDEL', shard, 'u' .. i) end
   era, low, middle = tonumber(ARGV[1]), middle, high
 end
 redis.call('HSET', shard, 'u', struct.pack('<I8I8I8I8', era, low, middle, high))
 )";
-
-std::string_view ApplyScript(bool keeps_old) {
-  static const std::string plain = fmt::format("{}{}", kApplyStart, kApplyEnd);
-  static const std::string keeping =
-      fmt::format("{}{}{}", kApplyStart, kApplyKeepingOld, kApplyEnd);
-  return keeps_old ? keeping : plain;
-}
 
 // From the field `e`: tokens, each with a count.
 std::optional<size_t> ErasedBy(uint64_t token, std::string_view counts) {
@@ -109,21 +81,20 @@ std::optional<size_t> ErasedBy(uint64_t token, std::string_view counts) {
 }
 
 // One for each of `shards`, in their order.
-void AddApplyCommands(const Cluster& cluster, const Entry& entry, const MapWrites& map,
-                      ShardSet shards, std::vector<Command>& commands) {
+void AddApplyCommands(const Entry& entry, const MapWrites& map, ShardSet shards,
+                      std::vector<Command>& commands) {
   std::array<size_t, kShardCount> erases{};
   for (size_t i = 0; i < map.erases.size(); ++i) ++erases[ShardOf(map.erases[i])];
   const auto& [keys, values] = map.inserts;
-  const std::string place = entry.place.bytes();
+  const std::string lsn = entry.lsn.bytes();
   const std::string kind = std::to_string(static_cast<int>(entry.kind));
   std::array<size_t, kShardCount> indexes{};
   for (const size_t shard : Members(shards)) {
-    const Key key = ShardKey(map.map_id, shard, ShardForm::kLogged);
+    const Key key = ShardKey(map.map_id, shard);
     indexes[shard] = commands.size();
-    commands.push_back(
-        {{"EVAL", ApplyScript(!cluster.OnOneNode(key.slot, LogKey().slot)), "1", key.name,
-          map.before[shard].bytes(), place, kind, std::to_string(5 + erases[shard])},
-         key.slot});
+    commands.push_back({{"EVAL", kApplyScript, "1", key.name, map.before[shard].bytes(), lsn, kind,
+                         std::to_string(5 + erases[shard])},
+                        key.slot});
     commands.back().Reserve(keys.size() * 3 / (2 * kShardCount),
                             keys.width() + values.width() + 16);
   }
@@ -141,68 +112,59 @@ void AddApplyCommands(const Cluster& cluster, const Entry& entry, const MapWrite
 
 }  // namespace
 
-ShardMark ShardMark::From(std::string_view bytes) {
-  ByteReader reader(bytes);
-  return {Place::From(reader.Take(Place::kBytes)), reader.Read<uint64_t>()};
+std::optional<Lsn> LsnInMark(const redisReply& mark) {
+  if (IsNil(mark)) return std::nullopt;
+  return Lsn::From(TextOf(mark).substr(0, Lsn::kBytes));
 }
 
-absl::StatusOr<LoggedShards::Places> LoggedShards::PlacesOf(const OpContext& context,
-                                                            uint64_t map_id,
-                                                            ShardSet shards) const {
+absl::Status ShardMissing(uint64_t map_id) {
+  return Error(Reason::kStoreUnavailable,
+               "part of the map with id {} is missing from Redis; if that lasts, Redis has lost or "
+               "evicted it, and the map has to be imported again",
+               map_id);
+}
+
+absl::StatusOr<LoggedShards::Lsns> LoggedShards::LsnsOf(const OpContext& context, uint64_t map_id,
+                                                        ShardSet shards) const {
   const auto ask = [](const Key& key) { return Command({"HGET", key.name, kMarkField}, key.slot); };
   ASSIGN_OR_RETURN(const std::vector<Reply> replies,
-                   cluster_.RunAll(context, ForShards(map_id, ShardForm::kLogged, ask, shards)));
-  Places places;
+                   cluster_.RunAll(context, ForShards(map_id, ask, shards)));
+  Lsns lsns;
   auto reply = replies.begin();
-  for (const size_t shard : Members(shards)) {
-    const redisReply& mark = **reply++;
-    if (!IsNil(mark)) places[shard] = ShardMark::From(TextOf(mark)).place;
-  }
-  return places;
+  for (const size_t shard : Members(shards)) lsns[shard] = LsnInMark(**reply++);
+  return lsns;
 }
 
-absl::StatusOr<ShardSet> LoggedShards::Existing(const OpContext& context, uint64_t map_id,
-                                                ShardSet shards, ShardForm form) const {
-  const auto ask = [](const Key& key) { return Command({"EXISTS", key.name}, key.slot); };
-  ASSIGN_OR_RETURN(const std::vector<Reply> replies,
-                   cluster_.RunAll(context, ForShards(map_id, form, ask, shards)));
-  auto reply = replies.begin();
-  for (const size_t shard : Members(shards)) shards[shard] = (*reply++)->integer != 0;
-  return shards;
-}
-
-absl::Status LoggedShards::Adopt(const OpContext& context, uint64_t map_id, ShardSet shards) const {
+absl::Status LoggedShards::Upgrade(const OpContext& context, uint64_t map_id,
+                                   ShardSet shards) const {
   std::vector<Command> commands;
   for (const size_t shard : Members(shards)) {
-    const Key key = ShardKey(map_id, shard);
+    const Key key = OldShardKey(map_id, shard);
     commands.push_back(
-        {{"EVAL", kAdoptScript, "2", key.name, ShardKey(map_id, shard, ShardForm::kLogged).name},
-         key.slot});
+        {{"EVAL", kUpgradeScript, "2", key.name, ShardKey(map_id, shard).name}, key.slot});
   }
-  // The log cannot restore what came before it.
-  return cluster_.RunAll(context, commands, Ack::kReplicaIfPossible).status();
+  return cluster_.RunAll(context, commands).status();
 }
 
 absl::Status LoggedShards::Apply(const OpContext& context, const Entry& entry,
-                                 std::span<Progress> progress) const {
+                                 std::span<Progress> progress, Ack ack) const {
   std::vector<Command> commands;
   for (size_t i = 0; i < progress.size(); ++i) {
-    if (progress[i].left.none()) continue;
-    AddApplyCommands(cluster_, entry, entry.maps[i], progress[i].left, commands);
+    if (progress[i].left.any()) AddApplyCommands(entry, entry.maps[i], progress[i].left, commands);
   }
-  ASSIGN_OR_RETURN(const std::vector<Reply> replies, cluster_.RunAll(context, commands));
+  ASSIGN_OR_RETURN(const std::vector<Reply> replies, cluster_.RunAll(context, commands, ack));
   auto reply = replies.begin();
   for (Progress& map : progress) {
     map.passed.reset();
     for (const size_t shard : Members(map.left)) {
       const auto answer = ElementsOf(**reply++);
       if (answer.size() != 2) continue;
-      const Place place = ShardMark::From(TextOf(*answer[0])).place;
+      const Lsn lsn = LsnInMark(*answer[0]).value_or(Lsn());
       if (IsNil(*answer[1])) {
-        map.left[shard] = place != entry.place;
-        map.passed[shard] = place.number > entry.place.number;
+        map.left[shard] = lsn != entry.lsn;
+        map.passed[shard] = lsn.number > entry.lsn.number;
       } else if (const std::optional<size_t> count =
-                     ErasedBy(entry.place.token, TextOf(*answer[1]))) {
+                     ErasedBy(entry.lsn.token, TextOf(*answer[1]))) {
         map.left.reset(shard);
         map.erased += *count;
       }
@@ -212,20 +174,22 @@ absl::Status LoggedShards::Apply(const OpContext& context, const Entry& entry,
 }
 
 absl::Status LoggedShards::Undo(const OpContext& context, uint64_t map_id, size_t shard,
-                                Place stray, Place goal) const {
-  const Key key = ShardKey(map_id, shard, ShardForm::kLogged);
+                                Lsn diverged, Lsn goal) const {
+  static const std::string script =
+      fmt::format("{}{}{}", kOpenShardScript, kRewindScript, kUndoScript);
+  const Key key = ShardKey(map_id, shard);
   return cluster_
-      .RunOne(context,
-              {{"EVAL", kUndoScript, "1", key.name, stray.bytes(), goal.bytes()}, key.slot})
+      .RunOne(context, {{"EVAL", script, "1", key.name, goal.bytes(), diverged.bytes()}, key.slot})
       .status();
 }
 
-absl::Status LoggedShards::Tidy(const OpContext& context, uint64_t map_id, uint64_t era,
-                                Ack ack) const {
-  const auto tidy = [&](const Key& key) {
-    return Command({"EVAL", kTidyScript, "1", key.name, std::to_string(era)}, key.slot);
+absl::Status LoggedShards::DropUndo(const OpContext& context, uint64_t map_id, uint64_t era,
+                                    Ack ack) const {
+  static const std::string script = fmt::format("{}{}", kOpenShardScript, kDropUndoScript);
+  const auto drop = [&](const Key& key) {
+    return Command({"EVAL", script, "1", key.name, std::to_string(era)}, key.slot);
   };
-  return cluster_.RunAll(context, ForShards(map_id, ShardForm::kLogged, tidy), ack).status();
+  return cluster_.RunAll(context, ForShards(map_id, drop), ack).status();
 }
 
 }  // namespace tensorops::redis

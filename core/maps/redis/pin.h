@@ -1,54 +1,44 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
-#include "core/maps/redis/log.h"
-#include "core/maps/redis/shards.h"
+#include "core/maps/redis/shard_repair.h"
 
 namespace tensorops::redis {
 
-// Holds the reads of one map to a state that the catalogue gave. A shard that is behind it is
-// waited for or mended, and one that has gone further than is allowed fails the read with ABORTED.
-// Not thread-safe.
-class Pin final : public ShardJudge {
+// Holds the reads of one map to the LSNs that the catalogue gave for its shards at one moment. A
+// shard that is behind its LSN is waited for or repaired. One that is beyond it is read again
+// through its undo records, and fails the read with ABORTED only if those are gone. Not
+// thread-safe.
+class Pin {
  public:
-  // Which later writes a read may see. Plain ones are inserts and erases.
-  enum class Allows { kAnyWrites, kPlainWrites, kNoWrites };
+  // `repair` must outlive it.
+  Pin(ShardRepair& repair, uint64_t map_id, const ShardLsns& lsns)
+      : repair_(repair), map_id_(map_id), lsns_(lsns) {}
 
-  // The first two must outlive it. `writes` is only for a plain map that allows none.
-  Pin(const Catalog& catalog, Log& log, uint64_t map_id, const MapState& state, Allows allows,
-      const Shards::Tally& writes = {})
-      : catalog_(catalog),
-        log_(log),
-        map_id_(map_id),
-        allows_(allows),
-        writes_(writes),
-        state_(state) {}
+  const Lsn& lsn(size_t shard) const { return lsns_[shard]; }
+  // Whether reads of the shard have to go through kRewindScript.
+  bool must_rewind(size_t shard) const { return rewound_[shard]; }
+  void Rewind(size_t shard) { rewound_.set(shard); }
+  // Whether a read has failed for lack of undo records.
+  bool too_old() const { return too_old_; }
 
-  bool overtaken() const { return overtaken_; }
-  // The places beyond the state at which shards were read. Only kAnyWrites notes them.
-  const std::vector<Place>& later() const { return later_; }
-
-  ShardForm form() const override { return state_.form(); }
-  bool Accepts(size_t shard, std::optional<std::string_view> marker) override;
-  absl::Status Recover(const OpContext& context) override;
+  // Whether rows that the shard gave as of `found` may be used. None if the shard is missing.
+  bool Accepts(size_t shard, std::optional<Lsn> found);
+  // After refusals. OK to read those shards again.
+  absl::Status Recover(const OpContext& context);
 
  private:
-  absl::Status Overtaken();
-
-  const Catalog& catalog_;
-  Log& log_;
+  ShardRepair& repair_;
   const uint64_t map_id_;
-  const Allows allows_;
-  const Shards::Tally writes_;
-  MapState state_;
-  // The shards refused since the last recovery, and the places of those that were ahead.
+  const ShardLsns lsns_;
+  ShardSet rewound_;
+  // The shards refused since the last recovery.
   ShardSet behind_;
   ShardSet ahead_;
-  ShardPlaces found_ = {};
-  std::vector<Place> later_;
-  bool overtaken_ = false;
+  // Those that have been waited for.
+  ShardSet awaited_;
+  bool too_old_ = false;
 };
 
 }  // namespace tensorops::redis

@@ -4,8 +4,9 @@
 #include <map>
 #include <memory>
 
-#include "core/maps/redis/pin.h"
+#include "core/maps/redis/log.h"
 #include "core/maps/redis/reclaimer.h"
+#include "core/maps/redis/shards.h"
 #include "core/maps/store.h"
 #include "core/runtime/quota.h"
 
@@ -15,7 +16,7 @@ namespace tensorops::redis {
 class SweepPasses {
  public:
   struct Pass {
-    Shards::Bookmark next = {};
+    Shards::ScanPosition next = {};
     std::optional<int64_t> oldest_kept = {};
   };
 
@@ -43,21 +44,23 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
     Quota& memory;
   };
 
-  // Lookups see at least `state`, and of later writes only what is allowed.
+  // Which moment a lookup sees: that of the handle's state, or that of its own start.
+  enum class Reads { kAsOfState, kLatest };
+
   RedisMap(MapRecord record, const Host& host, const MapState& state = {},
-           Pin::Allows allows = Pin::Allows::kAnyWrites)
+           Reads reads = Reads::kLatest)
       : record_(std::move(record)),
         host_(host),
         state_(state),
-        allows_(allows),
+        reads_(reads),
         hold_(host.reclaimer, record_.id),
         shards_(host.cluster, record_.id, record_.codec().layout()) {}
 
   const Host& host() const { return host_; }
   const Shards& shards() const { return shards_; }
   const MapState& state() const { return state_; }
-  // Whether a lookup has failed because the map had gone further than is allowed.
-  bool overtaken() const { return overtaken_; }
+  // Whether a lookup has failed because Redis no longer had the rows as of the state.
+  bool too_old() const { return too_old_; }
 
   // For handles whose states were all read at one moment, just now. ReadWhole relies on that once.
   void set_fresh() { fresh_ = true; }
@@ -67,7 +70,6 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
   absl::StatusOr<MapInfo> Describe(const OpContext& context) const override;
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
-  // Atomic only within each shard.
   absl::StatusOr<size_t> Write(const OpContext& context, const Mutation& mutation) override;
   // As ScanMap.
   absl::StatusOr<std::unique_ptr<MapCursor>> Scan(const OpContext& context) override;
@@ -78,14 +80,14 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
   const MapRecord record_;
   const Host& host_;
   const MapState state_;
-  const Pin::Allows allows_;
+  const Reads reads_;
   const Reclaimer::Hold hold_;
   const Shards shards_;
-  mutable std::atomic<bool> overtaken_ = false;
+  mutable std::atomic<bool> too_old_ = false;
   std::atomic<bool> fresh_ = false;
 };
 
 // Without the name.
-MapInfo InfoOf(const MapRecord& record, const MapState& state, const Shards::Extent& extent);
+MapInfo InfoOf(const MapRecord& record, const MapState& state, const Shards::Stats& stats);
 
 }  // namespace tensorops::redis

@@ -14,7 +14,7 @@ namespace {
 
 constexpr Milliseconds kStartRetryPause(200);
 // A dropped import has outlived its call, and so has no deadline but this.
-constexpr Milliseconds kCleanUpPatience(2000);
+constexpr Milliseconds kCleanUpTimeout(2000);
 
 // A staged import has none, and so is shown the whole catalogue.
 std::span<const std::string> NamesOf(const ImportHeader& header) {
@@ -27,37 +27,33 @@ class Import final : public MapImport {
   Import(Catalog& catalog, ImportHeader header, MapRecord record, const RedisMap::Host& host)
       : catalog_(catalog), header_(std::move(header)), map_(std::move(record), host) {}
 
-  // This only frees the room early. Whatever it leaves goes when the lease ends.
+  // This only frees the memory early. Whatever it leaves goes when the lease ends.
   ~Import() override {
     if (may_be_published_) return;
-    Cancellation patience;
-    patience.set_deadline(Cancellation::Clock::now() + kCleanUpPatience);
-    map_.shards().Remove(OpContext(nullptr, {}, &patience), Ack::kPrimary).IgnoreError();
+    Cancellation deadline;
+    deadline.set_deadline(Cancellation::Clock::now() + kCleanUpTimeout);
+    map_.shards().Remove(OpContext(nullptr, {}, &deadline), Ack::kPrimary).IgnoreError();
   }
 
   absl::Status Begin(const OpContext& context) {
     RETURN_IF_ERROR(catalog_.AnnounceImport(context, map_.id()));
-    return map_.shards().Create(context);
+    return map_.host().log.upkeep().RetryIfFull(context,
+                                                [&] { return map_.shards().Create(context); });
   }
 
   RowCodec codec() const override { return map_.codec(); }
 
   absl::Status Add(const OpContext& context, const Rows& rows) override {
-    std::vector<size_t> refused;
-    RETURN_IF_ERROR(
-        map_.shards()
-            .Write(context, {Mutation::Kind::kInsert, rows}, Ack::kPrimary, tally_, refused)
-            .status());
-    return refused.empty() ? absl::OkStatus() : ShardMissing(map_.id());
+    return map_.host().log.upkeep().RetryIfFull(
+        context, [&] { return map_.shards().Fill(context, rows, counts_); });
   }
 
   absl::StatusOr<MapInfo> Commit(const OpContext& context) override {
-    RETURN_IF_ERROR(map_.shards().Confirm(context, tally_));
-    ASSIGN_OR_RETURN(const Shards::Extent extent,
-                     map_.shards().Measure(context, map_.record(), ShardForm::kPlain));
-    if (!extent.whole) return ShardMissing(map_.id());
+    RETURN_IF_ERROR(map_.shards().Confirm(context, counts_));
+    ASSIGN_OR_RETURN(const Shards::Stats stats, map_.shards().Measure(context, map_.record(), {}));
+    if (!stats.whole) return ShardMissing(map_.id());
     MapRecord record = map_.record();
-    record.import_writes = extent.writes;
+    record.import_writes = stats.writes;
     const auto add = [&](CatalogContents& catalog) {
       absl::Status allowed = AddImport(header_, record, catalog);
       may_be_published_ = allowed.ok();
@@ -67,7 +63,7 @@ class Import final : public MapImport {
         catalog_.Change(context, NamesOf(header_), add, {{record.id, header_.position}});
     if (ReasonOf(changed) == Reason::kMapInUse) may_be_published_ = false;
     RETURN_IF_ERROR(changed);
-    MapInfo info = InfoOf(record, {.position = header_.position}, extent);
+    MapInfo info = InfoOf(record, {.position = header_.position}, stats);
     info.name = header_.map_name;
     return info;
   }
@@ -76,7 +72,7 @@ class Import final : public MapImport {
   Catalog& catalog_;
   const ImportHeader header_;
   const RedisMap map_;
-  Shards::Tally tally_{};
+  Shards::WriteCounts counts_{};
   bool may_be_published_ = false;
 };
 
@@ -148,7 +144,7 @@ class RedisStore final : public RedisMapStore {
  private:
   absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenNames(const OpContext& context,
                                                               std::span<const std::string> names,
-                                                              Pin::Allows allows) const;
+                                                              RedisMap::Reads reads) const;
   absl::Status PinMaps(const OpContext& context, MapReading& reading) const;
 
   const std::unique_ptr<Session> session_;
@@ -175,17 +171,17 @@ absl::StatusOr<std::shared_ptr<Map>> RedisStore::Open(const OpContext& context,
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenAll(
     const OpContext& context, std::span<const std::string> names) const {
-  return OpenNames(context, names, Pin::Allows::kAnyWrites);
+  return OpenNames(context, names, RedisMap::Reads::kLatest);
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenNames(
-    const OpContext& context, std::span<const std::string> names, Pin::Allows allows) const {
+    const OpContext& context, std::span<const std::string> names, RedisMap::Reads reads) const {
   std::vector<std::shared_ptr<Map>> maps(names.size());
   if (names.empty()) return maps;
   ASSIGN_OR_RETURN(const auto found, catalog_.Find(context, names));
   for (size_t i = 0; i < names.size(); ++i) {
     if (const std::optional<Catalog::Found>& map = found[i]) {
-      maps[i] = std::make_shared<RedisMap>(map->record, host_, map->state, allows);
+      maps[i] = std::make_shared<RedisMap>(map->record, host_, map->state, reads);
     }
   }
   return maps;
@@ -194,7 +190,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenNames(
 // Gives the reading handles that are held to one moment.
 absl::Status RedisStore::PinMaps(const OpContext& context, MapReading& reading) const {
   if (!reading.names.empty()) {
-    ASSIGN_OR_RETURN(reading.maps, OpenNames(context, reading.names, Pin::Allows::kPlainWrites));
+    ASSIGN_OR_RETURN(reading.maps, OpenNames(context, reading.names, RedisMap::Reads::kAsOfState));
     return absl::OkStatus();
   }
   std::vector<uint64_t> ids;
@@ -213,7 +209,7 @@ absl::Status RedisStore::PinMaps(const OpContext& context, MapReading& reading) 
   auto state = states.begin();
   for (std::shared_ptr<Map>& map : reading.maps) {
     if (map == nullptr) continue;
-    map = std::make_shared<RedisMap>(map->record(), host_, *state++, Pin::Allows::kPlainWrites);
+    map = std::make_shared<RedisMap>(map->record(), host_, *state++, RedisMap::Reads::kAsOfState);
   }
   return absl::OkStatus();
 }
@@ -224,17 +220,17 @@ absl::Status RedisStore::ReadWhole(const OpContext& context, MapReading& reading
   do {
     RETURN_IF_ERROR(PinMaps(context, reading));
     absl::Status status = read();
-    bool overtaken = false;
+    bool too_old = false;
     reading.positions.clear();
     for (const std::shared_ptr<Map>& map : reading.maps) {
-      overtaken |= map != nullptr && AsRedisMap(*map).overtaken();
+      too_old |= map != nullptr && AsRedisMap(*map).too_old();
       reading.positions.push_back(map == nullptr ? 0 : AsRedisMap(*map).state().position);
     }
-    if (!overtaken) return status;
+    if (!too_old) return status;
   } while (Clock::now() < give_up);
   return Error(Reason::kStoreUnavailable,
-               "ApplyChanges kept changing the maps while they were being read; mirror them "
-               "(--redis-mirror), or send changes less often");
+               "more was written to Redis during each try at the read than its log holds; mirror "
+               "the maps (--redis-mirror), or write less at once");
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenByIds(
@@ -253,9 +249,6 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenByIds(
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenExpiring(
     const OpContext& context) const {
   std::vector<std::shared_ptr<Map>> maps;
-  // This reads only the format, and the first has no options.
-  RETURN_IF_ERROR(catalog_.Find(context, {}).status());
-  if (!catalog_.may_have_states()) return maps;
   ASSIGN_OR_RETURN(const Catalog::Moment now, catalog_.List(context));
   for (const auto& [name, record] : now.maps) {
     if (!record.options.time_to_live) continue;
@@ -307,18 +300,19 @@ absl::StatusOr<std::vector<MapInfo>> RedisStore::List(const OpContext& context) 
   std::vector<Shards::ToMeasure> records;
   records.reserve(now.maps.size());
   for (const auto& [name, record] : now.maps) {
-    records.push_back({&record, now.StateOf(record.id).form()});
+    records.push_back({&record, &now.StateOf(record.id).shards});
   }
-  ASSIGN_OR_RETURN(const std::vector<Shards::Extent> extents,
+  ASSIGN_OR_RETURN(const std::vector<Shards::Stats> all_stats,
                    Shards::Measure(context, host_.cluster, records));
   std::vector<MapInfo> maps;
   maps.reserve(records.size());
   for (const auto& [name, record] : now.maps) {
-    const Shards::Extent& extent = extents[maps.size()];
-    maps.push_back(InfoOf(record, now.StateOf(record.id), extent));
-    // It may only have been joining the log.
-    if (!extent.whole)
+    const Shards::Stats& stats = all_stats[maps.size()];
+    maps.push_back(InfoOf(record, now.StateOf(record.id), stats));
+    // It may only be under its old keys, or be taking a write.
+    if (!stats.whole || !stats.exact) {
       maps.back() = RedisMap(record, host_).Describe(context).value_or(maps.back());
+    }
     maps.back().name = name;
   }
   return maps;
@@ -335,7 +329,7 @@ absl::StatusOr<std::unique_ptr<MapImport>> RedisStore::BeginImport(const OpConte
   const auto add = [&](CatalogContents& catalog) { return AddImport(header, record, catalog); };
   RETURN_IF_ERROR(Edited(now.contents, add, session_->options.max_maps).status());
   if (!header.staged && now.contents.maps.empty()) {
-    RETURN_IF_ERROR(catalog_.CheckRoom(context, now.contents.pipelines));
+    RETURN_IF_ERROR(catalog_.CheckMapLimit(context, now.contents.pipelines));
   }
   auto import = std::make_unique<Import>(catalog_, header, std::move(record), host_);
   RETURN_IF_ERROR(import->Begin(context));

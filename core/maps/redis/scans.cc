@@ -15,12 +15,10 @@
 namespace tensorops::redis {
 namespace {
 
-// How often a backup looks for maps that are new, or that were written while they were copied.
-constexpr int kMostBackupRounds = 16;
 // What a table spends on a row beside its cells, roughly.
 constexpr size_t kIndexBytesPerRow = 24;
 
-absl::Status NoRoomToScan(const Reservation& memory) {
+absl::Status NoMemoryToScan(const Reservation& memory) {
   return Error(Reason::kStoreFull,
                "the maps that are being exported, copied or backed up need more than {} bytes of "
                "this server's memory (--max-map-bytes)",
@@ -36,19 +34,20 @@ size_t Weight(const Column& column, size_t row) {
 // position of HSCAN means nothing once its shard has moved to another node.
 class ListedCursor final : public MapCursor {
  public:
-  ListedCursor(std::shared_ptr<const RedisMap> map, MapInfo info, const MapState& state,
-               Pin::Allows allows, const Shards::Tally& writes = {})
+  ListedCursor(std::shared_ptr<const RedisMap> map, MapInfo info, const MapState& state)
       : map_(std::move(map)),
         memory_(map_->host().memory),
         info_(std::move(info)),
-        pin_(map_->host().catalog, map_->host().log, map_->id(), state, allows, writes) {}
+        pin_(map_->host().log.repair(), map_->id(), state.shards) {}
 
   // Of the rows that are live at `now`. If rows expire, only their values can tell.
   absl::Status ListKeys(const OpContext& context, absl::Time now) {
     const std::optional<int64_t> cutoff = ExpiryCutoff(record().options, now);
     info_.size = 0;
     for (size_t shard = 0; shard < kShardCount; ++shard) {
-      ASSIGN_OR_RETURN(Column keys, map_->shards().Keys(context, shard, pin_));
+      // With a pin of its own, so that values are rewound only if the shard has been written.
+      Pin listing = pin_;
+      ASSIGN_OR_RETURN(Column keys, map_->shards().Keys(context, shard, listing));
       if (!cutoff) RETURN_IF_ERROR(Keep(keys));
       while (cutoff && keys.size() != 0) {
         ASSIGN_OR_RETURN(const Rows rows, map_->shards().Fetch(context, keys, pin_));
@@ -76,8 +75,8 @@ class ListedCursor final : public MapCursor {
       ASSIGN_OR_RETURN(const Rows fetched, map_->shards().Fetch(context, rest, pin_));
       if (fetched.keys.size() + rest.size() != keys.size()) {
         return absl::AbortedError(
-            "a row was erased while the map was being read from Redis; try again, with erases "
-            "paused if need be");
+            "a row expired while the map was being read from Redis without a copy "
+            "(--max-map-bytes); try again");
       }
       values_ = fetched.values;
     }
@@ -97,7 +96,7 @@ class ListedCursor final : public MapCursor {
  private:
   absl::Status Keep(const Column& keys) {
     if (!memory_.TryGrow(keys.cells().bytes().size() + TextBytes(keys.cells()))) {
-      return NoRoomToScan(memory_);
+      return NoMemoryToScan(memory_);
     }
     info_.size += static_cast<int64_t>(keys.size());
     if (keys.size() != 0) keys_.push_back(keys);
@@ -143,7 +142,7 @@ class CopiedCursor final : public MapCursor {
       const size_t bytes = table_.bytes();
       return bytes <= memory_.size() || memory_.TryGrow(bytes - memory_.size())
                  ? absl::OkStatus()
-                 : NoRoomToScan(memory_);
+                 : NoMemoryToScan(memory_);
     };
   }
 
@@ -171,149 +170,104 @@ class CopiedCursor final : public MapCursor {
   std::optional<TableSnapshot> rows_;
 };
 
-// `info` is from before the state.
+// `info` may be from another moment than `state`.
 MapInfo InfoAt(MapInfo info, const MapState& state) {
   info.position = state.position;
-  if (state.shards != ShardPlaces()) info.digest.clear();
+  if (state.shards != ShardLsns()) info.digest.clear();
   return info;
 }
 
-// Gathers maps until one reading of the catalogue finds that it has them all, as of that moment.
-class Backup {
+// Makes cursors of one moment, in two steps: copy some maps, which follow the log from then on; and
+// then choose the moment. Maps without a copy are read in place as of that moment, so nothing that
+// happens meanwhile makes it start again.
+class Scanner {
  public:
-  explicit Backup(const RedisMap::Host& host) : host_(host), copier_(host) {}
+  explicit Scanner(const RedisMap::Host& host) : copier_(host) {}
 
-  absl::StatusOr<StoreSnapshot> Take(const OpContext& context) {
-    for (int round = 0; round < kMostBackupRounds; ++round) {
-      ASSIGN_OR_RETURN(const Catalog::Moment now, host_.catalog.Now(context));
-      RETURN_IF_ERROR(copier_.CatchUp(context, now.head));
-      std::vector<const MapRecord*> wanted;
-      for (const auto& [name, record] : now.maps) {
-        ASSIGN_OR_RETURN(const bool held, Holds(context, record.id));
-        if (!held) wanted.push_back(&record);
-      }
-      if (wanted.empty()) return Finish(context, now);
-      // Logged maps are the likeliest to be written, and so get memory first.
-      std::stable_partition(wanted.begin(), wanted.end(), [&](const MapRecord* record) {
-        return now.StateOf(record->id).logged();
-      });
-      for (const MapRecord* record : wanted) RETURN_IF_ERROR(Hold(context, *record));
+  // A map that has never been written, and whose rows do not expire, is unlikely to need a copy.
+  static bool WorthCopying(const MapRecord& record, const MapState& state) {
+    return state.shards != ShardLsns() || record.options.time_to_live;
+  }
+
+  absl::Status CopyIfItFits(const OpContext& context, const RedisMap& map) {
+    ASSIGN_OR_RETURN(MapInfo info, map.Describe(context));
+    std::unique_ptr<CopiedCursor> cursor = CopiedCursor::IfItFits(map, info);
+    if (cursor == nullptr) return absl::OkStatus();
+    const Copy& copy = copies_[map.id()] = {std::move(info), std::move(cursor)};
+    return copier_.Add(context, map, copy.cursor->sink());
+  }
+
+  // Once, after the last copy. `head` is the log's at the chosen moment.
+  absl::Status StopAt(const OpContext& context, Lsn head) {
+    time_ = absl::Now();
+    return copier_.CatchUp(context, head);
+  }
+
+  // `state` is the map's at that moment.
+  absl::StatusOr<std::unique_ptr<MapCursor>> CursorFor(const OpContext& context,
+                                                       std::shared_ptr<const RedisMap> map,
+                                                       const MapState& state) {
+    if (auto copy = copies_.extract(map->id())) {
+      copy.mapped().cursor->Freeze(InfoAt(copy.mapped().info, state), time_);
+      return std::move(copy.mapped().cursor);
     }
-    return absl::AbortedError("maps kept being made or replaced during the backup; try again");
+    ASSIGN_OR_RETURN(const MapInfo info, map->Describe(context));
+    auto cursor = std::make_unique<ListedCursor>(std::move(map), InfoAt(info, state), state);
+    RETURN_IF_ERROR(cursor->ListKeys(context, time_));
+    return cursor;
   }
 
  private:
-  struct Held {
-    std::shared_ptr<const RedisMap> map = {};
-    MapInfo info = {};
-    // Null for a map that is too large.
-    std::unique_ptr<CopiedCursor> copy = {};
-    // For a plain map, from before the rest.
-    std::optional<Shards::Tally> writes = {};
-    int tries = 0;
+  struct Copy {
+    MapInfo info;
+    std::unique_ptr<CopiedCursor> cursor;
   };
 
-  // Whether what was gathered held when the catalogue was last read.
-  absl::StatusOr<bool> Holds(const OpContext& context, uint64_t id) const {
-    const auto held = held_.find(id);
-    if (held == held_.end()) return false;
-    if (!held->second.writes) return true;
-    ASSIGN_OR_RETURN(const auto writes, held->second.map->shards().Writes(context));
-    return writes == held->second.writes;
-  }
-
-  absl::Status Hold(const OpContext& context, const MapRecord& record) {
-    Held& held = held_[record.id];
-    if (++held.tries == 3 && held.copy != nullptr) {
-      host_.options.warn(fmt::format(
-          "the map with id {} joins the log, so that it can be backed up while it is written",
-          record.id));
-      const absl::Status enlisted = host_.log.Enlist(context, {&record.id, 1});
-      if (ReasonOf(enlisted) != Reason::kMapIdMismatch) RETURN_IF_ERROR(enlisted);
-    } else if (held.tries > 3 && held.copy == nullptr) {
-      return Error(absl::StatusCode::kAborted,
-                   "the map with id {} keeps being written, and is too large to be copied first "
-                   "(--max-map-bytes); pause its writers for the backup",
-                   record.id);
-    }
-    held.map = std::make_shared<const RedisMap>(record, host_);
-    held.copy.reset();
-    ASSIGN_OR_RETURN(held.writes, held.map->shards().Writes(context));
-    ASSIGN_OR_RETURN(held.info, held.map->Describe(context));
-    held.copy = CopiedCursor::IfItFits(*held.map, held.info);
-    if (held.copy == nullptr) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const bool logged, copier_.Add(context, *held.map, held.copy->sink()));
-    if (logged) {
-      held.writes.reset();
-    } else if (!held.writes) {
-      return ShardMissing(record.id);
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<StoreSnapshot> Finish(const OpContext& context, const Catalog::Moment& now) {
-    StoreSnapshot snapshot{.pipelines = {now.published, &now.published->pipelines}};
-    const absl::Time time = absl::Now();
-    for (const auto& [name, record] : now.maps) {
-      Held& held = held_.at(record.id);
-      // A map that is joining the log may have entries which its plain shards do not show yet.
-      const MapState& state = now.StateOf(record.id);
-      if (held.writes && state.shards != ShardPlaces()) {
-        return Error(absl::StatusCode::kAborted,
-                     "map {} joined the log during the backup; try again", Quoted(name));
-      }
-      if (held.copy != nullptr) {
-        held.copy->Freeze(InfoAt(held.info, state), time);
-        snapshot.maps[name] = std::move(held.copy);
-        continue;
-      }
-      auto cursor = std::make_unique<ListedCursor>(
-          held.map, InfoAt(held.info, state), held.writes ? MapState() : state,
-          Pin::Allows::kNoWrites, held.writes.value_or(Shards::Tally()));
-      RETURN_IF_ERROR(cursor->ListKeys(context, time));
-      snapshot.maps[name] = std::move(cursor);
-    }
-    return snapshot;
-  }
-
-  const RedisMap::Host& host_;
-  std::map<uint64_t, Held> held_;
+  std::map<uint64_t, Copy> copies_;
   Copier copier_;
+  absl::Time time_;
 };
+
+// A handle renews its map's lease. So all are made at once: a map that is deleted or replaced
+// before it is read would otherwise lose its rows.
+std::map<std::string, std::shared_ptr<const RedisMap>> HoldAll(const Catalog::Moment& now,
+                                                               const RedisMap::Host& host) {
+  std::map<std::string, std::shared_ptr<const RedisMap>> maps;
+  for (const auto& [name, record] : now.maps) maps[name] = std::make_shared<RedisMap>(record, host);
+  return maps;
+}
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<MapCursor>> ScanMap(const OpContext& context,
                                                    std::shared_ptr<const RedisMap> map) {
-  const RedisMap::Host& host = map->host();
-  ASSIGN_OR_RETURN(const MapInfo info, map->Describe(context));
-  ASSIGN_OR_RETURN(const MapState state, host.catalog.StateOf(context, map->id()));
-  if (state.logged() || map->record().options.time_to_live) {
-    if (std::unique_ptr<CopiedCursor> copy = CopiedCursor::IfItFits(*map, info)) {
-      Copier copier(host);
-      ASSIGN_OR_RETURN(const bool logged, copier.Add(context, *map, copy->sink()));
-      if (logged) {
-        copy->Freeze(InfoAt(info, copier.StateOf(map->id())), absl::Now());
-        return copy;
-      }
-      // Otherwise the copy may have part of an ApplyChanges.
-      ASSIGN_OR_RETURN(const MapState later, host.catalog.StateOf(context, map->id()));
-      if (later.logged()) {
-        copy.reset();
-        return ScanMap(context, std::move(map));
-      }
-      copy->Freeze(info, absl::Now());
-      return copy;
-    }
+  const Catalog& catalog = map->host().catalog;
+  const uint64_t id = map->id();
+  Scanner scanner(map->host());
+  ASSIGN_OR_RETURN(const MapState first, catalog.StateOf(context, id));
+  if (Scanner::WorthCopying(map->record(), first)) {
+    RETURN_IF_ERROR(scanner.CopyIfItFits(context, *map));
   }
-  auto cursor = std::make_unique<ListedCursor>(std::move(map), InfoAt(info, state), state,
-                                               Pin::Allows::kPlainWrites);
-  RETURN_IF_ERROR(cursor->ListKeys(context, absl::Now()));
-  return cursor;
+  ASSIGN_OR_RETURN(const Catalog::States now, catalog.StatesOf(context, {&id, 1}));
+  RETURN_IF_ERROR(scanner.StopAt(context, now.head));
+  return scanner.CursorFor(context, std::move(map), now.maps.front());
 }
 
 absl::StatusOr<StoreSnapshot> ScanEveryMap(const OpContext& context, const RedisMap::Host& host) {
-  return Backup(host).Take(context);
+  Scanner scanner(host);
+  ASSIGN_OR_RETURN(const Catalog::Moment first, host.catalog.List(context));
+  for (const auto& [name, map] : HoldAll(first, host)) {
+    if (!Scanner::WorthCopying(map->record(), first.StateOf(map->id()))) continue;
+    RETURN_IF_ERROR(scanner.CopyIfItFits(context, *map));
+  }
+  ASSIGN_OR_RETURN(const Catalog::Moment now, host.catalog.Now(context));
+  const auto maps = HoldAll(now, host);
+  RETURN_IF_ERROR(scanner.StopAt(context, now.head));
+  StoreSnapshot snapshot{.pipelines = {now.published, &now.published->pipelines}};
+  for (const auto& [name, map] : maps) {
+    ASSIGN_OR_RETURN(snapshot.maps[name], scanner.CursorFor(context, map, now.StateOf(map->id())));
+  }
+  return snapshot;
 }
 
 }  // namespace tensorops::redis

@@ -280,14 +280,16 @@ void Table::PrepareChange(const Column& erases, const Column& inserts) {
   MakeWritable(size() - erased, most);
 }
 
-void Table::Change(const Column& erases, const Rows& inserts) {
+size_t Table::Change(const Column& erases, const Rows& inserts) {
   const size_t piece = PieceRows(format_);
+  size_t erased = 0;
   for (size_t begin = 0; begin < erases.size(); begin += piece) {
-    ErasePiece(erases, begin, std::min(erases.size(), begin + piece));
+    erased += ErasePiece(erases, begin, std::min(erases.size(), begin + piece));
   }
   for (size_t begin = 0; begin < inserts.keys.size(); begin += piece) {
     InsertPiece(inserts, begin, std::min(inserts.keys.size(), begin + piece));
   }
+  return erased;
 }
 
 void Table::PutInKeyOrder() {

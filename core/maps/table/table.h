@@ -61,7 +61,8 @@ class Table {
   // others allocate, copy and free, and change nothing that a reader sees. No snapshot may come
   // between the first two.
   void PrepareChange(const Column& erases, const Column& inserts);
-  void Change(const Column& erases, const Rows& inserts);
+  // Gives the number of keys that it erased.
+  size_t Change(const Column& erases, const Rows& inserts);
   void Tidy();
 
   // If the keys are 0 to n - 1, moves each row to that number, so that lookups need no index. Only

@@ -264,7 +264,7 @@ TEST_P(MapContract, PastALimitWritesFailAndOldDataServes) {
 }
 
 TEST_P(MapContract, AScanSharesTheTableAndCopiesOnlyWhatIsWritten) {
-  if (store_.redis) GTEST_SKIP() << "A scan of Redis keeps no old values.";
+  if (store_.redis) GTEST_SKIP() << "A scan of Redis shares no pages with the map.";
   store_.options.fold_slack_bytes.reset();
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Import({"m", FloatRows(1024)}, {Filled(0, 2'000, 1024, 1)}));
@@ -283,7 +283,7 @@ TEST_P(MapContract, AScanSharesTheTableAndCopiesOnlyWhatIsWritten) {
 }
 
 TEST_P(MapContract, ScansCannotPileUpCopiesPastTheLimit) {
-  if (store_.redis) GTEST_SKIP() << "A scan of Redis keeps no old values.";
+  if (store_.redis) GTEST_SKIP() << "A scan of Redis shares no pages with the map.";
   store_.options = {.max_bytes = 3 * kMiB};
   ASSERT_OK(store_.Open());
   const auto put = [&](char letter) {

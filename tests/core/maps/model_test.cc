@@ -120,7 +120,6 @@ TEST_P(MapModel, ReadersSeeWholeValuesAndScansWholeBatches) {
     for (size_t row = 0; row < kSteady; ++row) {
       ASSERT_TRUE(IsUniform(values.Rows(row, 1)));
     }
-    if (store_.redis) return;  // There a batch is atomic only within each shard.
     std::map<std::string, int64_t> rows_by_value;
     for (const auto& [key, value] :
          TestStore::ReadAll(*Must(Must(store_->Open({}, "m"))->Scan({})))) {

@@ -87,19 +87,16 @@ TEST_P(StoredVersion, IsRaisedByTheFirstUseThatLastsAndNeverLowered) {
               Fails(Reason::kMapAbsent, ""));
   ASSERT_FALSE(store_.Apply({{"plain", 0, KeyRange(0, 1)}}, {2, 1}).ok());
   ASSERT_OK(store_.Open());
-  EXPECT_EQ(Stored(), '1');
+  // Any map in Redis needs the second layout.
+  EXPECT_EQ(Stored(), redis_ ? '2' : '1');
 
   const std::string& feature = std::get<1>(GetParam());
   if (feature == "pipeline") {
     ASSERT_OK(store_.Publish("p", {plain}));
     ASSERT_OK(store_.Unpublish("p", 0));
   } else if (feature == "change") {
-    const absl::Status applied = store_.Apply({{"plain", 0, KeyRange(0, 1)}});
-    if (absl::IsUnimplemented(applied)) GTEST_SKIP();
-    ASSERT_OK(applied);
+    ASSERT_OK(store_.Apply({{"plain", 0, KeyRange(0, 1)}}));
   } else {
-    if (feature == "position" && redis_ && absl::IsUnimplemented(store_->ScanAll({}).status()))
-      GTEST_SKIP();
     ASSERT_OK(store_.Import({.map_name = "m",
                              .spec = FloatRows(3),
                              .digest = feature == "digest" ? "d" : "",

@@ -2,9 +2,7 @@
 #include <random>
 #include <thread>
 
-#include "core/maps/changes.h"
-#include "core/maps/redis/follower.h"
-#include "tests/core/maps/test_store.h"
+#include "tests/core/maps/redis_servers.h"
 
 namespace tensorops {
 namespace {
@@ -12,174 +10,15 @@ namespace {
 using namespace std::chrono_literals;
 using redis::Entry;
 using redis::Follower;
-using redis::Place;
+using redis::Lsn;
 
-constexpr int64_t kLoggedRows = 500;
-
-const Follower& FollowerOf(const TestStore& store) {
-  return dynamic_cast<const RedisMapStore&>(*store.operator->()).follower();
-}
-
-absl::Status Send(const TestStore& store, const std::vector<MapChange>& changes,
-                  const StreamPlace& place = {}) {
-  OpContext context;
-  return ApplyChanges(context, *store.operator->(), changes, place);
-}
-
-// At position N, both maps have the keys from N on, and every value is N.
-absl::Status Advance(const TestStore& store, int64_t position) {
-  const MapEntries rows = Filled(position, kLoggedRows, 2, static_cast<float>(position));
-  return Send(store, {{"a", 0, KeyRange(0, position), rows}, {"b", 0, KeyRange(0, position), rows}},
-              {static_cast<uint64_t>(position)});
-}
-
-void ExpectBothAt(const TestStore& store, int64_t position) {
-  const std::vector<std::string> names = {"a", "b"};
-  const MapEntries rows = Filled(position, kLoggedRows, 2, static_cast<float>(position));
-  MapReading reading{names};
-  std::vector<Tensor> values;
-  ASSERT_OK(store->ReadWhole({}, reading, [&] {
-    values.clear();
-    for (const std::shared_ptr<Map>& map : reading.maps) {
-      OpContext context;
-      LookupCounts counts;
-      ASSIGN_OR_RETURN(const LookupResult found, BatchLookup(context, *map, rows.keys, {}, counts));
-      values.push_back(found.values);
-    }
-    return absl::OkStatus();
-  }));
-  EXPECT_THAT(reading.positions, ::testing::Each(position));
-  EXPECT_THAT(values, ::testing::Each(rows.values));
-  for (const std::string& name : names) EXPECT_EQ(store.Info(name).size, kLoggedRows);
-}
-
-void Perform(const Mutation& mutation, TestStore::Cells& cells) {
-  const auto& [keys, values] = mutation.rows;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    cells.erase(std::string(keys[i]));
-    if (mutation.kind == Mutation::Kind::kInsert) cells.emplace(keys[i], values[i]);
-  }
-}
-
-// What a mirror would hold of one map.
-struct FollowedCopy {
-  absl::Status Load(const TestStore& store, const std::string& name) {
-    const MapRecord record = Must(store->Open({}, name))->record();
-    id = record.id;
-    cells.clear();
-    ASSIGN_OR_RETURN(const Follower::Loaded loaded,
-                     FollowerOf(store).Load({}, record, [&](const Mutation& mutation) {
-                       Perform(mutation, cells);
-                       return absl::OkStatus();
-                     }));
-    place = loaded.place;
-    position = loaded.position;
-    return absl::OkStatus();
-  }
-
-  absl::Status Follow(const TestStore& store) {
-    ASSIGN_OR_RETURN(const Follower::News news, FollowerOf(store).Read({}, place, 1ms));
-    for (const Entry& entry : news.entries) {
-      for (const redis::MapWrites& writes : entry.maps) {
-        if (writes.map_id != id) continue;
-        const size_t before = cells.size();
-        Perform({Mutation::Kind::kErase, {writes.erases}}, cells);
-        if (entry.kind == Entry::Kind::kWrite) plainly_erased += before - cells.size();
-        Perform({Mutation::Kind::kInsert, writes.inserts}, cells);
-        position = std::max(position, entry.position);
-      }
-    }
-    place = news.place;
-    return absl::OkStatus();
-  }
-
-  uint64_t id = 0;
-  Place place;
-  uint64_t position = 0;
-  TestStore::Cells cells;
-  size_t plainly_erased = 0;
-};
-
-// As the shards have them, whatever the log says.
-TestStore::Cells StoredCells(std::span<const RedisProcess* const> nodes, uint64_t id) {
-  TestStore::Cells cells;
-  for (const RedisProcess* node : nodes) {
-    for (const std::string& key : node->AskAll({"KEYS", fmt::format("*:{}:*", id)})) {
-      const std::vector<std::string> fields = node->AskAll({"HGETALL", key});
-      for (size_t i = 0; i < fields.size(); i += 2) {
-        if (fields[i].starts_with('k')) cells[fields[i].substr(1)] = fields[i + 1];
-      }
-    }
-  }
-  return cells;
-}
-
-// Two servers, which do nothing in the background unless a test shortens the lease.
-class TwoServers : public ::testing::Test {
- protected:
-  void Start(const RedisProcess& redis) {
-    for (TestStore* store : {&one_, &other_}) {
-      store->redis = OptionsFor(redis);
-      store->redis->lease = 1h;
-      ASSERT_OK(store->Open());
-    }
-    a_ = Must(one_.Import({"a", FloatRows(2)}, {Filled(0, kLoggedRows, 2, 0)})).map_id;
-    b_ = Must(one_.Import({"b", FloatRows(2)}, {Filled(0, kLoggedRows, 2, 0)})).map_id;
-  }
-
-  TestStore one_;
-  TestStore other_;
-  uint64_t a_ = 0;
-  uint64_t b_ = 0;
-};
-
-class RedisLog : public TwoServers {
- protected:
-  void SetUp() override { Start(redis_); }
-  void TearDown() override {
-    one_.Close();
-    other_.Close();
-  }
-
-  std::string Field(const std::string& name) const {
-    return redis_.Ask({"HGET", redis::CatalogKey().name, name});
-  }
-  TestStore::Cells Stored(uint64_t id) const { return StoredCells(std::array{&redis_}, id); }
-
-  // The writer gets no further than the log and the shards that match.
-  void DieDuring(int64_t position, const std::string& shards) {
-    redis_.Ask({"ACL", "SETUSER", "default", "resetkeys", "~tensorops:{catalog}*", "~" + shards});
-    EXPECT_THAT(Advance(one_, position), Fails(Reason::kStoreUnavailable, "is in the log"));
-    redis_.Ask({"ACL", "SETUSER", "default", "allkeys"});
-  }
-
-  const RedisProcess redis_;
-};
-
-TEST_F(RedisLog, BeginsAtFirstUseAndThenShutsOutPlainWrites) {
-  ASSERT_OK(one_.Import({"plain", FloatRows(2)}));
+TEST_F(RedisLog, BeginsAtTheFirstWrite) {
   EXPECT_THAT(Send(one_, {{"a"}}, {2, 1}), Fails(Reason::kPositionMismatch, ""));
-  EXPECT_EQ(Must(FollowerOf(one_).Read({}, {}, 1ms)).view->maps.size(), 3);
+  EXPECT_EQ(Must(FollowerOf(one_).Read({}, {}, 1ms)).view->maps.size(), 2);
   ASSERT_OK(one_->ScanAll({}));
-  EXPECT_EQ(Field("format"), "1");
-  EXPECT_EQ(redis_.Ask({"DBSIZE"}), "193");
-
-  const std::shared_ptr<Map> opened_before = Must(other_->Open({}, "a"));
-  ASSERT_OK(Advance(one_, 1));
-  EXPECT_EQ(Field("format"), "2");
-  // A write of version 1 asks this of its shard first.
-  for (size_t shard = 0; shard < redis::kShardCount; ++shard) {
-    EXPECT_EQ(redis_.Ask({"EXISTS", redis::ShardKey(a_, shard).name}), "0");
-  }
-  EXPECT_EQ(redis_.AskAll({"KEYS", "*:logged"}).size(), 128);
-
-  FollowedCopy copy;
-  ASSERT_OK(copy.Load(one_, "a"));
-  OpContext context;
-  EXPECT_EQ(Must(BatchErase(context, *opened_before, KeyRange(0, 101))), 100);
-  EXPECT_EQ(Must(opened_before->Describe({})).size, kLoggedRows - 100);
-  ASSERT_OK(copy.Follow(one_));
-  EXPECT_TRUE(copy.cells == Stored(a_));
+  EXPECT_EQ(redis_.Ask({"DBSIZE"}), "129");
+  EXPECT_EQ(Must(other_.On("a", BatchErase, KeyRange(0, 100))), 100);
+  EXPECT_EQ(redis_.Ask({"XLEN", redis::LogKey().name}), "1");
 }
 
 TEST_F(RedisLog, AQuietReadTakesOneCommandForAllItsNames) {
@@ -192,8 +31,9 @@ TEST_F(RedisLog, AQuietReadTakesOneCommandForAllItsNames) {
     LookupCounts counts;
     return BatchLookup(context, *reading.maps[0], KeyRange(1, 1), {}, counts).status();
   }));
-  EXPECT_TRUE(redis_.Says({"INFO", "commandstats"}, "cmdstat_eval:calls=1,"));
-  EXPECT_TRUE(redis_.Says({"INFO", "commandstats"}, "cmdstat_hmget:calls=1,"));
+  EXPECT_FALSE(redis_.Says({"INFO", "commandstats"}, "cmdstat_eval"));
+  // The other is for the shard.
+  EXPECT_TRUE(redis_.Says({"INFO", "commandstats"}, "cmdstat_hmget:calls=2,"));
 }
 
 TEST_F(RedisLog, WhatADeadWriterLeftIsFinishedByAReaderAWriterOrTheRoutine) {
@@ -218,17 +58,6 @@ TEST_F(RedisLog, WhatADeadWriterLeftIsFinishedByAReaderAWriterOrTheRoutine) {
   ExpectBothAt(other_, position);
 }
 
-TEST_F(RedisLog, AWriterThatDiesWhileAMapJoinsChangesNothing) {
-  redis_.Ask(
-      {"ACL", "SETUSER", "default", "resetkeys", "~tensorops:{catalog}*", "~*:logged", "~*:1?"});
-  EXPECT_THAT(Advance(one_, 1), Fails(Reason::kStoreUnavailable, ""));
-  redis_.Ask({"ACL", "SETUSER", "default", "allkeys"});
-  EXPECT_EQ(Must(other_->List({})).at(0).size, kLoggedRows);
-  ExpectBothAt(other_, 0);
-  ASSERT_OK(Advance(other_, 1));
-  ExpectBothAt(one_, 1);
-}
-
 TEST_F(RedisLog, IsBoundedButKeepsWhatIsUnapplied) {
   ASSERT_OK(Advance(one_, 1));
   const auto lose_writes = Checkpoint(redis_, fmt::format("*:{}:*", b_));
@@ -238,8 +67,8 @@ TEST_F(RedisLog, IsBoundedButKeepsWhatIsUnapplied) {
   constexpr int64_t kWidth = kMiB / sizeof(float);
   ASSERT_OK(one_.Import({"wide", FloatRows(kWidth)}));
   const std::vector<MapChange> change = {{"wide", 0, {}, Filled(0, 7, kWidth, 1)}};
-  for (int i = 0; i < 13; ++i) ASSERT_OK(Send(one_, change));
-  EXPECT_EQ(redis_.Ask({"XLEN", redis::LogKey().name}), "5");
+  for (int i = 0; i < 16; ++i) ASSERT_OK(Send(one_, change));
+  EXPECT_EQ(redis_.Ask({"XLEN", redis::LogKey().name}), "6");
   EXPECT_TRUE(Stored(a_).begin()->second == Filled(0, 1, 2, 2).values.bytes());
   ExpectBothAt(other_, 2);
   EXPECT_TRUE(absl::IsAborted(copy.Follow(other_)));
@@ -278,26 +107,25 @@ TEST_F(RedisLog, AFollowerGetsChangesOfNamesInTheSameOrderAndKnowsItsOwn) {
   FollowedCopy copy;
   ASSERT_OK(copy.Load(one_, "a"));
   const redis::Clock::time_point start = redis::Clock::now();
-  Follower::News news = Must(FollowerOf(one_).Read({}, copy.place, 1ms));
-  EXPECT_TRUE(news.entries.empty() && !news.view && news.place == copy.place && news.as_of > start);
+  Follower::Updates updates = Must(FollowerOf(one_).Read({}, copy.lsn, 1ms));
+  EXPECT_TRUE(updates.entries.empty() && !updates.view && updates.lsn == copy.lsn &&
+              updates.as_of > start);
 
   ASSERT_OK(other_.On("a", BatchInsert, Filled(0, 1, 2, 1)));
-  ASSERT_OK(other_.On("b", BatchInsert, Filled(0, 1, 2, 1)));
   ASSERT_OK(other_->Swap({}, std::vector<SwapPair>{{"a", "b"}}, false));
   ASSERT_OK(other_.Publish("p", {a_}));
-  news = Must(FollowerOf(one_).Read({}, copy.place, 1h));
+  updates = Must(FollowerOf(one_).Read({}, copy.lsn, 1h));
   std::vector<Entry::Kind> kinds;
-  kinds.reserve(news.entries.size());
-  for (const Entry& entry : news.entries) kinds.push_back(entry.kind);
+  kinds.reserve(updates.entries.size());
+  for (const Entry& entry : updates.entries) kinds.push_back(entry.kind);
   EXPECT_EQ(kinds,
             std::vector({Entry::Kind::kWrite, Entry::Kind::kCatalog, Entry::Kind::kCatalog}));
-  EXPECT_EQ(news.view->maps.at("b").id, a_);
-  EXPECT_EQ(news.view->pipelines->at("p").active, 1);
-  EXPECT_EQ(news.place, FollowerOf(other_).last_written().place);
+  EXPECT_EQ(updates.view->maps.at("b").id, a_);
+  EXPECT_EQ(updates.view->pipelines->at("p").active, 1);
+  EXPECT_EQ(updates.lsn, FollowerOf(other_).last_written().lsn);
 }
 
 TEST_F(RedisLog, AFollowerNoticesEveryWayOfLosingHistory) {
-  const auto before_joining = Checkpoint(redis_, fmt::format("*:{}:1[0-9]*", a_));
   ASSERT_OK(one_.On("a", BatchInsert, Filled(0, kLoggedRows, 2, 7)));
   FollowedCopy copy;
   const auto expect_void = [&] {
@@ -307,9 +135,6 @@ TEST_F(RedisLog, AFollowerNoticesEveryWayOfLosingHistory) {
     EXPECT_OK(copy.Follow(other_));
   };
   ASSERT_OK(copy.Load(other_, "a"));
-  before_joining();
-  ASSERT_OK(Advance(one_, 1));
-  expect_void();
 
   // With no entry after the loss, one that takes the lost one's number, and one more.
   for (int entries = 0; entries < 3; ++entries) {
@@ -324,7 +149,7 @@ TEST_F(RedisLog, AFollowerNoticesEveryWayOfLosingHistory) {
   EXPECT_TRUE(absl::IsAborted(copy.Follow(other_)));
 }
 
-TEST_F(RedisLog, ABackupIsOfOneMomentThoughPlainWritesGoOn) {
+TEST_F(RedisLog, ABackupIsOfOneMomentThoughWritesGoOn) {
   std::atomic<bool> done = false;
   std::atomic<int> steps = 0;
   const std::jthread writer([&] {
@@ -347,34 +172,7 @@ TEST_F(RedisLog, ABackupIsOfOneMomentThoughPlainWritesGoOn) {
   done = true;
 }
 
-TEST_F(RedisLog, WhatIsTooLargeToCopyIsReadInPlaceAndNeverMixed) {
-  ASSERT_OK(Send(one_, {{"a"}}, {1}));
-  one_.redis->max_bytes = 20'000;
-  ASSERT_OK(one_.Open());
-  const auto fails = [](MapCursor& cursor) {
-    while (true) {
-      const absl::StatusOr<Rows> rows = cursor.Next({}, kMiB, MapCursor::Parts::kKeysAndValues);
-      if (!rows.ok() || rows->keys.size() == 0) return absl::IsAborted(rows.status());
-    }
-  };
-  for (const auto& [name, cursor] : Must(one_->ScanAll({})).maps) {
-    EXPECT_TRUE(TestStore::ReadAll(*cursor) == Stored(cursor->record().id));
-  }
-  for (const auto& [name, cursor] : Must(one_->ScanAll({})).maps) {
-    ASSERT_OK(other_.On(name, BatchInsert, Filled(0, 1, 2, 1)));
-    EXPECT_TRUE(fails(*cursor)) << name;
-  }
-  for (const char* name : {"a", "b"}) {
-    const auto tolerant = Must(Must(one_->Open({}, name))->Scan({}));
-    const auto overtaken = Must(Must(one_->Open({}, name))->Scan({}));
-    ASSERT_OK(other_.On(name, BatchInsert, Filled(0, 1, 2, 2)));
-    EXPECT_FALSE(fails(*tolerant));
-    ASSERT_OK(Send(other_, {{name, 0, {}, Filled(0, 1, 2, 3)}}));
-    EXPECT_TRUE(fails(*overtaken));
-  }
-}
-
-TEST_F(RedisLog, OneServerAtATimeSweepsAMapInEitherForm) {
+TEST_F(RedisLog, OneServerAtATimeSweepsAMap) {
   const Tensor keys = KeyRange(0, 1000);
   ASSERT_OK(one_.Import({"m", MapSpec{{DType::kInt64}, {DType::kInt64}}}, {{keys, keys}}));
   const std::shared_ptr<Map> map = Must(one_->Open({}, "m"));
@@ -403,18 +201,24 @@ TEST(RedisLayout, OpensTheLogOfVersion2) {
     EXPECT_EQ(store.Info(name).size, 3);
   }
   EXPECT_OK(Send(store, {{"half"}, {"bfloat16"}}, {42, 41}));
+  ASSERT_OK(store.On("half", BatchInsert, Filled(100, 200, 4, 1)));
+  EXPECT_EQ(Must(store.On("half", BatchErase, KeyRange(100, 50))), 50);
+  EXPECT_EQ(store.Info("half").size, 153);
 }
 
-class RedisClusterLog : public TwoServers {
- protected:
-  void SetUp() override {
-    for (const RedisProcess& node : cluster_.nodes()) nodes_.push_back(&node);
-    Start(*nodes_.front());
-  }
-
-  RedisCluster& cluster_ = EmptyRedisCluster();
-  std::vector<const RedisProcess*> nodes_;
-};
+// Both maps were imported with ones. The last entry, which is on no shard, sets rows 1 to 3 to two.
+TEST(RedisLayout, OpensMapsThatFollowedTheLogFromTheirImport) {
+  const TempDir files;
+  std::filesystem::copy(TENSOROPS_FIXTURES "/redis-layout-2-batches.rdb", files / "dump.rdb");
+  const RedisProcess redis({"--dir", files.path()});
+  TestStore store;
+  store.redis = OptionsFor(redis);
+  ASSERT_OK(store.Open());
+  EXPECT_EQ(Must(store.GetAll("unwritten", KeyRange(0, 3))).values, Filled(0, 3, 2, 1).values);
+  EXPECT_EQ(Must(store.GetAll("written", KeyRange(0, 4))).values,
+            Shaped<float>({4, 2}, {1, 1, 2, 2, 2, 2, 2, 2}));
+  EXPECT_EQ(Must(store.On("unwritten", BatchErase, KeyRange(1, 5))), 2);
+}
 
 TEST_F(RedisClusterLog, ANodeThatLosesWritesLeavesNoMapHalfChanged) {
   int64_t position = 1;
@@ -432,7 +236,14 @@ TEST_F(RedisClusterLog, ANodeThatLosesWritesLeavesNoMapHalfChanged) {
         ASSERT_OK(Advance(other_, ++position));
       }
       ExpectBothAt(other_, position);
-      EXPECT_TRUE(StoredCells(nodes_, a_) == StoredCells(nodes_, b_));
+      // Readers see past entries that the log has lost. Writers and the routine undo them.
+      TestStore with_routine;
+      if (has_log && !write_first) {
+        with_routine.redis = OptionsFor(*node);
+        with_routine.redis->lease = 1s;
+        ASSERT_OK(with_routine.Open());
+      }
+      Await("a repair", [&] { return StoredCells(nodes_, a_) == StoredCells(nodes_, b_); });
     }
   }
 }
@@ -473,8 +284,7 @@ TEST_F(RedisClusterLog, RacingWritesEndAsTheLogSaysThroughAReshard) {
   }
   FollowedCopy late;
   EXPECT_OK(late.Load(other_, "b"));
-  for (const std::string& key :
-       {redis::LogKey().name, redis::ShardKey(a_, 0, redis::ShardForm::kLogged).name}) {
+  for (const std::string& key : {redis::LogKey().name, redis::ShardKey(a_, 0).name}) {
     const RedisProcess& from = cluster_.PrimaryOf(key);
     const RedisProcess& to = *nodes_[&from == nodes_[0] ? 1 : 0];
     const std::string slot = from.Ask({"CLUSTER", "KEYSLOT", key});
