@@ -13,6 +13,11 @@ set(CMAKE_MAKE_PROGRAM ${environment}/bin/ninja CACHE FILEPATH "")
 set(CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES ${TENSOROPS_TOOLCHAIN}/debian/usr/include)
 # With no absolute path in its objects, a checkout can use another's compiler cache.
 set(CMAKE_CXX_FLAGS_INIT "-ffile-prefix-map=${checkout}=.")
+# CMake's own search path would have an empty entry, which means the current directory.
+set(CMAKE_SKIP_RPATH ON)
+set(libraries ${environment}/lib:${TENSOROPS_TOOLCHAIN}/debian/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE})
+set(CMAKE_EXE_LINKER_FLAGS_INIT "-L${environment}/lib -Wl,--disable-new-dtags,-rpath,${libraries}")
+set(CMAKE_MODULE_LINKER_FLAGS_INIT ${CMAKE_EXE_LINKER_FLAGS_INIT})
 
 if(CMAKE_CXX_COMPILER MATCHES "clang")
   # Clang has to be told what the pinned GCC knows by itself.
@@ -23,8 +28,6 @@ if(CMAKE_CXX_COMPILER MATCHES "clang")
   string(APPEND CMAKE_CXX_FLAGS_INIT " -fclang-abi-compat=17")
   list(APPEND CMAKE_PREFIX_PATH ${sysroot}/usr)
   list(APPEND CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES ${environment}/include)
-  set(CMAKE_EXE_LINKER_FLAGS_INIT
-      "-L${environment}/lib -Wl,--disable-new-dtags,-rpath,${environment}/lib")
 else()
   set(CMAKE_C_COMPILER ${environment}/bin/cc)
   set(CMAKE_CXX_COMPILER ${environment}/bin/c++)

@@ -23,3 +23,5 @@ tensorops_proto_library(tensorops_standard_proto
   grpc/health/v1/health.proto
   grpc/reflection/v1/reflection.proto
   inference/inference.proto)
+# Only the server needs it, so a build of the client library alone leaves it out.
+set_target_properties(tensorops_standard_proto PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -5,6 +5,10 @@ toolchain=$root/build/toolchain
 
 ensure_toolchain() {
   local pinned
+  if [[ $root == *[[:space:],:]* ]]; then
+    echo "The compiler cannot work under a path with a space, comma or colon. Move $root" >&2
+    return 1
+  fi
   mapfile -t pinned < <(grep -v '^#' "$root/scripts/requirements/conda.txt")
   ensure_packages ca-certificates ccache python3 python3-venv
   ensure_conda "$toolchain/env" "${pinned[@]}"
@@ -16,8 +20,11 @@ ensure_toolchain() {
 # pinned PROGRAM ARGUMENT...: runs one of the toolchain's programs, which are not on the PATH.
 pinned() { "$toolchain/env/bin/$1" "${@:2}"; }
 
+# CMake reads these only when it first configures a directory.
+toolchain_settings() { cat "$toolchain/env/installed.txt" "$root/cmake/Pinned.cmake"; }
+
 # is_configured DIRECTORY: whether it was last configured with the toolchain as it is now.
-is_configured() { cmp -s "$toolchain/env/installed.txt" "$root/$1/toolchain.txt"; }
+is_configured() { toolchain_settings | cmp -s - "$root/$1/toolchain.txt"; }
 
 # configure DIRECTORY [CMAKE_ARGUMENT...]: warnings are errors if CI=true.
 configure() {
@@ -28,7 +35,7 @@ configure() {
   pinned cmake -S "$root" -B "$directory" -G Ninja --log-level=WARNING \
     -DCMAKE_TOOLCHAIN_FILE="$root/cmake/Pinned.cmake" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
     -DTENSOROPS_WERROR="${CI:-false}" "${@:2}" >&2
-  cp "$toolchain/env/installed.txt" "$directory/toolchain.txt"
+  toolchain_settings >"$directory/toolchain.txt"
 }
 
 # compile DIRECTORY [TARGET...]: runs $JOBS compilers at a time, or one for each core.
