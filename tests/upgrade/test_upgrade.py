@@ -23,7 +23,7 @@ TYPES = {
 MIRRORS = ["--redis-mirror=numbers", "--redis-mirror=loaded"]
 PIPELINE = """
     inputs { key: "id" value { dtype: DT_INT64 shape: [-1] } }
-    steps { name: "a" bind { key: "keys" value: "id" } batch_lookup { map_name: "m" } }
+    steps { name: "a" bind { key: "keys" value: "id" } batch_lookup { map_name: "MAP" } }
     outputs { key: "y" value { reference: "a.values" } }
 """
 
@@ -211,11 +211,12 @@ def test_mirrored_maps_survive(redis):
 
 def test_published_versions_survive(store, tmp_path):
     skip_unless_released("--max-pipeline-versions")
-    (tmp_path / "pipeline.txtpb").write_text(PIPELINE)
 
     def publish(command, value):
         """Publishes a version that is bound to a new map, in which key 1 has this value."""
-        command("load", "m", "-", "--replace", stdin=f"key,x,y\n1,{value},0.5\n")
+        name = f"m{value}"
+        command("load", name, "-", stdin=f"key,x,y\n1,{value},0.5\n")
+        (tmp_path / "pipeline.txtpb").write_text(PIPELINE.replace("MAP", name))
         command.run("pipeline", "publish", "p", tmp_path / "pipeline.txtpb")
 
     def answer(command, *options):
