@@ -49,12 +49,14 @@ def read_units(build: Path, wanted: set[Path]) -> list[Unit]:
         if source.suffix == ".cxx":
             files = [Path(name) for name in re.findall(r'#include "(.+)"', source.read_text())]
         compiler, *flags = shlex.split(entry["command"])
-        if files := [file for file in files if file in wanted]:
-            units.append(Unit(files, compiler, flags[: flags.index("-o")]))
+        units.append(Unit(files, compiler, flags[: flags.index("-o")]))
     # What the build leaves out, such as another project's example, gets the client's flags.
     client = next(unit for unit in units if ROOT / "examples/quickstart.cc" in unit.files)
     built = {file for unit in units for file in unit.files}
-    return units + [Unit([file], client.compiler, client.flags) for file in sorted(wanted - built)]
+    units += [Unit([file], client.compiler, client.flags) for file in sorted(wanted - built)]
+    for unit in units:
+        unit.files = [file for file in unit.files if file in wanted]
+    return [unit for unit in units if unit.files]
 
 
 def check(unit: Unit, build: Path, settings: bytes) -> str:
