@@ -12,11 +12,18 @@ target_link_libraries(tensorops_services
   PUBLIC "$<LINK_LIBRARY:WHOLE_ARCHIVE,tensorops_op_table>" tensorops_standard_proto
          prometheus-cpp::core spdlog::spdlog)
 
-tensorops_sources(sources admission config metrics transport)
+# How calls are admitted, scheduled and measured, whichever transport carries them.
+tensorops_sources(sources admission config executor metrics)
+add_library(tensorops_executor STATIC ${sources})
+target_link_libraries(tensorops_executor
+  PUBLIC tensorops_services
+  PRIVATE civetweb::civetweb OpenSSL::Crypto)
+
+tensorops_sources(sources transport)
 add_library(tensorops_transport STATIC ${sources})
 target_link_libraries(tensorops_transport
-  PUBLIC tensorops_services tensorops_grpc_bridge
-  PRIVATE civetweb::civetweb OpenSSL::SSL)
+  PUBLIC tensorops_executor tensorops_grpc_bridge
+  PRIVATE OpenSSL::SSL)
 
 tensorops_sources(sources .)
 add_executable(tensorops-server ${sources})

@@ -57,28 +57,30 @@ absl::Status WriteAddressFile(const std::string& path, const std::string& text, 
 absl::Status LoadPipelines(Backend& backend) {
   const Config& config = backend.config;
   if (config.pipelines.empty()) return absl::OkStatus();
-  RETURN_IF_ERROR(backend.pipelines.Load(config.pipelines, config.max_message_bytes,
-                                         backend.store().value_or(nullptr)));
-  spdlog::info("loaded {} pipelines from {}", backend.pipelines.All()->size(), config.pipelines);
+  RETURN_IF_ERROR(backend.pipelines.LoadFiles(config.pipelines, config.max_message_bytes,
+                                              backend.store().value_or(nullptr)));
+  spdlog::info("loaded {} pipelines from {}", backend.pipelines.files()->records.size(),
+               config.pipelines);
   return absl::OkStatus();
 }
 
-// Gives the signal that ended it.
-int KeepHouse(Signals& signals, AccessControl& access, Tls& tls, Dispatcher& dispatcher) {
+// Does what is due once a second, and gives the signal that ended it.
+int RunUntilStopped(Signals& signals, AccessControl& access, Tls& tls, Executor& executor) {
   constexpr int kIdleSecondsBeforeTrim = 2;
-  MapStore& store = **dispatcher.backend().store();
+  MapStore& store = **executor.backend().store();
   for (int idle_seconds = 0;;) {
     const int signal = signals.AwaitStopOrHangup(Seconds(1));
     if (signal != 0) return signal;
     if (signals.TakeHangup()) {
-      const absl::Status loaded = LoadPipelines(dispatcher.backend());
+      const absl::Status loaded = LoadPipelines(executor.backend());
       if (!loaded.ok()) spdlog::error("keeping the running pipelines: {}", MessageOf(loaded));
     }
     store.ExpireStaged();
-    dispatcher.backend().pipelines.Review(store);
+    executor.backend().pipelines.Review(store);
     access.Reload();
     tls.Reload();
-    idle_seconds = dispatcher.TakeIdle() ? std::min(idle_seconds, kIdleSecondsBeforeTrim) + 1 : 0;
+    idle_seconds =
+        executor.admission().TakeIdle() ? std::min(idle_seconds, kIdleSecondsBeforeTrim) + 1 : 0;
     if (idle_seconds == kIdleSecondsBeforeTrim) ReleaseCachedBuffers();
   }
 }
@@ -92,13 +94,13 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   RETURN_IF_ERROR(LoadPipelines(backend));
   ASSIGN_OR_RETURN(backend.device, OpenDevice(config, backend.compute));
   Metrics metrics(backend);
-  Dispatcher dispatcher(backend, AllMethods(), *access, metrics);
+  Executor executor(backend, AllMethods(), *access, metrics);
   ASSIGN_OR_RETURN(ClaimedStore claimed, ClaimedStore::Claim(config));
   std::unique_ptr<MetricsEndpoint> endpoint;
   if (config.metrics_listen != "off") {
     ASSIGN_OR_RETURN(endpoint, MetricsEndpoint::Start(config.metrics_listen, metrics));
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<RpcServer> server, RpcServer::Start(dispatcher, *tls));
+  ASSIGN_OR_RETURN(std::unique_ptr<RpcServer> server, RpcServer::Start(executor, *tls));
   // However this function ends, health watches must end before the server waits for its calls.
   absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
 
@@ -117,7 +119,7 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
       config.address_file, fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address),
       0666 & ~user_mask));
 
-  const int signal = KeepHouse(signals, *access, *tls, dispatcher);
+  const int signal = RunUntilStopped(signals, *access, *tls, executor);
   backend.phase = Backend::Phase::kDraining;
   // Ctrl-C comes from a person, for whom no balancer has to be given time.
   if (signal == SIGTERM) {

@@ -11,8 +11,9 @@ namespace tensorops::wire {
 
 // Trailing metadata: the Reason of a failure.
 constexpr char kReasonMetadata[] = "tensorops-reason";
-// Trailing metadata: present if the request had checked fields (see kFirstCheckedField).
-constexpr char kHonouredMetadata[] = "tensorops-honoured";
+// Request metadata from a client that spreads its calls over several servers, which therefore must
+// share their maps.
+constexpr char kSharedStoreMetadata[] = "tensorops-shared-store";
 // Request metadata: "typed" asks for replies in typed fields.
 constexpr char kEncodingMetadata[] = "tensorops-encoding";
 

@@ -7,10 +7,8 @@
 
 namespace tensorops::wire {
 
-// A request field that is newer than the first release, and changes the answer, has a number from
-// here up. That release ignores fields that it does not know. Later servers refuse such a field if
-// they do not know it, and confirm it if they do, so no caller takes a wrong answer for a right
-// one.
+// A request field that changes the answer has a number from here up. A server refuses such a field
+// if it does not know it, so no caller takes a wrong answer for a right one.
 constexpr int kFirstCheckedField = 100;
 
 // One message as it came off the wire. Any thread may drop it.

@@ -15,7 +15,7 @@
 #include "tensorops/map_types.h"
 
 // Every change to what a store holds, other than to rows, is an edit of a plain value, which
-// MapStore::Change then stores in one step. So the rules are the same in every store.
+// MapWriter::Change then stores in one step. So the rules are the same in every store.
 namespace tensorops {
 
 struct CatalogContents {

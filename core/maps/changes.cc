@@ -56,7 +56,7 @@ absl::Status EncodeChange(const MapChange& change, Budget& budget, RowChanges& r
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<RowChanges>> EncodeChanges(OpContext& context, const MapStore& store,
+absl::StatusOr<std::vector<RowChanges>> EncodeChanges(OpContext& context, const MapCatalog& store,
                                                       std::span<const MapChange> changes,
                                                       std::span<const std::string> names) {
   ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, store.OpenAll(context, names));
@@ -88,7 +88,7 @@ absl::Status CheckChangedMaps(size_t count) {
                kMostChangedMaps);
 }
 
-absl::Status ApplyChanges(OpContext& context, MapStore& store, std::span<const MapChange> changes,
+absl::Status ApplyChanges(OpContext& context, MapWriter& store, std::span<const MapChange> changes,
                           const StreamPlace& place) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ChangedNames(changes));
   const Budget unspent = context.budget();

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "core/base/bytes.h"
-#include "core/maps/store.h"
+#include "core/maps/writer.h"
 
 // ApplyChanges in terms of tensors, and those of its rules that are the same in every store.
 namespace tensorops {
@@ -22,7 +22,7 @@ constexpr int kStoredVersionOfChanges = 2;
 
 absl::Status CheckChangedMaps(size_t count);
 
-absl::Status ApplyChanges(OpContext& context, MapStore& store, std::span<const MapChange> changes,
+absl::Status ApplyChanges(OpContext& context, MapWriter& store, std::span<const MapChange> changes,
                           const StreamPlace& place);
 
 // POSITION_MISMATCH unless a call at `place` may change a map that is at `position`.

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "core/maps/store.h"
+#include "core/maps/map.h"
 
 namespace tensorops {
 

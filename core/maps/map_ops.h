@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/maps/store.h"
+#include "core/maps/map.h"
 #include "core/runtime/context.h"
 #include "tensorops/map_types.h"
 

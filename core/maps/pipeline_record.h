@@ -3,6 +3,7 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -27,25 +28,32 @@ class PipelineDefinition {
 
   const std::string& bytes() const { return bytes_; }
 
-  // What the first call's `prepare` made of the bytes. Every call must name the same type. Later
-  // ones take no lock, and the result lasts as long as the definition.
+  // The result of the first call's `prepare`, which lasts as long as the definition. Every call
+  // must name the same type.
   template <typename Prepared>
-  const Prepared& Once(absl::FunctionRef<Prepared()> prepare) const {
-    std::call_once(once_, [&] { prepared_ = std::make_shared<const Prepared>(prepare()); });
+  const Prepared& PrepareOnce(absl::FunctionRef<Prepared()> prepare) const {
+    std::call_once(once_, [&] {
+      prepared_ = std::make_shared<const Prepared>(prepare());
+      is_prepared_ = true;
+    });
     return *static_cast<const Prepared*>(prepared_.get());
   }
+  // Whether PrepareOnce would return at once.
+  bool is_prepared() const { return is_prepared_; }
 
  private:
   const std::string bytes_;
   mutable std::once_flag once_;
   mutable std::shared_ptr<const void> prepared_;
+  mutable std::atomic<bool> is_prepared_ = false;
 };
 
-// While a version exists, each of its maps keeps its name.
+// While a version exists, each map that it binds by id keeps its name.
 struct MapBinding {
   // What the definition calls the map.
   std::string alias;
   std::string name;
+  // Zero if the version follows the name, whatever it stands for at each call.
   uint64_t id = 0;
   // Whether it was staged for a pipeline, and so goes with the last version that has it.
   bool owned = false;

@@ -271,9 +271,10 @@ absl::StatusOr<Tensor> PoolValues(OpContext& context, const Map& map, const KeyB
   ASSIGN_OR_RETURN(Bags bags, pooling.row_splits
                                   ? BagsOfSplits(batch.shape, *pooling.row_splits, budget)
                                   : BagsOfLastAxis(batch.shape, budget));
-  ASSIGN_OR_RETURN(TensorBuilder pooled, TensorBuilder::Create("values", DType::kFloat,
-                                                               Concatenate(bags.shape, value.shape),
-                                                               budget, context.PlaceFor("values")));
+  ASSIGN_OR_RETURN(
+      TensorBuilder pooled,
+      TensorBuilder::Create("values", DType::kFloat, Concatenate(bags.shape, value.shape), budget,
+                            context.BufferFor("values")));
 
   const std::span<const size_t> splits = bags.splits.values();
   const std::span<float> sums = pooled.values<float>();

@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "core/maps/store.h"
+#include "core/maps/map.h"
 #include "core/runtime/context.h"
 #include "tensorops/map_types.h"
 

@@ -10,7 +10,7 @@ namespace {
 
 // Gives every source an id and a digest.
 absl::StatusOr<std::vector<MapSource>> ResolveSources(const OpContext& context,
-                                                      const MapStore& store,
+                                                      const MapWriter& store,
                                                       const CatalogContents& catalog,
                                                       std::span<const MapSource> given) {
   std::vector<MapSource> sources(given.begin(), given.end());
@@ -40,7 +40,7 @@ absl::StatusOr<std::vector<MapSource>> ResolveSources(const OpContext& context,
 
 }  // namespace
 
-absl::StatusOr<std::vector<MapBinding>> PrepareBindings(const OpContext& context, MapStore& store,
+absl::StatusOr<std::vector<MapBinding>> PrepareBindings(const OpContext& context, MapWriter& store,
                                                         std::span<const MapSource> sources,
                                                         std::vector<uint64_t>& copies) {
   ASSIGN_OR_RETURN(CatalogContents catalog, store.ReadCatalog(context));

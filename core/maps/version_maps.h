@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/maps/store.h"
+#include "core/maps/writer.h"
 
 // Decides which maps a new version shares with others, and gives it its own copies of the rest.
 namespace tensorops {
@@ -26,7 +26,7 @@ struct MapSource {
 // Gives a binding for each source, as AddVersion takes them. A table is bound to its source if that
 // is staged and has no other use here, and otherwise to a staged copy. The ids of the copies are
 // added to `copies`, even after a failure. MAP_ABSENT if a source is gone or lacks its digest.
-absl::StatusOr<std::vector<MapBinding>> PrepareBindings(const OpContext& context, MapStore& store,
+absl::StatusOr<std::vector<MapBinding>> PrepareBindings(const OpContext& context, MapWriter& store,
                                                         std::span<const MapSource> sources,
                                                         std::vector<uint64_t>& copies);
 

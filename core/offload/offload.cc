@@ -58,10 +58,17 @@ absl::StatusOr<std::unique_ptr<Offload>> Offload::Create(std::shared_ptr<Device>
   return offload;
 }
 
+bool Offload::MayTake(double input_bytes) const {
+  if (!usable_ || input_bytes == 0) return false;
+  return !crossovers_ || std::ranges::any_of(*crossovers_, [&](const Crossover& crossover) {
+    return crossover.least_input_bytes &&
+           input_bytes >= static_cast<double>(*crossover.least_input_bytes);
+  });
+}
+
 absl::StatusOr<bool> Offload::TryRun(const OpContext& context, const Workload& work,
                                      Footprint footprint, Job job) {
   if (usable_ && (!crossovers_ || DeviceWins(*crossovers_, work))) {
-    RETURN_IF_ERROR(context.AskToWait());
     const absl::Status status = RunOnDevice(context, ChunkPlan(footprint, most_chunk_bytes_), job);
     if (status.ok()) {
       failures_in_a_row_ = 0;

@@ -58,8 +58,10 @@ class Offload {
   void OffloadOnlyPast(std::vector<Crossover> crossovers) { crossovers_ = std::move(crossovers); }
   void ResetCounts();
 
+  // False if TryRun is sure to leave an input of this size to the CPU, and so not to wait.
+  bool MayTake(double input_bytes) const;
   // Gives true if `job` has run on the device, and false if the caller is to do the work on the CPU
-  // from the start. It fails only if the call is unwanted, or may not wait on this thread.
+  // from the start. It fails only if the call is unwanted.
   absl::StatusOr<bool> TryRun(const OpContext& context, const Workload& work, Footprint footprint,
                               Job job);
 

@@ -1,6 +1,3 @@
-add_library(tensorops_pipeline STATIC
-  pipeline.cc
-  pipeline_run.cc
-  reference.cc
-  value_spec.cc)
+tensorops_sources(sources .)
+add_library(tensorops_pipeline STATIC ${sources})
 target_link_libraries(tensorops_pipeline PUBLIC tensorops_maps)

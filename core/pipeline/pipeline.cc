@@ -10,7 +10,7 @@
 namespace tensorops {
 namespace {
 
-absl::Status CheckRoom(std::string_view parts, size_t count) {
+absl::Status CheckCount(std::string_view parts, size_t count) {
   if (count < Pipeline::kMostParts) return absl::OkStatus();
   return Error(Reason::kTooLarge, "a pipeline has at most {} {}", Pipeline::kMostParts, parts);
 }
@@ -34,11 +34,33 @@ absl::Status Pipeline::ClaimName(std::string_view field, const std::string& name
 }
 
 absl::Status Pipeline::AddInput(Input input) {
-  RETURN_IF_ERROR(CheckRoom("inputs", inputs_.size()));
+  RETURN_IF_ERROR(CheckCount("inputs", inputs_.size()));
   RETURN_IF_ERROR(ClaimName("an input's name", input.name, {.index = inputs_.size()}));
   RETURN_IF_ERROR(CheckDeclaration("input " + Quoted(input.name), input.spec));
+  input_indexes_.emplace(input.name, inputs_.size());
   inputs_.push_back(std::move(input));
   return absl::OkStatus();
+}
+
+void Pipeline::RenameInput(size_t index, std::string name) {
+  // Another input may have just taken this one's old name.
+  auto entry = input_indexes_.lower_bound(inputs_[index].name);
+  while (entry->second != index) ++entry;
+  input_indexes_.erase(entry);
+  input_indexes_.emplace(name, index);
+  inputs_[index].name = std::move(name);
+}
+
+std::optional<size_t> Pipeline::FindInput(std::string_view name) const {
+  const auto entry = input_indexes_.find(name);
+  return entry == input_indexes_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+void Pipeline::MarkLeadsToLookup(size_t step) {
+  if (std::exchange(steps_[step].leads_to_lookup, true)) return;
+  for (const Operand& operand : steps_[step].operands) {
+    if (operand.source.step) MarkLeadsToLookup(*operand.source.step);
+  }
 }
 
 absl::StatusOr<Pipeline::Source> Pipeline::Resolve(std::string_view text, bool takes_list) const {
@@ -75,7 +97,7 @@ absl::StatusOr<Pipeline::Source> Pipeline::Resolve(std::string_view text, bool t
 
 absl::Status Pipeline::AddStep(const std::string& name, std::unique_ptr<const StepOp> op,
                                std::span<const Binding> bindings) {
-  RETURN_IF_ERROR(CheckRoom("steps", steps_.size()));
+  RETURN_IF_ERROR(CheckCount("steps", steps_.size()));
   bindings_ += bindings.size();
   if (bindings_ > kMostBindings) {
     return Error(Reason::kTooLarge, "a pipeline's steps bind at most {} fields", kMostBindings);
@@ -100,13 +122,15 @@ absl::Status Pipeline::AddStep(const std::string& name, std::unique_ptr<const St
   }
   if (step.stage == stages_.size()) stages_.emplace_back();
   stages_[step.stage].push_back(steps_.size());
+  constant_string_bytes_ = std::max(constant_string_bytes_, step.op->constant_string_bytes());
   steps_.push_back(std::move(step));
+  if (steps_.back().map) MarkLeadsToLookup(steps_.size() - 1);
   return CheckNextStep(specs_without_maps_, {});
 }
 
 absl::Status Pipeline::AddOutput(const std::string& name, const std::string& reference,
                                  std::optional<TensorSpec> spec) {
-  RETURN_IF_ERROR(CheckRoom("outputs", outputs_.size()));
+  RETURN_IF_ERROR(CheckCount("outputs", outputs_.size()));
   RETURN_IF_ERROR(CheckPipelineName("an output's name", name));
   if (spec) RETURN_IF_ERROR(CheckDeclaration("output " + Quoted(name), *spec));
   const absl::StatusOr<Source> source = Resolve(reference, /*takes_list=*/false);
@@ -168,14 +192,6 @@ absl::StatusOr<ValueSpec> Pipeline::Describe(const Output& output, const Operand
       inferred.ok() && output.spec ? CheckFits(*inferred, *output.spec) : inferred.status();
   RETURN_IF_ERROR(WithContext("output " + Quoted(output.name), fits));
   return output.spec ? ValueSpec::Of(*output.spec) : *std::move(inferred);
-}
-
-absl::StatusOr<std::vector<std::shared_ptr<Map>>> Pipeline::OpenMaps(const OpContext& context,
-                                                                     const MapStore& store) const {
-  if (map_names_.empty()) return std::vector<std::shared_ptr<Map>>();
-  ASSIGN_OR_RETURN(std::vector<std::shared_ptr<Map>> maps, store.OpenAll(context, map_names_));
-  RETURN_IF_ERROR(RequireMaps(maps));
-  return maps;
 }
 
 absl::Status Pipeline::RequireMaps(Maps maps) const {

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/maps/store.h"
+#include "core/maps/map.h"
 #include "core/pipeline/step.h"
 #include "core/tensor/builder.h"
 
@@ -66,7 +66,7 @@ class Pipeline {
                          std::optional<TensorSpec> spec);
 
   // For a complete pipeline: what callers and errors call an input or an output from now on.
-  void RenameInput(size_t index, std::string name) { inputs_[index].name = std::move(name); }
+  void RenameInput(size_t index, std::string name);
   void RenameOutput(size_t index, std::string name) { outputs_[index].name = std::move(name); }
 
   // Identifies the dense layers that the outputs are meant for. Empty for none.
@@ -78,28 +78,23 @@ class Pipeline {
   // Without repeats.
   std::span<const std::string> map_names() const { return map_names_; }
 
-  // Resolves every map name at once. MAP_ABSENT names the first step that lacks its map.
-  absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMaps(const OpContext& context,
-                                                             const MapStore& store) const;
-  // Fails likewise if one of `maps` is null.
+  // By the name that callers use.
+  std::optional<size_t> FindInput(std::string_view name) const;
+
+  // MAP_ABSENT, naming the first step that lacks its map, if one of `maps` is null.
   absl::Status RequireMaps(Maps maps) const;
 
   // Each output as it is declared, or else as far as it can be inferred. INVALID_ARGUMENT if the
   // maps contradict a declaration.
   absl::StatusOr<std::vector<ValueSpec>> InferOutputs(Maps maps) const;
 
-  // Takes and gives tensors in the order of inputs() and outputs(). Steps that do not depend on
-  // each other run side by side, and all share the context's budget. `counts` has a place for each
-  // map, and is added to even if the run fails. If the maps are remote, give `waiting_threads`:
-  // steps then run there, and only their kernels on the context's threads. Some outputs may be made
-  // in `memory`.
-  absl::StatusOr<std::vector<Tensor>> Run(OpContext& context, std::span<const Tensor> inputs,
-                                          Maps maps, std::span<LookupCounts> counts,
-                                          ThreadPool* waiting_threads = nullptr,
-                                          OutputMemory* memory = nullptr) const;
+  // What a run would take, for inputs of these dtypes and shapes whose strings average at most
+  // `string_bytes`. It stops counting once past `limit`, and takes a small part of that time.
+  Work EstimateWork(std::span<const ValueSpec> inputs, double string_bytes, Maps maps,
+                    double limit) const;
 
  private:
-  class Execution;
+  friend class PipelineRun;
 
   struct Operand {
     std::string field;
@@ -115,11 +110,14 @@ class Pipeline {
     size_t stage = 0;
     // How many operands and outputs refer to each result.
     std::vector<size_t> uses = {};
+    // Whether it is a lookup, or one depends on it.
+    bool leads_to_lookup = false;
   };
 
   // What is known of each step's operands.
   using OperandSpecs = std::vector<std::vector<ValueSpec>>;
 
+  void MarkLeadsToLookup(size_t step);
   absl::Status ClaimName(std::string_view field, const std::string& name, Source source);
   absl::StatusOr<Source> Resolve(std::string_view text, bool takes_list) const;
   // `maps` is empty if they are not known.
@@ -130,11 +128,14 @@ class Pipeline {
   absl::Status CheckNextStep(OperandSpecs& specs, Maps maps) const;
 
   std::vector<Input> inputs_;
+  // Of inputs_, by name.
+  std::multimap<std::string, size_t, std::less<>> input_indexes_;
   std::vector<Step> steps_;
   std::vector<Output> outputs_;
   std::vector<std::string> map_names_;
   std::string head_digest_;
   size_t bindings_ = 0;
+  double constant_string_bytes_ = 0;
   // The steps of one stage depend only on those of earlier stages.
   std::vector<std::vector<size_t>> stages_;
   std::map<std::string, Source, std::less<>> sources_by_name_;

@@ -41,6 +41,10 @@ struct StepTypes {
   std::span<const ValueSpec> operands;
   // Null if the map's spec is not known.
   const MapSpec* map = nullptr;
+  // For EstimateWork only: the most that one of the map's values takes, and the most that the
+  // strings of any operand take on average.
+  double value_bytes = 0;
+  double string_bytes = 0;
 };
 
 // An op with its constant fields filled in. Thread-safe.
@@ -57,6 +61,10 @@ class StepOp {
   // What is known of one result. INVALID_ARGUMENT if there will be no such result.
   virtual absl::StatusOr<ValueSpec> Infer(const StepTypes& step, size_t result,
                                           size_t element) const = 0;
+  // The most that the strings of any of its constants take on average.
+  virtual double constant_string_bytes() const = 0;
+  // Beyond reading its operands once, and writing those results whose shapes Infer knows.
+  virtual Work EstimateWork(const StepTypes& step) const = 0;
   virtual absl::Status Run(StepRun& run) const = 0;
 };
 

@@ -31,4 +31,40 @@ absl::Status CheckFits(const ValueSpec& value, const TensorSpec& declared) {
                          TypeText(declared.dtype, declared.shape));
 }
 
+Shape AsDeclared(Shape given, const Shape& declared) {
+  if (given.size() < declared.size() && given == Shape{0}) {
+    for (size_t axis = 1; axis < declared.size(); ++axis) {
+      given.push_back(std::max<int64_t>(declared[axis], 0));
+    }
+  } else if (given.size() + 1 == declared.size() && declared.back() == 1) {
+    given.push_back(1);
+  } else if (given.size() == declared.size() + 1 && given.back() == 1) {
+    given.pop_back();
+  }
+  return given;
+}
+
+double MostElements(const ValueSpec& value) {
+  if (!value.shape) return Work::kUnbounded;
+  double elements = 1;
+  for (const int64_t size : *value.shape) {
+    if (size < 0) return Work::kUnbounded;
+    elements *= static_cast<double>(std::max<int64_t>(size, 1));
+  }
+  return elements;
+}
+
+double MostBytes(const ValueSpec& value) {
+  return MostElements(value) *
+         static_cast<double>(ElementBytes(value.dtype.value_or(DType::kComplex128)));
+}
+
+Work WorkToCopy(const ValueSpec& value, double string_bytes) {
+  constexpr double kPerTensor = 50;
+  constexpr double kPerByte = 0.1;
+  constexpr double kPerString = 30;
+  if (value.dtype != DType::kString) return {kPerTensor + kPerByte * MostBytes(value)};
+  return {kPerTensor + MostElements(value) * (kPerString + kPerByte * string_bytes)};
+}
+
 }  // namespace tensorops

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string_view>
 
+#include "core/runtime/work.h"
 #include "tensorops/map_types.h"
 
 namespace tensorops {
@@ -23,5 +24,17 @@ absl::Status CheckDeclaration(std::string_view field, const TensorSpec& declared
 
 // INVALID_ARGUMENT if what is known of a value contradicts its declaration.
 absl::Status CheckFits(const ValueSpec& value, const TensorSpec& declared);
+
+// The shape that a pipeline takes an input of the shape `given` to have. As in Keras, a last axis
+// of 1 may be left out, or added where none is declared. An empty list, which cannot show the shape
+// of its rows, has the declared ones. Any other shape stays as it is.
+Shape AsDeclared(Shape given, const Shape& declared);
+
+// For estimates of work. An empty axis counts as 1, since a loop over the others still takes time.
+// Both are Work::kUnbounded if the shape is not known.
+double MostElements(const ValueSpec& value);
+double MostBytes(const ValueSpec& value);
+// What it takes to read or write the value once, if its strings average `string_bytes`.
+Work WorkToCopy(const ValueSpec& value, double string_bytes);
 
 }  // namespace tensorops

@@ -11,18 +11,11 @@
 
 namespace tensorops {
 
-struct ResultPlace;
+struct OutputBuffer;
 class ThreadPool;
 namespace offload {
 class Offload;
 }
-
-// Has the last word on whether a thread may wait: a server's RPC threads may not. Thread-safe.
-class WaitGate {
- public:
-  virtual ~WaitGate() = default;
-  virtual absl::Status AllowWaiting() = 0;
-};
 
 // What one call of an op may use. The pointers may be null, and must otherwise outlive it.
 class OpContext {
@@ -39,26 +32,18 @@ class OpContext {
   size_t threads() const;
 
   // Offers memory for the result that is called `field`.
-  void OfferPlace(std::string_view field, const ResultPlace* place) {
-    placed_field_ = field;
-    place_ = place;
+  void OfferBuffer(std::string_view field, const OutputBuffer* buffer) {
+    buffered_field_ = field;
+    buffer_ = buffer;
   }
   // Null if none is on offer.
-  const ResultPlace* PlaceFor(std::string_view field) const {
-    return field == placed_field_ ? place_ : nullptr;
+  const OutputBuffer* BufferFor(std::string_view field) const {
+    return field == buffered_field_ ? buffer_ : nullptr;
   }
 
   // Lets ops use a device. Without one they run on the CPU, uncounted.
-  void set_offload(offload::Offload* offload, WaitGate* wait_gate = nullptr) {
-    offload_ = offload;
-    wait_gate_ = wait_gate;
-  }
+  void set_offload(offload::Offload* offload) { offload_ = offload; }
   offload::Offload* offload() const { return offload_; }
-
-  // An op asks before it first waits for the device, and gives up with the status if refused.
-  absl::Status AskToWait() const {
-    return wait_gate_ == nullptr ? absl::OkStatus() : wait_gate_->AllowWaiting();
-  }
 
   absl::Status CheckWanted() const {
     return cancellation_ == nullptr ? absl::OkStatus() : cancellation_->Check();
@@ -77,9 +62,8 @@ class OpContext {
   Budget budget_;
   const Cancellation* cancellation_ = nullptr;
   offload::Offload* offload_ = nullptr;
-  WaitGate* wait_gate_ = nullptr;
-  std::string_view placed_field_;
-  const ResultPlace* place_ = nullptr;
+  std::string_view buffered_field_;
+  const OutputBuffer* buffer_ = nullptr;
 };
 
 }  // namespace tensorops

@@ -10,12 +10,12 @@ namespace tensorops {
 
 absl::StatusOr<TensorBuilder> TensorBuilder::Create(std::string_view field, DType dtype,
                                                     Shape shape, Budget& budget,
-                                                    const ResultPlace* place) {
+                                                    const OutputBuffer* buffer) {
   const absl::StatusOr<size_t> size = CountElements(shape);
   if (!size.ok()) return WithContext(field, size.status());
   RETURN_IF_ERROR(budget.Charge(field, *size, ElementBytes(dtype)));
-  if (place != nullptr) {
-    if (auto memory = place->memory.Place(place->output, *size * ElementBytes(dtype))) {
+  if (buffer != nullptr) {
+    if (auto memory = buffer->memory.Allocate(buffer->output, *size * ElementBytes(dtype))) {
       return TensorBuilder(dtype, std::move(shape), *size, std::move(memory));
     }
   }

@@ -15,10 +15,10 @@ class OutputMemory {
  public:
   virtual ~OutputMemory() = default;
   // Aligned for any dtype. Null to have that output allocated as usual.
-  virtual std::shared_ptr<char> Place(size_t output, size_t bytes) = 0;
+  virtual std::shared_ptr<char> Allocate(size_t output, size_t bytes) = 0;
 };
 
-struct ResultPlace {
+struct OutputBuffer {
   OutputMemory& memory;
   size_t output;
 };
@@ -27,9 +27,9 @@ struct ResultPlace {
 class TensorBuilder {
  public:
   // Checks the shape and charges `budget` before it allocates. Errors name `field`. The elements
-  // lie in `place`, if that is given and has room.
+  // lie in `buffer`, if that is given and large enough.
   static absl::StatusOr<TensorBuilder> Create(std::string_view field, DType dtype, Shape shape,
-                                              Budget& budget, const ResultPlace* place = nullptr);
+                                              Budget& budget, const OutputBuffer* buffer = nullptr);
 
   // For a shape that is known to be valid and to have `size` elements.
   TensorBuilder(DType dtype, Shape shape, size_t size);

@@ -15,7 +15,7 @@ FORBIDDEN = {
     "core/|include/": "grpc|google/protobuf|prometheus|tensorops/v1|wire/|server/|client/",
     "core/redis/": "core/(?!base/|redis/|runtime/)|tensorops/map",
     "wire/": "server/|client/",
-    "server/(calls|config|ops|pipelines|services)/": "grpcpp|wire/grpc_bridge",
+    "server/(?!transport/)[a-z_]+/": "grpcpp|wire/grpc_bridge",
     "server/": "client/",
     "client/": "server/",
 }

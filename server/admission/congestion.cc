@@ -15,13 +15,13 @@ constexpr size_t kCallsPerExpiryForCut = 10;
 
 }  // namespace
 
-absl::StatusOr<Congestion::Place> Congestion::Admit(const std::string& connection,
-                                                    Clock::time_point now) {
-  if (!any()) return Place();
+absl::StatusOr<Congestion::Slot> Congestion::Admit(const std::string& connection,
+                                                   Clock::time_point now) {
+  if (!any()) return Slot();
   const std::lock_guard lock(mutex_);
   Review(now);
   const auto found = connections_.find(connection);
-  if (found == connections_.end()) return Place();
+  if (found == connections_.end()) return Slot();
   Connection& known = found->second;
   if (known.in_flight() >= known.limit) {
     known.troubled = true;
@@ -31,7 +31,7 @@ absl::StatusOr<Congestion::Place> Congestion::Admit(const std::string& connectio
                  known.limit);
   }
   ++known.admitted;
-  return known.place;
+  return known.slot;
 }
 
 void Congestion::OnExpiredInTransit(const std::string& connection, Clock::time_point admitted,

@@ -21,7 +21,7 @@ class Congestion {
  public:
   using Clock = std::chrono::steady_clock;
   // Its holder counts as a call in flight.
-  using Place = std::shared_ptr<const void>;
+  using Slot = std::shared_ptr<const void>;
 
   static constexpr size_t kLowestLimit = 4;
   static constexpr size_t kHighestLimit = 1 << 30;
@@ -30,19 +30,19 @@ class Congestion {
   bool any() const { return any_.load(std::memory_order_relaxed); }
 
   // OVERLOADED if the connection is at its limit.
-  absl::StatusOr<Place> Admit(const std::string& connection, Clock::time_point now);
+  absl::StatusOr<Slot> Admit(const std::string& connection, Clock::time_point now);
   void OnExpiredInTransit(const std::string& connection, Clock::time_point admitted,
                           Clock::time_point now);
 
  private:
   struct Connection {
     explicit Connection(Clock::time_point now) : judged_from(now) {}
-    size_t in_flight() const { return static_cast<size_t>(place.use_count()) - 1; }
+    size_t in_flight() const { return static_cast<size_t>(slot.use_count()) - 1; }
 
     // When it was first noticed, or its limit last cut. Earlier calls say nothing about the present
     // limit, and ignoring them keeps a single burst of expiries from setting any.
     Clock::time_point judged_from;
-    Place place = std::make_shared<char>();
+    Slot slot = std::make_shared<char>();
     size_t limit = kHighestLimit;
     // Since the last cut, and halved at each review.
     size_t admitted = 0;

@@ -14,8 +14,8 @@
 #include "server/calls/map_counters.h"
 #include "server/calls/slow_clients.h"
 #include "server/config/config.h"
-#include "server/pipelines/directory.h"
-#include "server/pipelines/published.h"
+#include "server/pipelines/registry.h"
+#include "server/shared_memory/regions.h"
 
 namespace tensorops::server {
 
@@ -55,13 +55,13 @@ class Backend {
   const Config config;
   std::atomic<Phase> phase = Phase::kRecovering;
   Quota inflight_bytes;
-  // The part of those that writes hold, so that a store that takes none leaves room for reads.
+  // The part of those that writes hold, so that a store that takes none leaves some for reads.
   Quota write_bytes{config.max_inflight_bytes / 2};
   SlowClients slow_clients{inflight_bytes};
   std::atomic<size_t> refused_connections = 0;
   MapCounters map_counters;
-  PipelineDirectory pipelines;
-  PublishedPipelines published;
+  PipelineRegistry pipelines;
+  Regions regions{config};
   // Replaced, if at all, before any other thread uses the backend.
   std::unique_ptr<offload::Offload> device = std::make_unique<offload::Offload>();
   ThreadPool compute;

@@ -2,66 +2,71 @@
 
 #include <absl/status/statusor.h>
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "core/base/status.h"
 #include "core/runtime/context.h"
 #include "server/calls/backend.h"
+#include "server/calls/call_memory.h"
 #include "server/calls/method.h"
-#include "server/calls/request_bytes.h"
-#include "server/shared_memory/regions.h"
+#include "server/calls/request.h"
 #include "wire/tensor_decoder.h"
 
 namespace tensorops::server {
 
-// One call's handler, with the memory that it holds. Each turn has its own budgets, for the parsed
-// request, its tensors, the results and the encoded reply, and all four draw on the server's bytes
-// in flight. Not thread-safe, but for cancellation().
-class Call final : private MemoryGate, private WaitGate {
+// Who made a call, and how it wants to be answered.
+struct Caller {
+  // Names the connection, and must outlive the call.
+  std::string_view peer = {};
+  wire::Encoding encoding = wire::Encoding::kPacked;
+  // Gives bytes that tell its token or certificate from any other. Few calls need them.
+  std::function<std::string()> credential = [] { return std::string(); };
+};
+
+// One call's handler, with all that it may use. Each message has its own budgets, for its tensors,
+// the results and the encoded reply. Not thread-safe, but for cancellation().
+class Call {
  public:
-  // `peer` names the connection, and must outlive the call.
-  Call(Backend& backend, const Method& method, wire::Encoding encoding, std::string_view peer = {});
+  Call(Backend& backend, const Method& method, Caller caller = {});
 
-  // For the transport.
+  // For the executor.
 
+  const Method& method() const { return method_; }
   Cancellation& cancellation() { return cancellation_; }
-  // How to find the caller's regions, which few calls need.
-  void set_regions(std::function<absl::StatusOr<Regions::Owned>()> find) {
-    find_regions_ = std::move(find);
-  }
-  // Gives the next turn a message. Fails if that is too large, or the server has no room for it.
-  absl::Status Receive(wire::ReceivedBytes request);
-  // Runs the next turn, unless it is too large for the RPC thread; then TakeTurn is still due.
-  std::optional<absl::StatusOr<Turn>> TryQuickTurn();
-  // Likewise up to Length::kMedium, with the help of the compute pool. For the server's only call.
-  std::optional<absl::StatusOr<Turn>> TryLoneTurn();
-  // Likewise at any size, unless it has to wait. Only if may_do_without_waiting().
-  std::optional<absl::StatusOr<Turn>> TryTurnWithoutWaiting();
-  bool may_do_without_waiting() const;
-  absl::StatusOr<Turn> TakeTurn();
-  // Releases the last turn's memory. Call it once its reply has been sent.
-  void EndTurn();
+  // Fails if the message is too large, or the server has no memory for it.
+  absl::Status Receive(wire::ReceivedBytes bytes);
+  // As Handler::DeclareWork, with the parsing that it has done.
+  absl::StatusOr<Work> DeclareWork(double limit);
+  // Runs the handler once: on the message received, or else to continue. Its kernels spread over
+  // the compute pool if `parallel`.
+  absl::StatusOr<Action> Run(bool parallel);
+  // Frees the memory of the last Receive and Run. Call it once their reply has been sent.
+  void ReleaseMemory();
   absl::Status EndRequests() { return handler_->OnRequestsEnded(); }
   // Of the server's bytes in flight.
-  size_t bytes_held() const { return memory_.size(); }
-  // Whether a request has had a field from wire::kFirstCheckedField up.
-  bool had_checked_fields() const { return had_checked_fields_; }
-  // Destroys the handler. For a bulk call that can take a while.
+  size_t bytes_held() const { return memory_.held(); }
+  // Destroys the handler. For a transfer that can take a while.
   void Close() { handler_.reset(); }
 
-  // For the handler, during a turn.
+  // For the handler, in DeclareWork and Run.
 
   Backend& backend() { return backend_; }
+  ReceivedRequest& request() { return *request_; }
+  // The maps that the call looks keys up in, or null. They stay until the end of Run.
+  std::unique_ptr<MapReading>& reading() { return reading_; }
+  wire::Encoding encoding() const { return caller_.encoding; }
+
+  // For the handler, in Run.
+
   OpContext& context() { return context_; }
   // The shared memory that the caller has registered. It fails as Regions::For does.
   absl::StatusOr<Regions::Owned> regions() const {
-    if (find_regions_) return find_regions_();
-    return absl::UnimplementedError("this transport has no shared memory");
+    return backend_.regions.For(caller_.peer, caller_.credential());
   }
-  // The turn's message. Valid until the turn ends.
+  // The message received, which lasts until the end of Run.
   template <typename Request>
   absl::StatusOr<const Request*> Parse() {
     ASSIGN_OR_RETURN(const google::protobuf::Message* const request,
@@ -73,65 +78,23 @@ class Call final : private MemoryGate, private WaitGate {
   // For the fields of the parsed message.
   wire::TensorDecoder& decoder() { return *decoder_; }
   absl::Status Encode(wire::MessageWriter& reply, int field_number, const Tensor& tensor) {
-    return reply.AddTensor(field_number, tensor, encoding_, reply_budget_);
+    return reply.AddTensor(field_number, tensor, encoding(), reply_budget_);
   }
-  wire::Encoding encoding() const { return encoding_; }
   Budget& reply_budget() { return reply_budget_; }
-  // As MapStore::ReadWhole. It takes back what a try has charged to the context before the next.
-  absl::Status ReadWhole(MapReading& reading, absl::FunctionRef<absl::Status()> read);
-  // Call it after the turn's last charge: a turn that is run again counts its keys only then.
-  void CountLookups(std::string_view map_name, LookupCounts counts);
-  // For a turn that cannot be refused, because stored rows must always be able to leave.
+  // As reading()->ReadWhole, but what one try has charged is given back before the next.
+  absl::Status ReadWhole(absl::FunctionRef<absl::Status()> read);
+  // For a message that cannot be refused, because stored rows must always be able to leave.
   void WaiveLimits();
-  // Stops a turn whose thread may not do so much, as a large charge would.
-  absl::Status Expect(Length length);
-  // What this run of the turn has been charged for so far, on whichever thread.
-  Length length() const { return length_; }
-  // Whether this run of the turn has been stopped, and will be repeated on another thread.
-  bool will_run_again() const { return stopped_; }
 
  private:
-  // What a run of a turn may do.
-  enum class Leeway { kQuick, kMedium, kAnySize, kAll };
-
-  absl::Status Admit(size_t bytes) override;
-  absl::Status AnnounceRead(size_t bytes) override;
-  absl::Status AllowWaiting() override;
-  std::shared_ptr<google::protobuf::Message> NewLike(const google::protobuf::Message& type) const;
-  absl::Status ParseAnew(const google::protobuf::Message& type);
-  absl::Status Reach(Length length);
-  absl::Status Stop();
-  absl::Status Hold(size_t bytes);
-  void ShrinkTo(size_t charged);
-  std::optional<absl::StatusOr<Turn>> TryTurn(Leeway leeway);
-  absl::StatusOr<Turn> RunTurn(Leeway leeway);
-
   Backend& backend_;
   const Method& method_;
-  const wire::Encoding encoding_;
-  const std::string_view peer_;
+  const Caller caller_;
   Cancellation cancellation_;
   std::unique_ptr<Handler> handler_;
-  std::function<absl::StatusOr<Regions::Owned>()> find_regions_;
-
-  // What the turn has been charged. A transfer's allowance is in this alone.
-  size_t charged_ = 0;
-  Reservation memory_;
-  Reservation write_memory_;
-  bool had_checked_fields_ = false;
-  std::optional<wire::ReceivedBytes> request_;
-  // Kept, and charged, from a run that is stopped to the next.
-  std::shared_ptr<google::protobuf::Message> parsed_;
-  size_t parsed_bytes_ = 0;
-  Leeway leeway_ = Leeway::kAll;
-  size_t bytes_read_ = 0;
-  // The steps of a pipeline may set these at once.
-  std::atomic<Length> length_ = Length::kQuick;
-  // Whether an earlier run has shown that no RPC thread may take the turn.
-  std::atomic<bool> known_long_ = false;
-  std::atomic<bool> stopped_ = false;
-  std::atomic<bool> needs_to_wait_ = false;
-  bool limits_waived_ = false;
+  CallMemory memory_;
+  std::optional<ReceivedRequest> request_;
+  std::unique_ptr<MapReading> reading_;
   std::optional<wire::TensorDecoder> decoder_;
   OpContext context_;
   Budget reply_budget_;

@@ -5,6 +5,8 @@
 namespace tensorops::server {
 
 void MapCounters::Add(std::string_view name, LookupCounts counts) {
+  // So a name that stands for no map takes no memory here.
+  if (counts.hits + counts.misses == 0) return;
   const auto add = [&](Counters& counters) {
     counters.hits.fetch_add(counts.hits, std::memory_order_relaxed);
     counters.misses.fetch_add(counts.misses, std::memory_order_relaxed);

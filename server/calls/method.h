@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/runtime/work.h"
 #include "server/config/needs.h"
 #include "wire/message_writer.h"
 
@@ -16,12 +17,12 @@ namespace tensorops::server {
 class Call;
 
 // What a handler wants done next.
-struct Turn {
+struct Action {
   enum class Then {
     kFinish,
     // OnRequest with the next message, or else OnRequestsEnded.
     kRead,
-    // OnContinue, as soon as the client has room and other calls have had their turn.
+    // OnContinue, once the client has taken the reply and the tasks queued before it have run.
     kContinue,
     // OnContinue, after a tenth of a second.
     kPause,
@@ -32,13 +33,17 @@ struct Turn {
   Then then;
 };
 
-// One call of a method, as a series of turns that starts with a read. A failure ends the call.
-// It knows nothing of gRPC, threads, access or metrics, and its turns never overlap.
+// One call of a method, which starts with a read. A failure ends the call. It knows nothing of
+// transports, threads, access or metrics, and no two of its functions run at once.
 class Handler {
  public:
   virtual ~Handler() = default;
-  virtual absl::StatusOr<Turn> OnRequest(Call& call) = 0;
-  virtual absl::StatusOr<Turn> OnContinue(Call&) {
+  // For a method of Cost::kDeclared: what OnRequest will take for the message that has arrived.
+  // It runs on the transport's thread, so it never waits, and gives Work::Unknown() rather than
+  // spend more than `limit` nanoseconds itself. What it parses and opens stays in the call.
+  virtual absl::StatusOr<Work> DeclareWork(Call&, double /*limit*/) { return Work::Unknown(); }
+  virtual absl::StatusOr<Action> OnRequest(Call& call) = 0;
+  virtual absl::StatusOr<Action> OnContinue(Call&) {
     return absl::InternalError("the handler has nothing to continue");
   }
   // The call's status, if the client stops sending while the handler wants a message.
@@ -53,8 +58,8 @@ struct Method {
   std::string name;
   Needs needs;
   std::function<std::unique_ptr<Handler>()> new_handler;
-  // Whether a call can take several turns, and so last.
-  bool stepped = false;
+  // Whether a call can have several messages, and so last.
+  bool streaming = false;
 
   std::string path() const { return "/" + service + "/" + name; }
 };

@@ -75,7 +75,6 @@ class Meter {
   Meter(io::CodedInputStream& input, size_t limit) : input_(input), limit_(limit) {}
 
   size_t total() const { return total_; }
-  bool has_checked_fields() const { return has_checked_fields_; }
   // The checked field that stopped the walk, if one did.
   const std::string& unknown_field() const { return unknown_field_; }
 
@@ -96,12 +95,10 @@ class Meter {
     const uint32_t tag = input_.ReadTag();
     if (tag >> 3 == 0) return false;
     const FieldDescriptor* const field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
-    if (tag >> 3 >= wire::kFirstCheckedField && type.file()->package() == "tensorops.v1") {
-      if (field == nullptr) {
-        unknown_field_ = fmt::format("field {} of {}", tag >> 3, std::string(type.full_name()));
-        return false;
-      }
-      has_checked_fields_ = true;
+    if (field == nullptr && tag >> 3 >= wire::kFirstCheckedField &&
+        type.file()->package() == "tensorops.v1") {
+      unknown_field_ = fmt::format("field {} of {}", tag >> 3, std::string(type.full_name()));
+      return false;
     }
     const uint32_t wire_type = tag & 7;
     if (wire_type == kDelimited) return MeasureDelimited(field);
@@ -149,19 +146,18 @@ class Meter {
   io::CodedInputStream& input_;
   const size_t limit_;
   size_t total_ = 0;
-  bool has_checked_fields_ = false;
   std::string unknown_field_;
 };
 
 }  // namespace
 
-absl::StatusOr<Measurement> MeasureParsed(const wire::ReceivedBytes& bytes, const Descriptor& type,
-                                          size_t limit) {
-  return WithStream(bytes, [&](io::ZeroCopyInputStream& stream) -> absl::StatusOr<Measurement> {
+absl::StatusOr<size_t> MeasureParsed(const wire::ReceivedBytes& bytes, const Descriptor& type,
+                                     size_t limit) {
+  return WithStream(bytes, [&](io::ZeroCopyInputStream& stream) -> absl::StatusOr<size_t> {
     io::CodedInputStream input(&stream);
     Meter meter(input, limit);
     if (meter.MeasureMessage(type, static_cast<int>(bytes.size)) || meter.total() > limit) {
-      return Measurement{meter.total(), meter.has_checked_fields()};
+      return meter.total();
     }
     if (!meter.unknown_field().empty()) {
       return Error(absl::StatusCode::kUnimplemented,

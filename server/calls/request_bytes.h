@@ -11,18 +11,12 @@ class Message;
 
 namespace tensorops::server {
 
-struct Measurement {
-  size_t bytes = 0;
-  // See wire::kFirstCheckedField.
-  bool has_checked_fields = false;
-};
-
 // About how much memory the bytes would take once parsed as a `type`, found without allocating.
 // Parsing can multiply a message's size 150 times, so this comes first. It stops counting once past
 // `limit`. INVALID_ARGUMENT if the bytes are malformed, and UNIMPLEMENTED if they have a checked
 // field that this server does not know.
-absl::StatusOr<Measurement> MeasureParsed(const wire::ReceivedBytes& bytes,
-                                          const google::protobuf::Descriptor& type, size_t limit);
+absl::StatusOr<size_t> MeasureParsed(const wire::ReceivedBytes& bytes,
+                                     const google::protobuf::Descriptor& type, size_t limit);
 
 // INVALID_ARGUMENT if the bytes are malformed.
 absl::Status ParseInto(const wire::ReceivedBytes& bytes, google::protobuf::Message& message);

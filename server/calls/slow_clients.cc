@@ -33,19 +33,19 @@ bool SlowClients::GrowByCancelling(Reservation& reservation, size_t amount, std:
   const Quota& quota = reservation.quota();
   const bool of_bytes = &quota == &bytes_;
   const auto share = [&](const Entry& call) -> size_t {
-    return of_bytes ? call.holding.bytes : call.holding.places == &quota;
+    return of_bytes ? call.holding.bytes : call.holding.slots == &quota;
   };
   Lock lock(mutex_);
   const size_t wanted = quota.used() + amount;
   if (wanted > quota.limit() + DivideRoundingUp(quota.limit(), 4)) return false;
 
-  size_t room = quota.limit();
+  size_t capacity = quota.limit();
   std::vector<Entry*> holders;
   // By connection, and by host.
   std::unordered_map<std::string_view, size_t> held;
   for (auto& [id, call] : calls_) {
     if (call.cancelled) {
-      room += share(call);
+      capacity += share(call);
     } else if (share(call) != 0) {
       held[call.holding.peer] += share(call);
       held[HostOfPeer(call.holding.peer)] += share(call);
@@ -67,8 +67,8 @@ bool SlowClients::GrowByCancelling(Reservation& reservation, size_t amount, std:
            std::pair(right->holding.abandoned, share(*right));
   });
   size_t count = 0;
-  while (room < wanted && count < holders.size()) room += share(*holders[count++]);
-  if (room < wanted) return false;
+  while (capacity < wanted && count < holders.size()) capacity += share(*holders[count++]);
+  if (capacity < wanted) return false;
 
   holders.resize(count);
   for (Entry* const call : holders) {

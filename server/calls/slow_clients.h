@@ -13,16 +13,16 @@
 
 namespace tensorops::server {
 
-// The calls that hold room while they wait for their clients. They may keep it for as long as no
-// one else needs it. So one client can use the whole server, and yet cannot keep others out.
-// Thread-safe. Calls that are not slow never come here.
+// The calls that hold a slot or memory while they wait for their clients. They may keep it for as
+// long as no one else needs it. So one client can use the whole server, and yet cannot keep others
+// out. Thread-safe. Calls that are not slow never come here.
 class SlowClients {
  public:
   struct Holding {
     // As gRPC names it: the host, a colon and the port.
     std::string peer;
-    // Where the call has its one place.
-    const Quota* places = nullptr;
+    // Where the call has its one slot.
+    const Quota* slots = nullptr;
     // Of the bytes in flight.
     size_t bytes = 0;
     // Whether its client has been silent for longer than any network explains.
@@ -37,8 +37,8 @@ class SlowClients {
   void Note(const void* call, Holding holding);
   void Forget(const void* call);
 
-  // Like TryGrow, for a reservation of places or of bytes. If that has no room, it cancels slow
-  // calls to make some: abandoned ones, and those of a connection or host that holds far more than
+  // Like TryGrow, for a reservation of slots or of bytes. If the quota is used up, it cancels slow
+  // calls to free some: abandoned ones, and those of a connection or host that holds far more than
   // `peer` would. It does not wait for them to end, and so overdraws the quota by up to a quarter.
   [[nodiscard]] bool Grow(Reservation& reservation, size_t amount, std::string_view peer) {
     return reservation.TryGrow(amount) || (any_ && GrowByCancelling(reservation, amount, peer));

@@ -7,22 +7,14 @@ namespace tensorops::server {
 enum class Role { kNone, kReadOnly, kReadWrite };
 
 enum class Cost {
-  // Often too small to be worth a hand-off, so a turn starts on the RPC thread. One that turns out
-  // large is stopped at a charge and run again on the compute pool. So the handler must have no
-  // effect before its last charge.
-  kSmall,
+  // Always handled on the thread that the request arrives on. Only for open methods, whose requests
+  // are tiny.
+  kNegligible,
+  // The handler declares each request's work, and little work is done on that thread too.
+  kDeclared,
   kLarge,
-  // A transfer, at background priority. The handler does one small piece in each turn.
+  // A transfer, at background priority. The handler does one small piece at a time.
   kBulk,
-};
-
-// How much work a turn of small cost proves to be, and so where it may run.
-enum class Length {
-  // Some tenths of a millisecond at most, on the RPC thread.
-  kQuick,
-  // A millisecond or two. The RPC thread leads it only while that holds up no other call.
-  kMedium,
-  kLong,
 };
 
 // This is what decides whether a handler may block: a write always may, and a read if the store is
@@ -31,8 +23,8 @@ enum class StoreUse { kNone, kReads, kWrites };
 
 // It has no defaults, so that no method is open, or blocks, by oversight.
 struct Needs {
-  constexpr Needs(Role least_role, Cost turn_cost, StoreUse store_use)
-      : role(least_role), cost(turn_cost), store(store_use) {}
+  constexpr Needs(Role least_role, Cost its_cost, StoreUse store_use)
+      : role(least_role), cost(its_cost), store(store_use) {}
 
   // A method open to kNone does not count against the limits.
   Role role;
@@ -40,9 +32,10 @@ struct Needs {
   StoreUse store;
 };
 
-constexpr Needs kOpenToAll(Role::kNone, Cost::kSmall, StoreUse::kNone);
-constexpr Needs kStateless(Role::kReadOnly, Cost::kSmall, StoreUse::kNone);
-constexpr Needs kSmallRead(Role::kReadOnly, Cost::kSmall, StoreUse::kReads);
+constexpr Needs kOpenToAll(Role::kNone, Cost::kNegligible, StoreUse::kNone);
+constexpr Needs kStateless(Role::kReadOnly, Cost::kDeclared, StoreUse::kNone);
+constexpr Needs kLargeStateless(Role::kReadOnly, Cost::kLarge, StoreUse::kNone);
+constexpr Needs kSmallRead(Role::kReadOnly, Cost::kDeclared, StoreUse::kReads);
 constexpr Needs kLargeRead(Role::kReadOnly, Cost::kLarge, StoreUse::kReads);
 constexpr Needs kBulkRead(Role::kReadOnly, Cost::kBulk, StoreUse::kReads);
 constexpr Needs kWrite(Role::kReadWrite, Cost::kLarge, StoreUse::kWrites);

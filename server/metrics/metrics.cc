@@ -12,7 +12,6 @@
 #include <map>
 #include <vector>
 
-#include "core/maps/mirror/mirror_store.h"
 #include "server/config/latency_buckets.h"
 #include "server/pipelines/named_pipeline.h"
 
@@ -138,12 +137,12 @@ void CollectServer(const Backend& backend, std::vector<MetricFamily>& families) 
   };
   counter("refused_connections_total", "Connections closed for lack of descriptors.",
           backend.refused_connections);
-  counter("displaced_calls_total", "Slow clients' calls that were cancelled to make room.",
+  counter("displaced_calls_total", "Slow clients' calls that were cancelled to admit others.",
           backend.slow_clients.cancelled());
   if (const auto disk = store.ok() ? (*store)->disk_health() : std::nullopt) {
     gauge("disk_wait_seconds", "The age of the oldest disk operation in progress.",
           disk->oldest_operation.count());
-    gauge("disk_free_bytes", "Room left on the store's file system.", disk->free_bytes);
+    gauge("disk_free_bytes", "Free bytes on the store's file system.", disk->free_bytes);
     gauge("disk_used_bytes", "The store's files.", disk->used_bytes);
     gauge("disk_needed_bytes", "The most that the present maps can take.", disk->needed_bytes);
   }
@@ -168,10 +167,11 @@ void CollectDevice(const offload::Offload& device, std::vector<MetricFamily>& fa
 }
 
 void CollectMirrors(const Backend& backend, std::vector<MetricFamily>& families) {
-  const auto* const store = dynamic_cast<const MirrorStore*>(backend.store().value_or(nullptr));
+  const absl::StatusOr<MapStore*> store = backend.store();
   constexpr std::array<const char*, MirrorHealth::kStates> kNames = {
       "serving", "loading", "too_large", "failed", "behind", "unmirrored"};
-  const MirrorHealth health = store == nullptr ? MirrorHealth() : store->mirror_health();
+  const MirrorHealth health =
+      (store.ok() ? (*store)->mirror_health() : std::nullopt).value_or(MirrorHealth());
   MetricFamily lag = NewFamily("mirror_lag_seconds", MetricType::Gauge,
                                "The most by which the mirrors may be behind Redis.");
   AddSample(lag, health.lag.count());
@@ -216,9 +216,9 @@ void CollectMaps(Backend& backend, const OpContext& context, std::vector<MetricF
 
 using MetricsByPipeline = std::map<std::string, std::shared_ptr<PipelineMetrics>>;
 
-void CollectFiles(const PipelineDirectory& directory, MetricsByPipeline& served,
+void CollectFiles(PipelineRegistry& pipelines, MetricsByPipeline& served,
                   std::vector<MetricFamily>& families) {
-  const std::shared_ptr<const PipelineDirectory::Set> set = directory.All();
+  const std::shared_ptr<const PipelineFiles> files = pipelines.files();
   MetricFamily loaded = NewFamily("pipelines_loaded", MetricType::Gauge, "Files of --pipelines.");
   MetricFamily reload_ok = NewFamily("pipeline_reload_ok", MetricType::Gauge,
                                      "0 if the last reload was refused for a bad file.");
@@ -226,12 +226,12 @@ void CollectFiles(const PipelineDirectory& directory, MetricsByPipeline& served,
                                  "0 if a file's map is absent, or does not suit it.");
   MetricFamily skipped = NewFamily("pipeline_skipped", MetricType::Gauge,
                                    "1 if a file has the name of a published pipeline.");
-  AddSample(loaded, set->size());
-  AddSample(reload_ok, directory.last_load_ok());
-  for (const auto& [name, file] : *set) {
-    AddSample(ready, file->metrics->ready.load(), {{"pipeline", name}});
-    AddSample(skipped, file->metrics->skipped.load(), {{"pipeline", name}});
-    if (!file->metrics->skipped) served[name] = file->metrics;
+  AddSample(loaded, files->records.size());
+  AddSample(reload_ok, pipelines.last_load_ok());
+  for (const auto& [name, record] : files->records) {
+    AddSample(ready, !files->unready.contains(name), {{"pipeline", name}});
+    AddSample(skipped, files->skipped.contains(name), {{"pipeline", name}});
+    served.emplace(name, pipelines.MetricsOf(name));
   }
   families.insert(families.end(), {loaded, reload_ok, ready, skipped});
 }
@@ -249,7 +249,7 @@ void CollectPublished(Backend& backend, const OpContext& context, MetricsByPipel
     if (record.versions.empty()) continue;
     AddSample(active, record.active, {{"pipeline", name}});
     AddSample(versions, record.versions.size(), {{"pipeline", name}});
-    served.emplace(name, backend.published.MetricsOf(name));
+    served.emplace(name, backend.pipelines.MetricsOf(name));
   }
   families.insert(families.end(), {active, versions});
 }

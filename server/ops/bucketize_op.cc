@@ -85,8 +85,17 @@ absl::Status CheckBucketize(const KnownStep& step, const v1::BucketizeRequest& r
 }
 
 absl::StatusOr<ValueSpec> BucketizeType(const KnownStep& step, const v1::BucketizeRequest&,
-                                        OutputPlace) {
+                                        OutputField) {
   return ValueSpec{DType::kInt32, step.Type("input").shape};
+}
+
+// Boundaries in an RPC's request take less time to index than to parse, and a step's constant ones
+// are indexed ahead. So only bound ones count.
+Work BucketizeWork(const KnownStep& step, const v1::BucketizeRequest&) {
+  const ValueSpec input = step.Type("input");
+  const double boundaries = step.Elements("boundaries") + step.Elements("column_boundaries");
+  return {.nanoseconds = 1.5 * MostElements(input) + 5 * boundaries,
+          .offloadable_bytes = MostBytes(input)};
 }
 
 // Builds the search tables of constant boundaries once.
@@ -112,6 +121,7 @@ const OpRegistration kBucketizeOp(OpDefinition<v1::BucketizeRequest>{
     .run = RunBucketize,
     .check = CheckBucketize,
     .output_type = BucketizeType,
+    .work = BucketizeWork,
     .prepare = PrepareBucketize,
 });
 

@@ -1,4 +1,3 @@
-
 #include "core/ops/dedup.h"
 #include "core/ops/tuple_mask.h"
 #include "core/pipeline/pipeline.h"
@@ -26,6 +25,14 @@ absl::StatusOr<std::optional<TupleMask>> ConstantMask(const KnownStep& step,
   ASSIGN_OR_RETURN(const TupleMask mask,
                    TupleMask::Create(constant[0], DecodeDedupOptions(config).spmd_cores));
   return std::optional(mask);
+}
+
+// Each pair in the mask stands for a tensor of the tuple.
+template <typename Request>
+Work DedupWork(const KnownStep& step, const Request&) {
+  const double elements =
+      step.Elements("input") + step.Elements("integer_tensor") + step.Elements("float_tensor");
+  return {elements + 100 * step.Elements("tuple_mask")};
 }
 
 absl::Status RunMerge(OpCall& call, const v1::MergeDedupDataRequest& request) {
@@ -60,7 +67,7 @@ absl::Status CheckMerge(const KnownStep& step, const v1::MergeDedupDataRequest& 
 }
 
 absl::StatusOr<ValueSpec> MergeType(const KnownStep& step, const v1::MergeDedupDataRequest& request,
-                                    OutputPlace output) {
+                                    OutputField output) {
   ASSIGN_OR_RETURN(const std::optional<TupleMask> mask, ConstantMask(step, request.config()));
   if (!mask) return ValueSpec{.shape = Shape{-1}};
   if (output.element >= mask->tuple_size()) {
@@ -77,6 +84,7 @@ const OpRegistration kMergeOp(OpDefinition<v1::MergeDedupDataRequest>{
     .run = RunMerge,
     .check = CheckMerge,
     .output_type = MergeType,
+    .work = DedupWork<v1::MergeDedupDataRequest>,
 });
 
 absl::StatusOr<DedupOptions> DecodeSplitOptions(const v1::SplitDedupDataRequest& request) {
@@ -107,7 +115,7 @@ absl::Status CheckSplit(const KnownStep& step, const v1::SplitDedupDataRequest& 
 }
 
 absl::StatusOr<ValueSpec> SplitType(const KnownStep& step, const v1::SplitDedupDataRequest& request,
-                                    OutputPlace output) {
+                                    OutputField output) {
   const bool integers =
       output.field_number == v1::SplitDedupDataResponse::kIntegerTensorFieldNumber;
   ASSIGN_OR_RETURN(const DedupOptions options, DecodeSplitOptions(request));
@@ -128,6 +136,7 @@ const OpRegistration kSplitOp(OpDefinition<v1::SplitDedupDataRequest>{
     .run = RunSplit,
     .check = CheckSplit,
     .output_type = SplitType,
+    .work = DedupWork<v1::SplitDedupDataRequest>,
 });
 
 }  // namespace

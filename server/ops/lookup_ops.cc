@@ -11,16 +11,15 @@ namespace tensorops::server {
 namespace {
 
 absl::Status RunLookup(OpCall& call, const v1::TensorMapLookupRequest& request) {
-  ASSIGN_OR_RETURN(const Map* const map, call.OpenMap(request.map_name()));
   ASSIGN_OR_RETURN(const Tensor key, call.Input("key", request.key()));
   ASSIGN_OR_RETURN(const auto dtype,
                    wire::DecodeOptionalDType("value_dtype", request.value_dtype()));
   Tensor value;
-  const auto look_up = [&](const Map& whole) {
-    ASSIGN_OR_RETURN(value, LookupOne(call.context(), whole, key, dtype, call.counts()));
+  const auto look_up = [&](const Map& map) {
+    ASSIGN_OR_RETURN(value, LookupOne(call.context(), map, key, dtype, call.counts()));
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(const uint64_t position, call.ReadWhole(*map, look_up));
+  ASSIGN_OR_RETURN(const uint64_t position, call.ReadMap(look_up));
   v1::TensorMapLookupResponse others;
   others.set_position(position);
   call.GiveOtherFields(others);
@@ -34,9 +33,14 @@ absl::Status CheckLookup(const KnownStep& step, const v1::TensorMapLookupRequest
 }
 
 absl::StatusOr<ValueSpec> LookupType(const KnownStep& step,
-                                     const v1::TensorMapLookupRequest& request, OutputPlace) {
+                                     const v1::TensorMapLookupRequest& request, OutputField) {
   if (step.map() != nullptr) return ValueSpec::Of(step.map()->value);
   return ValueSpec{DTypeFromNumber(request.value_dtype())};
+}
+
+// An untyped map's value may be a list of short strings, each of which is decoded and encoded.
+Work LookupWork(const KnownStep& step, const v1::TensorMapLookupRequest&) {
+  return {step.value_bytes() * (step.map() == nullptr ? 8 : 0.1)};
 }
 
 const OpRegistration kLookupOp(OpDefinition<v1::TensorMapLookupRequest>{
@@ -44,6 +48,7 @@ const OpRegistration kLookupOp(OpDefinition<v1::TensorMapLookupRequest>{
     .run = RunLookup,
     .check = CheckLookup,
     .output_type = LookupType,
+    .work = LookupWork,
 });
 
 // Without its tensors. None if the lookup is not pooled. `shapes_bags` tells that row_splits or
@@ -95,7 +100,6 @@ std::optional<Shape> BagShape(const KnownStep& step, const std::optional<Shape>&
 
 absl::Status RunBatchLookup(OpCall& call, const v1::BatchLookupRequest& request) {
   using Response = v1::BatchLookupResponse;
-  ASSIGN_OR_RETURN(const Map* const map, call.OpenMap(request.map_name()));
   ASSIGN_OR_RETURN(const Tensor keys, call.Input("keys", request.keys()));
   ASSIGN_OR_RETURN(
       const auto fallback,
@@ -120,17 +124,17 @@ absl::Status RunBatchLookup(OpCall& call, const v1::BatchLookupRequest& request)
     pooling->weights = std::move(weights);
   }
   LookupResult result;
-  const auto look_up = [&](const Map& whole) {
+  Response others;
+  const auto look_up = [&](const Map& map) {
     result = {};
+    others.set_map_id(map.id());
     ASSIGN_OR_RETURN(result,
-                     BatchLookup(call.context(), whole, keys, fallback, call.counts(), pooling));
+                     BatchLookup(call.context(), map, keys, fallback, call.counts(), pooling));
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(const uint64_t position, call.ReadWhole(*map, look_up));
+  ASSIGN_OR_RETURN(const uint64_t position, call.ReadMap(look_up));
   RETURN_IF_ERROR(call.Give(Response::kFoundFieldNumber, result.found));
   RETURN_IF_ERROR(call.Give(Response::kValuesFieldNumber, result.values));
-  Response others;
-  others.set_map_id(map->id());
   others.set_position(position);
   call.GiveOtherFields(others);
   return absl::OkStatus();
@@ -152,7 +156,7 @@ absl::Status CheckBatchLookup(const KnownStep& step, const v1::BatchLookupReques
 
 absl::StatusOr<ValueSpec> BatchLookupType(const KnownStep& step,
                                           const v1::BatchLookupRequest& request,
-                                          OutputPlace output) {
+                                          OutputField output) {
   const std::optional<Shape> batch = BatchShape(step);
   if (output.field_number == v1::BatchLookupResponse::kFoundFieldNumber) {
     return ValueSpec{DType::kBool, batch};
@@ -169,11 +173,16 @@ absl::StatusOr<ValueSpec> BatchLookupType(const KnownStep& step,
   return values;
 }
 
+Work BatchLookupWork(const KnownStep& step, const v1::BatchLookupRequest&) {
+  return {step.Elements("keys") * (10 + 0.1 * step.value_bytes())};
+}
+
 const OpRegistration kBatchLookupOp(OpDefinition<v1::BatchLookupRequest>{
     .needs = kSmallRead,
     .run = RunBatchLookup,
     .check = CheckBatchLookup,
     .output_type = BatchLookupType,
+    .work = BatchLookupWork,
 });
 
 }  // namespace

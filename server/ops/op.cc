@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/tensor/builder.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
 #include "tensorops/v1/pipeline.pb.h"
@@ -45,7 +46,8 @@ Op EntryFor(const protobuf::FieldDescriptor& step_field) {
   if (registered == Registry().end() || method == nullptr) {
     throw std::logic_error(std::string(request.name()) + " needs an RPC, and a file in server/ops");
   }
-  return {registered->op, registered->request(), *method, step_field};
+  return {registered->op, registered->request(), *method, step_field,
+          request.FindFieldByName("map_name")};
 }
 
 }  // namespace
@@ -94,9 +96,43 @@ absl::StatusOr<std::vector<Tensor>> OpCall::Inputs(
   return tensors;
 }
 
+double MeanStringBytes(const Tensor& tensor) {
+  if (tensor.dtype() != DType::kString || tensor.size() == 0) return 0;
+  return static_cast<double>(TextBytes(tensor)) / static_cast<double>(tensor.size());
+}
+
+double MeanStringBytes(const v1::Tensor& message) {
+  const auto& strings = message.string_val();
+  if (strings.empty()) return 0;
+  size_t bytes = 0;
+  for (const std::string& text : strings) bytes += text.size();
+  // The last string may be repeated to fill the shape.
+  return std::max(static_cast<double>(bytes) / strings.size(),
+                  static_cast<double>(strings.rbegin()->size()));
+}
+
+ValueSpec SpecOf(const v1::Tensor& message) {
+  ValueSpec spec{DTypeFromNumber(message.dtype()), Shape()};
+  for (const auto& dim : message.tensor_shape().dim()) spec.shape->push_back(dim.size());
+  return spec;
+}
+
+std::vector<ValueSpec> KnownStep::Types(std::string_view field) const {
+  std::vector<ValueSpec> types;
+  ForEachType(field, [&](const ValueSpec& type) { types.push_back(type); });
+  return types;
+}
+
 ValueSpec KnownStep::Type(std::string_view field) const {
-  std::vector<ValueSpec> types = Types(field);
-  return types.empty() ? ValueSpec() : std::move(types[0]);
+  ValueSpec only;
+  ForEachType(field, [&](const ValueSpec& type) { only = type; });
+  return only;
+}
+
+double KnownStep::Elements(std::string_view field) const {
+  double elements = 0;
+  ForEachType(field, [&](const ValueSpec& type) { elements += MostElements(type); });
+  return elements;
 }
 
 absl::Status KnownStep::Require(std::initializer_list<std::string_view> fields) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 #include <google/protobuf/message.h>
 
@@ -31,15 +32,9 @@ class OpCall {
   virtual Budget& request_budget() = 0;
   // What stands in for a field of the request. Nothing, outside a pipeline.
   virtual std::span<const Tensor> Supplied(std::string_view field) const = 0;
-  // The map lasts as long as the call.
-  virtual absl::StatusOr<const Map*> OpenMap(std::string_view name) = 0;
-  // Runs `read`, as often as it takes to see each change to the map whole, and gives the
-  // map's position. A pipeline does that around all its steps, so a step runs it once and gives 0.
-  virtual absl::StatusOr<uint64_t> ReadWhole(const Map& opened,
-                                             absl::FunctionRef<absl::Status(const Map&)> read) {
-    RETURN_IF_ERROR(read(opened));
-    return 0;
-  }
+  // Calls `read` with the request's map, as often as it takes to see each write whole, and gives
+  // the map's position. A pipeline does that around all its lookups, so a step gives 0.
+  virtual absl::StatusOr<uint64_t> ReadMap(absl::FunctionRef<absl::Status(const Map&)> read) = 0;
   virtual LookupCounts& counts() = 0;
   // Sets a Tensor field of the response, or adds to a repeated one.
   virtual absl::Status Give(int field_number, const Tensor& tensor) = 0;
@@ -57,7 +52,7 @@ class OpCall {
   virtual absl::StatusOr<Tensor> Decode(std::string_view field, const v1::Tensor& message) = 0;
 };
 
-// What is known of a pipeline's step before it runs.
+// What is known of an op's operands before it runs, as a pipeline's step or as an RPC.
 class KnownStep {
  public:
   virtual ~KnownStep() = default;
@@ -67,20 +62,27 @@ class KnownStep {
   virtual bool IsBound(std::string_view field) const = 0;
   // Whether the field is bound, or has constant tensors.
   virtual bool Has(std::string_view field) const = 0;
-  // Of each of the field's tensors; of a long constant list, only of its start.
-  virtual std::vector<ValueSpec> Types(std::string_view field) const = 0;
+  // Shows each of the field's tensors; of a step's long constant list, only its start.
+  virtual void ForEachType(std::string_view field,
+                           absl::FunctionRef<void(const ValueSpec&)> visit) const = 0;
   // Null if the spec of the step's map is not known.
   virtual const MapSpec* map() const = 0;
+  // For `work`: as in StepTypes.
+  virtual double value_bytes() const = 0;
+  virtual double string_bytes() const = 0;
 
+  std::vector<ValueSpec> Types(std::string_view field) const;
   // Of a field that is one tensor.
   ValueSpec Type(std::string_view field) const;
+  // The sum of MostElements over the field's tensors.
+  double Elements(std::string_view field) const;
   absl::Status Require(std::initializer_list<std::string_view> fields) const;
   // For a field that takes lists of numbers.
   absl::Status CheckVectors(std::string_view field, bool of_floats) const;
 };
 
 // A field of an op's response, and an element of it if it is repeated.
-struct OutputPlace {
+struct OutputField {
   int field_number;
   size_t element;
 };
@@ -98,8 +100,11 @@ struct OpDefinition {
   Function<absl::Status, OpCall> run;
   // INVALID_ARGUMENT if no run of the step could succeed.
   Function<absl::Status, const KnownStep> check;
-  // For a step that has passed `check`. INVALID_ARGUMENT if there will be no such output.
-  Function<absl::StatusOr<ValueSpec>, const KnownStep, OutputPlace> output_type;
+  // INVALID_ARGUMENT if there will be no such output.
+  Function<absl::StatusOr<ValueSpec>, const KnownStep, OutputField> output_type;
+  // What a run takes beyond reading each operand once, and writing each output whose shape
+  // `output_type` knows. Every operand's shape is known, but an RPC's may not pass `check`.
+  Function<Work, const KnownStep> work;
   // Optional, and may give nothing. It comes before `check`, and charges what it keeps.
   Function<absl::StatusOr<PreparedRun>, const KnownStep, Budget&> prepare = {};
 };
@@ -110,6 +115,8 @@ struct Op : OpDefinition<google::protobuf::Message> {
   // The RPC that takes that request, and its field in the oneof of v1::Step.
   const google::protobuf::MethodDescriptor& method;
   const google::protobuf::FieldDescriptor& step_field;
+  // Of the request. Null for an op that reads no map.
+  const google::protobuf::FieldDescriptor* map_name_field;
 };
 
 // In the order of v1::Step's fields, every one of which must have been registered.
@@ -121,7 +128,7 @@ class OpRegistration {
   template <typename Request>
   explicit OpRegistration(const OpDefinition<Request>& op) {
     Add([]() -> const google::protobuf::Message& { return Request::default_instance(); },
-        {op.needs, Untyped(op.run), Untyped(op.check), Untyped(op.output_type),
+        {op.needs, Untyped(op.run), Untyped(op.check), Untyped(op.output_type), Untyped(op.work),
          Untyped(op.prepare)});
   }
 
@@ -139,6 +146,12 @@ class OpRegistration {
   static void Add(const google::protobuf::Message& (*request)(),
                   OpDefinition<google::protobuf::Message> op);
 };
+
+// The average length of a tensor's strings, or zero if it has none.
+double MeanStringBytes(const Tensor& tensor);
+// For estimates of work: what a message claims, before it is decoded and so checked.
+double MeanStringBytes(const v1::Tensor& message);
+ValueSpec SpecOf(const v1::Tensor& message);
 
 template <typename T>
 std::span<const T> SpanOf(const google::protobuf::RepeatedField<T>& values) {

@@ -11,10 +11,17 @@
 namespace tensorops::server {
 namespace {
 
+// The nanoseconds that an op spends on each element of its `input`, and on each byte of a string.
+struct Rate {
+  double element;
+  double string_byte = 0;
+};
+
 // An op with one output, whose type function is also its check.
 template <typename Request>
 OpRegistration FeatureOp(absl::StatusOr<Tensor> (*run)(OpCall&, const Request&),
-                         absl::StatusOr<ValueSpec> (*type)(const KnownStep&, const Request&)) {
+                         absl::StatusOr<ValueSpec> (*type)(const KnownStep&, const Request&),
+                         Rate rate) {
   return OpRegistration(OpDefinition<Request>{
       .needs = kStateless,
       .run =
@@ -25,7 +32,12 @@ OpRegistration FeatureOp(absl::StatusOr<Tensor> (*run)(OpCall&, const Request&),
       .check = [type](const KnownStep& step,
                       const Request& request) { return type(step, request).status(); },
       .output_type = [type](const KnownStep& step, const Request& request,
-                            OutputPlace) { return type(step, request); },
+                            OutputField) { return type(step, request); },
+      .work =
+          [rate](const KnownStep& step, const Request&) {
+            return Work{step.Elements("input") *
+                        (rate.element + rate.string_byte * step.string_bytes())};
+          },
   });
 }
 
@@ -154,10 +166,13 @@ absl::StatusOr<ValueSpec> TypeOfCast(const KnownStep& step, const v1::CastReques
 }
 
 const OpRegistration kFeatureOps[] = {
-    FeatureOp(RunHash, TypeOfHash),           FeatureOp(RunCross, TypeOfCross),
-    FeatureOp(RunNormalize, TypeOfNormalize), FeatureOp(RunRescale, TypeOfRescale),
-    FeatureOp(RunEncode, TypeOfEncode),       FeatureOp(RunConcat, TypeOfConcat),
-    FeatureOp(RunCast, TypeOfCast),
+    FeatureOp(RunHash, TypeOfHash, {.element = 30, .string_byte = 1}),
+    FeatureOp(RunCross, TypeOfCross, {.element = 6, .string_byte = 0.3}),
+    FeatureOp(RunNormalize, TypeOfNormalize, {.element = 2}),
+    FeatureOp(RunRescale, TypeOfRescale, {.element = 2}),
+    FeatureOp(RunEncode, TypeOfEncode, {.element = 5}),
+    FeatureOp(RunConcat, TypeOfConcat, {.element = 0.5}),
+    FeatureOp(RunCast, TypeOfCast, {.element = 2}),
 };
 
 }  // namespace

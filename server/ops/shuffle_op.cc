@@ -75,7 +75,7 @@ absl::Status CheckShuffle(const KnownStep& step, const v1::StatelessShuffleReque
 
 absl::StatusOr<ValueSpec> ShuffleType(const KnownStep& step,
                                       const v1::StatelessShuffleRequest& request,
-                                      OutputPlace output) {
+                                      OutputField output) {
   ValueSpec value = step.Type("value");
   if (output.field_number == v1::StatelessShuffleResponse::kOutputFieldNumber) return value;
   if (!request.return_permutation()) {
@@ -85,11 +85,18 @@ absl::StatusOr<ValueSpec> ShuffleType(const KnownStep& step,
   return ValueSpec{DType::kInt64, Shape{rows}};
 }
 
+Work ShuffleWork(const KnownStep& step, const v1::StatelessShuffleRequest&) {
+  const ValueSpec value = step.Type("value");
+  const int64_t rows = value.shape && !value.shape->empty() ? value.shape->front() : 0;
+  return {.nanoseconds = 8 * static_cast<double>(rows), .offloadable_bytes = MostBytes(value)};
+}
+
 const OpRegistration kShuffleOp(OpDefinition<v1::StatelessShuffleRequest>{
     .needs = kStateless,
     .run = RunShuffle,
     .check = CheckShuffle,
     .output_type = ShuffleType,
+    .work = ShuffleWork,
 });
 
 }  // namespace

@@ -54,7 +54,10 @@ class StepCall final : public OpCall {
   absl::StatusOr<Tensor> Decode(std::string_view field, const v1::Tensor&) override {
     return InvalidArgument("{} is neither bound nor given", field);
   }
-  absl::StatusOr<const Map*> OpenMap(std::string_view) override { return run_.map.get(); }
+  absl::StatusOr<uint64_t> ReadMap(absl::FunctionRef<absl::Status(const Map&)> read) override {
+    RETURN_IF_ERROR(read(*run_.map));
+    return 0;
+  }
   LookupCounts& counts() override { return run_.counts; }
   absl::Status Give(int field_number, const Tensor& tensor) override {
     const std::vector<int>& numbers = response_.numbers;
@@ -101,8 +104,8 @@ class OpStep final : public StepOp {
         request_(request),
         fields_(std::move(fields)),
         response_(*op.method.output_type()) {
-    if (const auto* field = request.GetDescriptor()->FindFieldByName("map_name")) {
-      map_name_ = request.GetReflection()->GetString(request, field);
+    if (op.map_name_field != nullptr) {
+      map_name_ = request.GetReflection()->GetString(request, op.map_name_field);
     }
   }
 
@@ -119,6 +122,12 @@ class OpStep final : public StepOp {
     return op_.output_type(Known(*this, types), request_, {response_.numbers[result], element});
   }
 
+  double constant_string_bytes() const override { return fields_.constant_string_bytes(); }
+
+  Work EstimateWork(const StepTypes& types) const override {
+    return fields_.constant_work() += op_.work(Known(*this, types), request_);
+  }
+
   absl::Status Run(StepRun& run) const override {
     StepCall call(fields_, response_, run);
     return prepared_ ? prepared_(call) : op_.run(call, request_);
@@ -127,22 +136,28 @@ class OpStep final : public StepOp {
  private:
   class Known final : public KnownStep {
    public:
-    Known(const OpStep& step, const StepTypes& types)
-        : fields_(step.fields_), types_(types), constants_(fields_, step.response_, no_operands_) {}
+    Known(const OpStep& step, const StepTypes& types) : step_(step), types_(types) {}
 
-    OpCall& constants() const override { return constants_; }
-    bool IsBound(std::string_view field) const override { return fields_.IsBound(field); }
-    bool Has(std::string_view field) const override { return fields_.Has(field); }
-    std::vector<ValueSpec> Types(std::string_view field) const override {
-      return fields_.Types(field, types_);
+    OpCall& constants() const override {
+      if (!constants_) constants_.emplace(step_.fields_, step_.response_, no_operands_.emplace());
+      return *constants_;
+    }
+    bool IsBound(std::string_view field) const override { return step_.fields_.IsBound(field); }
+    bool Has(std::string_view field) const override { return step_.fields_.Has(field); }
+    void ForEachType(std::string_view field,
+                     absl::FunctionRef<void(const ValueSpec&)> visit) const override {
+      step_.fields_.ForEachType(field, types_, visit);
     }
     const MapSpec* map() const override { return types_.map; }
+    double value_bytes() const override { return types_.value_bytes; }
+    double string_bytes() const override { return types_.string_bytes; }
 
    private:
-    const StepFields& fields_;
+    const OpStep& step_;
     const StepTypes types_;
-    StepRun no_operands_;
-    mutable StepCall constants_;
+    // Made on demand, since one of these is made for every step of every call.
+    mutable std::optional<StepRun> no_operands_;
+    mutable std::optional<StepCall> constants_;
   };
 
   const Op& op_;

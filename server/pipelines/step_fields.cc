@@ -1,10 +1,12 @@
 #include "server/pipelines/step_fields.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
 #include "core/base/status.h"
 #include "core/pipeline/reference.h"
+#include "server/ops/op.h"
 
 namespace tensorops::server {
 namespace {
@@ -70,6 +72,11 @@ absl::Status StepFields::ReadConstants(const Message& request, wire::TensorDecod
                        decoder.Decode(field->is_repeated() ? fmt::format("{}[{}]", name, i) : name,
                                       static_cast<const v1::Tensor&>(message)));
     }
+    for (const Tensor& tensor : tensors) {
+      const double string_bytes = MeanStringBytes(tensor);
+      constant_work_ += WorkToCopy(ValueSpec::Of(tensor), string_bytes);
+      constant_string_bytes_ = std::max(constant_string_bytes_, string_bytes);
+    }
   }
   return absl::OkStatus();
 }
@@ -96,8 +103,8 @@ absl::Status StepFields::ReadBindings(const v1::Step& step, const Message& reque
     sorted[{name, element}] = {key, reference, HasElements(*field) && !element};
   }
 
-  for (auto& [place, binding] : sorted) {
-    const auto& [name, element] = place;
+  for (auto& [key, binding] : sorted) {
+    const auto& [name, element] = key;
     Range& range = bound_.try_emplace(name, Range{bindings_.size(), 0}).first->second;
     if (range.count != 0 && bindings_.back().takes_list) {
       return InvalidArgument("{} is bound both as a whole and by element", name);
@@ -116,17 +123,18 @@ std::span<const Tensor> StepFields::Constant(std::string_view field) const {
   return constant == constants_.end() ? std::span<const Tensor>() : constant->second;
 }
 
-std::vector<ValueSpec> StepFields::Types(std::string_view field, const StepTypes& step) const {
+void StepFields::ForEachType(std::string_view field, const StepTypes& step,
+                             absl::FunctionRef<void(const ValueSpec&)> visit) const {
   if (const auto bound = bound_.find(field); bound != bound_.end()) {
-    const std::span specs = step.operands.subspan(bound->second.first, bound->second.count);
-    return {specs.begin(), specs.end()};
+    for (const ValueSpec& type : step.operands.subspan(bound->second.first, bound->second.count)) {
+      visit(type);
+    }
+    return;
   }
-  std::vector<ValueSpec> specs;
-  for (const Tensor& constant : Constant(field)) {
-    if (specs.size() == Pipeline::kMostParts) break;
-    specs.push_back(ValueSpec::Of(constant));
+  const std::span<const Tensor> constants = Constant(field);
+  for (const Tensor& constant : constants.first(std::min(constants.size(), Pipeline::kMostParts))) {
+    visit(ValueSpec::Of(constant));
   }
-  return specs;
 }
 
 void StepFields::Gather(std::span<Tensors> operands) const {

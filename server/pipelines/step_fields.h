@@ -32,8 +32,12 @@ class StepFields {
   // Empty unless the field is a constant tensor, or a list of them.
   std::span<const Tensor> Constant(std::string_view field) const;
 
-  // What is known of each of the field's tensors; of a long constant list, only of its start.
-  std::vector<ValueSpec> Types(std::string_view field, const StepTypes& step) const;
+  // Shows what is known of each of the field's tensors; of a long constant list, only of its start.
+  void ForEachType(std::string_view field, const StepTypes& step,
+                   absl::FunctionRef<void(const ValueSpec&)> visit) const;
+  // What reading every constant once takes, and the most that the strings of one take on average.
+  Work constant_work() const { return constant_work_; }
+  double constant_string_bytes() const { return constant_string_bytes_; }
 
   // Joins the operands of each repeated field, for Supplied.
   void Gather(std::span<Tensors> operands) const;
@@ -50,6 +54,8 @@ class StepFields {
   absl::Status ReadBindings(const v1::Step& step, const google::protobuf::Message& request);
 
   std::map<std::string, Tensors, std::less<>> constants_;
+  Work constant_work_;
+  double constant_string_bytes_ = 0;
   std::map<std::string, Range, std::less<>> bound_;
   std::vector<Pipeline::Binding> bindings_;
 };

@@ -14,7 +14,7 @@
 namespace tensorops::server {
 namespace {
 
-using Then = Turn::Then;
+using Then = Action::Then;
 
 v1::PipelineHistory EncodeHistory(const std::string& name, const PipelineRecord& record) {
   v1::PipelineHistory history;
@@ -61,7 +61,7 @@ absl::StatusOr<PipelineRecord> DecodeHistory(const v1::PipelineHistory& history,
 absl::Status Define(Call& call, const std::string& name, const std::string& bytes,
                     PipelineVersion& version) {
   version.definition = std::make_shared<const PipelineDefinition>(bytes);
-  const absl::StatusOr<const NamedPipeline*> compiled = call.backend().published.Compile(
+  const absl::StatusOr<const NamedPipeline*> compiled = call.backend().pipelines.Compile(
       name, *version.definition, Budget(call.backend().config.max_message_bytes));
   // These bytes are the caller's, and not yet the store's.
   if (absl::IsDataLoss(compiled.status())) {
@@ -82,7 +82,7 @@ absl::Status Define(Call& call, const std::string& name, const std::string& byte
 
 class BackupHandler final : public Handler {
  public:
-  absl::StatusOr<Turn> OnRequest(Call& call) override {
+  absl::StatusOr<Action> OnRequest(Call& call) override {
     RETURN_IF_ERROR(call.Parse<v1::BackupRequest>().status());
     ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
     ASSIGN_OR_RETURN(StoreSnapshot snapshot, store->ScanAll(call.context()));
@@ -98,10 +98,10 @@ class BackupHandler final : public Handler {
       *contents.add_pipelines() = EncodeHistory(name, record);
       for (const PipelineVersion& one : record.versions) definitions_.push_back(one.definition);
     }
-    return Turn{wire::MessageWriter(response), Then::kContinue};
+    return Action{wire::MessageWriter(response), Then::kContinue};
   }
 
-  absl::StatusOr<Turn> OnContinue(Call& call) override {
+  absl::StatusOr<Action> OnContinue(Call& call) override {
     call.WaiveLimits();
     wire::MessageWriter reply;
     if (!definitions_.empty()) {
@@ -109,16 +109,16 @@ class BackupHandler final : public Handler {
                                      {definitions_.front()->bytes(), definitions_.front()},
                                      call.reply_budget()));
       definitions_.pop_front();
-      return Turn{std::move(reply), Then::kContinue};
+      return Action{std::move(reply), Then::kContinue};
     }
     for (; !cursors_.empty(); cursors_.pop_front()) {
       ASSIGN_OR_RETURN(std::optional<wire::MessageWriter> entries,
                        NextEntriesMessage(call, *cursors_.front(), /*encoded=*/true));
       if (!entries) continue;
       reply.AddMessage(v1::BackupResponse::kEntriesFieldNumber, *std::move(entries));
-      return Turn{std::move(reply), Then::kContinue};
+      return Action{std::move(reply), Then::kContinue};
     }
-    return Turn{std::nullopt, Then::kFinish};
+    return Action{std::nullopt, Then::kFinish};
   }
 
  private:
@@ -135,7 +135,7 @@ class RestoreHandler final : public Handler {
     if (!staged_.empty()) DropStaged(*store_, staged_);
   }
 
-  absl::StatusOr<Turn> OnRequest(Call& call) override {
+  absl::StatusOr<Action> OnRequest(Call& call) override {
     ASSIGN_OR_RETURN(const auto* request, call.Parse<v1::RestoreRequest>());
     if (store_ == nullptr) {
       if (!request->has_header()) return OutOfOrder("the header");
@@ -152,13 +152,13 @@ class RestoreHandler final : public Handler {
       RETURN_IF_ERROR(AddEntries(call, request->entries()));
     } else {
       if (!request->has_commit()) return OutOfOrder("the commit");
-      return Turn{std::nullopt, Then::kContinue};
+      return Action{std::nullopt, Then::kContinue};
     }
     while (filled_ < maps_.size() && maps_[filled_].entries_due == 0) ++filled_;
-    return Turn{std::nullopt, Then::kRead};
+    return Action{std::nullopt, Then::kRead};
   }
 
-  absl::StatusOr<Turn> OnContinue(Call& call) override {
+  absl::StatusOr<Action> OnContinue(Call& call) override {
     if (staged_.size() == maps_.size()) return Publish(call);
     ArrivingMap& map = maps_[staged_.size()];
     RETURN_IF_ERROR(Open(call, map));
@@ -166,7 +166,7 @@ class RestoreHandler final : public Handler {
     map.import.reset();
     staged_.push_back(info.map_id);
     restoration_.maps[map.name] = info.map_id;
-    return Turn{wire::MessageWriter(), Then::kContinue};
+    return Action{wire::MessageWriter(), Then::kContinue};
   }
 
   absl::Status OnRequestsEnded() override {
@@ -272,7 +272,7 @@ class RestoreHandler final : public Handler {
     return InvalidArgument("map {} has more entries than its size", Quoted(map.name));
   }
 
-  absl::StatusOr<Turn> Publish(Call& call) {
+  absl::StatusOr<Action> Publish(Call& call) {
     RETURN_IF_ERROR(store_->Change(call.context(), [&](CatalogContents& catalog) {
       return AddRestoration(restoration_, catalog);
     }));
@@ -282,7 +282,7 @@ class RestoreHandler final : public Handler {
       spdlog::warn("{}", sentence);
     }
     RETURN_IF_ERROR(ForgetVanishedNames(call, *store_));
-    return Turn{std::nullopt, Then::kFinish};
+    return Action{std::nullopt, Then::kFinish};
   }
 
   // Null before the header.
@@ -303,8 +303,8 @@ class RestoreHandler final : public Handler {
 
 void AddBackupService(Methods& methods) {
   ServiceBuilder service(methods, "tensorops.v1.BackupService");
-  service.Stepped<BackupHandler>("Backup", kBulkRead);
-  service.Stepped<RestoreHandler>("Restore", kBulkWrite);
+  service.Streaming<BackupHandler>("Backup", kBulkRead);
+  service.Streaming<RestoreHandler>("Restore", kBulkWrite);
 }
 
 }  // namespace tensorops::server

@@ -89,7 +89,7 @@ absl::Status Describe(const std::string& name, const ValueSpec& spec,
 
 absl::Status HandleModelMetadata(Call& call, const inference::ModelMetadataRequest& request,
                                  MessageWriter& reply) {
-  ASSIGN_OR_RETURN(FoundPipeline model, FindModel(call, request));
+  ASSIGN_OR_RETURN(const FoundPipeline model, FindModel(call, request));
   const Pipeline& pipeline = model.pipeline;
   ModelMetadataResponse response;
   response.set_name(request.name());
@@ -102,7 +102,7 @@ absl::Status HandleModelMetadata(Call& call, const inference::ModelMetadataReque
                     Describe(input.name, ValueSpec::Of(input.spec), *response.add_inputs())));
   }
   // An absent map matters only if an output's type depends on it.
-  const auto maps = OpenMaps(call, model);
+  const auto maps = OpenMaps(call, pipeline);
   ASSIGN_OR_RETURN(const std::vector<ValueSpec> specs,
                    pipeline.InferOutputs(maps.ok() ? *maps : Pipeline::Maps()));
   for (size_t i = 0; i < specs.size(); ++i) {
@@ -123,17 +123,6 @@ absl::Status HandleModelConfig(Call& call, const inference::ModelConfigRequest& 
   response.mutable_config()->set_platform(kPlatform);
   reply.AddFields(response);
   return absl::OkStatus();
-}
-
-// MLServer's client gives a vector the shape [n, 1].
-absl::StatusOr<Tensor> FitVector(const Pipeline& pipeline, std::string_view name, Tensor tensor) {
-  if (tensor.rank() != 2 || tensor.shape()[1] != 1) return tensor;
-  for (const Pipeline::Input& input : pipeline.inputs()) {
-    if (input.name == name && input.spec.shape.size() == 1) {
-      return tensor.Reshape({tensor.shape()[0]});
-    }
-  }
-  return tensor;
 }
 
 // `raw` is the input's raw contents, if it has those.
@@ -180,7 +169,6 @@ absl::StatusOr<PipelineInputs> DecodeInputs(Call& call, const Pipeline& pipeline
     RETURN_IF_ERROR(RefuseClassification(input));
     absl::StatusOr<Tensor> tensor = ReadInput(
         call, input, raw && is_sent(input) ? &request.raw_input_contents(next_raw++) : nullptr);
-    if (tensor.ok()) tensor = FitVector(pipeline, input.name(), *std::move(tensor));
     if (!tensor.ok()) return WithContext("input " + Quoted(input.name()), tensor.status());
     RETURN_IF_ERROR(inputs.Add(input.name(), *std::move(tensor)));
   }
@@ -193,7 +181,7 @@ struct WantedOutputs final : OutputMemory {
     const std::span<const Pipeline::Output> outputs = pipeline.outputs();
     positions.resize(request.outputs().empty() ? outputs.size() : 0);
     std::iota(positions.begin(), positions.end(), 0);
-    places.resize(outputs.size());
+    buffers.resize(outputs.size());
     for (const auto& asked : request.outputs()) {
       RETURN_IF_ERROR(RefuseClassification(asked));
       const auto output = std::find_if(outputs.begin(), outputs.end(),
@@ -206,29 +194,27 @@ struct WantedOutputs final : OutputMemory {
         return InvalidArgument("output {} is asked for twice", Quoted(asked.name()));
       }
       positions.push_back(position);
-      absl::StatusOr<RegionPart> place = FindRegionPart(call, asked.parameters());
-      if (!place.ok()) return WithContext("output " + Quoted(asked.name()), place.status());
-      // An output may take an input's place, so a turn that writes one must not be run again.
-      if (place->region != nullptr) RETURN_IF_ERROR(call.context().AskToWait());
-      places[position] = *std::move(place);
+      absl::StatusOr<RegionPart> buffer = FindRegionPart(call, asked.parameters());
+      if (!buffer.ok()) return WithContext("output " + Quoted(asked.name()), buffer.status());
+      buffers[position] = *std::move(buffer);
     }
     return absl::OkStatus();
   }
 
-  std::shared_ptr<char> Place(size_t output, size_t bytes) override {
-    const RegionPart& place = places[output];
-    const auto address = reinterpret_cast<uintptr_t>(place.bytes.data());
-    if (bytes > place.bytes.size() || address % alignof(std::max_align_t) != 0) return nullptr;
-    return {place.region, place.bytes.data()};
+  std::shared_ptr<char> Allocate(size_t output, size_t bytes) override {
+    const RegionPart& buffer = buffers[output];
+    const auto address = reinterpret_cast<uintptr_t>(buffer.bytes.data());
+    if (bytes > buffer.bytes.size() || address % alignof(std::max_align_t) != 0) return nullptr;
+    return {buffer.region, buffer.bytes.data()};
   }
 
   // Among the pipeline's outputs.
   std::vector<size_t> positions;
   // One for each of the pipeline's outputs.
-  std::vector<RegionPart> places;
+  std::vector<RegionPart> buffers;
 };
 
-absl::Status Infer(Call& call, FoundPipeline& model, const ModelInferRequest& request,
+absl::Status Infer(Call& call, const FoundPipeline& model, const ModelInferRequest& request,
                    MessageWriter& reply) {
   if (request.id().size() > kMostIdBytes) {
     return InvalidArgument("id has {} bytes, but at most {} are allowed", request.id().size(),
@@ -259,17 +245,42 @@ absl::Status Infer(Call& call, FoundPipeline& model, const ModelInferRequest& re
     for (const size_t i : wanted.positions) {
       const std::string& name = pipeline.outputs()[i].name;
       const absl::Status encoded =
-          EncodeInferOutput(name, answer.outputs[i], wanted.places[i], reply, call.reply_budget());
+          EncodeInferOutput(name, answer.outputs[i], wanted.buffers[i], reply, call.reply_budget());
       if (!encoded.ok()) return WithContext("output " + Quoted(name), encoded);
     }
     return absl::OkStatus();
   };
-  return AnswerPipeline(call, model, std::move(inputs), encode, &wanted);
+  return AnswerPipeline(call, pipeline, std::move(inputs), encode, &wanted);
+}
+
+// The most bytes that hold the input's strings, if it has any, without the raw contents.
+size_t BytesOfStrings(Call& call, const ModelInferRequest::InferInputTensor& input) {
+  if (NamesRegion(input.parameters())) return call.backend().config.max_message_bytes;
+  size_t bytes = 0;
+  for (const std::string& text : input.contents().bytes_contents()) bytes += text.size();
+  return bytes;
+}
+
+absl::StatusOr<Work> DeclareInfer(Call& call, const ModelInferRequest& request, double limit) {
+  ASSIGN_OR_RETURN(const int64_t version, ParseModelVersion(request.model_version()));
+  ASSIGN_OR_RETURN(std::optional<DeclaredRun> run,
+                   DeclaredRun::Begin(call, request.model_name(), version));
+  if (!run) return Work::Unknown();
+  int next_raw = 0;
+  for (const auto& input : request.inputs()) {
+    const ValueSpec spec = SpecOf(input);
+    const bool raw =
+        !NamesRegion(input.parameters()) && next_raw < request.raw_input_contents_size();
+    const size_t bytes =
+        raw ? request.raw_input_contents(next_raw++).size() : BytesOfStrings(call, input);
+    run->AddInput(input.name(), spec, static_cast<double>(bytes) / MostElements(spec));
+  }
+  return run->Estimate(limit);
 }
 
 absl::Status HandleInfer(Call& call, const ModelInferRequest& request, MessageWriter& reply) {
   ASSIGN_OR_RETURN(const int64_t version, ParseModelVersion(request.model_version()));
-  return WithNamedPipeline(call, request.model_name(), version, [&](FoundPipeline& model) {
+  return WithNamedPipeline(call, request.model_name(), version, [&](const FoundPipeline& model) {
     return Infer(call, model, request, reply);
   });
 }
@@ -283,8 +294,8 @@ void AddInferenceService(Methods& methods) {
   service.Unary("ServerMetadata", kStateless, HandleServerMetadata);
   service.Unary("ModelReady", kLargeRead, HandleModelReady);
   service.Unary("ModelMetadata", kLargeRead, HandleModelMetadata);
-  service.Unary("ModelConfig", kSmallRead, HandleModelConfig);
-  service.Unary("ModelInfer", kSmallRead, HandleInfer);
+  service.Unary("ModelConfig", kLargeRead, HandleModelConfig);
+  service.Unary("ModelInfer", kSmallRead, HandleInfer, DeclareInfer);
   AddRegionMethods(service);
 }
 

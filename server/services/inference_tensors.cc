@@ -138,6 +138,12 @@ absl::StatusOr<std::string> InferenceTypeName(DType dtype) {
                DTypeName(dtype));
 }
 
+ValueSpec SpecOf(const inference::ModelInferRequest::InferInputTensor& input) {
+  const absl::StatusOr<DType> dtype = DTypeNamed(input.datatype());
+  if (!dtype.ok()) return {};
+  return {*dtype, Shape(input.shape().begin(), input.shape().end())};
+}
+
 absl::StatusOr<Tensor> DecodeInferInput(const inference::ModelInferRequest::InferInputTensor& input,
                                         const PrivateCopy* raw, wire::TensorDecoder& decoder) {
   ASSIGN_OR_RETURN(const DType dtype, DTypeNamed(input.datatype()));
@@ -155,7 +161,7 @@ absl::StatusOr<Tensor> DecodeInferInput(const inference::ModelInferRequest::Infe
 }
 
 absl::Status EncodeInferOutput(const std::string& name, const Tensor& tensor,
-                               const RegionPart& place, wire::MessageWriter& reply,
+                               const RegionPart& buffer, wire::MessageWriter& reply,
                                Budget& budget) {
   using Response = inference::ModelInferResponse;
   Response::InferOutputTensor output;
@@ -164,8 +170,8 @@ absl::Status EncodeInferOutput(const std::string& name, const Tensor& tensor,
   output.mutable_shape()->Assign(tensor.shape().begin(), tensor.shape().end());
 
   const size_t bytes = PackedBytes(tensor);
-  if (place.region != nullptr && bytes > place.bytes.size()) {
-    return InvalidArgument("shared_memory_byte_size is {}, but {} needs {}", place.bytes.size(),
+  if (buffer.region != nullptr && bytes > buffer.bytes.size()) {
+    return InvalidArgument("shared_memory_byte_size is {}, but {} needs {}", buffer.bytes.size(),
                            TypeText(tensor), bytes);
   }
   wire::MessageWriter::Piece raw = {tensor.bytes(), std::make_shared<Tensor>(tensor)};
@@ -179,13 +185,13 @@ absl::Status EncodeInferOutput(const std::string& name, const Tensor& tensor,
     raw = {*packed, packed};
   }
   Budget& raw_budget = is_text ? already_charged : budget;
-  if (place.region != nullptr) {
+  if (buffer.region != nullptr) {
     RETURN_IF_ERROR(raw_budget.Count("the reply", bytes));
-    if (bytes != 0 && raw.bytes.data() != place.bytes.data()) {
-      std::memmove(place.bytes.data(), raw.bytes.data(), bytes);
+    if (bytes != 0 && raw.bytes.data() != buffer.bytes.data()) {
+      std::memmove(buffer.bytes.data(), raw.bytes.data(), bytes);
     }
-    RETURN_IF_ERROR(place.region->CheckIntact());
-    NameRegionPart({place.region, place.bytes.first(bytes)}, *output.mutable_parameters());
+    RETURN_IF_ERROR(buffer.region->CheckIntact());
+    NameRegionPart({buffer.region, buffer.bytes.first(bytes)}, *output.mutable_parameters());
     raw = {};
   }
   reply.AddMessage(Response::kOutputsFieldNumber, wire::MessageWriter(output));

@@ -49,7 +49,7 @@ void DropStaged(MapStore& store, std::span<const uint64_t> ids) {
 
 absl::Status CheckPublishedName(Call& call, const std::string& name, absl::StatusCode if_a_file) {
   RETURN_IF_ERROR(CheckMapName("pipeline_name", name));
-  if (call.backend().pipelines.Serving(name) == nullptr) return absl::OkStatus();
+  if (!call.backend().pipelines.IsFile(name)) return absl::OkStatus();
   return Error(if_a_file, "pipeline {} is a file of --pipelines, and changes only with that file",
                Quoted(name));
 }

@@ -20,12 +20,6 @@ inline absl::StatusOr<std::shared_ptr<Map>> OpenMap(Call& call, std::string_view
   return store->Open(call.context(), name);
 }
 
-// Only for Call::ReadWhole.
-inline absl::StatusOr<std::shared_ptr<Map>> OpenForLookups(Call& call, std::string_view name) {
-  ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  return store->OpenForLookups(call.context(), name);
-}
-
 // A replacement whose header has no options takes those of the map that has the name now.
 inline absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(Call& call,
                                                               const ImportHeader& header) {
@@ -54,7 +48,7 @@ inline absl::Status ForgetVanishedNames(Call& call, const MapStore& store) {
 
 // Gives the number of entries.
 absl::StatusOr<int64_t> ImportEntries(Call& call, const v1::MapEntries& message, MapImport& import);
-// The cursor's next rows as a MapEntries, or none at its end. It waives the turn's limits.
+// The cursor's next rows as a MapEntries, or none at its end. It waives the message's limits.
 absl::StatusOr<std::optional<wire::MessageWriter>> NextEntriesMessage(Call& call, MapCursor& cursor,
                                                                       bool encoded);
 

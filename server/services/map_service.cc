@@ -5,6 +5,8 @@
 #include "core/maps/changes.h"
 #include "core/maps/map_ops.h"
 #include "server/calls/registration.h"
+#include "server/ops/op.h"
+#include "server/services/lookups.h"
 #include "server/services/map_requests.h"
 #include "server/services/services.h"
 
@@ -56,16 +58,21 @@ absl::Status HandleErase(Call& call, const v1::TensorMapEraseRequest& request, M
   return EraseOne(call.context(), *target.map, target.key);
 }
 
+absl::StatusOr<Work> DeclareHasKey(Call& call, const v1::TensorMapHasKeyRequest& request, double) {
+  RETURN_IF_ERROR(BeginLookup(call, request.map_name()));
+  return WorkToCopy(SpecOf(request.key()), MeanStringBytes(request.key()));
+}
+
 absl::Status HandleHasKey(Call& call, const v1::TensorMapHasKeyRequest& request,
                           MessageWriter& reply) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenForLookups(call, request.map_name()));
+  RETURN_IF_ERROR(BeginLookup(call, request.map_name()));
   ASSIGN_OR_RETURN(const Tensor key, call.decoder().Decode("key", request.key()));
   bool found = false;
-  MapReading reading{.maps = {map}};
-  RETURN_IF_ERROR(call.ReadWhole(reading, [&] {
-    ASSIGN_OR_RETURN(found, HasKey(call.context(), *reading.maps.front(), key));
+  const auto look_up = [&](const Map& map) {
+    ASSIGN_OR_RETURN(found, HasKey(call.context(), map, key));
     return absl::OkStatus();
-  }));
+  };
+  RETURN_IF_ERROR(ReadMap(call, request.map_name(), look_up).status());
   v1::TensorMapHasKeyResponse response;
   response.set_has_key(found);
   reply.AddFields(response);
@@ -185,7 +192,7 @@ absl::Status HandleDelete(Call& call, const v1::DeleteMapRequest& request, Messa
 
 void AddMapService(Methods& methods) {
   ServiceBuilder service(methods, kMapService);
-  service.Unary("TensorMapHasKey", kSmallRead, HandleHasKey);
+  service.Unary("TensorMapHasKey", kSmallRead, HandleHasKey, DeclareHasKey);
   service.Unary("TensorMapSize", kSmallRead, HandleSize);
   service.Unary("GetMap", kSmallRead, HandleGet);
   service.Unary("ListMaps", kLargeRead, HandleList);

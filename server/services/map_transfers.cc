@@ -8,7 +8,7 @@
 namespace tensorops::server {
 namespace {
 
-using Then = Turn::Then;
+using Then = Action::Then;
 
 absl::StatusOr<std::unique_ptr<MapCursor>> ScanMap(Call& call, std::string_view name) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Map> map, OpenMap(call, name));
@@ -16,17 +16,17 @@ absl::StatusOr<std::unique_ptr<MapCursor>> ScanMap(Call& call, std::string_view 
 }
 
 template <typename Response>
-absl::StatusOr<Turn> Publish(Call& call, MapImport& import) {
+absl::StatusOr<Action> Publish(Call& call, MapImport& import) {
   ASSIGN_OR_RETURN(const MapInfo info, import.Commit(call.context()));
   spdlog::info("{} with id {}: {} rows in {} bytes",
                info.name.empty() ? "staged a map" : "published map " + info.name, info.map_id,
                info.size, info.bytes);
-  return Turn{InfoReply<Response>(info), Then::kFinish};
+  return Action{InfoReply<Response>(info), Then::kFinish};
 }
 
 class ImportHandler final : public Handler {
  public:
-  absl::StatusOr<Turn> OnRequest(Call& call) override {
+  absl::StatusOr<Action> OnRequest(Call& call) override {
     ASSIGN_OR_RETURN(const auto* request, call.Parse<v1::ImportMapRequest>());
     if (request->part_case() == v1::ImportMapRequest::PART_NOT_SET ||
         request->has_header() != (import_ == nullptr)) {
@@ -35,7 +35,7 @@ class ImportHandler final : public Handler {
     if (request->has_commit()) return Commit(call, request->commit().entry_count());
     RETURN_IF_ERROR(request->has_header() ? Begin(call, request->header())
                                           : Add(call, request->entries()));
-    return Turn{std::nullopt, Then::kRead};
+    return Action{std::nullopt, Then::kRead};
   }
 
   absl::Status OnRequestsEnded() override {
@@ -59,7 +59,7 @@ class ImportHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Turn> Commit(Call& call, int64_t entry_count) {
+  absl::StatusOr<Action> Commit(Call& call, int64_t entry_count) {
     if (entry_count == received_) return Publish<v1::ImportMapResponse>(call, *import_);
     return Error(absl::StatusCode::kAborted,
                  "commit.entry_count is {}, but {} entries arrived, so nothing was changed",
@@ -72,22 +72,22 @@ class ImportHandler final : public Handler {
 
 class ExportHandler final : public Handler {
  public:
-  absl::StatusOr<Turn> OnRequest(Call& call) override {
+  absl::StatusOr<Action> OnRequest(Call& call) override {
     ASSIGN_OR_RETURN(const auto* request, call.Parse<v1::ExportMapRequest>());
     ASSIGN_OR_RETURN(cursor_, ScanMap(call, request->map_name()));
     MapInfo info = cursor_->info();
     encoded_ = request->encoded();
     info.name = request->map_name();
-    return Turn{InfoReply<v1::ExportMapResponse>(info), Then::kContinue};
+    return Action{InfoReply<v1::ExportMapResponse>(info), Then::kContinue};
   }
 
-  absl::StatusOr<Turn> OnContinue(Call& call) override {
+  absl::StatusOr<Action> OnContinue(Call& call) override {
     ASSIGN_OR_RETURN(std::optional<wire::MessageWriter> part,
                      NextEntriesMessage(call, *cursor_, encoded_));
-    if (!part) return Turn{std::nullopt, Then::kFinish};
+    if (!part) return Action{std::nullopt, Then::kFinish};
     wire::MessageWriter reply;
     reply.AddMessage(v1::ExportMapResponse::kEntriesFieldNumber, *std::move(part));
-    return Turn{std::move(reply), Then::kContinue};
+    return Action{std::move(reply), Then::kContinue};
   }
 
  private:
@@ -97,7 +97,7 @@ class ExportHandler final : public Handler {
 
 class CopyHandler final : public Handler {
  public:
-  absl::StatusOr<Turn> OnRequest(Call& call) override {
+  absl::StatusOr<Action> OnRequest(Call& call) override {
     ASSIGN_OR_RETURN(const auto* request, call.Parse<v1::CopyMapRequest>());
     RETURN_IF_ERROR(CheckMapName("source_name", request->source_name()));
     RETURN_IF_ERROR(CheckMapName("target_name", request->target_name()));
@@ -107,10 +107,10 @@ class CopyHandler final : public Handler {
                                                  .spec = source.spec,
                                                  .options = source.options,
                                                  .position = source_->info().position}));
-    return Turn{std::nullopt, Then::kContinue};
+    return Action{std::nullopt, Then::kContinue};
   }
 
-  absl::StatusOr<Turn> OnContinue(Call& call) override {
+  absl::StatusOr<Action> OnContinue(Call& call) override {
     call.WaiveLimits();
     ASSIGN_OR_RETURN(const Rows rows,
                      source_->Next(call.context(), kMiB, MapCursor::Parts::kKeysAndValues));
@@ -118,7 +118,7 @@ class CopyHandler final : public Handler {
         call.context().budget().Charge("rows", rows.keys.bytes() + rows.values.bytes()));
     if (rows.keys.size() == 0) return Publish<v1::CopyMapResponse>(call, *target_);
     RETURN_IF_ERROR(target_->Add(call.context(), rows));
-    return Turn{std::nullopt, Then::kContinue};
+    return Action{std::nullopt, Then::kContinue};
   }
 
  private:
@@ -130,9 +130,9 @@ class CopyHandler final : public Handler {
 
 void AddMapTransfers(Methods& methods) {
   ServiceBuilder service(methods, kMapService);
-  service.Stepped<ImportHandler>("ImportMap", kBulkWrite);
-  service.Stepped<ExportHandler>("ExportMap", kBulkRead);
-  service.Stepped<CopyHandler>("CopyMap", kBulkWrite);
+  service.Streaming<ImportHandler>("ImportMap", kBulkWrite);
+  service.Streaming<ExportHandler>("ExportMap", kBulkRead);
+  service.Streaming<CopyHandler>("CopyMap", kBulkWrite);
 }
 
 }  // namespace tensorops::server

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/pipeline/pipeline_run.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/shape.h"
 #include "server/services/pipeline_runs.h"
@@ -85,10 +86,10 @@ absl::Status RunCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
     RETURN_IF_ERROR(inputs.Add(name, std::move(tensor)));
   }
   ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, std::move(inputs).Finish());
-  std::vector<LookupCounts> counts(maps.size());
-  ASSIGN_OR_RETURN(
-      const std::vector<Tensor> outputs,
-      pipeline.Run(call.context(), tensors, maps, counts, call.backend().remote_steps()));
+  PipelineRun run(pipeline, call.context(), tensors);
+  RETURN_IF_ERROR(run.Start());
+  RETURN_IF_ERROR(run.RunLookups(maps, call.backend().remote_steps()));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, run.Finish());
   for (size_t i = 0; i < declared.size(); ++i) {
     const std::string& name = declared[i].name;
     const auto message = check.outputs().find(name);

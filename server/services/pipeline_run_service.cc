@@ -1,8 +1,11 @@
+#include <absl/cleanup/cleanup.h>
+
 #include <optional>
 #include <utility>
 
 #include "core/tensor/shape.h"
 #include "server/calls/registration.h"
+#include "server/ops/op.h"
 #include "server/pipelines/compile.h"
 #include "server/services/pipeline_runs.h"
 #include "server/services/services.h"
@@ -13,39 +16,32 @@ namespace {
 
 using wire::MessageWriter;
 
-// Inputs come with many times their size in work, which is best known before they are copied.
-Length LengthOfSharedInputs(size_t bytes) {
-  if (bytes <= 64 * kKiB) return Length::kQuick;
-  return bytes <= kMiB ? Length::kMedium : Length::kLong;
-}
-
-// `room` is the part of the region that inputs may lie in.
-absl::StatusOr<Tensor> ReadSharedInput(const v1::SharedTensor& input, std::span<const char> room,
-                                       Budget& budget) {
+// `input_area` is the part of the region that inputs may lie in.
+absl::StatusOr<Tensor> ReadSharedInput(const v1::SharedTensor& input,
+                                       std::span<const char> input_area, Budget& budget) {
   ASSIGN_OR_RETURN(const DType dtype, wire::DecodeDType("dtype", input.dtype()));
   if (dtype == DType::kString) return InvalidArgument("DT_STRING cannot be in shared memory");
   ASSIGN_OR_RETURN(Shape shape, wire::DecodeSizes(input.shape()));
   ASSIGN_OR_RETURN(const size_t size, CountElements(shape));
-  if (input.offset() > room.size() || size > (room.size() - input.offset()) / ElementBytes(dtype)) {
+  if (input.offset() > input_area.size() ||
+      size > (input_area.size() - input.offset()) / ElementBytes(dtype)) {
     return InvalidArgument("{} at the offset {} reaches past outputs_offset, which is {}",
-                           TypeText(dtype, shape), input.offset(), room.size());
+                           TypeText(dtype, shape), input.offset(), input_area.size());
   }
   ASSIGN_OR_RETURN(
       const PrivateCopy copy,
-      CopyFromRegion(room.subspan(input.offset(), size * ElementBytes(dtype)), budget));
+      CopyFromRegion(input_area.subspan(input.offset(), size * ElementBytes(dtype)), budget));
   return Tensor::FromBytes(dtype, std::move(shape), copy.bytes, copy.owner);
 }
 
 absl::StatusOr<std::shared_ptr<Region>> ReadSharedInputs(Call& call, const v1::SharedInputs& shared,
                                                          PipelineInputs& inputs) {
-  RETURN_IF_ERROR(call.Expect(LengthOfSharedInputs(shared.outputs_offset())));
   ASSIGN_OR_RETURN(const Regions::Owned regions, call.regions());
   ASSIGN_OR_RETURN(std::shared_ptr<Region> region, regions.Find(shared.region()));
-  // Outputs never overwrite inputs, so a turn that is run again reads the same ones.
-  const absl::StatusOr<std::span<char>> room = region->Part(0, shared.outputs_offset());
-  if (!room.ok()) return WithContext("outputs_offset", room.status());
+  const absl::StatusOr<std::span<char>> input_area = region->Part(0, shared.outputs_offset());
+  if (!input_area.ok()) return WithContext("outputs_offset", input_area.status());
   for (const v1::SharedTensor& input : shared.inputs()) {
-    absl::StatusOr<Tensor> tensor = ReadSharedInput(input, *room, call.decoder().budget());
+    absl::StatusOr<Tensor> tensor = ReadSharedInput(input, *input_area, call.decoder().budget());
     if (!tensor.ok()) return WithContext("input " + Quoted(input.name()), tensor.status());
     RETURN_IF_ERROR(inputs.Add(input.name(), *std::move(tensor)));
   }
@@ -98,7 +94,7 @@ absl::Status WriteRunReply(Call& call, const FoundPipeline& found, const Pipelin
   return absl::OkStatus();
 }
 
-absl::Status Run(Call& call, FoundPipeline& found, const v1::RunPipelineRequest& request,
+absl::Status Run(Call& call, const FoundPipeline& found, const v1::RunPipelineRequest& request,
                  MessageWriter& reply) {
   PipelineInputs inputs(found.pipeline);
   std::shared_ptr<Region> region;
@@ -118,27 +114,48 @@ absl::Status Run(Call& call, FoundPipeline& found, const v1::RunPipelineRequest&
     RETURN_IF_ERROR(WriteRunReply(call, found, answer, area, reply));
     return region != nullptr ? region->CheckIntact() : absl::OkStatus();
   };
-  return AnswerPipeline(call, found, std::move(inputs), encode, area);
+  return AnswerPipeline(call, found.pipeline, std::move(inputs), encode, area);
+}
+
+absl::StatusOr<Work> DeclareRun(Call& call, const v1::RunPipelineRequest& request, double limit) {
+  // A pipeline that comes with its request has to be compiled.
+  if (request.pipeline_name().empty()) return Work::Unknown();
+  ASSIGN_OR_RETURN(std::optional<DeclaredRun> run,
+                   DeclaredRun::Begin(call, request.pipeline_name(), request.version()));
+  if (!run) return Work::Unknown();
+  for (const v1::SharedTensor& input : request.shared().inputs()) {
+    run->AddInput(
+        input.name(),
+        {DTypeFromNumber(input.dtype()), Shape(input.shape().begin(), input.shape().end())}, 0);
+  }
+  for (const auto& [name, message] : request.inputs()) {
+    run->AddInput(name, SpecOf(message), MeanStringBytes(message));
+  }
+  return run->Estimate(limit);
 }
 
 absl::Status HandleRun(Call& call, const v1::RunPipelineRequest& request, MessageWriter& reply) {
   if (request.has_pipeline()) {
     if (request.version() != 0) return InvalidArgument("version needs a pipeline_name");
     ASSIGN_OR_RETURN(const Pipeline pipeline, CompilePipeline(request.pipeline(), call.decoder()));
-    FoundPipeline found{pipeline};
-    return Run(call, found, request, reply);
+    ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
+    call.reading() = store->ReadNames(pipeline.map_names());
+    // The reading views the pipeline's names.
+    const absl::Cleanup end_reading = [&] { call.reading().reset(); };
+    return Run(call, {pipeline}, request, reply);
   }
   if (request.pipeline_name().empty()) {
     return InvalidArgument("got neither pipeline_name nor pipeline, but one is needed");
   }
-  return WithNamedPipeline(call, request.pipeline_name(), request.version(),
-                           [&](FoundPipeline& found) { return Run(call, found, request, reply); });
+  return WithNamedPipeline(
+      call, request.pipeline_name(), request.version(),
+      [&](const FoundPipeline& found) { return Run(call, found, request, reply); });
 }
 
 }  // namespace
 
 void AddPipelineRuns(Methods& methods) {
-  ServiceBuilder(methods, kPipelineService).Unary("RunPipeline", kSmallRead, HandleRun);
+  ServiceBuilder(methods, kPipelineService).Unary("RunPipeline", kSmallRead, HandleRun, DeclareRun);
 }
 
 }  // namespace tensorops::server

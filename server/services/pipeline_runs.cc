@@ -4,49 +4,41 @@
 #include <chrono>
 #include <utility>
 
+#include "core/pipeline/pipeline_run.h"
+
 namespace tensorops::server {
 namespace {
 
-// A pipeline's largest result often comes last, so a run that proves too long for an RPC thread has
-// done most of its work for nothing. This sends the next of that size away before it begins.
-class LengthForecast {
- public:
-  LengthForecast(PipelineMetrics* metrics, std::span<const Tensor> inputs) : metrics_(metrics) {
-    for (const Tensor& input : inputs) elements_ += input.size();
-  }
+absl::Status BeginVersionReading(Call& call, std::string_view name, int64_t version) {
+  if (call.reading() != nullptr) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
+  ASSIGN_OR_RETURN(call.reading(), call.backend().pipelines.ReadVersion(*store, name, version));
+  return absl::OkStatus();
+}
 
-  Length length() const {
-    if (metrics_ == nullptr) return Length::kQuick;
-    if (elements_ >= metrics_->least_long_input) return Length::kLong;
-    return elements_ >= metrics_->least_medium_input ? Length::kMedium : Length::kQuick;
+// For a reading that has its version.
+absl::StatusOr<FoundPipeline> PipelineOfReading(Call& call, std::string_view name) {
+  const PipelineVersion& version = *call.reading()->version;
+  ASSIGN_OR_RETURN(const NamedPipeline* const compiled,
+                   call.backend().pipelines.Compile(name, *version.definition));
+  if (version.maps.size() != compiled->pipeline.map_names().size()) {
+    return Error(absl::StatusCode::kDataLoss, "the maps of pipeline {} do not fit its definition",
+                 Quoted(name));
   }
-
-  // A run that did not finish shows only that it is at least so long.
-  void Learn(Length reached, bool finished) const {
-    if (metrics_ == nullptr) return;
-    const auto learn = [&](std::atomic<size_t>& least_input, bool was_as_long) {
-      if (was_as_long == (elements_ >= least_input) || (!was_as_long && !finished)) return;
-      least_input = was_as_long ? elements_ : elements_ + 1;
-    };
-    learn(metrics_->least_medium_input, reached >= Length::kMedium);
-    learn(metrics_->least_long_input, reached >= Length::kLong);
-  }
-
- private:
-  PipelineMetrics* const metrics_;
-  size_t elements_ = 0;
-};
+  return FoundPipeline{compiled->pipeline, version.number, compiled->metrics.get()};
+}
 
 }  // namespace
 
 absl::Status PipelineInputs::Add(std::string_view name, Tensor tensor) {
-  const auto input = std::find_if(declared_.begin(), declared_.end(),
-                                  [&](const Pipeline::Input& one) { return one.name == name; });
-  if (input == declared_.end())
-    return InvalidArgument("the pipeline has no input {}", Quoted(name));
-  std::optional<Tensor>& place = given_[static_cast<size_t>(input - declared_.begin())];
-  if (place) return InvalidArgument("input {} is given twice", Quoted(name));
-  place = std::move(tensor);
+  const std::optional<size_t> index = pipeline_.FindInput(name);
+  if (!index) return InvalidArgument("the pipeline has no input {}", Quoted(name));
+  if (given_[*index]) return InvalidArgument("input {} is given twice", Quoted(name));
+  const Shape& declared = pipeline_.inputs()[*index].spec.shape;
+  if (tensor.rank() != declared.size()) {
+    ASSIGN_OR_RETURN(tensor, tensor.Reshape(AsDeclared(tensor.shape(), declared)));
+  }
+  given_[*index] = std::move(tensor);
   return absl::OkStatus();
 }
 
@@ -54,40 +46,49 @@ absl::StatusOr<std::vector<Tensor>> PipelineInputs::Finish() && {
   std::vector<Tensor> inputs;
   inputs.reserve(given_.size());
   for (std::optional<Tensor>& given : given_) {
-    if (!given)
-      return InvalidArgument("input {} is missing", Quoted(declared_[inputs.size()].name));
+    if (!given) {
+      return InvalidArgument("input {} is missing", Quoted(pipeline_.inputs()[inputs.size()].name));
+    }
     inputs.push_back(*std::move(given));
   }
   return inputs;
 }
 
+absl::StatusOr<std::optional<DeclaredRun>> DeclaredRun::Begin(Call& call, std::string_view name,
+                                                              int64_t version) {
+  RETURN_IF_ERROR(BeginVersionReading(call, name, version));
+  const MapReading& reading = *call.reading();
+  if (!reading.in_memory() || !reading.version->definition->is_prepared()) return std::nullopt;
+  ASSIGN_OR_RETURN(const FoundPipeline found, PipelineOfReading(call, name));
+  return DeclaredRun(found.pipeline, reading);
+}
+
+void DeclaredRun::AddInput(std::string_view name, ValueSpec spec, double string_bytes) {
+  const std::optional<size_t> index = pipeline_->FindInput(name);
+  if (!index || !spec.shape || inputs_[*index].shape) {
+    has_other_inputs_ = true;
+    return;
+  }
+  if (spec.dtype == DType::kString) string_bytes_ = std::max(string_bytes_, string_bytes);
+  spec.shape = AsDeclared(*std::move(spec.shape), pipeline_->inputs()[*index].spec.shape);
+  inputs_[*index] = std::move(spec);
+}
+
+Work DeclaredRun::Estimate(double limit) const {
+  if (has_other_inputs_) return Work::Unknown();
+  return pipeline_->EstimateWork(inputs_, string_bytes_, reading_->maps, limit);
+}
+
 absl::StatusOr<FoundPipeline> FindPipeline(Call& call, std::string_view name, int64_t version) {
-  if (std::shared_ptr<const NamedPipeline> file = call.backend().pipelines.Serving(name)) {
-    if (version != 0 && version != kVersionOfFiles) {
-      return Error(absl::StatusCode::kNotFound,
-                   "pipeline {} has no version {}; one from --pipelines has only version {}",
-                   Quoted(name), version, kVersionOfFiles);
-    }
-    return FoundPipeline{file->pipeline, kVersionOfFiles, file->metrics.get(), std::move(file)};
-  }
-  ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  ASSIGN_OR_RETURN(OpenedVersion opened, store->OpenVersion(call.context(), name, version));
-  ASSIGN_OR_RETURN(const NamedPipeline* const compiled,
-                   call.backend().published.Compile(name, *opened.version->definition));
-  if (opened.maps.size() != compiled->pipeline.map_names().size()) {
-    return Error(absl::StatusCode::kDataLoss, "the maps of pipeline {} do not fit its definition",
-                 Quoted(name));
-  }
-  return FoundPipeline{compiled->pipeline, opened.version->number, compiled->metrics.get(), nullptr,
-                       std::move(opened)};
+  RETURN_IF_ERROR(BeginVersionReading(call, name, version));
+  RETURN_IF_ERROR(call.reading()->AwaitVersion(call.context()));
+  return PipelineOfReading(call, name);
 }
 
 absl::StatusOr<std::vector<int64_t>> PipelineVersions(Call& call, std::string_view name) {
-  if (call.backend().pipelines.Serving(name) != nullptr)
-    return std::vector<int64_t>{kVersionOfFiles};
   ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  ASSIGN_OR_RETURN(const auto published, store->Pipelines(call.context()));
-  ASSIGN_OR_RETURN(const PipelineRecord* const record, FindPipelineRecord(*published, name));
+  ASSIGN_OR_RETURN(const auto records, call.backend().pipelines.List(call.context(), *store, name));
+  ASSIGN_OR_RETURN(const PipelineRecord* const record, FindPipelineRecord(*records, name));
   std::vector<int64_t> numbers;
   numbers.reserve(record->versions.size());
   for (const PipelineVersion& version : record->versions) numbers.push_back(version.number);
@@ -95,62 +96,49 @@ absl::StatusOr<std::vector<int64_t>> PipelineVersions(Call& call, std::string_vi
 }
 
 bool IsPipelineReady(Call& call, std::string_view name, int64_t version) {
-  absl::StatusOr<FoundPipeline> found = FindPipeline(call, name, version);
+  const absl::StatusOr<FoundPipeline> found = FindPipeline(call, name, version);
   if (!found.ok()) return false;
-  const auto maps = OpenMaps(call, *found);
+  const auto maps = OpenMaps(call, found->pipeline);
   return maps.ok() && found->pipeline.InferOutputs(*maps).ok();
 }
 
-absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMaps(Call& call, FoundPipeline& found) {
-  if (found.published.version != nullptr) return std::move(found.published.maps);
-  ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  return found.pipeline.OpenMaps(call.context(), *store);
+absl::StatusOr<Pipeline::Maps> OpenMaps(Call& call, const Pipeline& pipeline) {
+  const MapReading& reading = *call.reading();
+  RETURN_IF_ERROR(call.ReadWhole([&] { return pipeline.RequireMaps(reading.maps); }));
+  return Pipeline::Maps(reading.maps);
 }
 
-absl::Status AnswerPipeline(Call& call, FoundPipeline& found, PipelineInputs inputs,
+absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, PipelineInputs inputs,
                             absl::FunctionRef<absl::Status(const PipelineAnswer&)> encode,
                             OutputMemory* memory) {
-  const Pipeline& pipeline = found.pipeline;
   ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, std::move(inputs).Finish());
-  const LengthForecast forecast(found.metrics, tensors);
-  RETURN_IF_ERROR(call.Expect(forecast.length()));
-  PipelineAnswer answer;
-  const PipelineVersion* const version = found.published.version.get();
-  if (version != nullptr) {
-    answer.maps = std::move(found.published.maps);
-  } else {
-    answer.names = pipeline.map_names();
-  }
-  std::vector<LookupCounts> counts;
-  absl::Status status = call.ReadWhole(answer, [&] {
-    answer.outputs.clear();
-    counts.assign(answer.maps.size(), {});
-    RETURN_IF_ERROR(pipeline.RequireMaps(answer.maps));
-    const bool in_memory = answer.mirrored || answer.maps.empty();
-    ThreadPool* const waiting_threads = in_memory ? nullptr : call.backend().remote_steps();
-    ASSIGN_OR_RETURN(answer.outputs, pipeline.Run(call.context(), tensors, answer.maps, counts,
-                                                  waiting_threads, memory));
-    return absl::OkStatus();
+  PipelineRun run(pipeline, call.context(), tensors, memory);
+  RETURN_IF_ERROR(run.Start());
+
+  const MapReading& reading = *call.reading();
+  const absl::Status looked_up = call.ReadWhole([&] {
+    return run.RunLookups(reading.maps,
+                          reading.in_memory() ? nullptr : call.backend().remote_steps());
   });
-  if (status.ok()) status = encode(answer);
-  forecast.Learn(call.length(), status.ok());
+  const std::vector<LookupCounts> counts = run.counts();
   for (size_t i = 0; i < counts.size(); ++i) {
-    call.CountLookups(version != nullptr ? version->maps[i].name : pipeline.map_names()[i],
-                      counts[i]);
+    call.backend().map_counters.Add(
+        reading.version != nullptr ? reading.version->maps[i].name : pipeline.map_names()[i],
+        counts[i]);
   }
-  return status;
+  RETURN_IF_ERROR(looked_up);
+
+  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, run.Finish());
+  return encode({reading.maps, reading.positions, std::move(outputs)});
 }
 
 absl::Status WithNamedPipeline(Call& call, std::string_view name, int64_t version,
-                               absl::FunctionRef<absl::Status(FoundPipeline&)> serve) {
-  absl::StatusOr<FoundPipeline> found = FindPipeline(call, name, version);
-  if (!found.ok()) return found.status();
+                               absl::FunctionRef<absl::Status(const FoundPipeline&)> serve) {
+  ASSIGN_OR_RETURN(const FoundPipeline found, FindPipeline(call, name, version));
   const auto start = std::chrono::steady_clock::now();
-  absl::Status status = serve(*found);
-  if (!call.will_run_again()) {
-    found->metrics->seconds.Observe(Seconds(std::chrono::steady_clock::now() - start).count());
-    ++found->metrics->runs_by_code[static_cast<size_t>(status.code())];
-  }
+  absl::Status status = serve(found);
+  found.metrics->seconds.Observe(Seconds(std::chrono::steady_clock::now() - start).count());
+  ++found.metrics->runs_by_code[static_cast<size_t>(status.code())];
   return status;
 }
 

@@ -13,14 +13,14 @@
 #include "server/pipelines/named_pipeline.h"
 
 // What PipelineService and the Open Inference Protocol share. Inputs and outputs go by their
-// external names throughout. All of it may read the store.
+// external names throughout.
 namespace tensorops::server {
 
-// Puts a request's inputs in the pipeline's order.
+// Puts a request's inputs in the pipeline's order, and gives each the shape AsDeclared.
 class PipelineInputs {
  public:
   explicit PipelineInputs(const Pipeline& pipeline)
-      : declared_(pipeline.inputs()), given_(declared_.size()) {}
+      : pipeline_(pipeline), given_(pipeline.inputs().size()) {}
 
   // INVALID_ARGUMENT if the pipeline has no such input, or it was given before.
   absl::Status Add(std::string_view name, Tensor tensor);
@@ -28,26 +28,51 @@ class PipelineInputs {
   absl::StatusOr<std::vector<Tensor>> Finish() &&;
 
  private:
-  const std::span<const Pipeline::Input> declared_;
+  const Pipeline& pipeline_;
   std::vector<std::optional<Tensor>> given_;
 };
 
-// One version of a pipeline, as one call sees it.
-struct FoundPipeline {
-  const Pipeline& pipeline;
-  // Zero for one that came with the request.
-  int64_t version = 0;
-  // If it has a name, it has metrics, and one of the last two keeps all of it alive.
-  PipelineMetrics* metrics = nullptr;
-  std::shared_ptr<const NamedPipeline> file = {};
-  OpenedVersion published = {};
+// For a handler's DeclareWork: a run of a named pipeline, of which only the inputs' shapes are
+// known.
+class DeclaredRun {
+ public:
+  // Begins the call's reading. None if finding or compiling the version would take a wait.
+  static absl::StatusOr<std::optional<DeclaredRun>> Begin(Call& call, std::string_view name,
+                                                          int64_t version);
+
+  // `string_bytes` is the most that the input's strings average, if it has any.
+  void AddInput(std::string_view name, ValueSpec spec, double string_bytes);
+  // Unknown if the inputs are not the pipeline's.
+  Work Estimate(double limit) const;
+
+ private:
+  DeclaredRun(const Pipeline& pipeline, const MapReading& reading)
+      : pipeline_(&pipeline), reading_(&reading), inputs_(pipeline.inputs().size()) {}
+
+  const Pipeline* pipeline_;
+  const MapReading* reading_;
+  std::vector<ValueSpec> inputs_;
+  double string_bytes_ = 0;
+  bool has_other_inputs_ = false;
 };
 
-// Its maps and their positions are in the order of the pipeline's map names.
-struct PipelineAnswer : MapReading {
+// One version of a pipeline. The call's reading has its maps, and keeps a named one alive.
+struct FoundPipeline {
+  const Pipeline& pipeline;
+  // These two are only for one that has a name.
+  int64_t version = 0;
+  PipelineMetrics* metrics = nullptr;
+};
+
+struct PipelineAnswer {
+  // These two are in the order of the pipeline's map names.
+  Pipeline::Maps maps;
+  std::span<const uint64_t> positions;
   // In the order of the pipeline's outputs.
   std::vector<Tensor> outputs;
 };
+
+// The rest may wait for a remote store.
 
 // From --pipelines or the store. A `version` of zero is the active one. NOT_FOUND if there is none.
 absl::StatusOr<FoundPipeline> FindPipeline(Call& call, std::string_view name, int64_t version);
@@ -56,17 +81,17 @@ absl::StatusOr<std::vector<int64_t>> PipelineVersions(Call& call, std::string_vi
 // Whether the version exists, and its maps are there and suit it.
 bool IsPipelineReady(Call& call, std::string_view name, int64_t version);
 
-// Once for each `found`, and not as well as AnswerPipeline.
-absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenMaps(Call& call, FoundPipeline& found);
+// The maps of the call's reading, for a call that only describes them. MAP_ABSENT if one is
+// missing.
+absl::StatusOr<Pipeline::Maps> OpenMaps(Call& call, const Pipeline& pipeline);
 
-// Runs the pipeline, so that it sees each ApplyChanges whole, and has `encode` write the reply.
-// Then it counts the lookups.
-absl::Status AnswerPipeline(Call& call, FoundPipeline& found, PipelineInputs inputs,
+// Runs the pipeline so that its lookups see each write whole, and has `encode` write the reply.
+absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, PipelineInputs inputs,
                             absl::FunctionRef<absl::Status(const PipelineAnswer&)> encode,
                             OutputMemory* memory = nullptr);
 
 // Finds the named pipeline for `serve`, and records the outcome in its metrics.
 absl::Status WithNamedPipeline(Call& call, std::string_view name, int64_t version,
-                               absl::FunctionRef<absl::Status(FoundPipeline&)> serve);
+                               absl::FunctionRef<absl::Status(const FoundPipeline&)> serve);
 
 }  // namespace tensorops::server

@@ -29,19 +29,8 @@ absl::Status AddListEntry(Call& call, const v1::PipelineInfo& info, const std::s
   return absl::OkStatus();
 }
 
-absl::Status ListFilePipeline(Call& call, const std::string& name, const NamedPipeline& file,
-                              int64_t number, MessageWriter& reply) {
-  if (number != 0 && number != kVersionOfFiles) return absl::OkStatus();
-  v1::PipelineInfo info;
-  info.set_name(name);
-  info.set_version(kVersionOfFiles);
-  info.add_versions(kVersionOfFiles);
-  info.set_active_version(kVersionOfFiles);
-  return AddListEntry(call, info, file.message->SerializeAsString(), reply);
-}
-
-absl::Status ListPublished(Call& call, const std::string& name, const PipelineRecord& record,
-                           int64_t number, MessageWriter& reply) {
+absl::Status ListVersion(Call& call, const std::string& name, const PipelineRecord& record,
+                         int64_t number, MessageWriter& reply) {
   if (number == 0) number = record.active != 0 ? record.active : record.versions.back().number;
   const PipelineVersion* const version = record.Find(number);
   if (version == nullptr) return absl::OkStatus();
@@ -49,7 +38,9 @@ absl::Status ListPublished(Call& call, const std::string& name, const PipelineRe
   info.set_name(name);
   info.set_version(number);
   for (const PipelineVersion& one : record.versions) info.add_versions(one.number);
-  for (const MapBinding& map : version->maps) (*info.mutable_maps())[map.alias] = map.id;
+  for (const MapBinding& map : version->maps) {
+    if (map.id != 0) (*info.mutable_maps())[map.alias] = map.id;
+  }
   info.set_active_version(record.active);
   return AddListEntry(call, info, version->definition->bytes(), reply);
 }
@@ -59,24 +50,11 @@ absl::Status HandleListPipelines(Call& call, const v1::ListPipelinesRequest& req
   const std::string& only = request.pipeline_name();
   if (only.empty() && request.version() != 0)
     return InvalidArgument("version needs a pipeline_name");
-  if (const auto file = call.backend().pipelines.Serving(only)) {
-    return ListFilePipeline(call, only, *file, request.version(), reply);
-  }
   ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  ASSIGN_OR_RETURN(const auto published, store->Pipelines(call.context()));
-  const std::shared_ptr<const PipelineDirectory::Set> files = call.backend().pipelines.All();
-  // Null for a file.
-  std::map<std::string, const PipelineRecord*> records;
-  for (const auto& [name, record] : *published) {
-    if (!record.versions.empty() && (only.empty() || name == only)) records[name] = &record;
-  }
-  for (const auto& [name, file] : *files) {
-    if (only.empty() && !file->metrics->skipped) records[name] = nullptr;
-  }
-  for (const auto& [name, record] : records) {
-    RETURN_IF_ERROR(record == nullptr
-                        ? ListFilePipeline(call, name, *files->at(name), 0, reply)
-                        : ListPublished(call, name, *record, request.version(), reply));
+  ASSIGN_OR_RETURN(const auto records, call.backend().pipelines.List(call.context(), *store, only));
+  for (const auto& [name, record] : *records) {
+    if (record.versions.empty() || !(only.empty() || name == only)) continue;
+    RETURN_IF_ERROR(ListVersion(call, name, record, request.version(), reply));
   }
   return absl::OkStatus();
 }
@@ -147,7 +125,7 @@ absl::StatusOr<PipelineVersion> CheckedVersion(Call& call, MapStore& store,
   PipelineVersion version{.number = request.version(), .definition_id = NewId()};
   ASSIGN_OR_RETURN(version.definition, DefinitionOf(call, request.pipeline()));
   ASSIGN_OR_RETURN(const NamedPipeline* const compiled,
-                   call.backend().published.Compile(
+                   call.backend().pipelines.Compile(
                        name, *version.definition, Budget(call.backend().config.max_message_bytes)));
   const Pipeline& pipeline = compiled->pipeline;
   ASSIGN_OR_RETURN(const std::vector<MapSource> sources, DecodeSources(pipeline, request));
@@ -283,7 +261,7 @@ absl::Status HandleDiscardStaged(Call& call, const v1::DiscardStagedMapsRequest&
 
 void AddPipelineService(Methods& methods) {
   ServiceBuilder service(methods, kPipelineService);
-  service.Unary("ListPipelines", kSmallRead, HandleListPipelines);
+  service.Unary("ListPipelines", kLargeRead, HandleListPipelines);
   service.Unary("PublishPipeline", kWrite, HandlePublish);
   service.Unary("ActivatePipeline", kWrite, HandleActivate);
   service.Unary("RollbackPipeline", kWrite, HandleRollback);

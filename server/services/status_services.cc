@@ -20,10 +20,10 @@ namespace health = ::grpc::health::v1;
 namespace reflection = ::grpc::reflection::v1;
 using google::protobuf::DescriptorPool;
 using google::protobuf::FileDescriptor;
-using Then = Turn::Then;
+using Then = Action::Then;
 using wire::MessageWriter;
 
-// Those that have a descriptor, which leaves out reflection's older name.
+// Those that have a descriptor, which leaves out reflection's v1alpha name.
 const std::set<std::string>& ServiceNames() {
   static const std::set<std::string> names = [] {
     // No message uses errors.proto, so nothing else would link it in.
@@ -63,19 +63,20 @@ absl::Status HandleCheck(Call& call, const health::HealthCheckRequest& request,
 
 class WatchHandler final : public Handler {
  public:
-  absl::StatusOr<Turn> OnRequest(Call& call) override {
+  absl::StatusOr<Action> OnRequest(Call& call) override {
     ASSIGN_OR_RETURN(const auto* request, call.Parse<health::HealthCheckRequest>());
     service_ = request->service();
     return OnContinue(call);
   }
 
   // A watch never ends by itself, so it must not be left to hold up a shutdown.
-  absl::StatusOr<Turn> OnContinue(Call& call) override {
+  absl::StatusOr<Action> OnContinue(Call& call) override {
     const bool closing = call.backend().phase == Backend::Phase::kClosing;
     const health::HealthCheckResponse response = HealthOf(call, service_);
-    Turn turn{std::nullopt, closing ? Then::kFinish : Then::kPause};
-    if (std::exchange(sent_, response.status()) != response.status()) turn.reply.emplace(response);
-    return turn;
+    Action action{std::nullopt, closing ? Then::kFinish : Then::kPause};
+    if (std::exchange(sent_, response.status()) != response.status())
+      action.reply.emplace(response);
+    return action;
   }
 
  private:
@@ -127,11 +128,11 @@ reflection::ServerReflectionResponse Reflect(const reflection::ServerReflectionR
 
 class ReflectionHandler final : public Handler {
  public:
-  absl::StatusOr<Turn> OnRequest(Call& call) override {
+  absl::StatusOr<Action> OnRequest(Call& call) override {
     ASSIGN_OR_RETURN(const auto* request, call.Parse<reflection::ServerReflectionRequest>());
     // The reply repeats the request, and its host once more; then it is serialized.
     RETURN_IF_ERROR(call.context().budget().Charge("the reply", 4, request->ByteSizeLong()));
-    return Turn{MessageWriter(Reflect(*request)), Then::kRead};
+    return Action{MessageWriter(Reflect(*request)), Then::kRead};
   }
 
   absl::Status OnRequestsEnded() override { return absl::OkStatus(); }
@@ -157,10 +158,11 @@ absl::Status HandleInfo(Call& call, const v1::GetServerInfoRequest&, MessageWrit
 void AddStatusServices(Methods& methods) {
   ServiceBuilder health(methods, "grpc.health.v1.Health");
   health.Unary("Check", kOpenToAll, HandleCheck);
-  health.Stepped<WatchHandler>("Watch", kOpenToAll);
+  health.Streaming<WatchHandler>("Watch", kOpenToAll);
   for (const char* name :
        {"grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"}) {
-    ServiceBuilder(methods, name).Stepped<ReflectionHandler>("ServerReflectionInfo", kStateless);
+    ServiceBuilder(methods, name)
+        .Streaming<ReflectionHandler>("ServerReflectionInfo", kLargeStateless);
   }
   ServiceBuilder(methods, "tensorops.v1.InfoService")
       .Unary("GetServerInfo", kStateless, HandleInfo);

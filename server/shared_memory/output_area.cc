@@ -22,7 +22,7 @@ OutputArea::OutputArea(std::shared_ptr<Region> region, size_t offset, size_t out
   next_ = reserved_.empty() ? start_ : reserved_.back();
 }
 
-std::shared_ptr<char> OutputArea::Place(size_t output, size_t bytes) {
+std::shared_ptr<char> OutputArea::Allocate(size_t output, size_t bytes) {
   const std::span<char> memory = region_->bytes();
   if (!reserved_.empty() && bytes <= reserved_[output + 1] - reserved_[output]) {
     return {region_, memory.data() + reserved_[output]};
@@ -41,10 +41,10 @@ std::optional<size_t> OutputArea::Store(size_t output, const Tensor& tensor) {
   const size_t offset =
       reinterpret_cast<uintptr_t>(bytes.data()) - reinterpret_cast<uintptr_t>(memory.data());
   if (offset < memory.size()) return offset;
-  const std::shared_ptr<char> place = Place(output, bytes.size());
-  if (place == nullptr) return std::nullopt;
-  std::copy(bytes.begin(), bytes.end(), place.get());
-  return static_cast<size_t>(place.get() - memory.data());
+  const std::shared_ptr<char> buffer = Allocate(output, bytes.size());
+  if (buffer == nullptr) return std::nullopt;
+  std::copy(bytes.begin(), bytes.end(), buffer.get());
+  return static_cast<size_t>(buffer.get() - memory.data());
 }
 
 void OutputArea::Remember(std::span<const Tensor> outputs) const {

@@ -8,12 +8,11 @@
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
-#include <future>
 #include <list>
 #include <thread>
 
-#include "server/transport/crew.h"
 #include "server/transport/listener.h"
+#include "server/transport/poller_group.h"
 #include "server/transport/rpc.h"
 
 namespace tensorops::server {
@@ -25,13 +24,9 @@ using std::chrono::milliseconds;
 // A thread that drives the calls of one completion queue.
 class Poller {
  public:
-  Poller(Dispatcher& dispatcher, Regions& regions, Crew& crew, grpc::AsyncGenericService& service,
+  Poller(Executor& executor, PollerGroup& group, grpc::AsyncGenericService& service,
          std::unique_ptr<grpc::ServerCompletionQueue> queue)
-      : dispatcher_(dispatcher),
-        regions_(regions),
-        crew_(crew),
-        service_(service),
-        queue_(std::move(queue)) {}
+      : executor_(executor), group_(group), service_(service), queue_(std::move(queue)) {}
 
   void Start() {
     thread_ = std::thread([this] {
@@ -53,42 +48,40 @@ class Poller {
   // polling, since that is what moves connections along.
   void Stop() {
     stopping_ = true;
-    crew_.Wake();
+    group_.Wake();
     wake_.Set(queue_.get(), std::chrono::system_clock::now(), nullptr);
   }
 
  private:
-  static constexpr milliseconds kReviewInterval{100};
+  using Clock = ServedCall::Clock;
+  static constexpr milliseconds kReviewInterval = ServedCall::kReviewInterval;
 
-  void OfferPlaces() {
-    for (int more = crew_.PlacesToAdd(places_, Rpc::Clock::now()); more > 0; --more) {
-      ++places_;
-      const auto rpc = rpcs_.emplace(rpcs_.end(), dispatcher_, regions_, crew_, *queue_);
-      rpc->Start(service_, {.on_arrival = [this, rpc] { OnArrival(*rpc); },
-                            .on_end = [this, rpc] { OnEnd(rpc); }});
+  void PostAccepts() {
+    for (int more = group_.AcceptsToPost(accepts_, Clock::now()); more > 0; --more) {
+      ++accepts_;
+      const auto rpc = rpcs_.emplace(rpcs_.end(), executor_, group_, *queue_);
+      rpc->Accept(service_,
+                  {.on_arrival = [this] { OnArrival(); }, .on_end = [this, rpc] { OnEnd(rpc); }});
     }
   }
 
-  void OnArrival(const Rpc& rpc) {
-    --places_;
-    crew_.OnArrival(&rpc, rpc.peer(), Rpc::Clock::now());
-    // Otherwise the place is replaced once the call has been served.
-    if (places_ < Crew::kPlaces / 2) OfferPlaces();
+  void OnArrival() {
+    // While enough are left, the accept is replaced only after its call, which is then not delayed.
+    if (--accepts_ < PollerGroup::kAccepts / 2) PostAccepts();
   }
 
   void OnEnd(std::list<Rpc>::iterator rpc) {
-    crew_.OnEnd(&*rpc);
     rpcs_.erase(rpc);
-    if (!stopping_) OfferPlaces();
+    if (!stopping_) PostAccepts();
   }
 
   void Run() {
-    Rpc::Clock::time_point next_check = Rpc::Clock::now();
+    Clock::time_point next_check = Clock::now();
     while (!stopping_ || !rpcs_.empty()) {
-      if (places_ == 0 && !stopping_) OfferPlaces();
-      // Places that a shutdown has ended still count, so whoever had them goes on polling.
-      if (places_ == 0 && rpcs_.empty()) {
-        crew_.Rest();
+      if (accepts_ == 0 && !stopping_) PostAccepts();
+      // Accepts that a shutdown has ended still count, so a poller that had any goes on polling.
+      if (accepts_ == 0 && rpcs_.empty()) {
+        group_.Sleep();
         continue;
       }
       void* tag = nullptr;
@@ -98,45 +91,23 @@ class Poller {
       if (event == grpc::CompletionQueue::GOT_EVENT && tag != nullptr) {
         static_cast<Completion*>(tag)->OnComplete(ok);
       }
-      if (const Rpc::Clock::time_point now = Rpc::Clock::now(); now >= next_check) {
+      if (const Clock::time_point now = Clock::now(); now >= next_check) {
         for (Rpc& rpc : rpcs_) rpc.Review(now);
         next_check = now + kReviewInterval;
       }
     }
   }
 
-  Dispatcher& dispatcher_;
-  Regions& regions_;
-  Crew& crew_;
+  Executor& executor_;
+  PollerGroup& group_;
   grpc::AsyncGenericService& service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   // Those in flight, and those that wait for a call. For the thread alone.
   std::list<Rpc> rpcs_;
-  // How many of them wait.
-  int places_ = 0;
+  // How many of `rpcs_` wait for a call.
+  int accepts_ = 0;
   std::atomic<bool> stopping_ = false;
   grpc::Alarm wake_;
-  std::thread thread_;
-};
-
-// A thread that frees the regions of callers who have gone.
-class Sweeper {
- public:
-  explicit Sweeper(Regions& regions)
-      : thread_([&regions, stopped = stop_.get_future()] {
-          pthread_setname_np(pthread_self(), "regions");
-          while (stopped.wait_for(kInterval) == std::future_status::timeout) regions.Sweep();
-        }) {}
-
-  ~Sweeper() {
-    stop_.set_value();
-    thread_.join();
-  }
-
- private:
-  static constexpr milliseconds kInterval{500};
-
-  std::promise<void> stop_;
   std::thread thread_;
 };
 
@@ -168,9 +139,7 @@ void ConfigureConnections(const Config& config, grpc::ServerBuilder& builder) {
 
 class GrpcServer final : public RpcServer {
  public:
-  explicit GrpcServer(const Config& config) : config_(config), regions_(config) {
-    if (!config.shared_memory_prefix.empty()) sweeper_.emplace(regions_);
-  }
+  explicit GrpcServer(const Config& config) : config_(config) {}
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
@@ -182,10 +151,10 @@ class GrpcServer final : public RpcServer {
     for (Poller& poller : pollers_) poller.Stop();
   }
 
-  absl::Status Listen(Dispatcher& dispatcher, const Tls& tls) {
+  absl::Status Listen(Executor& executor, const Tls& tls) {
     using Experimental = grpc::ServerBuilder::experimental_type;
     ASSIGN_OR_RETURN(listener_,
-                     Listener::Bind(config_.listen, dispatcher.backend().refused_connections));
+                     Listener::Bind(config_.listen, executor.backend().refused_connections));
     grpc::ServerBuilder builder;
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         Experimental::ExternalConnectionType::FROM_FD, tls.MakeCredentials());
@@ -193,7 +162,7 @@ class GrpcServer final : public RpcServer {
     LimitMemory(config_, builder);
     ConfigureConnections(config_, builder);
     for (size_t i = 0; i < config_.threads; ++i) {
-      pollers_.emplace_back(dispatcher, regions_, crew_, service_, builder.AddCompletionQueue());
+      pollers_.emplace_back(executor, poller_group_, service_, builder.AddCompletionQueue());
     }
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("gRPC's server did not start");
@@ -211,10 +180,8 @@ class GrpcServer final : public RpcServer {
 
  private:
   const Config& config_;
-  Regions regions_;
-  std::optional<Sweeper> sweeper_;
   // With gRPC's default way of polling, any one thread serves every socket.
-  Crew crew_{/*may_rest=*/std::getenv("GRPC_POLL_STRATEGY") == nullptr};
+  PollerGroup poller_group_{/*may_sleep=*/std::getenv("GRPC_POLL_STRATEGY") == nullptr};
   std::unique_ptr<Listener> listener_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   grpc::AsyncGenericService service_;
@@ -224,10 +191,9 @@ class GrpcServer final : public RpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Dispatcher& dispatcher,
-                                                            const Tls& tls) {
-  auto server = std::make_unique<GrpcServer>(dispatcher.backend().config);
-  RETURN_IF_ERROR(server->Listen(dispatcher, tls));
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Executor& executor, const Tls& tls) {
+  auto server = std::make_unique<GrpcServer>(executor.backend().config);
+  RETURN_IF_ERROR(server->Listen(executor, tls));
   return server;
 }
 

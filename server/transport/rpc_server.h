@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "server/admission/dispatcher.h"
+#include "server/executor/executor.h"
 #include "server/transport/tls.h"
 
 namespace tensorops::server {
@@ -14,7 +14,7 @@ namespace tensorops::server {
 // drain timeout to finish, and cancels the rest. Its address must have passed CheckListenAddress.
 class RpcServer {
  public:
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Dispatcher& dispatcher, const Tls& tls);
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Executor& executor, const Tls& tls);
   virtual ~RpcServer() = default;
 
   // With the port that was bound.

@@ -219,16 +219,14 @@ TEST_F(OffloadTest, AStallThatOnlyCancelledOpsHaveMetSetsItAsideToo) {
   EXPECT_THAT(failures_, ElementsAre(true));
 }
 
-TEST_F(OffloadTest, AThreadThatMayNotWaitNeverTouchesTheDevice) {
-  struct Refusal : WaitGate {
-    absl::Status AllowWaiting() override { return absl::AbortedError("not here"); }
-  } refusal;
-  OpContext context;
-  context.set_offload(offload_.get(), &refusal);
-  EXPECT_THAT(search_.Run(context), Fails(Code::kAborted, "not here"));
-  EXPECT_THAT(shuffle_.Run(context), Fails(Code::kAborted, "not here"));
-  offload_->OffloadOnlyPast({});
-  EXPECT_OK(search_.Run(context));
+TEST_F(OffloadTest, TellsBeforehandWhichInputsNeverTouchTheDevice) {
+  EXPECT_TRUE(offload_->MayTake(4));
+  EXPECT_FALSE(offload_->MayTake(0));
+  offload_->OffloadOnlyPast({{Kind::kGather, 1, std::nullopt}, {Kind::kSearch4, 1, kMiB}});
+  EXPECT_TRUE(offload_->MayTake(kMiB));
+  EXPECT_FALSE(offload_->MayTake(kMiB - 1));
+  EXPECT_FALSE(RanOnDevice(search_));
+  EXPECT_FALSE(RanOnDevice(shuffle_));
   EXPECT_EQ(device_->record().calls, 0);
 }
 

@@ -10,8 +10,9 @@ namespace {
 void DecodeChange(std::string_view record, RowLayout layout) {
   const absl::StatusOr<LoggedWrite> write = DecodeWrite(record, layout);
   if (!write.ok() || write->parts.empty()) return;
-  const RowChanges rows{"", nullptr, write->mutations.at(0).rows.keys, write->mutations.at(1).rows};
-  if (EncodeChange(rows, write->position, write->parts) != record) std::abort();
+  const Column& erases = write->mutations.at(0).rows.keys;
+  const Rows& inserts = write->mutations.at(1).rows;
+  if (EncodeChange(erases, inserts, write->position, write->parts) != record) std::abort();
 }
 
 void DecodeRows(std::string_view record, const std::optional<MapSpec>& spec) {

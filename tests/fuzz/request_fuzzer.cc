@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "core/maps/local/local_store.h"
-#include "server/calls/call.h"
+#include "server/calls/placement.h"
 #include "server/services/services.h"
 
 namespace tensorops::server {
@@ -26,15 +26,15 @@ bool Deliver(Call& call, std::string_view message) {
     return false;
   }
   while (true) {
-    std::optional<absl::StatusOr<Turn>> turn = call.TryQuickTurn();
-    if (!turn) turn = call.TryLoneTurn();
-    if (!turn) turn = call.TakeTurn();
-    call.EndTurn();
-    const absl::Status& status = turn->status();
+    const absl::StatusOr<Placement> placement = ChoosePlacement(call, /*alone=*/true);
+    const absl::StatusOr<Action> action =
+        placement.ok() ? RunPlaced(call, *placement) : placement.status();
+    call.ReleaseMemory();
+    const absl::Status& status = action.status();
     Require(!absl::IsInternal(status) && !absl::IsDataLoss(status) &&
             status.message().size() < 2000);
     if (!status.ok()) return false;
-    if ((*turn)->then != Turn::Then::kContinue) return (*turn)->then == Turn::Then::kRead;
+    if (action->then != Action::Then::kContinue) return action->then == Action::Then::kRead;
   }
 }
 
@@ -46,7 +46,7 @@ Backend& SharedBackend() {
     config.max_message_bytes = kMiB;
     auto* fresh = new Backend(config);
     fresh->SetStore(*OpenLocalStore({.max_bytes = 4 * kMiB, .max_maps = 4}));
-    Require(fresh->pipelines.Load(PIPELINE_DIRECTORY, kMiB).ok());
+    Require(fresh->pipelines.LoadFiles(PIPELINE_DIRECTORY, kMiB).ok());
     return fresh;
   }();
   return *backend;
@@ -71,8 +71,9 @@ void Run(ByteReader input) {
     const std::string_view message = input.Take(input.Read<uint16_t>());
     if (!input.ok()) break;
     if (&method != open_method) {
-      call.emplace(backend, method,
-                   selector >= 0x80 ? wire::Encoding::kTyped : wire::Encoding::kPacked);
+      call.emplace(
+          backend, method,
+          Caller{.encoding = selector >= 0x80 ? wire::Encoding::kTyped : wire::Encoding::kPacked});
     }
     open_method = Deliver(*call, message) ? &method : nullptr;
   }

@@ -1,6 +1,7 @@
 #include <filesystem>
 #include <map>
 
+#include "core/tensor/shape.h"
 #include "server/pipelines/named_pipeline.h"
 #include "tensorops/v1/pipeline.pb.h"
 #include "tests/pipeline/services.h"
@@ -258,70 +259,53 @@ TEST_F(Pipelines, StepsShareThePoolAndTheCallsLimit) {
                {{"k", KeyRange(0, 1000)}});
   };
   EXPECT_EQ(Must(run(20, ""))["y"], Vec(std::vector<float>(1000, 2)));
-  EXPECT_FALSE(was_quick_);
-  EXPECT_EQ(backend_.map_counters.Get("m").hits, 20'000u) << "a turn that is run again counts once";
+  EXPECT_EQ(backend_.map_counters.Get("m").hits, 20'000u);
   EXPECT_THAT(run(40, ""), Fails(Reason::kTooLarge, "--max-message-bytes"));
-
-  // Pooling allocates little, but must not hold up the RPC thread either.
-  EXPECT_OK(run(1, "combiner: COMBINER_SUM"));
-  EXPECT_TRUE(was_quick_);
   EXPECT_EQ(Must(run(40, "combiner: COMBINER_SUM"))["y"], Tensor::Scalar(2000.0f));
-  EXPECT_FALSE(was_quick_);
   EXPECT_THAT(run(1025, ""), Fails(Reason::kTooLarge, "at most 1024 steps"));
   EXPECT_EQ(backend_.inflight_bytes.used(), 0u);
 }
 
-TEST_F(Pipelines, ANamedPipelineLearnsWhichInputsAreTooLongForTheRpcThread) {
-  LoadMap("m", KeyRange(0, 1000), Filled(0, 1000, 1024, 2).values);
-  ASSERT_OK(
-      LoadPipeline("rows.txtpb", Input("k", "INT64", "-1") +
-                                     Step("s", "batch_lookup { map_name: 'm' }", {{"keys", "k"}}) +
-                                     Output("y", "s.values")));
-  const auto is_quick = [&](int64_t keys) {
-    EXPECT_EQ(Must(Call("pipeline_name: 'rows'", {{"k", KeyRange(0, keys)}}))["y"].shape()[0],
-              keys);
-    EXPECT_EQ(backend_.inflight_bytes.used(), 0u);
-    return was_quick_;
+TEST_F(Pipelines, ALastAxisOf1MayBeAddedOrLeftOut) {
+  const auto shape_of = [&](const std::string& declared, const Shape& given) {
+    const Tensor x = Must(Vec(std::vector<float>(Must(CountElements(given)))).Reshape(given));
+    const auto outputs = Run(Input("x", "FLOAT", declared) + Output("y", "x"), {{"x", x}});
+    return outputs.ok() ? ShapeText(outputs->at("y").shape()) : "refused";
   };
-  EXPECT_FALSE(is_quick(1000));
-  EXPECT_TRUE(is_quick(10));
-
-  // With narrow rows the same input is short, which one run elsewhere is enough to learn.
-  LoadMap("m", KeyRange(0, 1000), Filled(0, 1000, 2, 2).values);
-  EXPECT_FALSE(is_quick(1000));
-  EXPECT_TRUE(is_quick(1000));
+  EXPECT_EQ(shape_of("-1, 1", {3}), "[3, 1]");
+  EXPECT_EQ(shape_of("-1", {3, 1}), "[3]");
+  EXPECT_EQ(shape_of("-1, 4", {0}), "[0, 4]");
+  EXPECT_EQ(shape_of("-1, 2", {3}), "refused");
+  EXPECT_EQ(shape_of("-1, -1", {3}), "refused");
+  EXPECT_EQ(shape_of("-1", {1, 3}), "refused");
 }
 
-TEST_F(Pipelines, OnlyALoneCallOfMediumLengthIsLedByTheRpcThread) {
-  LoadMap("m", KeyRange(0, 8000), Filled(0, 8000, 1024, 2).values);
+TEST_F(Pipelines, ARunsThreadFollowsFromItsInputsAndItsMaps) {
   const std::string pooling = "batch_lookup { map_name: 'm' combiner: COMBINER_SUM }";
-  ASSERT_OK(LoadPipeline(
-      "sum.txtpb",
-      Input("k", "INT64", "-1") + Step("s", pooling, {{"keys", "k"}}) + Output("y", "s.values")));
+  const std::string pipeline =
+      Input("k", "INT64", "-1") + Step("s", pooling, {{"keys", "k"}}) + Output("y", "s.values");
+  ASSERT_OK(LoadPipeline("sum.txtpb", pipeline));
   size_t looked_up = 0;
-  const auto is_handed_off = [&](int64_t keys) {
-    EXPECT_EQ(Must(Call("pipeline_name: 'sum'", {{"k", KeyRange(0, keys)}}))["y"],
-              Vec(std::vector<float>(1024, 2 * static_cast<float>(keys))));
+  const auto placement = [&](int64_t keys) {
+    EXPECT_EQ(
+        Must(Call("pipeline_name: 'sum'", {{"k", KeyRange(0, keys)}}))["y"].values<float>()[0],
+        2 * static_cast<float>(keys));
     EXPECT_EQ(backend_.map_counters.Get("m").hits, looked_up += static_cast<size_t>(keys));
     EXPECT_EQ(backend_.inflight_bytes.used(), 0u);
-    return was_handed_off_;
+    return placement_;
   };
-  EXPECT_TRUE(is_handed_off(1000));
+  LoadMap("m", KeyRange(0, 8000), Filled(0, 8000, 1024, 2).values);
+  EXPECT_EQ(placement(10), Placement::kInline);
+  EXPECT_EQ(placement(1000), Placement::kCompute);
   is_alone_ = true;
-  // The second time, the pipeline knows beforehand.
-  for (int time = 0; time < 2; ++time) {
-    EXPECT_FALSE(is_handed_off(1000));
-    EXPECT_FALSE(was_quick_);
-    EXPECT_TRUE(is_handed_off(8000));
-    EXPECT_FALSE(is_handed_off(10));
-    EXPECT_TRUE(was_quick_);
-  }
+  EXPECT_EQ(placement(10), Placement::kInline);
+  EXPECT_EQ(placement(1000), Placement::kInlineWithHelp);
+  EXPECT_EQ(placement(8000), Placement::kCompute);
 
-  LoadMap("m", KeyRange(0, 8000), Filled(0, 8000, 128, 2).values);
-  for (const bool expected : {true, false}) {
-    EXPECT_OK(Call("pipeline_name: 'sum'", {{"k", KeyRange(0, 8000)}}));
-    EXPECT_EQ(was_handed_off_, expected);
-  }
+  LoadMap("m", KeyRange(0, 8000), Filled(0, 8000, 2, 2).values);
+  EXPECT_EQ(placement(8000), Placement::kInline) << "narrow rows are less work";
+  EXPECT_OK(Run(pipeline, {{"k", KeyRange(0, 1)}}));
+  EXPECT_EQ(placement_, Placement::kCompute) << "it has to be compiled";
 }
 
 TEST_F(Pipelines, WorkThatAllocatesNothingIsLimitedToo) {
@@ -336,8 +320,9 @@ TEST_F(Pipelines, WorkThatAllocatesNothingIsLimitedToo) {
       Step("s", "batch_lookup { map_name: 'wide' combiner: COMBINER_SUM }", {{"keys", "k"}});
   for (const std::string& steps : {hashing, pooling}) {
     const std::string pipeline = Input("k", "INT64", "-1") + steps + Output("y", "s.found");
-    EXPECT_OK(Run(pipeline, {{"k", Vec<int64_t>({0, 0})}}));
-    EXPECT_FALSE(was_quick_);
+    ASSERT_OK(LoadPipeline("p.txtpb", pipeline));
+    EXPECT_OK(Call("pipeline_name: 'p'", {{"k", Vec(std::vector<int64_t>(4))}}));
+    EXPECT_EQ(placement_, Placement::kCompute);
     EXPECT_THAT(Run(pipeline, {{"k", Vec(std::vector<int64_t>(1000))}}),
                 Fails(Reason::kTooLarge, "would read more than"));
   }
@@ -389,7 +374,7 @@ TEST_F(Pipelines, ABadFileLeavesTheWholeRunningSet) {
   }
   ASSERT_OK(LoadPipeline("b.txtpb", Binned("")));
   EXPECT_EQ(Must(RunNamed("a"))["y"], Vec<int32_t>({2}));
-  EXPECT_EQ(backend_.pipelines.Serving("a")->metrics->runs_by_code[0], cases.size() + 1);
+  EXPECT_EQ(backend_.pipelines.MetricsOf("a")->runs_by_code[0], cases.size() + 1);
 }
 
 }  // namespace

@@ -84,14 +84,14 @@ TEST_F(PublishService, CallersGetTheActiveVersionOrTheOneThatTheyPin) {
   EXPECT_EQ(Must(Publish(Request(staged, twos_))), 2);
 
   const v1::RunPipelineResponse active = Must(Ask("pipeline_name: 'p'"));
-  EXPECT_TRUE(was_quick_);
+  EXPECT_EQ(placement_, Placement::kInline);
   EXPECT_EQ(active.version(), 2);
   EXPECT_EQ(active.map_ids().at("items"), staged);
   EXPECT_EQ(active.outputs().at("rows").tensor_content(), twos_.bytes());
   EXPECT_EQ(backend_.map_counters.Get("p.2.items").hits, 2);
   EXPECT_EQ(Must(Ask("pipeline_name: 'p' version: 1")).outputs().at("rows").tensor_content(),
             ones_.bytes());
-  EXPECT_EQ(backend_.published.MetricsOf("p")->runs_by_code[0], 2);
+  EXPECT_EQ(backend_.pipelines.MetricsOf("p")->runs_by_code[0], 2);
   EXPECT_THAT(Ask("pipeline_name: 'p' version: 3"), Fails(Code::kNotFound, "no version 3"));
   EXPECT_THAT(Ask(fmt::format("pipeline {{ {} }} version: 1", kRowsOfIds)), IsInvalid("version"));
 
@@ -195,7 +195,7 @@ TEST_F(PublishService, AFileAndAPublishedPipelineNeverShareAName) {
   request.set_version(5);
   ASSERT_OK(Publish(request));
   WriteFile(directory_ / "p.txtpb", kRowsOfIds);
-  ASSERT_OK(backend_.pipelines.Load(directory_.path(), kMiB, &store()));
+  ASSERT_OK(backend_.pipelines.LoadFiles(directory_.path(), kMiB, &store()));
   EXPECT_EQ(Must(Ask("pipeline_name: 'p'")).version(), 5);
   const v1::ListPipelinesResponse list = Must(List());
   ASSERT_EQ(list.pipelines_size(), 2);

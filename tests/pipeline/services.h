@@ -4,7 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include "core/maps/local/local_store.h"
-#include "server/calls/call.h"
+#include "server/calls/placement.h"
 #include "server/services/services.h"
 #include "tests/support/tables.h"
 #include "tests/support/temp_dir.h"
@@ -25,7 +25,8 @@ Message FromText(const std::string& text) {
 // The handlers without a transport, so that sanitizers can see into all of a call.
 class ServicesTest : public testing::Test {
  protected:
-  ServicesTest() {
+  explicit ServicesTest(const std::string& shared_memory_prefix = "")
+      : backend_(ConfigWith(shared_memory_prefix)) {
     spdlog::set_level(spdlog::level::off);
     backend_.SetStore(Must(OpenLocalStore({.max_bytes = 64 * kMiB, .max_maps = 16})));
     backend_.phase = Backend::Phase::kServing;
@@ -37,17 +38,13 @@ class ServicesTest : public testing::Test {
     Call call(backend_,
               *std::find_if(methods.begin(), methods.end(),
                             [&](const Method& method) { return method.name == name; }),
-              wire::Encoding::kPacked);
+              {.peer = "unix:"});
     const std::string bytes = request.SerializeAsString();
     RETURN_IF_ERROR(call.Receive({{bytes}, bytes.size()}));
-    std::optional<absl::StatusOr<Turn>> turn = call.TryQuickTurn();
-    was_quick_ = turn.has_value();
-    if (!turn && is_alone_) turn = call.TryLoneTurn();
-    was_handed_off_ = !turn;
-    if (!turn) turn = call.TakeTurn();
-    RETURN_IF_ERROR(turn->status());
+    ASSIGN_OR_RETURN(placement_, ChoosePlacement(call, is_alone_));
+    ASSIGN_OR_RETURN(Action action, RunPlaced(call, placement_));
     Response response;
-    EXPECT_TRUE(response.ParseFromString(std::move(*(*turn)->reply).Flatten()));
+    EXPECT_TRUE(response.ParseFromString(std::move(*action.reply).Flatten()));
     return response;
   }
 
@@ -63,21 +60,23 @@ class ServicesTest : public testing::Test {
 
   absl::Status LoadPipeline(const std::string& file, const std::string& text) {
     WriteFile(directory_ / file, text);
-    return backend_.pipelines.Load(directory_.path(), backend_.config.max_message_bytes);
+    return backend_.pipelines.LoadFiles(directory_.path(), backend_.config.max_message_bytes);
   }
 
-  TempDir directory_;
-  Backend backend_{[] {
+  static Config ConfigWith(const std::string& shared_memory_prefix) {
     Config config;
     config.threads = 3;
     config.max_message_bytes = 8 * kMiB;
+    config.shared_memory_prefix = shared_memory_prefix;
     return config;
-  }()};
+  }
+
+  TempDir directory_;
+  Backend backend_;
   // Whether calls are taken as the server's only one.
   bool is_alone_ = false;
-  // Whether the last call was served by the RPC thread unaided, and whether it had to leave it.
-  bool was_quick_ = false;
-  bool was_handed_off_ = false;
+  // Of the last call.
+  Placement placement_ = Placement::kInline;
 };
 
 }  // namespace tensorops::server

@@ -16,8 +16,7 @@ class SharedMemory : public ServicesTest {
  protected:
   static constexpr size_t kSize = 16 * kKiB;
 
-  SharedMemory() {
-    config_.shared_memory_prefix = "/tensorops-test";
+  SharedMemory() : ServicesTest("/tensorops-test") {
     EXPECT_EQ(ftruncate(file_, kSize), 0);
     EXPECT_OK(Own().Register({"r", key_, 0, kSize}));
   }
@@ -35,24 +34,12 @@ class SharedMemory : public ServicesTest {
         "           outputs { key: 'y' value { reference: 'x' } } }"
         "shared { region: 'r' inputs { name: 'x' " +
         input + " } outputs_offset: " + std::to_string(outputs_at) + " }");
-    const Methods& methods = AllMethods();
-    Call call(backend_,
-              *std::find_if(methods.begin(), methods.end(),
-                            [](const Method& method) { return method.name == "RunPipeline"; }),
-              wire::Encoding::kPacked);
-    call.set_regions([this] { return Own(); });
-    const std::string bytes = request.SerializeAsString();
-    RETURN_IF_ERROR(call.Receive({{bytes}, bytes.size()}));
-    ASSIGN_OR_RETURN(Turn turn, call.TakeTurn());
-    v1::RunPipelineResponse response;
-    EXPECT_TRUE(response.ParseFromString(std::move(*turn.reply).Flatten()));
-    return response;
+    return Send<v1::RunPipelineResponse>("RunPipeline", request);
   }
 
   const std::string key_ = fmt::format("/tensorops-test-{:x}", std::random_device()());
   const int file_ = shm_open(key_.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
-  Config config_;
-  Regions regions_{config_};
+  Regions& regions_ = backend_.regions;
 };
 
 TEST_F(SharedMemory, IsOnlyForPeersOnThisMachine) {
@@ -65,33 +52,37 @@ TEST_F(SharedMemory, IsOnlyForPeersOnThisMachine) {
 }
 
 TEST_F(SharedMemory, AnIdleRegionIsKeptUntilItsCapacityIsNeededAndOutlastsItsCalls) {
-  config_.max_shared_regions = 3;
-  config_.max_shared_bytes = kSize + 200;
+  Config config = backend_.config;
+  Regions regions(config);
+  Regions::Owned own = Must(regions.For("unix:", ""));
+  ASSERT_OK(own.Register({"r", key_, 0, kSize}));
+  config.max_shared_regions = 3;
+  config.max_shared_bytes = kSize + 200;
   const auto names = [&] {
     std::string joined;
-    for (const Region::Description& region : Own().List()) joined += region.name;
+    for (const Region::Description& region : own.List()) joined += region.name;
     return joined;
   };
-  const std::shared_ptr<Region> in_use = Must(Own().Find("r"));
+  const std::shared_ptr<Region> in_use = Must(own.Find("r"));
   in_use->last_use = Region::Clock::now() - 2 * Regions::kEvictableAfter;
-  ASSERT_OK(Own().Register({"a", key_, 0, 100}));
-  Must(Own().Find("a"))->last_use = Region::Clock::now() - 3 * Regions::kEvictableAfter;
-  ASSERT_OK(Own().Register({"b", key_, 0, 100}));
-  regions_.Sweep();
+  ASSERT_OK(own.Register({"a", key_, 0, 100}));
+  Must(own.Find("a"))->last_use = Region::Clock::now() - 3 * Regions::kEvictableAfter;
+  ASSERT_OK(own.Register({"b", key_, 0, 100}));
+  regions.Sweep();
   EXPECT_EQ(names(), "abr");
 
-  ASSERT_OK(Own().Register({"c", key_, 0, 100}));
+  ASSERT_OK(own.Register({"c", key_, 0, 100}));
   EXPECT_EQ(names(), "bcr");
   // Nothing is evicted in vain.
-  config_.max_shared_bytes = kSize + 199;
-  EXPECT_THAT(Own().Register({"d", key_, 0, kSize}),
+  config.max_shared_bytes = kSize + 199;
+  EXPECT_THAT(own.Register({"d", key_, 0, kSize}),
               Fails(Code::kResourceExhausted, "--max-shared-bytes"));
   EXPECT_EQ(names(), "bcr");
-  config_.max_shared_regions = 4;
-  ASSERT_OK(Own().Register({"d", key_, 0, 100}));
+  config.max_shared_regions = 4;
+  ASSERT_OK(own.Register({"d", key_, 0, 100}));
   EXPECT_EQ(names(), "bcd");
 
-  EXPECT_THAT(Own().Find("r").status(), Fails(Reason::kRegionAbsent, "no region \"r\""));
+  EXPECT_THAT(own.Find("r").status(), Fails(Reason::kRegionAbsent, "no region \"r\""));
   in_use->bytes().back() = 1;
   EXPECT_OK(in_use->CheckIntact());
 }

@@ -126,11 +126,11 @@ TEST_F(RedisDurability, ACatalogueThatWentBackwardsIsLoggedAndReusesNoNumber) {
   EXPECT_NE(id, lost_id);
   ASSERT_OK(store_.Publish("p", {id}));
   EXPECT_TRUE(Logged("the catalogue in Redis went backwards"));
-  EXPECT_EQ(Must(store_->OpenVersion({}, "p", 0)).version->number, 3);
+  EXPECT_EQ(Must(store_.OpenVersion("p", 0))->version->number, 3);
   // A server that never saw the lost version goes on from the numbers that were written back.
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Publish("q", {id}));
-  EXPECT_EQ(Must(store_->OpenVersion({}, "q", 0)).version->number, 2);
+  EXPECT_EQ(Must(store_.OpenVersion("q", 0))->version->number, 2);
 }
 
 TEST_F(RedisDurability, AnIdleServerNoticesALossAndWritesTheNumbersBack) {
@@ -146,7 +146,7 @@ TEST_F(RedisDurability, AnIdleServerNoticesALossAndWritesTheNumbersBack) {
   });
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Publish("p", {}));
-  EXPECT_EQ(Must(store_->OpenVersion({}, "p", 0)).version->number, 2);
+  EXPECT_EQ(Must(store_.OpenVersion("p", 0))->version->number, 2);
 }
 
 TEST_F(RedisDurability, LostRowsAreLoggedThoughNoNameChanged) {

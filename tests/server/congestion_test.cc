@@ -13,20 +13,20 @@ using namespace std::chrono_literals;
 
 class CongestedConnection : public ::testing::Test {
  protected:
-  // Holds places for as many of `calls` as are let in.
-  std::vector<Congestion::Place> Enter(size_t calls, const std::string& connection = "a") {
-    std::vector<Congestion::Place> places;
+  // Holds slots for as many of `calls` as are let in.
+  std::vector<Congestion::Slot> Enter(size_t calls, const std::string& connection = "a") {
+    std::vector<Congestion::Slot> slots;
     for (size_t i = 0; i < calls; ++i) {
-      if (auto place = congestion_.Admit(connection, now_); place.ok()) places.push_back(*place);
+      if (auto slot = congestion_.Admit(connection, now_); slot.ok()) slots.push_back(*slot);
     }
-    return places;
+    return slots;
   }
 
   size_t Room(const std::string& connection = "a") { return Enter(1000, connection).size(); }
 
   void Wave(size_t calls, size_t expiring) {
     const auto admitted = now_;
-    const auto places = Enter(calls);
+    const auto slots = Enter(calls);
     now_ += 10ms;
     for (size_t i = 0; i < expiring; ++i) congestion_.OnExpiredInTransit("a", admitted, now_);
   }

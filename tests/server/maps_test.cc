@@ -172,7 +172,7 @@ TEST_F(MapService, ResidentMemoryLevelsOffAndFallsAfterADelete) {
 
 TEST_F(MapService, MetricsFollowCallsAndMaps) {
   const MapInfo info = Must(LoadTable(client_, "m", 1'000, 256, 1));
-  // Large enough to start on the RPC thread and be run again.
+  // Large enough to leave the RPC thread.
   ASSERT_OK(client_.BatchLookup("m", KeyRange(5, 1'000), {Tensor::Scalar(0.F)}));
   EXPECT_THAT(client_.BatchLookup("m", KeyRange(999, 2)), Fails(Reason::kKeyAbsent, ""));
   EXPECT_THAT(client_.BatchLookup("a\"}\n", KeyRange(0, 1)), IsInvalid(R"("a\"}\n")"));

@@ -394,8 +394,9 @@ absl::Status DiskJournal::AppendChanges(std::span<const LoggedChange> parts, uin
   LogBatch batch;
   batch.stored_version = kStoredVersionOfChanges;
   for (const LoggedChange& part : parts) {
-    RETURN_IF_ERROR(batch.Add(part.address, EncodeChange(part.rows, position, addresses)));
-    batch.inserts |= part.rows.inserts.keys.size() != 0;
+    RETURN_IF_ERROR(
+        batch.Add(part.address, EncodeChange(part.erases, part.inserts, position, addresses)));
+    batch.inserts |= part.inserts.keys.size() != 0;
   }
   return Log(batch);
 }

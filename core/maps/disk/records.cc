@@ -141,12 +141,12 @@ absl::StatusOr<Mutation> DecodeMutation(std::string_view record, RowLayout layou
   return mutation;
 }
 
-std::string EncodeChange(const RowChanges& rows, uint64_t position,
+std::string EncodeChange(const Column& erased_keys, const Rows& inserts, uint64_t position,
                          std::span<const WriteAddress> parts) {
-  const Rows erases{rows.erases};
+  const Rows erases{erased_keys};
   std::string record(1, kChangeKind);
   record.reserve(1 + sizeof position + sizeof(uint32_t) + parts.size_bytes() + MostBytesOf(erases) +
-                 MostBytesOf(rows.inserts));
+                 MostBytesOf(inserts));
   AppendRaw(record, position);
   AppendRaw(record, static_cast<uint32_t>(parts.size()));
   for (const WriteAddress& part : parts) {
@@ -154,7 +154,7 @@ std::string EncodeChange(const RowChanges& rows, uint64_t position,
     AppendRaw(record, part.number);
   }
   AppendMutation(record, Mutation::Kind::kErase, erases);
-  AppendMutation(record, Mutation::Kind::kInsert, rows.inserts);
+  AppendMutation(record, Mutation::Kind::kInsert, inserts);
   return record;
 }
 

@@ -42,7 +42,7 @@ struct LoggedWrite {
 };
 
 // For one of `parts`.
-std::string EncodeChange(const RowChanges& rows, uint64_t position,
+std::string EncodeChange(const Column& erased_keys, const Rows& inserts, uint64_t position,
                          std::span<const WriteAddress> parts);
 // Takes what either encoder gives.
 absl::StatusOr<LoggedWrite> DecodeWrite(std::string_view record, RowLayout layout);

@@ -10,7 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "core/maps/store.h"
+#include "core/maps/health.h"
+#include "core/maps/map.h"
+#include "core/maps/pipeline_record.h"
 #include "tensorops/map_types.h"
 
 namespace tensorops {
@@ -36,7 +38,8 @@ struct WriteAddress {
 // One map's part of an ApplyChanges, which is one write in its log.
 struct LoggedChange {
   WriteAddress address;
-  const RowChanges& rows;
+  const Column& erases;
+  const Rows& inserts;
 };
 
 // How far a map's log goes.

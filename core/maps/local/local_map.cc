@@ -14,9 +14,28 @@
 namespace tensorops {
 namespace {
 
-class LocalCursor final : public MapCursor {
+// A record gives each cell of variable width a length.
+size_t LengthBytes(size_t cells, size_t width) {
+  return width == kVariableWidth ? cells * sizeof(uint32_t) : 0;
+}
+
+// The room that a writer has waited for can go to a fold or to another writer before it is used.
+absl::Status RetryForRoom(absl::FunctionRef<void()> make_room,
+                          absl::FunctionRef<absl::Status()> log) {
+  constexpr int kTries = 4;
+  absl::Status status = log();
+  for (int tries = 1; tries < kTries && ReasonOf(status) == Reason::kStoreFull; ++tries) {
+    make_room();
+    status = log();
+  }
+  return status;
+}
+
+}  // namespace
+
+class LocalMap::Cursor final : public MapCursor {
  public:
-  LocalCursor(std::shared_ptr<const Map> map, MapInfo info, TableSnapshot snapshot)
+  Cursor(std::shared_ptr<const Map> map, MapInfo info, TableSnapshot snapshot)
       : map_(std::move(map)), info_(std::move(info)), snapshot_(std::move(snapshot)) {}
 
   const MapRecord& record() const override { return map_->record(); }
@@ -38,25 +57,6 @@ class LocalCursor final : public MapCursor {
   MapInfo info_;
   TableSnapshot snapshot_;
 };
-
-// A record gives each cell of variable width a length.
-size_t LengthBytes(size_t cells, size_t width) {
-  return width == kVariableWidth ? cells * sizeof(uint32_t) : 0;
-}
-
-// The room that a writer has waited for can go to a fold or to another writer before it is used.
-absl::Status RetryForRoom(absl::FunctionRef<void()> make_room,
-                          absl::FunctionRef<absl::Status()> log) {
-  constexpr int kTries = 4;
-  absl::Status status = log();
-  for (int tries = 1; tries < kTries && ReasonOf(status) == Reason::kStoreFull; ++tries) {
-    make_room();
-    status = log();
-  }
-  return status;
-}
-
-}  // namespace
 
 size_t StoredBytes(const Rows& rows) {
   constexpr size_t kRecordOverhead = 40;
@@ -114,19 +114,16 @@ absl::Status LocalMap::Visit(OpContext& context, const Column& keys,
 }
 
 absl::StatusOr<std::unique_ptr<MapCursor>> LocalMap::Scan(const OpContext&) {
-  std::unique_ptr<MapCursor> cursor = TakeCut().cursor;
-  static_cast<LocalCursor&>(*cursor).DropExpired(absl::Now());
-  return cursor;
+  return std::move(ScanTogether(std::array{this}).front());
 }
 
 LocalMap::Cut LocalMap::TakeCut() {
   Lock lock(apply_mutex_);
-  return CutNow();
+  return {NewCursor(), next_write_, wasted_bytes_};
 }
 
-LocalMap::Cut LocalMap::CutNow() {
-  return {std::make_unique<LocalCursor>(shared_from_this(), Info(), table_.Snapshot()), next_write_,
-          wasted_bytes_};
+std::unique_ptr<LocalMap::Cursor> LocalMap::NewCursor() {
+  return std::make_unique<Cursor>(shared_from_this(), Info(), table_.Snapshot());
 }
 
 std::vector<std::unique_ptr<MapCursor>> LocalMap::ScanTogether(std::span<LocalMap* const> maps)
@@ -135,13 +132,13 @@ std::vector<std::unique_ptr<MapCursor>> LocalMap::ScanTogether(std::span<LocalMa
   std::sort(in_order.begin(), in_order.end(), std::less());
   std::deque<Lock<Mutex>> locks;
   for (LocalMap* const map : in_order) locks.emplace_back(map->apply_mutex_);
-  std::vector<std::unique_ptr<MapCursor>> cursors;
+  std::vector<std::unique_ptr<Cursor>> cursors;
   cursors.reserve(maps.size());
-  for (LocalMap* const map : maps) cursors.push_back(map->CutNow().cursor);
+  for (LocalMap* const map : maps) cursors.push_back(map->NewCursor());
   locks.clear();
   const absl::Time now = absl::Now();
-  for (const auto& cursor : cursors) static_cast<LocalCursor&>(*cursor).DropExpired(now);
-  return cursors;
+  for (const auto& cursor : cursors) cursor->DropExpired(now);
+  return {std::move_iterator(cursors.begin()), std::move_iterator(cursors.end())};
 }
 
 absl::Status LocalMap::Load(const Rows& rows) {
@@ -367,39 +364,36 @@ void LocalMap::Commit(std::span<PendingWrite* const> group) {
 // One ApplyChanges. It is the writer of all its maps for as long as it lasts.
 class LocalMap::JointChange {
  public:
-  explicit JointChange(std::span<const RowChanges> changes) {
-    for (const RowChanges& rows : changes) parts_.push_back(&rows);
-    std::sort(parts_.begin(), parts_.end(), [](const RowChanges* left, const RowChanges* right) {
-      return std::less()(&MapOf(*left), &MapOf(*right));
-    });
-    for (const RowChanges* part : parts_) turns_.emplace_back(MapOf(*part));
+  explicit JointChange(std::span<const Change> changes) {
+    for (const Change& rows : changes) parts_.push_back(&rows);
+    std::sort(parts_.begin(), parts_.end(),
+              [](const Change* left, const Change* right) { return left->map < right->map; });
+    for (const Change* part : parts_) turns_.emplace_back(*part->map);
   }
-
-  static LocalMap& MapOf(const RowChanges& part) { return static_cast<LocalMap&>(*part.map); }
 
   void MakeRoom() const {
     size_t bytes = 0;
-    for (const RowChanges* part : parts_) bytes += LoggedBytes(*part);
-    for (const RowChanges* part : parts_) {
-      MapOf(*part).host_.before_write(MapOf(*part), kCopiesOfALoggedWrite * bytes);
+    for (const Change* part : parts_) bytes += LoggedBytes(*part);
+    for (const Change* part : parts_) {
+      part->map->host_.before_write(*part->map, kCopiesOfALoggedWrite * bytes);
     }
   }
 
   absl::Status Commit(const StreamPlace& place) {
     if (place.position == 0) {
-      std::erase_if(parts_, [](const RowChanges* part) {
+      std::erase_if(parts_, [](const Change* part) {
         return part->erases.size() == 0 && part->inserts.keys.size() == 0;
       });
     }
     if (parts_.empty()) return absl::OkStatus();
     absl::Status status = ReserveAndLog(place.position);
     if (status.ok()) MakeVisible(LoggedParts(), place.position);
-    for (const RowChanges* part : parts_) MapOf(*part).UpdateReservation();
+    for (const Change* part : parts_) part->map->UpdateReservation();
     return status;
   }
 
  private:
-  size_t LoggedBytes(const RowChanges& part) const {
+  size_t LoggedBytes(const Change& part) const {
     return StoredBytes({part.erases}) + StoredBytes(part.inserts) +
            parts_.size() * sizeof(WriteAddress);
   }
@@ -407,36 +401,36 @@ class LocalMap::JointChange {
   absl::Status ReserveAndLog(uint64_t position) const {
     std::vector<LoggedChange> logged;
     logged.reserve(parts_.size());
-    for (const RowChanges* part : parts_) {
-      LocalMap& map = MapOf(*part);
+    for (const Change* part : parts_) {
+      LocalMap& map = *part->map;
       Table::Growth growth;
       RETURN_IF_ERROR(map.Reserve(part->erases, part->inserts, growth));
-      logged.push_back({{map.id(), map.next_write()}, *part});
+      logged.push_back({{map.id(), map.next_write()}, part->erases, part->inserts});
     }
-    return MapOf(*parts_.front()).host_.journal.AppendChanges(logged, position);
+    return parts_.front()->map->host_.journal.AppendChanges(logged, position);
   }
 
   std::vector<LoggedPart> LoggedParts() const {
     std::vector<LoggedPart> logged;
     logged.reserve(parts_.size());
-    for (const RowChanges* part : parts_) {
-      logged.push_back({MapOf(*part), part->erases, part->inserts, LoggedBytes(*part)});
+    for (const Change* part : parts_) {
+      logged.push_back({*part->map, part->erases, part->inserts, LoggedBytes(*part)});
     }
     return logged;
   }
 
   // In the order of their maps' addresses.
-  std::vector<const RowChanges*> parts_;
+  std::vector<const Change*> parts_;
   std::deque<Turn> turns_;
 };
 
-absl::Status LocalMap::ApplyChanges(std::span<const RowChanges> changes, const StreamPlace& place,
+absl::Status LocalMap::ApplyChanges(std::span<const Change> changes, const StreamPlace& place,
                                     ChangeGuard guard) {
   JointChange change(changes);
   change.MakeRoom();
   const auto commit = [&] {
-    for (const RowChanges& part : changes) {
-      RETURN_IF_ERROR(CheckPlace(part.name, JointChange::MapOf(part).visibility_.position, place));
+    for (const Change& part : changes) {
+      RETURN_IF_ERROR(CheckPlace(part.name, part.map->visibility_.position, place));
     }
     return change.Commit(place);
   };

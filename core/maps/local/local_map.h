@@ -9,8 +9,8 @@
 #include "core/base/mutex.h"
 #include "core/maps/local/isolation.h"
 #include "core/maps/local/journal.h"
-#include "core/maps/store.h"
 #include "core/maps/table/table.h"
+#include "core/maps/writer.h"
 
 namespace tensorops {
 
@@ -37,6 +37,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
 
   const MapRecord& record() const override { return record_; }
   absl::StatusOr<MapInfo> Describe(const OpContext&) const override { return Info(); }
+  size_t largest_value_bytes() const override { return table_.largest_value_bytes(); }
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
   absl::Status Visit(OpContext& context, const Column& keys, std::span<const size_t> piece_ends,
@@ -49,12 +50,13 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   Cut TakeCut();
   Visibility& visibility() { return visibility_; }
 
+  using Change = RowChangesOf<LocalMap>;
   // Runs `commit`, unless it has cause not to. No other write to the maps comes meanwhile.
   using ChangeGuard = absl::FunctionRef<absl::Status(absl::FunctionRef<absl::Status()> commit)>;
-  // As MapStore::ApplyChanges, for LocalMaps of one host, but the names are left to `guard`.
-  static absl::Status ApplyChanges(std::span<const RowChanges> changes, const StreamPlace& place,
+  // As MapWriter::ApplyChanges, for LocalMaps of one host, but the names are left to `guard`.
+  static absl::Status ApplyChanges(std::span<const Change> changes, const StreamPlace& place,
                                    ChangeGuard guard);
-  static absl::Status ApplyChanges(std::span<const RowChanges> changes, const StreamPlace& place) {
+  static absl::Status ApplyChanges(std::span<const Change> changes, const StreamPlace& place) {
     return ApplyChanges(changes, place, [](auto commit) { return commit(); });
   }
   // A cursor for each of these different maps, all of one moment.
@@ -84,6 +86,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   std::atomic<bool> published = false;
 
  private:
+  class Cursor;
   class Turn;
   class JointChange;
 
@@ -106,7 +109,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   // committed this one.
   std::vector<PendingWrite*> AwaitTurn(PendingWrite& write);
   void EndTurn(size_t writes);
-  Cut CutNow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(apply_mutex_);
+  std::unique_ptr<Cursor> NewCursor() ABSL_EXCLUSIVE_LOCKS_REQUIRED(apply_mutex_);
   uint64_t next_write();
   absl::Status Reserve(const Column& erases, const Rows& inserts, Table::Growth& growth);
   absl::Status ReserveBytes(size_t bytes);

@@ -9,6 +9,7 @@
 #include "core/base/status.h"
 #include "core/maps/local/fold_scheduler.h"
 #include "core/maps/local/local_map.h"
+#include "core/maps/local/local_reading.h"
 #include "core/maps/map_rules.h"
 #include "core/runtime/thread_pool.h"
 
@@ -54,15 +55,14 @@ class LocalStore final : public MapStore {
   absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenByIds(
       const OpContext&, std::span<const uint64_t> ids) const override;
   absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenExpiring(const OpContext&) const override;
-  absl::StatusOr<OpenedVersion> OpenVersion(const OpContext&, std::string_view name,
-                                            int64_t number) const override;
   absl::StatusOr<std::shared_ptr<const PipelineRecords>> Pipelines(
       const OpContext&) const override {
     return CurrentPipelines();
   }
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override;
-  absl::Status ReadWhole(const OpContext& context, MapReading& reading,
-                         absl::FunctionRef<absl::Status()> read) const override;
+  std::unique_ptr<MapReading> ReadNames(std::span<const std::string> names) const override;
+  absl::StatusOr<std::unique_ptr<MapReading>> ReadVersion(std::string_view name,
+                                                          int64_t number) const override;
   absl::StatusOr<StoreSnapshot> ScanAll(const OpContext&) override;
   absl::Status ApplyChanges(const OpContext&, std::span<const RowChanges> changes,
                             const StreamPlace& place) override;
@@ -81,6 +81,7 @@ class LocalStore final : public MapStore {
 
  private:
   class Import;
+  class Reading;
 
   std::shared_ptr<LocalMap> NewMap(MapRecord record);
   absl::StatusOr<std::unique_ptr<Import>> NewImport(const ImportHeader& header,
@@ -279,50 +280,75 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> LocalStore::OpenExpiring(const
   return maps;
 }
 
-absl::StatusOr<OpenedVersion> LocalStore::OpenVersion(const OpContext&, std::string_view name,
-                                                      int64_t number) const {
-  ReaderLock lock(catalog_mutex_);
-  ASSIGN_OR_RETURN(const PipelineVersion* const version, FindVersion(*pipelines_, name, number));
-  OpenedVersion opened{{pipelines_, version}};
-  opened.maps.reserve(version->maps.size());
-  for (const MapBinding& map : version->maps) opened.maps.push_back(catalog_.at(map.name).map);
-  return opened;
-}
-
 std::shared_ptr<const PipelineRecords> LocalStore::CurrentPipelines() const {
   ReaderLock lock(catalog_mutex_);
   return pipelines_;
 }
 
-// It is a whole read, so that maps which are changed together show one position.
-absl::StatusOr<std::vector<MapInfo>> LocalStore::List(const OpContext& context) const {
-  Catalog catalog;
-  MapReading reading;
-  std::vector<MapInfo> maps;
-  const auto open = [&] {
-    catalog = CopyCatalog();
-    reading.maps.clear();
-    for (const auto& [name, entry] : catalog) reading.maps.push_back(entry.map);
+// Of the maps that `open` adds, which it does again after a renaming.
+class LocalStore::Reading final : public LocalReading {
+ public:
+  using Open = std::function<void(Reading&, const Catalog&)>;
+  using LocalReading::Add;
+
+  explicit Reading(const LocalStore& store) : LocalReading(store.renamings_), store_(store) {}
+  Reading(const LocalStore& store, Open open) : Reading(store) {
+    open_ = std::move(open);
+    OpenMaps();
+  }
+
+ private:
+  absl::Status Reopen() override {
+    if (open_) OpenMaps();
     return absl::OkStatus();
-  };
-  const auto describe = [&] {
-    maps.clear();
-    for (const auto& [name, entry] : catalog) maps.emplace_back(entry.map->Info()).name = name;
-    return absl::OkStatus();
-  };
-  RETURN_IF_ERROR(ReadLocalMaps(context, reading, describe, open, renamings_));
-  return maps;
+  }
+
+  void OpenMaps() {
+    Clear();
+    ReaderLock lock(store_.catalog_mutex_);
+    open_(*this, store_.catalog_);
+  }
+
+  const LocalStore& store_;
+  // Null for a version's maps, which are bound by id.
+  Open open_;
+};
+
+std::unique_ptr<MapReading> LocalStore::ReadNames(std::span<const std::string> names) const {
+  return std::make_unique<Reading>(*this, [names](Reading& reading, const Catalog& catalog) {
+    reading.maps.reserve(names.size());
+    for (const std::string& name : names) {
+      const auto entry = catalog.find(name);
+      reading.Add(entry == catalog.end() ? nullptr : entry->second.map);
+    }
+  });
 }
 
-absl::Status LocalStore::ReadWhole(const OpContext& context, MapReading& reading,
-                                   absl::FunctionRef<absl::Status()> read) const {
-  const auto open = [&] {
-    if (!reading.names.empty()) {
-      ASSIGN_OR_RETURN(reading.maps, OpenAll(context, reading.names));
-    }
+absl::StatusOr<std::unique_ptr<MapReading>> LocalStore::ReadVersion(std::string_view name,
+                                                                    int64_t number) const {
+  auto reading = std::make_unique<Reading>(*this);
+  ReaderLock lock(catalog_mutex_);
+  ASSIGN_OR_RETURN(const PipelineVersion* const version, FindVersion(*pipelines_, name, number));
+  reading->version = {pipelines_, version};
+  reading->maps.reserve(version->maps.size());
+  for (const MapBinding& map : version->maps) reading->Add(catalog_.at(map.name).map);
+  return reading;
+}
+
+// It is a whole read, so that maps which are changed together show one position.
+absl::StatusOr<std::vector<MapInfo>> LocalStore::List(const OpContext& context) const {
+  Catalog listed;
+  Reading reading(*this, [&](Reading& all, const Catalog& catalog) {
+    listed = catalog;
+    for (const auto& [name, entry] : catalog) all.Add(entry.map);
+  });
+  std::vector<MapInfo> maps;
+  RETURN_IF_ERROR(reading.ReadWhole(context, [&] {
+    maps.clear();
+    for (const auto& [name, entry] : listed) maps.emplace_back(entry.map->Info()).name = name;
     return absl::OkStatus();
-  };
-  return ReadLocalMaps(context, reading, read, open, renamings_);
+  }));
+  return maps;
 }
 
 absl::StatusOr<StoreSnapshot> LocalStore::ScanAll(const OpContext&) {
@@ -340,18 +366,22 @@ absl::StatusOr<StoreSnapshot> LocalStore::ScanAll(const OpContext&) {
 
 absl::Status LocalStore::ApplyChanges(const OpContext&, std::span<const RowChanges> changes,
                                       const StreamPlace& place) {
-  const auto check_names = [&] {
+  using LocalChanges = std::vector<LocalMap::Change>;
+  const auto find_maps = [&]() -> absl::StatusOr<LocalChanges> {
+    LocalChanges found;
     ReaderLock lock(catalog_mutex_);
     for (const RowChanges& change : changes) {
       const auto entry = catalog_.find(change.name);
       const MapRecord* const now = entry == catalog_.end() ? nullptr : &entry->second.map->record();
       RETURN_IF_ERROR(CheckExpectedId(change.name, now, change.map->id()));
+      found.push_back({change.name, entry->second.map, change.erases, change.inserts});
     }
-    return absl::OkStatus();
+    return found;
   };
-  return LocalMap::ApplyChanges(changes, place, [&](absl::FunctionRef<absl::Status()> commit) {
+  ASSIGN_OR_RETURN(const LocalChanges local, find_maps());
+  return LocalMap::ApplyChanges(local, place, [&](absl::FunctionRef<absl::Status()> commit) {
     ReaderLock change_lock(change_mutex_);
-    RETURN_IF_ERROR(check_names());
+    RETURN_IF_ERROR(find_maps().status());
     return commit();
   });
 }

@@ -44,12 +44,12 @@ double RowBytesWorthATry(size_t room, int64_t rows) {
 
 // Readers see an ApplyChanges whole. A failure is one for lack of memory, or a fault in Redis's
 // data.
-absl::Status ApplyToCopies(const redis::Entry& entry, std::span<const RowChanges> changes) {
+absl::Status ApplyToCopies(const redis::Entry& entry, std::span<const LocalMap::Change> changes) {
   if (changes.empty()) return absl::OkStatus();
   if (entry.kind == redis::Entry::Kind::kChanges) {
     return LocalMap::ApplyChanges(changes, {entry.position});
   }
-  for (const RowChanges& change : changes) {
+  for (const LocalMap::Change& change : changes) {
     RETURN_IF_ERROR(change.map->Write({}, {Mutation::Kind::kErase, {change.erases}}).status());
     RETURN_IF_ERROR(change.map->Write({}, {Mutation::Kind::kInsert, change.inserts}).status());
   }
@@ -219,7 +219,7 @@ absl::Status Mirror::CatchUp(const OpContext& context, Load& load) const {
   for (const redis::Entry& entry : updates.entries) {
     for (const redis::MapWrites& writes : entry.maps) {
       if (writes.map_id != load.record.id) continue;
-      const RowChanges change{load.name, load.copy, writes.erases, writes.inserts};
+      const LocalMap::Change change{load.name, load.copy, writes.erases, writes.inserts};
       RETURN_IF_ERROR(ApplyToCopies(entry, {&change, 1}));
     }
   }
@@ -309,7 +309,7 @@ void Mirror::TakeView(Follower::View view) {
 }
 
 void Mirror::Apply(const redis::Entry& entry) {
-  std::vector<RowChanges> changes;
+  std::vector<LocalMap::Change> changes;
   for (const redis::MapWrites& writes : entry.maps) {
     const auto map = maps_.find(writes.map_id);
     if (map == maps_.end() || map->second.copy == nullptr) continue;
@@ -319,12 +319,11 @@ void Mirror::Apply(const redis::Entry& entry) {
     changed_ = true;
     Show();
   }
-  const auto copy_of = [&](const RowChanges& change) { return maps_.at(change.map->id()).copy; };
   for (absl::Status status; !(status = ApplyToCopies(entry, changes)).ok();) {
     // The largest goes, which leaves the most room for the rest.
-    const auto largest = std::max_element(
-        changes.begin(), changes.end(), [&](const RowChanges& left, const RowChanges& right) {
-          return copy_of(left)->row_bytes() < copy_of(right)->row_bytes();
+    const auto largest =
+        std::max_element(changes.begin(), changes.end(), [](const auto& left, const auto& right) {
+          return left.map->row_bytes() < right.map->row_bytes();
         });
     Mirrored& map = maps_.at(largest->map->id());
     const MapInfo info = map.copy->Info();

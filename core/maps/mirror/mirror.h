@@ -54,7 +54,7 @@ class Mirror {
     ReaderLock lock(shown_mutex_);
     return look(shown_, fresh && shown_.holds);
   }
-  // For ReadLocalMaps.
+  // Rises before a name can be seen to stand for another copy, as LocalReading needs.
   const std::atomic<uint64_t>& renamings() const { return renamings_; }
 
   // After a write has succeeded, and before its caller hears so. If the copies do not get it soon,

@@ -2,7 +2,6 @@
 
 #include <absl/status/statusor.h>
 
-#include <array>
 #include <chrono>
 #include <memory>
 #include <string>
@@ -18,36 +17,12 @@ struct MirrorOptions {
   std::chrono::milliseconds max_staleness = std::chrono::seconds(1);
 };
 
-// Where the lookups of a mirrored map go: to its copy, or for one of the other reasons to Redis.
-// The first four are states of a map. kBehind holds for all at once, and kPartly for one pipeline.
-enum class MirrorState { kServing, kLoading, kTooLarge, kFailed, kBehind, kPartly };
-
-struct MirrorHealth {
-  static constexpr size_t kStatesOfAMap = 4;
-  static constexpr size_t kStates = 6;
-
-  // The most by which an answer from a copy would now be out of date.
-  std::chrono::duration<double> lag = {};
-  // These two are by MirrorState.
-  std::array<size_t, kStatesOfAMap> maps = {};
-  std::array<size_t, kStates> fallbacks = {};
-  // Copies that were dropped although their maps are still mirrored.
-  size_t reloads = 0;
-};
-
-// Redis's maps, with copies of some in memory, as docs/mirrors.md describes.
+// Redis's maps, with copies of some in memory. Its readings use the copies if each of the call's
+// maps has one that is fresh. Everything else goes to Redis.
 //
-// OpenForLookups, OpenVersion and ReadWhole use the copies if all the call's maps have one that is
-// fresh. Everything else is Redis's, and begins with OpContext::AskToWait.
-class MirrorStore : public MapStore {
- public:
-  // It never waits.
-  virtual MirrorHealth mirror_health() const = 0;
-};
-
 // Waits until each of the mirrored maps is loaded or has fallen back, or for `cancellation`.
-absl::StatusOr<std::unique_ptr<MirrorStore>> OpenMirrorStore(std::unique_ptr<RedisMapStore> redis,
-                                                             MirrorOptions options,
-                                                             const Cancellation& cancellation);
+absl::StatusOr<std::unique_ptr<MapStore>> OpenMirrorStore(std::unique_ptr<RedisMapStore> redis,
+                                                          MirrorOptions options,
+                                                          const Cancellation& cancellation);
 
 }  // namespace tensorops

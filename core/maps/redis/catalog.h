@@ -117,7 +117,7 @@ class Catalog {
   // Must come before the map's shards, so that they are never unaccounted for. Starts its lease.
   absl::Status AnnounceImport(const OpContext& context, uint64_t map_id);
 
-  // As MapStore::Change, but `edit` may also add an announced import. A map that it drops is left
+  // As MapWriter::Change, but `edit` may also add an announced import. A map that it drops is left
   // to its lease.
   //
   // A caller who repeats a swap undoes it, so a change that has been made fails only if `context`

@@ -9,7 +9,7 @@
 #include "core/maps/redis/log_upkeep.h"
 #include "core/maps/redis/shard_repair.h"
 #include "core/maps/redis/write_admission.h"
-#include "core/maps/store.h"
+#include "core/maps/writer.h"
 
 namespace tensorops::redis {
 
@@ -30,7 +30,7 @@ class Log {
   // Gives the log a first entry, unless a write has done so.
   absl::Status Start(const OpContext& context);
 
-  // As Map::Write and MapStore::ApplyChanges.
+  // As Map::Write and MapWriter::ApplyChanges.
   absl::StatusOr<size_t> Write(const OpContext& context, uint64_t map_id, const Mutation& mutation);
   absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
                             const StreamPlace& place);

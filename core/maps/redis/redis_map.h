@@ -4,10 +4,10 @@
 #include <map>
 #include <memory>
 
+#include "core/maps/map.h"
 #include "core/maps/redis/log.h"
 #include "core/maps/redis/reclaimer.h"
 #include "core/maps/redis/shards.h"
-#include "core/maps/store.h"
 #include "core/runtime/quota.h"
 
 namespace tensorops::redis {
@@ -62,10 +62,6 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
   // Whether a lookup has failed because Redis no longer had the rows as of the state.
   bool too_old() const { return too_old_; }
 
-  // For handles whose states were all read at one moment, just now. ReadWhole relies on that once.
-  void set_fresh() { fresh_ = true; }
-  bool TakeFreshness() { return fresh_.exchange(false); }
-
   const MapRecord& record() const override { return record_; }
   absl::StatusOr<MapInfo> Describe(const OpContext& context) const override;
   absl::Status Lookup(OpContext& context, const Column& keys,
@@ -84,7 +80,6 @@ class RedisMap final : public Map, public std::enable_shared_from_this<RedisMap>
   const Reclaimer::Hold hold_;
   const Shards shards_;
   mutable std::atomic<bool> too_old_ = false;
-  std::atomic<bool> fresh_ = false;
 };
 
 // Without the name.

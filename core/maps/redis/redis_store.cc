@@ -6,6 +6,7 @@
 #include "core/maps/map_rules.h"
 #include "core/maps/redis/copier.h"
 #include "core/maps/redis/redis_map.h"
+#include "core/maps/redis/redis_reading.h"
 #include "core/maps/redis/scans.h"
 
 namespace tensorops {
@@ -118,14 +119,17 @@ class RedisStore final : public RedisMapStore {
       const OpContext& context, std::span<const uint64_t> ids) const override;
   absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenExpiring(
       const OpContext& context) const override;
-  absl::StatusOr<OpenedVersion> OpenVersion(const OpContext& context, std::string_view name,
-                                            int64_t number) const override;
   absl::StatusOr<std::shared_ptr<const PipelineRecords>> Pipelines(
       const OpContext& context) const override;
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override;
   size_t bytes_in_use() const override { return memory_.used(); }
-  absl::Status ReadWhole(const OpContext& context, MapReading& reading,
-                         absl::FunctionRef<absl::Status()> read) const override;
+  std::unique_ptr<MapReading> ReadNames(std::span<const std::string> names) const override {
+    return NewNamesReading(host_, names);
+  }
+  absl::StatusOr<std::unique_ptr<MapReading>> ReadVersion(std::string_view name,
+                                                          int64_t number) const override {
+    return NewVersionReading(host_, name, number);
+  }
   absl::StatusOr<StoreSnapshot> ScanAll(const OpContext& context) override {
     return ScanEveryMap(context, host_);
   }
@@ -142,11 +146,6 @@ class RedisStore final : public RedisMapStore {
   }
 
  private:
-  absl::StatusOr<std::vector<std::shared_ptr<Map>>> OpenNames(const OpContext& context,
-                                                              std::span<const std::string> names,
-                                                              RedisMap::Reads reads) const;
-  absl::Status PinMaps(const OpContext& context, MapReading& reading) const;
-
   const std::unique_ptr<Session> session_;
   Catalog& catalog_;
   Quota memory_;
@@ -156,9 +155,6 @@ class RedisStore final : public RedisMapStore {
   const RedisMap::Host host_;
   const std::unique_ptr<Follower> follower_;
 };
-
-// For a handle that this store gave out.
-RedisMap& AsRedisMap(Map& map) { return dynamic_cast<RedisMap&>(map); }
 
 absl::StatusOr<std::shared_ptr<Map>> RedisStore::Open(const OpContext& context,
                                                       std::string_view name) const {
@@ -171,66 +167,15 @@ absl::StatusOr<std::shared_ptr<Map>> RedisStore::Open(const OpContext& context,
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenAll(
     const OpContext& context, std::span<const std::string> names) const {
-  return OpenNames(context, names, RedisMap::Reads::kLatest);
-}
-
-absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenNames(
-    const OpContext& context, std::span<const std::string> names, RedisMap::Reads reads) const {
   std::vector<std::shared_ptr<Map>> maps(names.size());
   if (names.empty()) return maps;
   ASSIGN_OR_RETURN(const auto found, catalog_.Find(context, names));
   for (size_t i = 0; i < names.size(); ++i) {
     if (const std::optional<Catalog::Found>& map = found[i]) {
-      maps[i] = std::make_shared<RedisMap>(map->record, host_, map->state, reads);
+      maps[i] = std::make_shared<RedisMap>(map->record, host_, map->state);
     }
   }
   return maps;
-}
-
-// Gives the reading handles that are held to one moment.
-absl::Status RedisStore::PinMaps(const OpContext& context, MapReading& reading) const {
-  if (!reading.names.empty()) {
-    ASSIGN_OR_RETURN(reading.maps, OpenNames(context, reading.names, RedisMap::Reads::kAsOfState));
-    return absl::OkStatus();
-  }
-  std::vector<uint64_t> ids;
-  std::vector<MapState> states;
-  bool fresh = true;
-  for (const std::shared_ptr<Map>& map : reading.maps) {
-    if (map == nullptr) continue;
-    ids.push_back(map->id());
-    states.push_back(AsRedisMap(*map).state());
-    fresh &= AsRedisMap(*map).TakeFreshness();
-  }
-  if (!fresh) {
-    ASSIGN_OR_RETURN(Catalog::States now, catalog_.StatesOf(context, ids));
-    states = std::move(now.maps);
-  }
-  auto state = states.begin();
-  for (std::shared_ptr<Map>& map : reading.maps) {
-    if (map == nullptr) continue;
-    map = std::make_shared<RedisMap>(map->record(), host_, *state++, RedisMap::Reads::kAsOfState);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status RedisStore::ReadWhole(const OpContext& context, MapReading& reading,
-                                   absl::FunctionRef<absl::Status()> read) const {
-  const Clock::time_point give_up = Clock::now() + session_->options.timeout;
-  do {
-    RETURN_IF_ERROR(PinMaps(context, reading));
-    absl::Status status = read();
-    bool too_old = false;
-    reading.positions.clear();
-    for (const std::shared_ptr<Map>& map : reading.maps) {
-      too_old |= map != nullptr && AsRedisMap(*map).too_old();
-      reading.positions.push_back(map == nullptr ? 0 : AsRedisMap(*map).state().position);
-    }
-    if (!too_old) return status;
-  } while (Clock::now() < give_up);
-  return Error(Reason::kStoreUnavailable,
-               "more was written to Redis during each try at the read than its log holds; mirror "
-               "the maps (--redis-mirror), or write less at once");
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenByIds(
@@ -255,37 +200,6 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenExpiring(
     maps.push_back(std::make_shared<RedisMap>(record, host_, now.StateOf(record.id)));
   }
   return maps;
-}
-
-absl::StatusOr<OpenedVersion> RedisStore::OpenVersion(const OpContext& context,
-                                                      std::string_view name, int64_t number) const {
-  // One read both checks what this server knows, and gives the states of the version's maps.
-  std::shared_ptr<const Catalog::Published> published = catalog_.LastPublished();
-  const auto read_states = [&] {
-    std::vector<uint64_t> ids;
-    if (const auto version = FindVersion(published->pipelines, name, number); version.ok()) {
-      for (const MapBinding& map : (*version)->maps) ids.push_back(map.id);
-    }
-    return catalog_.StatesOf(context, ids);
-  };
-  ASSIGN_OR_RETURN(Catalog::States states, read_states());
-  if (states.stamp != published->stamp) {
-    ASSIGN_OR_RETURN(published, catalog_.PipelinesAt(context, states.stamp));
-    ASSIGN_OR_RETURN(states, read_states());
-  }
-  ASSIGN_OR_RETURN(const PipelineVersion* const version,
-                   FindVersion(published->pipelines, name, number));
-  OpenedVersion opened{{published, version}};
-  opened.maps.reserve(version->maps.size());
-  for (const MapBinding& map : version->maps) {
-    const absl::StatusOr<MapRecord>& record = published->maps.at(map.id);
-    RETURN_IF_ERROR(record.status());
-    // Not kept between calls, since a handle renews the lease of a map that has been deleted.
-    auto handle = std::make_shared<RedisMap>(*record, host_, states.maps[opened.maps.size()]);
-    handle->set_fresh();
-    opened.maps.push_back(std::move(handle));
-  }
-  return opened;
 }
 
 absl::StatusOr<std::shared_ptr<const PipelineRecords>> RedisStore::Pipelines(

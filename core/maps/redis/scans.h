@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/maps/redis/redis_map.h"
+#include "core/maps/store.h"
 
 // Cursors over maps in Redis, each of one moment. A map that has been written since its import, or
 // whose rows expire, is first copied into this server's memory if it takes at most half of what the

@@ -8,10 +8,10 @@
 #include <span>
 #include <vector>
 
+#include "core/maps/map.h"
 #include "core/maps/redis/columns.h"
 #include "core/maps/redis/layout.h"
 #include "core/maps/redis/pin.h"
-#include "core/maps/store.h"
 #include "core/redis/cluster.h"
 
 namespace tensorops::redis {

@@ -425,6 +425,9 @@ void Table::InsertPiece(const Rows& rows, size_t begin, size_t end) {
   MakeWritable(count, most);
   StagedCells keys(format_.key, rows.keys, begin, end);
   StagedCells values(format_.value, rows.values, begin, end);
+  for (size_t i = begin; format_.value.is_blob() && i < end; ++i) {
+    if (rows.values[i].size() > largest_value_bytes()) largest_value_bytes_ = rows.values[i].size();
+  }
 
   Lock lock(mutex_);
   for (size_t i = begin; i < end; ++i) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/base/mutex.h"
-#include "core/maps/store.h"
+#include "core/maps/map.h"
 #include "core/maps/table/row_index.h"
 #include "core/maps/table/row_page.h"
 #include "core/maps/table/table_snapshot.h"
@@ -42,6 +42,10 @@ class Table {
   size_t bytes() const { return bytes_.load(std::memory_order_relaxed); }
   // The length of all keys and values together.
   size_t cell_bytes() const { return cell_bytes_.load(std::memory_order_relaxed); }
+  // The longest value that it has ever held.
+  size_t largest_value_bytes() const {
+    return largest_value_bytes_.load(std::memory_order_relaxed);
+  }
   void Lookup(const Column& keys, size_t begin, size_t end, const LookupOutput& output) const;
   // The values are located but not read, so prefetching them is up to the visitor.
   void Visit(const Column& keys, size_t begin, size_t end, ValueVisitor visit) const;
@@ -148,6 +152,7 @@ class Table {
   size_t text_bytes_ = 0;
   std::atomic<size_t> bytes_ = 0;
   std::atomic<size_t> cell_bytes_ = 0;
+  std::atomic<size_t> largest_value_bytes_ = format_.value.width;
 };
 
 }  // namespace tensorops

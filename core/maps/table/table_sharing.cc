@@ -17,6 +17,7 @@ void Table::ShareRowsOf(Table& source) {
   size_ = source.size();
   heap_bytes_ = source.heap_bytes_;
   text_bytes_ = source.text_bytes_;
+  largest_value_bytes_ = source.largest_value_bytes();
   UpdateBytes();
 }
 

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/maps/store.h"
+#include "core/maps/map.h"
 #include "core/maps/table/row_page.h"
 
 namespace tensorops {

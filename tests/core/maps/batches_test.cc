@@ -21,16 +21,16 @@ class Batches : public EveryStore {
   // called between them in the first try.
   absl::StatusOr<std::set<float>> ReadInHalves(const std::function<void()>& between = [] {}) const {
     const std::string name = "m";
-    MapReading reading{{&name, 1}};
+    const auto reading = store_->ReadNames({&name, 1});
     std::set<float> seen;
     bool first_try = true;
-    RETURN_IF_ERROR(store_->ReadWhole({}, reading, [&] {
+    RETURN_IF_ERROR(reading->ReadWhole({}, [&] {
       seen.clear();
       for (const int64_t first : {int64_t{0}, kBatchRows / 2}) {
         OpContext context;
         LookupCounts counts;
         ASSIGN_OR_RETURN(const LookupResult found,
-                         BatchLookup(context, *reading.maps[0], KeyRange(first, kBatchRows / 2),
+                         BatchLookup(context, *reading->maps[0], KeyRange(first, kBatchRows / 2),
                                      Tensor::Scalar(-1.F), counts));
         for (const float value : found.values.values<float>()) seen.insert(value);
         if (std::exchange(first_try, false)) between();

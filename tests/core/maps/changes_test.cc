@@ -59,7 +59,7 @@ class Changes : public EveryStore {
   absl::StatusOr<std::vector<float>> ReadSteps(
       MapReading& reading, const std::function<void()>& between = [] {}) const {
     std::vector<float> steps;
-    RETURN_IF_ERROR(store_->ReadWhole({}, reading, [&] {
+    RETURN_IF_ERROR(reading.ReadWhole({}, [&] {
       steps.clear();
       for (const std::shared_ptr<Map>& map : reading.maps) {
         steps.push_back(StepOf(*map));
@@ -142,11 +142,13 @@ TEST_P(Changes, RowsThatWereEncodedForASwappedMapAreRefused) {
 
 // Redis still has the rows from before the change. A local store runs the read again.
 TEST_P(Changes, AReadThatAChangeOverlapsIsOfOneMoment) {
+  std::vector<uint64_t> ids;
+  for (const std::string& name : names_) ids.push_back(store_.Info(name).map_id);
+  ASSERT_OK(store_.Publish("p", ids));
   uint64_t position = 0;
   for (const bool by_name : {true, false}) {
-    MapReading reading;
-    if (by_name) reading.names = names_;
-    if (!by_name) reading.maps = Must(store_->OpenAll({}, names_));
+    const auto opened = by_name ? store_->ReadNames(names_) : Must(store_->ReadVersion("p", 0));
+    MapReading& reading = *opened;
     int tries = 0;
     ++position;
     const std::vector<float> steps = Must(ReadSteps(reading, [&] {
@@ -163,9 +165,8 @@ TEST_P(Changes, AReadThatAChangeOverlapsIsOfOneMoment) {
 
 TEST_P(Changes, AReadDoesNotMixASwappedOutMapWithALaterChange) {
   ImportSteps(store_, {"next"});
-  MapReading reading{names_};
   int tries = 0;
-  const std::vector<float> steps = Must(ReadSteps(reading, [&] {
+  const std::vector<float> steps = Must(ReadSteps(*store_->ReadNames(names_), [&] {
     if (++tries != 1) return;
     ASSERT_OK(store_->Swap({}, std::vector<SwapPair>{{"next", "a"}}, false));
     ASSERT_OK(store_.Apply(StepTo(1, names_), {1}));
@@ -200,10 +201,10 @@ TEST_P(Changes, ReadersAndSnapshotsNeverSeeAMixAndEachPositionIsTakenOnce) {
   };
   threads.emplace_back([&] {
     while (writing != 0) {
-      MapReading reading{names_};
-      const absl::StatusOr<std::vector<float>> steps = ReadSteps(reading);
+      const auto reading = store_->ReadNames(names_);
+      const absl::StatusOr<std::vector<float>> steps = ReadSteps(*reading);
       ASSERT_OK(steps);
-      for (const uint64_t position : reading.positions) expect_whole(*steps, position);
+      for (const uint64_t position : reading->positions) expect_whole(*steps, position);
     }
   });
   while (writing != 0) {
@@ -342,19 +343,19 @@ TEST(LocalChanges, ASlowReaderIsNotStarvedAndStopsNoOther) {
   const std::vector<std::string> names = {"a", "b"};
   ImportSteps(store, names);
   std::jthread writer;
-  MapReading slow{names};
+  const auto slow = store->ReadNames(names);
   int tries = 0;
-  ASSERT_OK(store->ReadWhole({}, slow, [&] {
+  ASSERT_OK(slow->ReadWhole({}, [&] {
     if (++tries == 1) return store.Apply(StepTo(1, names), {1});
     writer = std::jthread([&] { EXPECT_OK(store.Apply(StepTo(2, names), {2})); });
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    MapReading quick{names};
-    return store->ReadWhole({}, quick, [&] {
-      EXPECT_EQ(StepOf(*quick.maps[1]), 1);
+    const auto quick = store->ReadNames(names);
+    return quick->ReadWhole({}, [&] {
+      EXPECT_EQ(StepOf(*quick->maps[1]), 1);
       return absl::OkStatus();
     });
   }));
-  EXPECT_THAT(slow.positions, ElementsAre(1, 1));
+  EXPECT_THAT(slow->positions, ElementsAre(1, 1));
   writer.join();
   EXPECT_EQ(store.Info("b").position, 2);
 }

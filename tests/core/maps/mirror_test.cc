@@ -14,11 +14,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// As a server's RPC thread.
-class NoWaiting final : public WaitGate {
-  absl::Status AllowWaiting() override { return absl::DataLossError("it asked to wait"); }
-};
-
 // `server_` mirrors the maps that start with m, and those of the pipeline p. `other_` mirrors none.
 class Mirrors : public ::testing::Test {
  protected:
@@ -48,10 +43,11 @@ class Mirrors : public ::testing::Test {
     return store.On("m", BatchInsert, Filled(0, rows, 2, value));
   }
 
-  static absl::StatusOr<Seen> Read(const TestStore& store, MapReading reading,
-                                   OpContext context = {}) {
+  static absl::StatusOr<Seen> Read(MapReading& reading) {
     Seen seen;
-    RETURN_IF_ERROR(store->ReadWhole(context, reading, [&] {
+    OpContext context;
+    RETURN_IF_ERROR(reading.AwaitVersion(context));
+    RETURN_IF_ERROR(reading.ReadWhole(context, [&] {
       seen.values.clear();
       for (const std::shared_ptr<Map>& map : reading.maps) {
         if (map == nullptr) return absl::NotFoundError("no such map");
@@ -64,16 +60,15 @@ class Mirrors : public ::testing::Test {
       return absl::OkStatus();
     }));
     seen.positions = reading.positions;
-    seen.mirrored = reading.mirrored;
+    seen.mirrored = reading.in_memory();
     return seen;
   }
-  absl::StatusOr<Seen> ReadNames(const std::vector<std::string>& names = {"m"},
-                                 const OpContext& context = {}) const {
-    return Read(server_, {names}, context);
+  absl::StatusOr<Seen> ReadNames(const std::vector<std::string>& names = {"m"}) const {
+    return Read(*server_->ReadNames(names));
   }
-  absl::StatusOr<Seen> ReadPublished(const OpContext& context = {}) const {
-    ASSIGN_OR_RETURN(OpenedVersion opened, server_->OpenVersion(context, "p", 0));
-    return Read(server_, {.maps = std::move(opened.maps)}, context);
+  absl::StatusOr<Seen> ReadPublished() const {
+    ASSIGN_OR_RETURN(const auto reading, server_->ReadVersion("p", 0));
+    return Read(*reading);
   }
 
   void ExpectAll(float value, bool mirrored, const std::string& name = "m") const {
@@ -84,15 +79,13 @@ class Mirrors : public ::testing::Test {
   void AwaitMirrorEqualToRedis(const std::vector<std::string>& names = {"m"}) const {
     Await("a mirror that is equal to Redis", [&] {
       const absl::StatusOr<Seen> ours = ReadNames(names);
-      const absl::StatusOr<Seen> truth = Read(other_, {names});
+      const absl::StatusOr<Seen> truth = Read(*other_->ReadNames(names));
       return ours.ok() && truth.ok() && ours->mirrored && ours->values == truth->values &&
              ours->positions == truth->positions;
     });
   }
 
-  MirrorHealth health() const {
-    return dynamic_cast<const MirrorStore&>(*server_.operator->()).mirror_health();
-  }
+  MirrorHealth health() const { return server_->mirror_health().value(); }
   size_t MapsThatAre(MirrorState state) const {
     return health().maps.at(static_cast<size_t>(state));
   }
@@ -118,25 +111,21 @@ TEST_F(Mirrors, LookupsNeedNeitherRedisNorAThreadThatMayWait) {
   ASSERT_OK(other_.Publish("p", {Must(other_.Stage(7))}));
   ASSERT_OK(server_.Open());
   EXPECT_EQ(MapsThatAre(MirrorState::kServing), 2);
-  NoWaiting gate;
-  OpContext quick;
-  quick.set_offload(nullptr, &gate);
+  const auto in_memory = [&](const std::vector<std::string>& names) {
+    return server_->ReadNames(names)->in_memory();
+  };
 
   redis_.Signal(SIGSTOP);
-  EXPECT_THAT(Must(ReadNames({"m"}, quick)).values, ::testing::Each(0));
-  EXPECT_EQ(Must(ReadPublished(quick)).values.front(), 7);
-  EXPECT_TRUE(
-      Must(Read(server_, {.maps = {Must(server_->OpenForLookups(quick, "m"))}}, quick)).mirrored);
-  for (const absl::Status& status :
-       {ReadNames({"plain"}, quick).status(), ReadNames({"m", "plain"}, quick).status(),
-        server_->OpenForLookups(quick, "m.absent").status(), server_->Open(quick, "m").status(),
-        server_->OpenVersion(quick, "p", 2).status(), server_->List(quick).status()}) {
-    EXPECT_THAT(status, Fails(absl::StatusCode::kDataLoss, "asked to wait"));
-  }
+  EXPECT_THAT(Must(ReadNames()).values, ::testing::Each(0));
+  EXPECT_EQ(Must(ReadPublished()).values.front(), 7);
+  EXPECT_TRUE(in_memory({"m"}));
+  EXPECT_FALSE(in_memory({"plain"}));
+  EXPECT_FALSE(in_memory({"m", "plain"}));
+  EXPECT_FALSE(in_memory({"m.absent"}));
+  EXPECT_FALSE(Must(server_->ReadVersion("p", 2))->in_memory());
   redis_.Signal(SIGCONT);
 
   ExpectAll(5, false, "plain");
-  EXPECT_FALSE(Must(ReadNames({"m", "plain"})).mirrored);
   EXPECT_THAT(health().fallbacks, ::testing::ElementsAre(0, 0, 0, 0, 0, 1));
 }
 
@@ -173,7 +162,7 @@ TEST_F(Mirrors, AServerReadsItsOwnWritesOfEveryKind) {
         ASSERT_OK(server_.On("m", BatchInsert, rows));
     }
     const Seen ours = Must(ReadNames(names));
-    const Seen truth = Must(Read(other_, {names}));
+    const Seen truth = Must(Read(*other_->ReadNames(names)));
     ASSERT_EQ(ours.values, truth.values) << step;
     ASSERT_EQ(ours.positions, truth.positions) << step;
     mirrored += ours.mirrored;
@@ -181,7 +170,7 @@ TEST_F(Mirrors, AServerReadsItsOwnWritesOfEveryKind) {
   }
   EXPECT_GT(mirrored, 10);
   ASSERT_OK(server_->Delete({}, "m", 0));
-  EXPECT_THAT(server_->OpenForLookups({}, "m"), Fails(Reason::kMapAbsent, ""));
+  EXPECT_THAT(ReadNames(), Fails(absl::StatusCode::kNotFound, "no such map"));
   EXPECT_EQ(health().reloads, 0);
 }
 
@@ -351,7 +340,8 @@ TEST_F(Mirrors, ACopyGivesBackTheRoomOfItsExpiredRows) {
   ASSERT_OK(other_.Import({"m", FloatRows(2), true}, {}, {.time_to_live = absl::Milliseconds(1)}));
   ASSERT_OK(server_.Open());
   ASSERT_OK(Fill(other_, 1, 20'000));
-  const std::shared_ptr<Map> copy = Must(server_->OpenForLookups({}, "m"));
+  const std::string name = "m";
+  const std::shared_ptr<Map> copy = server_->ReadNames({&name, 1})->maps.at(0);
   Await("the rows", [&] { return Must(copy->Describe({})).size == 20'000; });
   const size_t full = server_->bytes_in_use();
   absl::SleepFor(absl::Milliseconds(1));

@@ -44,28 +44,26 @@ class Publishing : public EveryStore {
   }
   bool Exists(uint64_t id) const { return Must(store_->OpenByIds({}, {&id, 1}))[0] != nullptr; }
   // The first element of the version's first map.
-  float ValueOf(const OpenedVersion& opened) const {
+  float ValueOf(const MapReading& opened) const {
     OpContext context;
     LookupCounts counts;
     return Must(LookupOne(context, *opened.maps.at(0), Tensor::Scalar<int64_t>(0), {}, counts))
         .values<float>()[0];
   }
-  float ValueOf(int64_t number) const {
-    return ValueOf(Must(store_->OpenVersion({}, "p", number)));
-  }
+  float ValueOf(int64_t number) const { return ValueOf(*Must(store_.OpenVersion("p", number))); }
 };
 
 TEST_P(Publishing, VersionsKeepTheirMapsThroughRollbacksAndRestarts) {
   const uint64_t first = Must(store_.Stage(1));
   EXPECT_THAT(MapNames(), IsEmpty());
   EXPECT_EQ(Must(store_.Publish("p", {first}, std::string("\0\xff", 2), false)).number, 1);
-  EXPECT_THAT(store_->OpenVersion({}, "p", 0), Fails(Code::kNotFound, "no active version"));
+  EXPECT_THAT(store_.OpenVersion("p", 0), Fails(Code::kNotFound, "no active version"));
   EXPECT_EQ(Must(store_.Publish("p", {Must(store_.Stage(2)), first})).number, 2);
   Restart();
   EXPECT_THAT(MapNames(), ElementsAre("p.1.m0", "p.2.m0"));
   EXPECT_EQ(ValueOf(0), 2);
   EXPECT_EQ(ValueOf(1), 1);
-  EXPECT_EQ(Must(store_->OpenVersion({}, "p", 1)).version->definition->bytes(),
+  EXPECT_EQ(Must(store_.OpenVersion("p", 1))->version->definition->bytes(),
             std::string("\0\xff", 2));
 
   EXPECT_THAT(store_.Activate("p", 1, 1), Fails(Code::kAborted, "version 2 active"));
@@ -90,10 +88,10 @@ TEST_P(Publishing, AStagedMapGoesWithItsLastVersionAndNoOtherMapDoes) {
   ASSERT_OK(store_.Unpublish("p", 0));
   EXPECT_THAT(store_.Unpublish("p", 0), Fails(Code::kNotFound, ""));
   EXPECT_THAT(MapNames(), ElementsAre("own", "p.1.m0"));
-  const OpenedVersion in_use = Must(store_->OpenVersion({}, "q", 0));
+  const auto in_use = Must(store_.OpenVersion("q", 0));
   ASSERT_OK(store_.Unpublish("q", 0));
   EXPECT_THAT(MapNames(), ElementsAre("own"));
-  EXPECT_EQ(ValueOf(in_use), 1);
+  EXPECT_EQ(ValueOf(*in_use), 1);
 }
 
 TEST_P(Publishing, ANumberIsNeverUsedTwice) {
@@ -306,9 +304,9 @@ TEST_P(Publishing, RandomChangesLeaveEveryVersionWhole) {
       EXPECT_LE(record.versions.size(), 3);
       EXPECT_OK(CheckVersionNumbers(record));
       for (const PipelineVersion& version : record.versions) {
-        const OpenedVersion opened = Must(store_->OpenVersion({}, pipeline, version.number));
+        const auto opened = Must(store_.OpenVersion(pipeline, version.number));
         for (size_t i = 0; i < version.maps.size(); ++i) {
-          EXPECT_EQ(opened.maps.at(i)->id(), version.maps[i].id);
+          EXPECT_EQ(opened->maps.at(i)->id(), version.maps[i].id);
           EXPECT_TRUE(Exists(version.maps[i].id));
           needed.insert(version.maps[i].name);
         }

@@ -24,12 +24,12 @@ TEST_F(RedisLog, BeginsAtTheFirstWrite) {
 TEST_F(RedisLog, AQuietReadTakesOneCommandForAllItsNames) {
   ASSERT_OK(Advance(one_, 1));
   const std::vector<std::string> names = {"a", "b"};
-  MapReading reading{names};
+  const auto reading = one_->ReadNames(names);
   redis_.Ask({"CONFIG", "RESETSTAT"});
-  ASSERT_OK(one_->ReadWhole({}, reading, [&] {
+  ASSERT_OK(reading->ReadWhole({}, [&] {
     OpContext context;
     LookupCounts counts;
-    return BatchLookup(context, *reading.maps[0], KeyRange(1, 1), {}, counts).status();
+    return BatchLookup(context, *reading->maps[0], KeyRange(1, 1), {}, counts).status();
   }));
   EXPECT_FALSE(redis_.Says({"INFO", "commandstats"}, "cmdstat_eval"));
   // The other is for the shard.

@@ -29,11 +29,11 @@ inline absl::Status Advance(const TestStore& store, int64_t position) {
 inline void ExpectBothAt(const TestStore& store, int64_t position) {
   const std::vector<std::string> names = {"a", "b"};
   const MapEntries rows = Filled(position, kLoggedRows, 2, static_cast<float>(position));
-  MapReading reading{names};
+  const auto reading = store->ReadNames(names);
   std::vector<Tensor> values;
-  ASSERT_OK(store->ReadWhole({}, reading, [&] {
+  ASSERT_OK(reading->ReadWhole({}, [&] {
     values.clear();
-    for (const std::shared_ptr<Map>& map : reading.maps) {
+    for (const std::shared_ptr<Map>& map : reading->maps) {
       OpContext context;
       LookupCounts counts;
       ASSIGN_OR_RETURN(const LookupResult found, BatchLookup(context, *map, rows.keys, {}, counts));
@@ -41,7 +41,7 @@ inline void ExpectBothAt(const TestStore& store, int64_t position) {
     }
     return absl::OkStatus();
   }));
-  EXPECT_THAT(reading.positions, ::testing::Each(position));
+  EXPECT_THAT(reading->positions, ::testing::Each(position));
   EXPECT_THAT(values, ::testing::Each(rows.values));
   for (const std::string& name : names) EXPECT_EQ(store.Info(name).size, kLoggedRows);
 }

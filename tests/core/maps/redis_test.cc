@@ -150,7 +150,7 @@ TEST_F(RedisStore, ANewerFormatIsRefusedAndLeftAlone) {
   const auto refused = Fails(Code::kFailedPrecondition, "version \"3\", but this server reads");
   EXPECT_THAT(store_->Open({}, "m"), refused);
   EXPECT_THAT(store_->List({}), refused);
-  EXPECT_THAT(store_->OpenVersion({}, "p", 0), refused);
+  EXPECT_THAT(store_.OpenVersion("p", 0), refused);
   EXPECT_THAT(store_->Delete({}, "m", 0), refused);
   EXPECT_THAT(import->Commit({}), refused);
   EXPECT_THAT(OpenRedisStore(*store_.redis), refused);
@@ -196,7 +196,7 @@ TEST_F(RedisStore, AnEditThatAnotherServerOvertakesIsJudgedAgain) {
               Fails(Reason::kMapAbsent, std::to_string(dropped)));
   const uint64_t shared = Must(other.Stage(1));
   EXPECT_OK(publish_despite(shared, [&] { return other.Publish("p", {shared}).status(); }));
-  EXPECT_EQ(Must(other->OpenVersion({}, "p", 0)).version->number, 3);
+  EXPECT_EQ(Must(other.OpenVersion("p", 0))->version->number, 3);
   EXPECT_EQ(Must(other->List({})).size(), 1);
 }
 
@@ -213,9 +213,9 @@ TEST_F(RedisStore, OpeningAVersionTakesOneCommandAndADeletedOneLeavesNothing) {
   store_.redis->lease = 1h;  // No sweep will add to the count.
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Publish("p", {Must(store_.Stage(1)), Must(store_.Stage(2))}));
-  ASSERT_OK(store_->OpenVersion({}, "p", 0));
+  ASSERT_OK(store_.OpenVersion("p", 0));
   redis_.Ask({"CONFIG", "RESETSTAT"});
-  for (int i = 0; i < 7; ++i) ASSERT_OK(store_->OpenVersion({}, "p", 0));
+  for (int i = 0; i < 7; ++i) ASSERT_OK(store_.OpenVersion("p", 0));
   EXPECT_TRUE(redis_.Says({"INFO", "commandstats"}, "cmdstat_hmget:calls=7,"));
   EXPECT_FALSE(redis_.Says({"INFO", "commandstats"}, "cmdstat_eval"));
 }

@@ -71,9 +71,9 @@ TEST_F(RedisWrites, AHandleReadsStringsAsOfItsMomentWhateverIsWrittenLater) {
   std::vector<std::pair<std::shared_ptr<Map>, std::vector<std::string>>> moments;
   for (int step = 0; step < 20; ++step) {
     const std::string name = "m";
-    MapReading reading{{&name, 1}};
-    ASSERT_OK(one_->ReadWhole({}, reading, [] { return absl::OkStatus(); }));
-    moments.emplace_back(reading.maps[0], model);
+    const auto reading = one_->ReadNames({&name, 1});
+    ASSERT_OK(reading->ReadWhole({}, [] { return absl::OkStatus(); }));
+    moments.emplace_back(reading->maps[0], model);
     std::vector<int64_t> keys(1 + random() % 150);
     for (int64_t& key : keys) key = static_cast<int64_t>(random() % model.size());
     const bool erase = random() % 3 == 0;
@@ -101,9 +101,9 @@ TEST_F(RedisWrites, PastTheLogsReachAReadIsRepeatedAndAnExportInPlaceFails) {
   const auto cursor = Must(Must(one_->Open({}, "a"))->Scan({}));
   const MapEntries rows = Filled(0, kLoggedRows, 2, 1);
   const std::string name = "a";
-  MapReading reading{{&name, 1}};
+  const auto reading = one_->ReadNames({&name, 1});
   int tries = 0;
-  ASSERT_OK(one_->ReadWhole({}, reading, [&] {
+  ASSERT_OK(reading->ReadWhole({}, [&] {
     if (++tries == 1) {
       RETURN_IF_ERROR(other_.On("a", BatchInsert, rows));
       Flood();
@@ -111,7 +111,7 @@ TEST_F(RedisWrites, PastTheLogsReachAReadIsRepeatedAndAnExportInPlaceFails) {
     OpContext context;
     LookupCounts counts;
     ASSIGN_OR_RETURN(const LookupResult found,
-                     BatchLookup(context, *reading.maps[0], rows.keys, {}, counts));
+                     BatchLookup(context, *reading->maps[0], rows.keys, {}, counts));
     EXPECT_EQ(found.values, rows.values);
     return absl::OkStatus();
   }));

@@ -85,6 +85,13 @@ class TestStore {
     }));
     return added;
   }
+  // A reading that has its version and maps.
+  absl::StatusOr<std::unique_ptr<MapReading>> OpenVersion(const std::string& name,
+                                                          int64_t number) const {
+    ASSIGN_OR_RETURN(std::unique_ptr<MapReading> reading, store_->ReadVersion(name, number));
+    RETURN_IF_ERROR(reading->AwaitVersion({}));
+    return reading;
+  }
   absl::Status Activate(const std::string& name, int64_t number, int64_t expected = 0) const {
     return store_->Change({}, [&](CatalogContents& catalog) {
       return ActivateVersion(name, number, expected, catalog);

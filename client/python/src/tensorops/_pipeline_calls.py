@@ -249,16 +249,9 @@ def _fit(name: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
         array = value
     else:
         array = cast_tensor(name, value, spec.dtype)
-    if (missing_axes := len(spec.shape) - array.ndim) == 0:
-        return array
     # An empty list cannot show the shape of its rows.
-    if array.shape == (0,) and missing_axes > 0:
+    if array.shape == (0,) and len(spec.shape) > 1:
         return array.reshape(0, *(max(size, 0) for size in spec.shape[1:]))
-    # As in Keras, a last axis of one may be left out, or given where none is declared.
-    if missing_axes == 1 and spec.shape[-1] == 1:
-        return array[..., np.newaxis]
-    if missing_axes == -1 and array.shape[-1] == 1:
-        return array[..., 0]
     return array
 
 

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <span>
+#include <vector>
+
+#include "core/base/mutex.h"
+#include "core/pipeline/pipeline.h"
+
+namespace tensorops {
+
+// One run of a pipeline: Start, RunLookups and Finish. Steps that do not depend on each other run
+// side by side. Every step's results stay until the end, and all count against the context's
+// budget. Not thread-safe.
+class PipelineRun {
+ public:
+  // `inputs` are in the pipeline's order. Some outputs may be made in `memory`, unless that is
+  // null. All four must outlive the run.
+  PipelineRun(const Pipeline& pipeline, OpContext& context, std::span<const Tensor> inputs,
+              OutputMemory* memory = nullptr)
+      : pipeline_(pipeline), context_(context), inputs_(inputs), memory_(memory) {}
+
+  // Checks the inputs against their declarations.
+  absl::Status Start();
+  // Runs the lookups, and the steps that they depend on. It may be repeated on other maps, and then
+  // replaces their results. If the maps are remote, give `waiting_threads`: these steps then run
+  // there, and only their kernels on the context's threads.
+  absl::Status RunLookups(Pipeline::Maps maps, ThreadPool* waiting_threads = nullptr);
+  // Runs the other steps, and gives the outputs in the pipeline's order.
+  absl::StatusOr<std::vector<Tensor>> Finish();
+
+  // For each map, as of the last RunLookups, even if that failed.
+  std::vector<LookupCounts> counts() const;
+
+ private:
+  void OfferOutputMemory();
+  absl::Status RunStages(bool leading_to_lookups, const OpContext& step_threads);
+  absl::Status RunStep(size_t index);
+  absl::StatusOr<Tensors> Fetch(const Pipeline::Source& source, Budget& budget) const;
+  absl::StatusOr<Tensor> FetchOutput(const Pipeline::Output& output) const;
+
+  const Pipeline& pipeline_;
+  OpContext& context_;
+  const std::span<const Tensor> inputs_;
+  OutputMemory* const memory_;
+  std::vector<OutputBuffer> output_buffers_;
+  Mutex budget_mutex_;
+  std::vector<StepRun> steps_;
+};
+
+}  // namespace tensorops

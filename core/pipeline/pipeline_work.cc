@@ -1,0 +1,74 @@
+#include <algorithm>
+
+#include "core/pipeline/pipeline.h"
+
+namespace tensorops {
+namespace {
+
+// In nanoseconds, whatever the tensors' sizes.
+constexpr double kWorkPerStep = 1000;
+constexpr double kWorkPerReference = 150;
+
+bool MayHoldStrings(const Map& map) {
+  return !map.spec() || map.spec()->value.dtype == DType::kString;
+}
+
+}  // namespace
+
+Work Pipeline::EstimateWork(std::span<const ValueSpec> inputs, double string_bytes, Maps maps,
+                            double limit) const {
+  Work work{kWorkPerStep * static_cast<double>(steps_.size()) +
+            kWorkPerReference * static_cast<double>(inputs_.size() + bindings_ + outputs_.size())};
+  if (!work.Within(limit)) return work;
+  string_bytes = std::max(string_bytes, constant_string_bytes_);
+  for (const std::shared_ptr<Map>& map : maps) {
+    if (map == nullptr) return work;  // The run fails before its first step.
+    if (MayHoldStrings(*map)) {
+      string_bytes = std::max(string_bytes, static_cast<double>(map->largest_value_bytes()));
+    }
+  }
+  for (const ValueSpec& input : inputs) work += WorkToCopy(input, string_bytes);
+
+  // By step and result. Nothing is known of a list's elements.
+  std::vector<absl::InlinedVector<ValueSpec, 2>> results(steps_.size());
+  const auto whole = [&](const Source& source) -> const ValueSpec& {
+    return source.step ? results[*source.step][source.index] : inputs[source.index];
+  };
+  std::vector<ValueSpec> operands;
+  for (size_t index = 0; index < steps_.size(); ++index) {
+    const Step& step = steps_[index];
+    operands.clear();
+    for (const Operand& operand : step.operands) {
+      ValueSpec& value = operands.emplace_back(whole(operand.source));
+      if (operand.source.column && value.shape && !value.shape->empty()) value.shape->pop_back();
+      work += WorkToCopy(value, string_bytes);
+    }
+    // So the ops are asked only about small, known shapes.
+    if (!work.Within(limit)) return work;
+
+    StepTypes types{.operands = operands, .string_bytes = string_bytes};
+    if (step.map) {
+      const Map& map = *maps[*step.map];
+      types.map = map.spec() ? &*map.spec() : nullptr;
+      types.value_bytes = static_cast<double>(map.largest_value_bytes());
+    }
+    work += step.op->EstimateWork(types);
+    for (const ResultField& field : step.op->results()) {
+      ValueSpec result;
+      if (!field.repeated)
+        result = step.op->Infer(types, results[index].size(), 0).value_or(result);
+      if (MostElements(result) != Work::kUnbounded) work += WorkToCopy(result, string_bytes);
+      results[index].push_back(std::move(result));
+    }
+  }
+  // The reply shares an output's numbers, but not a column of them, nor strings.
+  for (const Output& output : outputs_) {
+    const ValueSpec& value = whole(output.source);
+    if (output.source.column || value.dtype == DType::kString) {
+      work += WorkToCopy(value, string_bytes);
+    }
+  }
+  return work;
+}
+
+}  // namespace tensorops

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "server/calls/call.h"
+
+namespace tensorops::server {
+
+// The threads that run a call's handler for one message.
+enum class Placement {
+  // The one that the message arrived on, since a hand-off would cost more than the work.
+  kInline,
+  // The same, with the compute pool's help in its kernels.
+  kInlineWithHelp,
+  kCompute,
+  // Those of these four may wait for the store.
+  kRemoteReads,
+  kWrites,
+  kExports,
+  kImports,
+};
+
+// Decides once, for the message that the call has received or for its continuing. `alone` tells
+// that the server has no other call, so that this thread may be spared for a little longer. It
+// fails if declaring the work does. For either kind of inline placement, Run must follow on this
+// thread.
+absl::StatusOr<Placement> ChoosePlacement(Call& call, bool alone);
+
+// Call::Run, on a thread of that placement.
+absl::StatusOr<Action> RunPlaced(Call& call, Placement placement);
+
+}  // namespace tensorops::server
