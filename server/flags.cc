@@ -128,7 +128,7 @@ void AddLimitFlags(CLI::App& app, Config& config) {
   AddBytes(app, "--max-message-bytes", config.max_message_bytes, 1024 * kMiB,
            "Of a request, its decoded tensors and its reply, each");
   AddBytes(app, "--max-inflight-bytes", config.max_inflight_bytes, kVast,
-           "Of all calls in flight; by default, room for one call of the largest size")
+           "Of all calls in flight; by default, enough for one call of the largest size")
       ->default_str("");
   AddCount(app, "--max-inflight-calls", config.max_inflight_calls, 1'000'000,
            "Reads in flight, and writes");

@@ -38,16 +38,16 @@ std::string FormatLine(const spdlog::details::log_msg& record, bool json) {
 // Writes to standard error on a thread of its own, since whoever reads that can stall. A caller
 // still waits a moment for its line, which spdlog's asynchronous logger would not do, so that the
 // last words before a crash get out. Lines past the backlog are dropped, and counted in the log.
-class PatientSink final : public spdlog::sinks::sink {
+class BoundedWaitSink final : public spdlog::sinks::sink {
  public:
-  // It lasts as long as the process, since its thread may be stuck.
-  static std::shared_ptr<PatientSink> Start(bool json) {
-    const auto sink = std::make_shared<PatientSink>(json);
+  // The sink lasts as long as the process, since its thread may be stuck.
+  static std::shared_ptr<BoundedWaitSink> Start(bool json) {
+    const auto sink = std::make_shared<BoundedWaitSink>(json);
     std::thread([sink] { sink->WriteForever(); }).detach();
     return sink;
   }
 
-  explicit PatientSink(bool json) : json_(json) {}
+  explicit BoundedWaitSink(bool json) : json_(json) {}
 
   void log(const spdlog::details::log_msg& record) override {
     const std::string line = FormatLine(record, json_);
@@ -60,7 +60,7 @@ class PatientSink final : public spdlog::sinks::sink {
     const size_t number = ++queued_;
     changed_.notify_all();
     if (!stalled_)
-      stalled_ = !changed_.wait_for(lock, kPatience, [&] { return written_ >= number; });
+      stalled_ = !changed_.wait_for(lock, kMostWait, [&] { return written_ >= number; });
   }
 
   void flush() override {}
@@ -69,7 +69,7 @@ class PatientSink final : public spdlog::sinks::sink {
 
  private:
   static constexpr size_t kMostBacklogBytes = kMiB;
-  static constexpr std::chrono::milliseconds kPatience{100};
+  static constexpr std::chrono::milliseconds kMostWait{100};
 
   [[noreturn]] void WriteForever() {
     pthread_setname_np(pthread_self(), "log");
@@ -84,7 +84,7 @@ class PatientSink final : public spdlog::sinks::sink {
       }
       const size_t number = queued_;
       lock.unlock();
-      // Not through stdio, whose lock an exit would wait for.
+      // This bypasses stdio, whose lock an exit would wait for.
       for (std::string_view rest = lines; !rest.empty();) {
         const ssize_t count = write(STDERR_FILENO, rest.data(), rest.size());
         if (count <= 0) break;
@@ -130,7 +130,7 @@ void CaptureLibraryLogs() {
 
 void ConfigureLogging(const Config& config) {
   const auto logger = std::make_shared<spdlog::logger>(
-      "tensorops", PatientSink::Start(config.log_format == "json"));
+      "tensorops", BoundedWaitSink::Start(config.log_format == "json"));
   logger->set_level(spdlog::level::from_str(config.log_level));
   spdlog::set_default_logger(logger);
   CaptureLibraryLogs();

@@ -44,7 +44,7 @@ absl::StatusOr<ClaimedStore> ClaimedStore::Claim(const Config& config) {
     ASSIGN_OR_RETURN(store.journal_,
                      OpenDiskJournal({.path = config.store.substr(kDirectory.size()),
                                       .sync_writes = config.sync_writes}));
-    store.local_.fold_slack_bytes = 16 * kMiB;
+    store.local_.checkpoint_slack_bytes = 16 * kMiB;
   } else {
     // The rest of an address could hold a password.
     return InvalidArgument(

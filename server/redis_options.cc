@@ -97,7 +97,7 @@ bool IsAbsentFromItsDirectory(const std::filesystem::path& path) {
          std::filesystem::is_directory(path.parent_path(), ignored);
 }
 
-// It is no flag, because any user of the machine can read a command line.
+// The password is not a flag, because any user of the machine can read a command line.
 absl::StatusOr<decltype(RedisOptions::password)> RedisPassword(const std::string& path) {
   if (path.empty()) {
     const char* const variable = std::getenv("TENSOROPS_REDIS_PASSWORD");

@@ -15,7 +15,7 @@ void EncodeTensorSpec(const TensorSpec& spec, v1::TensorSpec& message);
 absl::StatusOr<TensorSpec> DecodeTensorSpec(std::string_view field, const v1::TensorSpec& message);
 
 v1::MapSpec EncodeMapSpec(const MapSpec& spec);
-// Checks only the dtypes; the store judges the shapes.
+// Checks only the dtypes; the store checks the shapes.
 absl::StatusOr<MapSpec> DecodeMapSpec(const v1::MapSpec& message);
 
 // The `spec` field of a message that has one.

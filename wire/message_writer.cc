@@ -107,7 +107,7 @@ class MessageWriter::TensorLayout {
 };
 
 void MessageWriter::AddFields(const google::protobuf::MessageLite& fields) {
-  // It fails only past 2 GiB, and tensors do not come this way.
+  // Serialising fails only past 2 GiB, and tensors do not come this way.
   static_cast<void>(fields.AppendToString(&open_));
 }
 
@@ -120,7 +120,7 @@ absl::Status MessageWriter::AddTensor(int field_number, const Tensor& tensor, En
                                       Budget& budget) {
   const TensorLayout layout(tensor, encoding);
   const size_t length = layout.total_bytes();
-  RETURN_IF_ERROR(MakeRoom(DelimitedBytes(field_number, length), layout.is_shared(), budget));
+  RETURN_IF_ERROR(AwaitSpace(DelimitedBytes(field_number, length), layout.is_shared(), budget));
   AddLengthPrefix(field_number, length);
   AddTensorBody(tensor, layout);
   return absl::OkStatus();
@@ -152,7 +152,7 @@ absl::Status MessageWriter::AddEntry(int field_number, std::string_view name, co
                                      const TensorLayout& layout, Budget& budget) {
   const size_t tensor_length = layout.total_bytes();
   const size_t length = EntryBytes(name, tensor_length);
-  RETURN_IF_ERROR(MakeRoom(DelimitedBytes(field_number, length), layout.is_shared(), budget));
+  RETURN_IF_ERROR(AwaitSpace(DelimitedBytes(field_number, length), layout.is_shared(), budget));
   AddLengthPrefix(field_number, length);
   AddText(kEntryKey, name);
   AddLengthPrefix(kEntryValue, tensor_length);
@@ -179,7 +179,7 @@ void MessageWriter::AddText(int field_number, std::string_view text) {
 
 absl::Status MessageWriter::AddBytes(int field_number, Piece piece, Budget& budget) {
   const bool shared = piece.bytes.size() >= kSmallestSharedPiece;
-  RETURN_IF_ERROR(MakeRoom(DelimitedBytes(field_number, piece.bytes.size()), shared, budget));
+  RETURN_IF_ERROR(AwaitSpace(DelimitedBytes(field_number, piece.bytes.size()), shared, budget));
   AddLengthPrefix(field_number, piece.bytes.size());
   if (shared) {
     AddShared(std::move(piece));
@@ -253,7 +253,7 @@ std::string MessageWriter::Flatten() && {
   return bytes;
 }
 
-absl::Status MessageWriter::MakeRoom(size_t bytes, bool shared, Budget& budget) {
+absl::Status MessageWriter::AwaitSpace(size_t bytes, bool shared, Budget& budget) {
   if (shared) return budget.Count("the reply", bytes);
   RETURN_IF_ERROR(budget.Charge("the reply", bytes));
   open_.reserve(open_.size() + bytes);

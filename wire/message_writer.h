@@ -37,7 +37,8 @@ class MessageWriter {
   void AddFields(const google::protobuf::MessageLite& fields);
   // Adds a Tensor field, or one more element of a repeated one.
   void AddTensor(int field_number, const Tensor& tensor);
-  // The same, but first charges `budget` for the encoded size, and adds nothing if that fails.
+  // As the AddTensor above, but first charges `budget` for the encoded size, and adds nothing if
+  // that fails.
   absl::Status AddTensor(int field_number, const Tensor& tensor, Encoding encoding, Budget& budget);
   // Adds an entry to a map<string, Tensor> field, in the same two ways. The second also aligns
   // packed elements within this message, so that its reader can use them where they lie.
@@ -69,7 +70,7 @@ class MessageWriter {
 
   absl::Status AddEntry(int field_number, std::string_view name, const Tensor& tensor,
                         const TensorLayout& layout, Budget& budget);
-  absl::Status MakeRoom(size_t bytes, bool shared, Budget& budget);
+  absl::Status AwaitSpace(size_t bytes, bool shared, Budget& budget);
   void AddVarint(uint64_t value);
   void AddLengthPrefix(int field_number, size_t length);
   void AddShared(Piece piece);

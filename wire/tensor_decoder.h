@@ -48,7 +48,7 @@ absl::StatusOr<Shape> DecodeSizes(const google::protobuf::RepeatedField<int64_t>
 
 // INVALID_ARGUMENT, naming `field`, unless `number` is one of the 16 dtypes.
 absl::StatusOr<DType> DecodeDType(std::string_view field, int number);
-// The same, but DT_INVALID means that none was given.
+// As DecodeDType, but DT_INVALID means that none was given.
 absl::StatusOr<std::optional<DType>> DecodeOptionalDType(std::string_view field, int number);
 
 }  // namespace tensorops::wire

@@ -83,16 +83,16 @@ class Runner {
 
  private:
   // Null if the test has been stopped.
-  const JudgedStep* AddStep(Load load) {
+  const CheckedStep* AddStep(Load load) {
     if (controls_.stop) return nullptr;
     std::optional<Step> step =
         RunStep(workload_, connections_, load, report_.plan.timing, controls_);
     if (!step) return nullptr;
-    return &report_.steps.emplace_back(JudgedStep{*step, Breaches(*step, report_.plan)});
+    return &report_.steps.emplace_back(CheckedStep{*step, Breaches(*step, report_.plan)});
   }
 
   void Search() {
-    const JudgedStep* step = AddStep(kProbe);
+    const CheckedStep* step = AddStep(kProbe);
     if (step == nullptr) return;
     RateSearch search(step->throughput() / 2,
                       kMinCallsInSearchStep / ToSeconds(report_.plan.timing.duration));
@@ -123,7 +123,7 @@ absl::Status Measure(Maps& maps, std::span<const Client> servers,
 std::optional<size_t> FindBest(const Report& report) {
   std::optional<size_t> best;
   for (size_t i = 0; i < report.steps.size(); ++i) {
-    const JudgedStep& step = report.steps[i];
+    const CheckedStep& step = report.steps[i];
     if (step.breaches.empty() &&
         (report.plan.searches() ? step.load.is_open()
                                 : !best || step.throughput() > report.steps[*best].throughput())) {
@@ -134,7 +134,7 @@ std::optional<size_t> FindBest(const Report& report) {
 }
 
 void FindProblems(Report& report) {
-  for (const JudgedStep& step : report.steps) {
+  for (const CheckedStep& step : report.steps) {
     // A search goes past the thresholds on purpose, but no load excuses a wrong answer.
     if (report.plan.searches() && !step.failures.contains(kWrongAnswer)) continue;
     for (const std::string& breach : step.breaches) {
@@ -164,7 +164,7 @@ void WarnOfGeneratorLimits(Report& report) {
       loads));
 }
 
-void Judge(Report& report) {
+void SetVerdict(Report& report) {
   std::stable_sort(report.steps.begin(), report.steps.end(), [](const Step& a, const Step& b) {
     return std::tie(a.load.rate, a.load.concurrency) < std::tie(b.load.rate, b.load.concurrency);
   });
@@ -196,7 +196,7 @@ absl::StatusOr<Report> RunLoadTest(const ClientOptions& options, const Plan& pla
     return MakeStatus(status.code(), ReasonOf(status), message);
   }
   if (stopped) report.problems.emplace_back("The test was interrupted.");
-  Judge(report);
+  SetVerdict(report);
   return report;
 }
 

@@ -12,7 +12,8 @@
 #include "client/load/workload/scenario.h"
 #include "tensorops/client.h"
 
-// A whole load test: connect, provide the maps, run the steps, remove the maps, and judge.
+// A whole load test: connect, provide the maps, run the steps, remove the maps, and check the
+// thresholds.
 namespace tensorops::load {
 
 struct Thresholds {
@@ -34,7 +35,7 @@ struct Plan {
   bool searches() const { return loads.empty(); }
 };
 
-struct JudgedStep : Step {
+struct CheckedStep : Step {
   // The thresholds that the step exceeded, each as a phrase.
   std::vector<std::string> breaches = {};
 };
@@ -46,7 +47,7 @@ struct Report {
   ServerInfo server = {};
   absl::Time start_time = {};
   // Closed loops and then open ones, each from light to heavy.
-  std::vector<JudgedStep> steps = {};
+  std::vector<CheckedStep> steps = {};
   // The index of the heaviest load found by a search, or else of the highest throughput, among the
   // steps without a breach.
   std::optional<size_t> best = {};

@@ -18,7 +18,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Rows at random places miss the cache, so about this many lines are kept on their way.
+// Rows at random addresses miss the cache, so about this many lines are kept on their way.
 constexpr size_t kLinesAhead = 48;
 
 // Past this much of a row, the processor's own prefetcher follows the copy.

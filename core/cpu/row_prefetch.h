@@ -8,8 +8,8 @@
 
 namespace tensorops::cpu {
 
-// For reading, in order, rows that lie at random places: it keeps the coming ones on their way from
-// memory. Null rows are passed over. GCC drops a prefetching call that it has not inlined, as
+// For reading, in order, rows that lie at random addresses: it keeps the coming ones on their way
+// from memory. Null rows are passed over. GCC drops a prefetching call that it has not inlined, as
 // having no effect.
 class RowPrefetcher {
  public:

@@ -45,16 +45,16 @@ HWY_INLINE void AddStripInRegisters(D floats, const RowRun& run, const size_t* s
   const size_t count = run.rows.size();
   const size_t lanes = hn::Lanes(floats);
   // The first half of a strip always lies within the row.
-  const auto place = [&](size_t vector) {
+  const auto offset_of = [&](size_t vector) {
     const bool is_within = lanes > 4 && 2 * vector < sizeof...(kVector);
     return is_within ? at + vector * lanes : std::min(at + vector * lanes, size - lanes);
   };
-  const size_t places[] = {place(kVector)...};
+  const size_t offsets[] = {offset_of(kVector)...};
   const char* const* const rows = run.rows.data();
   // The last byte that is read, which may lie in a line that starts no vector.
   const size_t last_byte = IsQuantised(kType)
                                ? RowBytes(kType, size) - 1
-                               : ElementsBytes(kType, places[sizeof...(kVector) - 1] + lanes) - 1;
+                               : ElementsBytes(kType, offsets[sizeof...(kVector) - 1] + lanes) - 1;
   // Memory gives a row's lines more cheaply together, so the first strip asks for later ones' too.
   const size_t strip_bytes = ElementsBytes(kType, RoundUp(sizeof...(kVector) * lanes, 2));
   const bool leads_others =
@@ -66,7 +66,7 @@ HWY_INLINE void AddStripInRegisters(D floats, const RowRun& run, const size_t* s
     const auto starts_line = [&](size_t vector) {
       return ElementsBytes(kType, vector * lanes) % kCacheLineBytes == 0;
     };
-    ((starts_line(kVector) ? __builtin_prefetch(row + ElementsBytes(kType, places[kVector]))
+    ((starts_line(kVector) ? __builtin_prefetch(row + ElementsBytes(kType, offsets[kVector]))
                            : void()),
      ...);
     if (HWY_UNLIKELY(leads_others)) {
@@ -83,7 +83,7 @@ HWY_INLINE void AddStripInRegisters(D floats, const RowRun& run, const size_t* s
   const size_t weight_mask = run.weights != nullptr ? ~size_t{0} : 0;
 
   bool is_first = !run.continues;
-  if (run.continues) ((sums = hn::LoadU(floats, bag + places[kVector])), ...);
+  if (run.continues) ((sums = hn::LoadU(floats, bag + offsets[kVector])), ...);
   for (size_t i = 0; i < count; ++splits, bag += size) {
     const size_t bag_end = std::min(count, splits[1] - first);
     if (i == bag_end) continue;
@@ -94,13 +94,13 @@ HWY_INLINE void AddStripInRegisters(D floats, const RowRun& run, const size_t* s
       const auto weight = hn::Set(floats, weights[i & weight_mask]);
       const auto scale = LoadScaling<kType, 0>(floats, row, size);
       const auto bias = LoadScaling<kType, 1>(floats, row, size);
-      ((sums =
-            Accumulate<kType, kHow>(floats, sums, LoadElements<kType>(floats, row, places[kVector]),
-                                    weight, scale, bias, is_first)),
+      ((sums = Accumulate<kType, kHow>(floats, sums,
+                                       LoadElements<kType>(floats, row, offsets[kVector]), weight,
+                                       scale, bias, is_first)),
        ...);
       is_first = false;
     }
-    (hn::StoreU(sums, floats, bag + places[kVector]), ...);
+    (hn::StoreU(sums, floats, bag + offsets[kVector]), ...);
     ((sums = hn::Zero(floats)), ...);
     is_first = true;
   }
@@ -196,7 +196,7 @@ HWY_EXPORT(AddRowsOfAnyType);
 
 void AddToBags(const RowRun& run, const size_t* splits, float* sums) {
   if (run.stand_ins == nullptr) return HWY_DYNAMIC_DISPATCH(AddRowsOfAnyType)(run, splits, sums);
-  // Stand-ins and the other rows take turns, each as a run of their own type.
+  // Stand-ins and the other rows alternate, each as a run of their own type.
   RowRun part = run;
   for (size_t begin = 0, end = 0; begin < run.rows.size(); begin = end) {
     const bool stands_in = run.stand_ins[begin] != nullptr;

@@ -36,9 +36,9 @@ struct RowRun {
   Accumulation accumulation;
   // The elements of a row.
   size_t row_size;
-  // The place of rows[0] in the sequence.
+  // The index of rows[0] in the sequence.
   size_t first;
-  // They need no alignment, and need not be in the cache. A null one is left out.
+  // The rows need no alignment, and need not be in the cache. A null row is left out.
   std::span<const char* const> rows;
   // Null, or one for each row.
   const float* weights = nullptr;

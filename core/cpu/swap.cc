@@ -8,7 +8,7 @@
 namespace tensorops::cpu {
 namespace {
 
-// Rows at random places miss the cache, so each is fetched this many swaps before it is needed.
+// Rows at random addresses miss the cache, so each is fetched this many swaps before it is needed.
 constexpr size_t kSwapsAhead = 48;
 
 template <size_t kRowBytes>

@@ -89,28 +89,28 @@ absl::Status CheckChangedMaps(size_t count) {
 }
 
 absl::Status ApplyChanges(OpContext& context, MapWriter& store, std::span<const MapChange> changes,
-                          const StreamPlace& place) {
+                          const StreamPlace& stream) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ChangedNames(changes));
   const Budget unspent = context.budget();
   for (int tries = 1;; ++tries) {
     ASSIGN_OR_RETURN(const std::vector<RowChanges> rows,
                      EncodeChanges(context, store, changes, names));
-    absl::Status status = store.ApplyChanges(context, rows, place);
+    absl::Status status = store.ApplyChanges(context, rows, stream);
     // A swap came between. The next try tells whether the caller minds.
     if (ReasonOf(status) != Reason::kMapIdMismatch || tries == kMostTriesOfChanges) return status;
     context.budget() = unspent;
   }
 }
 
-absl::Status CheckPlace(std::string_view name, uint64_t position, const StreamPlace& place) {
-  if (place.expected_position && position != *place.expected_position) {
+absl::Status CheckPosition(std::string_view name, uint64_t position, const StreamPlace& stream) {
+  if (stream.expected_position && position != *stream.expected_position) {
     return Error(Reason::kPositionMismatch, "map {} is at position {}, but {} was expected",
-                 Quoted(name), position, *place.expected_position);
+                 Quoted(name), position, *stream.expected_position);
   }
-  if (place.position == 0 || place.position > position) return absl::OkStatus();
+  if (stream.position == 0 || stream.position > position) return absl::OkStatus();
   return Error(Reason::kPositionMismatch,
                "map {} is at position {}, and the call's position of {} is not beyond that",
-               Quoted(name), position, place.position);
+               Quoted(name), position, stream.position);
 }
 
 }  // namespace tensorops

@@ -17,15 +17,15 @@ constexpr size_t kMostChangedKeys = size_t{1} << 18;
 // Of keys and values as they are stored.
 constexpr size_t kMostChangedBytes = 64 * kMiB;
 
-// That of a store which has taken a change, or holds a map with a position.
+// The format version of a store that has taken an ApplyChanges, or holds a map with a position.
 constexpr int kStoredVersionOfChanges = 2;
 
 absl::Status CheckChangedMaps(size_t count);
 
 absl::Status ApplyChanges(OpContext& context, MapWriter& store, std::span<const MapChange> changes,
-                          const StreamPlace& place);
+                          const StreamPlace& stream);
 
-// POSITION_MISMATCH unless a call at `place` may change a map that is at `position`.
-absl::Status CheckPlace(std::string_view name, uint64_t position, const StreamPlace& place);
+// POSITION_MISMATCH unless a call at `stream` may change a map that is at `position`.
+absl::Status CheckPosition(std::string_view name, uint64_t position, const StreamPlace& stream);
 
 }  // namespace tensorops

@@ -38,7 +38,8 @@ absl::StatusOr<Rows> EncodeEntry(const RowCodec& codec, const MapEntries& entry,
 // A batch for a typed map, or one entry for an untyped one, as stored rows that are written now.
 absl::StatusOr<Rows> EncodeEntries(const RowCodec& codec, const MapEntries& entries,
                                    Budget& budget);
-// The same for one message of an import. A map without a time to live has no use for write times.
+// As EncodeEntries, for one message of an import. A map without a time to live has no use for write
+// times.
 absl::StatusOr<Rows> EncodeTransferred(const RowCodec& codec, const TransferredEntries& entries,
                                        Budget& budget);
 // The next message of an export, of about `bytes`. None at the end. With `encoded`, the rows of a

@@ -26,7 +26,7 @@ struct Option {
   json (*encode)(const MapOptions& options);
   // False for a value that this server does not know.
   bool (*decode)(const json& value, MapOptions& options);
-  // These two are asked only if it is set.
+  // These two are asked only if the option is set.
   int (*stored_version)(const MapOptions& options);
   absl::Status (*check)(const MapRecord& record);
   // The highest stored version of any of its values.

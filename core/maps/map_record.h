@@ -26,7 +26,7 @@ struct MapRecord {
   // suit it.
   static absl::StatusOr<MapRecord> New(std::optional<MapSpec> spec, const MapOptions& options);
 
-  // It must not outlive the record.
+  // The codec must not outlive the record.
   RowCodec codec() const { return RowCodec(spec, options); }
   // Without what only the store knows: the name, the sizes and whether the digest holds.
   MapInfo Info() const;
@@ -39,7 +39,7 @@ struct MapRecord {
   MapOptions options = {};
   // The importer's. It holds until the first write, which a store knows of by its count of writes.
   std::string digest = {};
-  // That count at the end of the import, for a map with a digest.
+  // The count of writes at the end of the import, for a map with a digest.
   int64_t import_writes = 0;
 };
 

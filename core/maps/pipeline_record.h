@@ -55,7 +55,7 @@ struct MapBinding {
   std::string name;
   // Zero if the version follows the name, whatever it stands for at each call.
   uint64_t id = 0;
-  // Whether it was staged for a pipeline, and so goes with the last version that has it.
+  // Whether the map was staged for a pipeline, and so is deleted with the last version that has it.
   bool owned = false;
 
   friend bool operator==(const MapBinding&, const MapBinding&) = default;

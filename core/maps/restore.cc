@@ -16,7 +16,7 @@ absl::Status NameInUse(std::string_view kind, std::string_view name) {
 }  // namespace
 
 absl::Status AddRestoration(const Restoration& restoration, CatalogContents& catalog) {
-  // These go first, since the maps that they take with them may have the names of restored ones.
+  // Replaced pipelines are deleted first, since their maps may have the names of restored ones.
   for (const auto& [name, saved] : restoration.pipelines) {
     if (saved.versions.empty() || !FindPipelineRecord(catalog.pipelines, name).ok()) continue;
     if (!restoration.replace) return NameInUse("pipeline", name);

@@ -18,7 +18,7 @@ struct RowChangesOf {
   std::string name;
   // What the name stood for when the rows were encoded.
   std::shared_ptr<MapType> map;
-  // These go first.
+  // Erases are applied before inserts.
   Column erases = {};
   Rows inserts = {};
 };
@@ -27,11 +27,11 @@ using RowChanges = RowChangesOf<Map>;
 // The changes to a store that span several maps, or its catalogue. Thread-safe.
 class MapWriter : public MapCatalog {
  public:
-  // Stores and shows the changes in one step, with `place.position` unless that is zero. They are
+  // Stores and shows the changes in one step, with `stream.position` unless that is zero. They are
   // to different maps, and within the limits of changes.h. In that same step it checks that each
-  // name still stands for its map (MAP_ID_MISMATCH), and then CheckPlace. May wait for the disk.
+  // name still stands for its map (MAP_ID_MISMATCH), and then CheckPosition. May wait for the disk.
   virtual absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                                    const StreamPlace& place) = 0;
+                                    const StreamPlace& stream) = 0;
 
   // An import without rows creates an empty map. It starts at `header.position`.
   virtual absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,

@@ -84,7 +84,7 @@ absl::StatusOr<bool> Offload::TryRun(const OpContext& context, const Workload& w
 
 absl::Status Offload::RunOnDevice(const OpContext& context, const ChunkPlan& plan, Job job) {
   ASSIGN_OR_RETURN(const Lease lease, Acquire(plan));
-  Transfer transfer(context, plan, lease, options_.patience);
+  Transfer transfer(context, plan, lease, options_.timeout);
   absl::Status status = job(transfer);
   uploaded_bytes_ += transfer.uploaded_bytes();
   downloaded_bytes_ += transfer.downloaded_bytes();
@@ -121,8 +121,8 @@ void Offload::Release(const Lease& lease) {
   device_memory_.Return(lease.device);
 }
 
-// Its failures count against the device. Otherwise a dead one, whose lanes never come back, would
-// look merely busy for ever.
+// A failure here counts against the device. Otherwise a dead device, whose lanes never come back,
+// would look merely busy for ever.
 absl::Status Offload::ReclaimAbandoned() {
   for (auto abandoned = abandoned_.begin(); abandoned != abandoned_.end();) {
     const Clock::duration waited = Clock::now() - abandoned->since;
@@ -130,8 +130,8 @@ absl::Status Offload::ReclaimAbandoned() {
     if (idle) {
       Release(abandoned->lease);
       abandoned = abandoned_.erase(abandoned);
-    } else if (waited > options_.patience) {
-      return Unresponsive(options_.patience);
+    } else if (waited > options_.timeout) {
+      return Unresponsive(options_.timeout);
     } else {
       ++abandoned;
     }

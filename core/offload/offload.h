@@ -24,7 +24,7 @@ struct Options {
   // How many ops may use the device at once, and so how many threads may be waiting for it.
   size_t lanes = 1;
   // How long the device may take over one chunk before it is set aside.
-  Clock::duration patience = std::chrono::seconds(10);
+  Clock::duration timeout = std::chrono::seconds(10);
   // Hears of each failure of the device, and of whether it has now been set aside.
   std::function<void(const absl::Status& cause, bool set_aside)> on_failure = [](auto&&...) {};
 };

@@ -27,9 +27,9 @@ ChunkPlan::ChunkPlan(Footprint footprint, size_t most_chunk_bytes)
   slots = std::min(DivideRoundingUp(bytes, chunk_bytes), kStreamsPerCall);
 }
 
-absl::Status Unresponsive(Clock::duration patience) {
+absl::Status Unresponsive(Clock::duration timeout) {
   return Error(absl::StatusCode::kUnavailable, "the device has not answered for {} s",
-               std::chrono::duration<double>(patience).count());
+               std::chrono::duration<double>(timeout).count());
 }
 
 absl::Status Transfer::Upload(std::string_view bytes, char* to) {
@@ -99,7 +99,7 @@ absl::Status Transfer::Await(Stream& stream) const {
     const Clock::duration waited = Clock::now() - start;
     ASSIGN_OR_RETURN(const bool idle, stream.IsIdle());
     if (idle) return absl::OkStatus();
-    if (waited > patience_) return Unresponsive(patience_);
+    if (waited > timeout_) return Unresponsive(timeout_);
     RETURN_IF_ERROR(context_.CheckWanted());
     if (waited < kSpinLength) {
       std::this_thread::yield();

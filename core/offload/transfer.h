@@ -66,10 +66,10 @@ class Transfer {
   };
   using LaunchFor = absl::FunctionRef<cuda::Launch(const Chunk&)>;
 
-  // A wait for the device fails with UNAVAILABLE after `patience`.
+  // A wait for the device fails with UNAVAILABLE after `timeout`.
   Transfer(const OpContext& context, const ChunkPlan& plan, const Lease& lease,
-           Clock::duration patience)
-      : context_(context), plan_(plan), lease_(lease), patience_(patience) {}
+           Clock::duration timeout)
+      : context_(context), plan_(plan), lease_(lease), timeout_(timeout) {}
 
   char* resident() const { return lease_.device.data() + plan_.pinned_bytes(); }
 
@@ -100,12 +100,12 @@ class Transfer {
   const OpContext& context_;
   const ChunkPlan plan_;
   const Lease lease_;
-  const Clock::duration patience_;
+  const Clock::duration timeout_;
   size_t uploaded_bytes_ = 0;
   size_t downloaded_bytes_ = 0;
 };
 
 // What a device that has not answered in time fails with.
-absl::Status Unresponsive(Clock::duration patience);
+absl::Status Unresponsive(Clock::duration timeout);
 
 }  // namespace tensorops::offload

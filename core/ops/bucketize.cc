@@ -111,7 +111,7 @@ size_t StorageWords(BoundaryLists lists, size_t rows) {
   return words;
 }
 
-// `indexes` has room for one index for each list.
+// `indexes` has space for one index for each list.
 absl::Status BuildIndexes(const OpContext& context, BoundaryLists lists, bool per_column,
                           Subnormals subnormals, size_t rows, std::span<int32_t> storage,
                           std::span<BoundaryIndex> indexes) {

@@ -23,7 +23,7 @@ absl::StatusOr<Tensor> Bucketize(OpContext& context, const Tensor& input,
                                  std::span<const float> boundaries,
                                  Subnormals subnormals = Subnormals::kZero);
 
-// The same, with one list of boundaries for each index of the input's last axis.
+// As Bucketize, with one list of boundaries for each index of the input's last axis.
 absl::StatusOr<Tensor> BucketizeColumns(OpContext& context, const Tensor& input,
                                         std::span<const std::span<const float>> column_boundaries,
                                         Subnormals subnormals = Subnormals::kZero);

@@ -34,7 +34,7 @@ class Pipeline {
     // For errors.
     std::string field;
     std::string reference;
-    // Whether it may refer to a repeated field as a whole.
+    // Whether the reference may be to a repeated field as a whole.
     bool takes_list = false;
   };
 

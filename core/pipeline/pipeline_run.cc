@@ -52,7 +52,7 @@ absl::Status PipelineRun::RunLookups(Pipeline::Maps maps, ThreadPool* waiting_th
     step.counts = {};
   }
   RETURN_IF_ERROR(pipeline_.RequireMaps(maps));
-  // All steps judge expiry at one instant.
+  // All steps evaluate expiry at one instant.
   std::optional<absl::Time> now;
   for (size_t step = 0; step < steps_.size(); ++step) {
     const std::optional<size_t> map = pipeline_.steps_[step].map;

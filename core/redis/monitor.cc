@@ -200,7 +200,7 @@ absl::Status Monitor::LoadSlots(const OpContext& context, const Nodes& members) 
     return Error(Reason::kStoreUnavailable, "the Redis cluster at {} has assigned no slots",
                  source.front()->address().text());
   }
-  // So that the configured node keeps its connections, whatever the cluster calls it.
+  // The configured node keeps its connections, whatever the cluster calls it.
   AddOnce(known, members.front());
   SetTopology(std::move(topology), std::move(known));
   return absl::OkStatus();

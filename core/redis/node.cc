@@ -232,7 +232,8 @@ absl::Status Exchange::TakeReplies() {
   return absl::OkStatus();
 }
 
-// It leaves out the user, because redis-cli takes what stands there in a URL for the password.
+// The message leaves out the user, because redis-cli takes what stands there in a URL for the
+// password.
 absl::Status Exchange::Unauthenticated() const {
   const std::string_view refusal = node_->options_.user.empty()
                                        ? "refuses the password, or has none"

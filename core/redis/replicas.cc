@@ -137,7 +137,7 @@ absl::Status CheckDurability(const Address& primary, const redisReply& info) {
 }
 
 void UpdateReplicaFaults(const OpContext& context, std::span<Exchange> probes) {
-  // It asks for no replica, and so only shows whether the command is allowed.
+  // This WAIT asks for no replica, and so only shows whether the command is allowed.
   const Command trial({"WAIT", "0", "1"}, kAnySlot);
   std::vector<ReplicaWait> primaries;
   for (Exchange& probe : probes) {

@@ -52,8 +52,8 @@ class Loop {
 
   // The last piece usually ends sooner than this thread could be put to sleep and woken.
   void AwaitPieces() const {
-    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
-    while (finished_ != count_ && std::chrono::steady_clock::now() < patience) {
+    const auto spin_until = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+    while (finished_ != count_ && std::chrono::steady_clock::now() < spin_until) {
       std::this_thread::yield();
     }
     for (size_t seen = finished_; seen != count_; seen = finished_) finished_.wait(seen);

@@ -75,7 +75,7 @@ groups:
               unless last_over_time(tensorops_failures_total[1h] offset 15m)))
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} refused a write for lack of room."
+          summary: "{{ $labels.instance }} refused a write for lack of capacity."
 
       # A replacement is built beside the map that it replaces.
       - alert: TensoropsNoRoomToReplace
@@ -85,7 +85,7 @@ groups:
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has no room to replace its largest map."
+          summary: "{{ $labels.instance }} has no capacity to replace its largest map."
 
       - alert: TensoropsSlowCalls
         expr: |

@@ -41,13 +41,13 @@ void Congestion::OnExpiredInTransit(const std::string& connection, Clock::time_p
   Connection& known = connections_.try_emplace(connection, now).first->second;
   any_ = true;
   known.troubled = true;
-  if (admitted < known.judged_from) return;
+  if (admitted < known.window_start) return;
   ++known.expired;
   if (known.expired < kExpiriesForCut || known.expired * kCallsPerExpiryForCut < known.admitted) {
     return;
   }
   known.limit = std::max(kLowestLimit, std::min(known.limit, known.in_flight()) / 2);
-  known.judged_from = now;
+  known.window_start = now;
   known.admitted = known.expired = 0;
 }
 

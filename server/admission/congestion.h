@@ -20,7 +20,7 @@ namespace tensorops::server {
 class Congestion {
  public:
   using Clock = std::chrono::steady_clock;
-  // Its holder counts as a call in flight.
+  // Whoever holds a slot counts as a call in flight.
   using Slot = std::shared_ptr<const void>;
 
   static constexpr size_t kLowestLimit = 4;
@@ -36,12 +36,12 @@ class Congestion {
 
  private:
   struct Connection {
-    explicit Connection(Clock::time_point now) : judged_from(now) {}
+    explicit Connection(Clock::time_point now) : window_start(now) {}
     size_t in_flight() const { return static_cast<size_t>(slot.use_count()) - 1; }
 
     // When it was first noticed, or its limit last cut. Earlier calls say nothing about the present
     // limit, and ignoring them keeps a single burst of expiries from setting any.
-    Clock::time_point judged_from;
+    Clock::time_point window_start;
     Slot slot = std::make_shared<char>();
     size_t limit = kHighestLimit;
     // Since the last cut, and halved at each review.

@@ -36,7 +36,7 @@ class Backend {
         inflight_bytes(config.max_inflight_bytes),
         compute("compute", config.threads) {}
 
-  // Once only.
+  // Call it only once.
   void SetStore(std::unique_ptr<MapStore> store) {
     store_ = std::move(store);
     if (store_->remote())

@@ -21,7 +21,8 @@ enum class Cost {
 // remote. Those get threads of their own. No other handler may.
 enum class StoreUse { kNone, kReads, kWrites };
 
-// It has no defaults, so that no method is open, or blocks, by oversight.
+// What a method requires of its caller and of the server. No member has a default, so that no
+// method is open, or blocks, by oversight.
 struct Needs {
   constexpr Needs(Role least_role, Cost its_cost, StoreUse store_use)
       : role(least_role), cost(its_cost), store(store_use) {}

@@ -254,7 +254,7 @@ void CollectPublished(Backend& backend, const OpContext& context, MetricsByPipel
   families.insert(families.end(), {active, versions});
 }
 
-// Likewise, so that a pipeline's series come and go with it.
+// Reads the pipelines at each scrape, so that a pipeline's series come and go with it.
 void CollectPipelines(Backend& backend, const OpContext& context,
                       std::vector<MetricFamily>& families) {
   MetricsByPipeline served;
@@ -297,9 +297,9 @@ std::string Metrics::Render() const {
   CollectDevice(*backend_.device, families);
   CollectMirrors(backend_, families);
   // The other series matter most just when a remote store does not answer.
-  Cancellation patience;
-  patience.set_deadline(Cancellation::Clock::now() + std::chrono::seconds(2));
-  const OpContext context(nullptr, {}, &patience);
+  Cancellation timeout;
+  timeout.set_deadline(Cancellation::Clock::now() + std::chrono::seconds(2));
+  const OpContext context(nullptr, {}, &timeout);
   CollectPipelines(backend_, context, families);
   CollectMaps(backend_, context, families);
   return prometheus::TextSerializer().Serialize(families);

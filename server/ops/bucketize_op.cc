@@ -11,7 +11,7 @@ namespace tensorops::server {
 namespace {
 
 struct BoundaryLists {
-  // They view the request, or what the call supplies.
+  // Views of the request, or of what the call supplies.
   absl::InlinedVector<std::span<const float>, 1> lists;
   bool per_column = false;
 };

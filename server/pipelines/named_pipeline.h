@@ -25,7 +25,7 @@ struct PipelineMetrics {
 
 struct NamedPipeline {
   std::shared_ptr<const v1::Pipeline> message;
-  // It views the message.
+  // Holds views of the definition above.
   Pipeline pipeline;
   std::shared_ptr<PipelineMetrics> metrics;
 };

@@ -24,7 +24,7 @@ class StepFields {
                                          const google::protobuf::Message& request,
                                          wire::TensorDecoder& decoder);
 
-  // Those of one field are together, in the order of its elements.
+  // The bindings of one field are together, in the order of its elements.
   std::span<const Pipeline::Binding> bindings() const { return bindings_; }
 
   bool IsBound(std::string_view field) const { return bound_.contains(field); }

@@ -63,7 +63,7 @@ absl::Status Define(Call& call, const std::string& name, const std::string& byte
   version.definition = std::make_shared<const PipelineDefinition>(bytes);
   const absl::StatusOr<const NamedPipeline*> compiled = call.backend().pipelines.Compile(
       name, *version.definition, Budget(call.backend().config.max_message_bytes));
-  // These bytes are the caller's, and not yet the store's.
+  // A malformed definition is the caller's fault here, and no loss of the store's.
   if (absl::IsDataLoss(compiled.status())) {
     return InvalidArgument("{}", MessageOf(compiled.status()));
   }
@@ -294,7 +294,7 @@ class RestoreHandler final : public Handler {
   std::deque<std::pair<const std::string*, PipelineVersion*>> undefined_;
   size_t definition_bytes_ = 0;
   std::vector<ArrivingMap> maps_;
-  // How many of those have all their entries.
+  // How many of `maps_` have all their entries.
   size_t filled_ = 0;
   std::vector<uint64_t> staged_;
 };

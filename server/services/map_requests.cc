@@ -37,14 +37,14 @@ absl::StatusOr<std::optional<wire::MessageWriter>> NextEntriesMessage(Call& call
 void DropStaged(MapStore& store, std::span<const uint64_t> ids) {
   if (ids.empty()) return;
   // The call's own deadline may be what has failed.
-  Cancellation patience;
-  patience.set_deadline(Cancellation::Clock::now() + std::chrono::seconds(2));
+  Cancellation timeout;
+  timeout.set_deadline(Cancellation::Clock::now() + std::chrono::seconds(2));
   const auto drop = [&](CatalogContents& catalog) {
     size_t dropped = 0;
     for (const uint64_t id : ids) dropped += catalog.staged.erase(id);
     return dropped == 0 ? absl::CancelledError() : absl::OkStatus();
   };
-  store.Change(OpContext(nullptr, {}, &patience), drop).IgnoreError();
+  store.Change(OpContext(nullptr, {}, &timeout), drop).IgnoreError();
 }
 
 absl::Status CheckPublishedName(Call& call, const std::string& name, absl::StatusCode if_a_file) {

@@ -52,7 +52,7 @@ absl::StatusOr<int64_t> ImportEntries(Call& call, const v1::MapEntries& message,
 absl::StatusOr<std::optional<wire::MessageWriter>> NextEntriesMessage(Call& call, MapCursor& cursor,
                                                                       bool encoded);
 
-// Those of the ids that are staged. Whatever this leaves goes when its time is up.
+// Drops the maps among `ids` that are staged. Any that this misses go when their time is up.
 void DropStaged(MapStore& store, std::span<const uint64_t> ids);
 
 // Fails with `if_a_file` for the name of a pipeline of --pipelines.

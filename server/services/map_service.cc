@@ -138,9 +138,9 @@ absl::Status HandleApplyChanges(Call& call, const v1::ApplyChangesRequest& reque
       return WithContext(fmt::format("changes[{}]", changes.size()), change.status());
     changes.push_back(*std::move(change));
   }
-  StreamPlace place{request.position()};
-  if (request.has_expected_position()) place.expected_position = request.expected_position();
-  return ApplyChanges(call.context(), *store, changes, place);
+  StreamPlace stream{request.position()};
+  if (request.has_expected_position()) stream.expected_position = request.expected_position();
+  return ApplyChanges(call.context(), *store, changes, stream);
 }
 
 absl::Status HandleSwap(Call& call, const v1::SwapMapsRequest& request, MessageWriter&) {

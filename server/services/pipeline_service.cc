@@ -19,7 +19,7 @@ using wire::MessageWriter;
 
 absl::Status AddListEntry(Call& call, const v1::PipelineInfo& info, const std::string& definition,
                           MessageWriter& reply) {
-  // It is copied once on its way into the reply.
+  // The definition is copied once on its way into the reply.
   RETURN_IF_ERROR(call.reply_budget().Charge("the reply", info.ByteSizeLong() + definition.size()));
   MessageWriter entry(info);
   const auto bytes = std::make_shared<const std::string>(definition);
@@ -73,7 +73,7 @@ absl::StatusOr<std::shared_ptr<const PipelineDefinition>> DefinitionOf(
                  "in maps",
                  bytes, NewVersion::kMostDefinitionBytes);
   }
-  // It is parsed twice more, here and to be compiled.
+  // The definition is parsed twice more: here, and to be compiled.
   RETURN_IF_ERROR(call.context().budget().Charge("pipeline", bytes + message.SpaceUsedLong()));
   v1::Pipeline known = message;
   known.DiscardUnknownFields();

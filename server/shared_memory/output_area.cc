@@ -6,10 +6,10 @@
 namespace tensorops::server {
 namespace {
 
-constexpr size_t kPlaceAlignment = 64;
+constexpr size_t kOutputAlignment = 64;
 
 size_t InWholeLines(size_t bytes) {
-  return DivideRoundingUp(bytes, kPlaceAlignment) * kPlaceAlignment;
+  return DivideRoundingUp(bytes, kOutputAlignment) * kOutputAlignment;
 }
 
 }  // namespace
@@ -17,7 +17,7 @@ size_t InWholeLines(size_t bytes) {
 OutputArea::OutputArea(std::shared_ptr<Region> region, size_t offset, size_t outputs)
     : region_(std::move(region)),
       start_(InWholeLines(region_->description().offset + offset) - region_->description().offset),
-      reserved_(region_->output_places()) {
+      reserved_(region_->output_offsets()) {
   if (reserved_.size() != outputs + 1 || reserved_.front() != start_) reserved_.clear();
   next_ = reserved_.empty() ? start_ : reserved_.back();
 }
@@ -48,14 +48,14 @@ std::optional<size_t> OutputArea::Store(size_t output, const Tensor& tensor) {
 }
 
 void OutputArea::Remember(std::span<const Tensor> outputs) const {
-  std::vector<size_t> places = {start_};
-  places.reserve(outputs.size() + 1);
+  std::vector<size_t> offsets = {start_};
+  offsets.reserve(outputs.size() + 1);
   for (const Tensor& output : outputs) {
     const size_t bytes = output.dtype() == DType::kString ? 0 : output.bytes().size();
-    places.push_back(places.back() + InWholeLines(bytes));
+    offsets.push_back(offsets.back() + InWholeLines(bytes));
   }
-  if (places.back() > region_->bytes().size()) places.clear();
-  if (places != reserved_) region_->set_output_places(std::move(places));
+  if (offsets.back() > region_->bytes().size()) offsets.clear();
+  if (offsets != reserved_) region_->set_output_offsets(std::move(offsets));
 }
 
 }  // namespace tensorops::server

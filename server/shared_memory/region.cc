@@ -61,7 +61,7 @@ struct Region::Guard {
       constexpr int kFlags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
       if (mmap(begin, length, PROT_READ | PROT_WRITE, kFlags, -1, 0) != MAP_FAILED) return;
     }
-    // It is none of ours, and ends the process as it would have.
+    // The fault is in no region, so it ends the process as it would without this handler.
     sigaction(SIGBUS, &earlier_action, nullptr);
     static_cast<void>(raise(SIGBUS));
   }
@@ -137,18 +137,18 @@ absl::StatusOr<std::span<char>> Region::Part(uint64_t offset, uint64_t size) con
 absl::Status Region::CheckIntact() const {
   if (!guard_->broken) return absl::OkStatus();
   return Error(Reason::kRegionAbsent,
-               "the region {} has shrunk, or /dev/shm has no room for it; register it again",
+               "the region {} has shrunk, or /dev/shm has no capacity for it; register it again",
                Quoted(description_.name));
 }
 
-std::vector<size_t> Region::output_places() const {
+std::vector<size_t> Region::output_offsets() const {
   Lock lock(mutex_);
-  return output_places_;
+  return output_offsets_;
 }
 
-void Region::set_output_places(std::vector<size_t> places) {
+void Region::set_output_offsets(std::vector<size_t> places) {
   Lock lock(mutex_);
-  output_places_ = std::move(places);
+  output_offsets_ = std::move(places);
 }
 
 bool Region::IsLocked() const {

@@ -53,8 +53,8 @@ class Region {
   bool IsAbandoned() const;
 
   // What OutputArea keeps from one call for the next.
-  std::vector<size_t> output_places() const;
-  void set_output_places(std::vector<size_t> places);
+  std::vector<size_t> output_offsets() const;
+  void set_output_offsets(std::vector<size_t> places);
 
   std::atomic<Clock::time_point> last_use = Clock::now();
 
@@ -76,7 +76,7 @@ class Region {
   Guard* guard_ = nullptr;
 
   mutable Mutex mutex_;
-  std::vector<size_t> output_places_ ABSL_GUARDED_BY(mutex_);
+  std::vector<size_t> output_offsets_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Bytes from a region that can no longer change, aligned for any dtype.

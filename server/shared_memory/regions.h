@@ -23,7 +23,8 @@ class Regions {
   // A region that no call has used for this long is freed when a new one needs its capacity.
   static constexpr std::chrono::minutes kEvictableAfter{10};
 
-  // Those of one credential, which are all that its callers can see. Names are its own.
+  // The regions of one credential, which are all that its callers can see. Each credential has its
+  // own names.
   class Owned {
    public:
     // ALREADY_EXISTS if the name is in use, PERMISSION_DENIED if the key lacks the prefix or its
@@ -65,7 +66,7 @@ class Regions {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Config& config_;
-  // Held while a region is opened or judged, since a test of its flock takes that for a moment.
+  // Held while a region is opened or swept, since a test of its flock takes that for a moment.
   Mutex probe_mutex_;
   SharedMutex mutex_;
   // By credential, then name.

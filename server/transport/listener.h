@@ -24,7 +24,7 @@ class Listener {
                                                         std::atomic<size_t>& refused);
   virtual ~Listener() = default;
 
-  // Once only.
+  // Call it only once.
   virtual void Start(Adopt adopt) = 0;
   // Refuses further connections.
   virtual void Stop() = 0;

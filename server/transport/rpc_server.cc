@@ -102,7 +102,7 @@ class Poller {
   PollerGroup& group_;
   grpc::AsyncGenericService& service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  // Those in flight, and those that wait for a call. For the thread alone.
+  // The calls in flight, and the posted accepts. For the poller's thread alone.
   std::list<Rpc> rpcs_;
   // How many of `rpcs_` wait for a call.
   int accepts_ = 0;
@@ -124,7 +124,7 @@ void LimitMemory(const Config& config, grpc::ServerBuilder& builder) {
 }
 
 void ConfigureConnections(const Config& config, grpc::ServerBuilder& builder) {
-  // Until it has passed, a connection that says nothing holds a descriptor.
+  // A connection that says nothing holds a descriptor until this timeout.
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10'000);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // Clients find new replicas when they reconnect. Calls in flight are left to finish.

@@ -120,7 +120,7 @@ TEST_F(OffloadTest, WhatDoesNotFitRunsOnTheCpuAndIsNoFailureOfTheDevice) {
 }
 
 TEST_F(OffloadTest, AnOpDoesNotQueueBehindOneThatWaitsForTheDevice) {
-  Start({.device_bytes = kMiB, .patience = std::chrono::hours(1)});
+  Start({.device_bytes = kMiB, .timeout = std::chrono::hours(1)});
   device_->SetFaults({.stalled = true});
   const std::jthread waiting([&] { EXPECT_TRUE(RanOnDevice(search_)); });
   while (device_->record().queued_steps == 0) std::this_thread::yield();
@@ -185,7 +185,7 @@ TEST_F(OffloadTest, FailuresWithSuccessesBetweenThemDoNotSetItAside) {
 }
 
 TEST_F(OffloadTest, ADeviceThatDoesNotAnswerIsSetAsideAtOnce) {
-  Start({.device_bytes = kMiB, .patience = std::chrono::milliseconds(5)});
+  Start({.device_bytes = kMiB, .timeout = std::chrono::milliseconds(5)});
   device_->SetFaults({.stalled = true});
   EXPECT_FALSE(RanOnDevice(search_));
   EXPECT_THAT(offload_->last_fallback(), Fails(Code::kUnavailable, "has not answered for 0.005 s"));
@@ -193,7 +193,7 @@ TEST_F(OffloadTest, ADeviceThatDoesNotAnswerIsSetAsideAtOnce) {
 }
 
 TEST_F(OffloadTest, ACancelledOpLeavesAtOnceAndItsLeaseWaitsForTheDevice) {
-  Start({.device_bytes = kMiB, .patience = std::chrono::hours(1)});
+  Start({.device_bytes = kMiB, .timeout = std::chrono::hours(1)});
   CancelOnStalledDevice(search_);
   EXPECT_EQ(offload_->counts().fallbacks, 0);
   EXPECT_FALSE(RanOnDevice(shuffle_));
@@ -203,7 +203,7 @@ TEST_F(OffloadTest, ACancelledOpLeavesAtOnceAndItsLeaseWaitsForTheDevice) {
 }
 
 TEST_F(OffloadTest, AStallThatOnlyCancelledOpsHaveMetSetsItAsideToo) {
-  Start({.device_bytes = kMiB, .patience = std::chrono::milliseconds(20)});
+  Start({.device_bytes = kMiB, .timeout = std::chrono::milliseconds(20)});
   device_->SetFaults({.stalled = true});
   Cancellation cancellation;
   const auto leave_work = [&](Transfer& transfer) {

@@ -118,7 +118,7 @@ tests:
         alertname: TensoropsStoreFull
         exp_alerts: &full
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: a refused a write for lack of room.}
+            exp_annotations: {summary: a refused a write for lack of capacity.}
       - {eval_time: 40m, alertname: TensoropsStoreFull}
       - {eval_time: 52m, alertname: TensoropsStoreFull, exp_alerts: *full}
 
@@ -140,7 +140,7 @@ tests:
         alertname: TensoropsNoRoomToReplace
         exp_alerts:
           - exp_labels: {severity: warning, instance: one}
-            exp_annotations: {summary: one has no room to replace its largest map.}
+            exp_annotations: {summary: one has no capacity to replace its largest map.}
 
   - name: slow lookups count, and slow imports do not
     interval: 1m

@@ -203,25 +203,25 @@ VersionedResult ReplyOf(float output, int64_t version, uint64_t map_id) {
 TEST(KnownAnswersTest, CountsAReplyThatMixesVersions) {
   KnownAnswers answers({.maps_follow_version = true});
   const Clock::time_point now = Clock::now();
-  EXPECT_EQ(answers.Judge(0, now, ReplyOf(1, 1, 10)), Answer::kUnchecked);
-  EXPECT_EQ(answers.Judge(0, now, ReplyOf(2, 2, 20)), Answer::kUnchecked);
-  EXPECT_EQ(answers.Judge(1, now, ReplyOf(3, 2, 20)), Answer::kUnchecked);
-  EXPECT_EQ(answers.Judge(0, now, ReplyOf(1, 1, 10)), Answer::kRight);
-  EXPECT_EQ(answers.Judge(0, now, ReplyOf(1, 2, 20)), Answer::kWrong);
-  EXPECT_EQ(answers.Judge(0, now, ReplyOf(1, 2, 10)), Answer::kWrong);
-  EXPECT_EQ(answers.Judge(0, now, ReplyOf(2, 2, 20)), Answer::kRight);
-  EXPECT_EQ(KnownAnswers({.version = 2}).Judge(0, now, ReplyOf(1, 1, 10)), Answer::kWrong);
+  EXPECT_EQ(answers.Compare(0, now, ReplyOf(1, 1, 10)), Answer::kUnchecked);
+  EXPECT_EQ(answers.Compare(0, now, ReplyOf(2, 2, 20)), Answer::kUnchecked);
+  EXPECT_EQ(answers.Compare(1, now, ReplyOf(3, 2, 20)), Answer::kUnchecked);
+  EXPECT_EQ(answers.Compare(0, now, ReplyOf(1, 1, 10)), Answer::kRight);
+  EXPECT_EQ(answers.Compare(0, now, ReplyOf(1, 2, 20)), Answer::kWrong);
+  EXPECT_EQ(answers.Compare(0, now, ReplyOf(1, 2, 10)), Answer::kWrong);
+  EXPECT_EQ(answers.Compare(0, now, ReplyOf(2, 2, 20)), Answer::kRight);
+  EXPECT_EQ(KnownAnswers({.version = 2}).Compare(0, now, ReplyOf(1, 1, 10)), Answer::kWrong);
 }
 
 TEST(KnownAnswersTest, LetsAWriteChangeAnAnswerButNotChangeItBack) {
   KnownAnswers answers({.may_change = true});
   const Clock::time_point early = Clock::now();
   const Clock::time_point late = early + 1h;
-  EXPECT_EQ(answers.Judge(0, early, ReplyOf(1, 1, 10)), Answer::kUnchecked);
-  EXPECT_EQ(answers.Judge(0, late, ReplyOf(2, 1, 10)), Answer::kUnchecked);
-  EXPECT_EQ(answers.Judge(0, early, ReplyOf(1, 1, 10)), Answer::kUnchecked);
-  EXPECT_EQ(answers.Judge(0, late, ReplyOf(2, 1, 10)), Answer::kRight);
-  EXPECT_EQ(answers.Judge(0, late, ReplyOf(1, 1, 10)), Answer::kWrong);
+  EXPECT_EQ(answers.Compare(0, early, ReplyOf(1, 1, 10)), Answer::kUnchecked);
+  EXPECT_EQ(answers.Compare(0, late, ReplyOf(2, 1, 10)), Answer::kUnchecked);
+  EXPECT_EQ(answers.Compare(0, early, ReplyOf(1, 1, 10)), Answer::kUnchecked);
+  EXPECT_EQ(answers.Compare(0, late, ReplyOf(2, 1, 10)), Answer::kRight);
+  EXPECT_EQ(answers.Compare(0, late, ReplyOf(1, 1, 10)), Answer::kWrong);
 }
 
 TEST(WordingTest, RoundsAcrossUnits) {

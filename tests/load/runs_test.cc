@@ -354,8 +354,8 @@ TEST_F(RunTest, ASearchEndsBetweenARateThatHeldAndOneThatDidNot) {
   plan_.thresholds.max_p99 = 100ms;
   const Report report = Run();
   ASSERT_TRUE(report.best);
-  const JudgedStep& held = report.steps.at(*report.best);
-  const JudgedStep& failed = report.steps.at(*report.best + 1);
+  const CheckedStep& held = report.steps.at(*report.best);
+  const CheckedStep& failed = report.steps.at(*report.best + 1);
   EXPECT_LE(held.total.latency.Quantile(0.99), 100ms);
   EXPECT_THAT(failed.breaches, testing::Not(IsEmpty()));
   EXPECT_LE(failed.load.rate, held.load.rate * 1.05);

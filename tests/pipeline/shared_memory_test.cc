@@ -116,14 +116,14 @@ TEST_F(SharedMemory, ShrinkingFailsTheCallAndNoMore) {
   EXPECT_TRUE(Own().List().empty());
 }
 
-TEST_F(SharedMemory, OutputsNeverOverlapAndLikeCallsGetLikePlaces) {
+TEST_F(SharedMemory, OutputsNeverOverlapAndLikeCallsGetLikeOffsets) {
   const std::shared_ptr<Region> region = Must(Own().Find("r"));
   std::mt19937 random(1);
   for (int model = 0; model < 200; ++model) {
     std::vector<Tensor> outputs;
     for (char i = 1; i <= 4; ++i) outputs.push_back(Vec(std::vector<int8_t>(random() % 4000, i)));
-    std::array<std::array<std::optional<size_t>, 4>, 3> places;
-    for (auto& of_call : places) {
+    std::array<std::array<std::optional<size_t>, 4>, 3> offsets;
+    for (auto& of_call : offsets) {
       OutputArea area(region, 100, outputs.size());
       std::array<size_t, 4> order = {0, 1, 2, 3};
       std::shuffle(order.begin(), order.end(), random);
@@ -137,8 +137,8 @@ TEST_F(SharedMemory, OutputsNeverOverlapAndLikeCallsGetLikePlaces) {
         EXPECT_EQ(std::string_view(stored.data(), stored.size()), bytes);
       }
     }
-    EXPECT_EQ(places[1], places[2]);
-    EXPECT_THAT(places[2], testing::Each(testing::Ne(std::nullopt)));
+    EXPECT_EQ(offsets[1], offsets[2]);
+    EXPECT_THAT(offsets[2], testing::Each(testing::Ne(std::nullopt)));
   }
 }
 

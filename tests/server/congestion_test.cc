@@ -22,7 +22,7 @@ class CongestedConnection : public ::testing::Test {
     return slots;
   }
 
-  size_t Room(const std::string& connection = "a") { return Enter(1000, connection).size(); }
+  size_t FreeSlots(const std::string& connection = "a") { return Enter(1000, connection).size(); }
 
   void Wave(size_t calls, size_t expiring) {
     const auto admitted = now_;
@@ -37,23 +37,23 @@ class CongestedConnection : public ::testing::Test {
 
 TEST_F(CongestedConnection, OnePauseSetsNoLimit) {
   Wave(100, 100);
-  EXPECT_EQ(Room(), 1000);
+  EXPECT_EQ(FreeSlots(), 1000);
 }
 
 TEST_F(CongestedConnection, AFewHopelessDeadlinesSetNoLimit) {
   for (int wave = 0; wave < 300; ++wave) Wave(100, 5);
-  EXPECT_EQ(Room(), 1000);
+  EXPECT_EQ(FreeSlots(), 1000);
 }
 
 TEST_F(CongestedConnection, EachFurtherWaveOfExpiriesHalvesItsLimitAlone) {
   Wave(100, 100);
   Wave(100, 100);
-  EXPECT_EQ(Room(), 50);
+  EXPECT_EQ(FreeSlots(), 50);
   Wave(50, 50);
-  EXPECT_EQ(Room(), 25);
+  EXPECT_EQ(FreeSlots(), 25);
   for (int wave = 0; wave < 20; ++wave) Wave(4, 4);
-  EXPECT_EQ(Room(), Congestion::kLowestLimit);
-  EXPECT_EQ(Room("b"), 1000);
+  EXPECT_EQ(FreeSlots(), Congestion::kLowestLimit);
+  EXPECT_EQ(FreeSlots("b"), 1000);
 }
 
 TEST_F(CongestedConnection, ItsLimitDoublesEachSecond) {
@@ -61,7 +61,7 @@ TEST_F(CongestedConnection, ItsLimitDoublesEachSecond) {
   Wave(128, 128);
   for (const size_t limit : {128, 256, 512}) {
     now_ += 1s;
-    EXPECT_EQ(Room(), limit);
+    EXPECT_EQ(FreeSlots(), limit);
   }
 }
 
@@ -72,7 +72,7 @@ TEST_F(CongestedConnection, ItsLimitNeverWrapsAround) {
     now_ += 1s;
     Wave(1, 1);
     if (second > 30) {
-      ASSERT_EQ(Room(), 1000) << second;
+      ASSERT_EQ(FreeSlots(), 1000) << second;
     }
   }
 }
@@ -81,13 +81,13 @@ TEST_F(CongestedConnection, ItIsForgottenOnceCalmOrSilent) {
   for (const auto gap : {100ms, 2500ms}) {
     Wave(100, 100);
     Wave(100, 100);
-    ASSERT_EQ(Room(), 50);
+    ASSERT_EQ(FreeSlots(), 50);
     for (const auto end = now_ + 2500ms; now_ < end;) {
       now_ += gap;
       Enter(1);
     }
     EXPECT_FALSE(congestion_.any());
-    EXPECT_EQ(Room(), 1000);
+    EXPECT_EQ(FreeSlots(), 1000);
   }
 }
 

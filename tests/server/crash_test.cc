@@ -110,7 +110,7 @@ TEST(Crash, ADamagedDirectoryStopsTheServerAndIsLeftAlone) {
   const std::string command = "salvage " + data.path();
   EXPECT_THAT(refused.log(), HasSubstr("tensorops-server " + command));
   EXPECT_THAT(RunServer(command + " " + saved / "part"),
-              Pair(3, HasSubstr("map m: LOST base chunks 1 to 1")));
+              Pair(3, HasSubstr("map m: LOST snapshot chunks 1 to 1")));
   EXPECT_EQ(Must(TestServer({"--store=dir:" + saved / "part"}).Connect().ListMaps()).at(0).size,
             kRows - 1'000);
   EXPECT_THAT(RunServer(command + " " + saved / "part"), Pair(1, HasSubstr("not empty")));

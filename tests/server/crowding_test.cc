@@ -158,7 +158,7 @@ TEST(SlowClients, UnreadRepliesGiveWayToOthersLookups) {
   }
 }
 
-TEST(SlowClients, CallsWithoutRequestsGiveUpTheirPlaces) {
+TEST(SlowClients, CallsWithoutRequestsGiveUpTheirSlots) {
   const TestServer server({"--max-inflight-calls=8"});
   std::list<RawCall> silent;
   for (const char* method : {kBucketize, "grpc.health.v1.Health/Watch"}) {

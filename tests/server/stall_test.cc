@@ -25,7 +25,7 @@ class Stall : public ::testing::Test {
   std::optional<TestServer> server_;
 };
 
-TEST_F(Stall, ReadsGoOnWhileWritesAndImportsFillTheirPlaces) {
+TEST_F(Stall, ReadsGoOnWhileWritesAndImportsFillTheirSlots) {
   const TestServer& server =
       Start({"--max-inflight-calls=64", "--max-bulk-calls=3", "--max-message-bytes=8MiB"});
   const Client client = server.Connect();
@@ -38,7 +38,7 @@ TEST_F(Stall, ReadsGoOnWhileWritesAndImportsFillTheirPlaces) {
         .Send(fmt::format("source_name: 'm' target_name: '{}'", target));
   }
   ASSERT_TRUE(server.HasInFlight("CopyMap", 3));
-  // Large writes until their bytes run out, and then small ones until their places do.
+  // Large writes until their bytes run out, and then small ones until their slots do.
   const Client hurried = client.WithTimeout(absl::Milliseconds(100));
   for (const auto& [rows, limit] :
        {std::pair(12'000, "--max-inflight-bytes"), std::pair(1, "--max-inflight-calls")}) {

@@ -151,7 +151,7 @@ std::string StrainText(const Step& step) {
                             DurationText(step.generator.send_delay.Quantile(0.99)));
 }
 
-std::string StepHtml(const Report& report, const JudgedStep& step) {
+std::string StepHtml(const Report& report, const CheckedStep& step) {
   const Scenario& scenario = report.plan.scenario;
   std::string digest = NumberText(step.throughput()) + " replies/s";
   if (step.total.latency.count() > 0) {
@@ -185,7 +185,7 @@ std::string HtmlReport(const Report& report) {
     body += "<h2>Errors</h2>\n" + TableHtml(errors);
   }
   body += "<h2>Each step</h2>\n";
-  for (const JudgedStep& step : report.steps) body += StepHtml(report, step);
+  for (const CheckedStep& step : report.steps) body += StepHtml(report, step);
   return fmt::format(kPage, fmt::arg("title", Escaped(report.plan.scenario.name)),
                      fmt::arg("width", kPageWidth), fmt::arg("page_style", kPageStyle),
                      fmt::arg("chart_style", &kChartStyle[0]), fmt::arg("body", body));

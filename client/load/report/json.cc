@@ -21,7 +21,7 @@ Json TallyJson(const Tally& tally) {
           {"latency_ms", LatencyJson(tally.latency)}};
 }
 
-Json StepJson(const Scenario& scenario, const JudgedStep& step) {
+Json StepJson(const Scenario& scenario, const CheckedStep& step) {
   Json json = {{"concurrency", step.load.is_open() ? Json() : Json(step.load.concurrency)},
                {"rate", step.load.is_open() ? Json(step.load.rate) : Json()},
                {"duration_s", ToSeconds(step.duration)},
@@ -56,7 +56,7 @@ std::string JsonReport(const Report& report) {
                {"problems", report.problems},
                {"warnings", report.warnings},
                {"best_step", report.best ? Json(*report.best) : Json()}};
-  for (const JudgedStep& step : report.steps) {
+  for (const CheckedStep& step : report.steps) {
     json["steps"].push_back(StepJson(report.plan.scenario, step));
   }
   // A path or a server's message need not be UTF-8.

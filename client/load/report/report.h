@@ -28,9 +28,9 @@ std::vector<std::string> SetupLines(const Report& report);
 // The result in a sentence. Empty if no step was within the thresholds.
 std::string Headline(const Report& report);
 // The step to show in detail: the best, or else the lightest.
-const JudgedStep& FeaturedStep(const Report& report);
+const CheckedStep& FeaturedStep(const Report& report);
 // Such as "best" or "failed, tester busy".
-std::string StepNotes(const Report& report, const JudgedStep& step);
+std::string StepNotes(const Report& report, const CheckedStep& step);
 
 Table StepsTable(const Report& report);
 Table CallsTable(const Scenario& scenario, const Step& step);

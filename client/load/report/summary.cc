@@ -97,11 +97,11 @@ std::string Headline(const Report& report) {
                      NumberText(best.throughput()), p99);
 }
 
-const JudgedStep& FeaturedStep(const Report& report) {
+const CheckedStep& FeaturedStep(const Report& report) {
   return report.steps[report.best.value_or(0)];
 }
 
-std::string StepNotes(const Report& report, const JudgedStep& step) {
+std::string StepNotes(const Report& report, const CheckedStep& step) {
   std::vector<std::string_view> notes;
   if (report.plan.searches() && !step.load.is_open()) {
     notes.emplace_back("probe");
@@ -120,7 +120,7 @@ std::string StepNotes(const Report& report, const JudgedStep& step) {
 
 Table StepsTable(const Report& report) {
   Table table{TallyHeader("Load", "Replies/s", "")};
-  for (const JudgedStep& step : report.steps) {
+  for (const CheckedStep& step : report.steps) {
     table.rows.push_back(TallyRow(LoadText(step.load), NumberText(step.throughput()), step.total,
                                   StepNotes(report, step)));
   }

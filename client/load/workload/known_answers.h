@@ -32,7 +32,7 @@ class KnownAnswers {
 
   // `sample` identifies the inputs. The first reply for a sample is stored, and counts as
   // unchecked.
-  Answer Judge(size_t sample, Clock::time_point sent, const VersionedResult& reply) {
+  Answer Compare(size_t sample, Clock::time_point sent, const VersionedResult& reply) {
     if (rules_.version != 0 && reply.version != rules_.version) return Answer::kWrong;
     const size_t outputs = Digest(reply.outputs);
     const Lock lock(mutex_);

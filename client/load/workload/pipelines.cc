@@ -269,7 +269,7 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
     const Clock::time_point sent = Clock::now();
     ASSIGN_OR_RETURN(const VersionedResult result,
                      server.RunPipelineVersion(plan.pipeline, plan.version, samples[sample]));
-    answers->Judge(sample, sent, result);
+    answers->Compare(sample, sent, result);
     bytes = BytesOf(samples[sample]) + BytesOf(result.outputs);
   }
 
@@ -285,7 +285,7 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
           .OnDone([&answers, sample, sent,
                    on_outcome = std::move(on_outcome)](const ResultOf<VersionedResult>& reply) {
             Outcome outcome = {.time = Clock::now(), .status = reply.status()};
-            if (sample && reply.ok()) outcome.answer = answers.Judge(*sample, sent, *reply);
+            if (sample && reply.ok()) outcome.answer = answers.Compare(*sample, sent, *reply);
             on_outcome(outcome);
           });
     };

@@ -27,16 +27,16 @@ struct GatherKernel {
       const size_t first = tile * kTileSize + thread.index * kPacketSize;
       if (first >= count()) return;
       // A 64-bit division branches, so these come first, and no branch parts the loads.
-      Place places[kPackets];
+      Position positions[kPackets];
       TENSOROPS_UNROLL
       for (size_t p = 0; p < kPackets; ++p) {
         const size_t word = launch.first / sizeof(Word) + first + p * kStride;
-        places[p].row = word / row_words;
-        places[p].word = word - places[p].row * row_words;
+        positions[p].row = word / row_words;
+        positions[p].word = word - positions[p].row * row_words;
       }
       Packet<Word, kPacketSize> packets[kPackets];
       TENSOROPS_UNROLL
-      for (size_t p = 0; p < kPackets; ++p) packets[p] = Fetch(places[p], row_words);
+      for (size_t p = 0; p < kPackets; ++p) packets[p] = Fetch(positions[p], row_words);
       TENSOROPS_UNROLL
       for (size_t p = 0; p < kPackets; ++p) {
         StorePacket(packets[p], reinterpret_cast<Word*>(launch.output), first + p * kStride,
@@ -47,21 +47,22 @@ struct GatherKernel {
 
  private:
   // In the output.
-  struct Place {
+  struct Position {
     size_t row;
     size_t word;
   };
 
   // Past the end it reads the last row again, which is never stored.
-  TENSOROPS_HOST_DEVICE Packet<Word, kPacketSize> Fetch(Place place, size_t row_words) const {
+  TENSOROPS_HOST_DEVICE Packet<Word, kPacketSize> Fetch(Position position, size_t row_words) const {
     const auto* const table = reinterpret_cast<const Word*>(launch.table);
     Packet<Word, kPacketSize> packet;
     TENSOROPS_UNROLL
     for (size_t i = 0; i < kPacketSize; ++i) {
-      const size_t source = launch.order[place.row < launch.rows ? place.row : launch.rows - 1];
-      packet.elements[i] = table[source * row_words + place.word];
-      const bool ends_row = place.word + 1 == row_words;
-      place = {place.row + (ends_row ? 1 : 0), ends_row ? 0 : place.word + 1};
+      const size_t source =
+          launch.order[position.row < launch.rows ? position.row : launch.rows - 1];
+      packet.elements[i] = table[source * row_words + position.word];
+      const bool ends_row = position.word + 1 == row_words;
+      position = {position.row + (ends_row ? 1 : 0), ends_row ? 0 : position.word + 1};
     }
     return packet;
   }

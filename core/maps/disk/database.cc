@@ -100,7 +100,7 @@ class CutByMap final : public rocksdb::SstPartitioner {
   }
 };
 
-// A compaction needs room for a copy of its inputs, so those are kept few and small.
+// A compaction needs space for a copy of its inputs, so those are kept few and small.
 size_t FileBytes(size_t working_bytes) { return std::max(working_bytes / 16, 64 * kKiB); }
 
 }  // namespace
@@ -134,9 +134,9 @@ rocksdb::Options DatabaseOptions(rocksdb::Env* env) {
 absl::Status ToStatus(const rocksdb::Status& status) {
   if (status.ok()) return absl::OkStatus();
   // A write that was waiting for a compaction learns only the text of that one's failure.
-  const bool waited_for_room =
+  const bool waited_for_space =
       status.IsIncomplete() && status.ToString().find("No space left") != std::string::npos;
-  if (status.IsNoSpace() || waited_for_room) {
+  if (status.IsNoSpace() || waited_for_space) {
     return Error(Reason::kStoreFull, "the store's disk is full: {}", status.ToString());
   }
   if (status.IsCorruption() || status.IsPathNotFound() || status.IsNotFound() ||

@@ -27,9 +27,9 @@ struct ReadOnlyDatabase {
 
 struct WriteMode {
   bool create = false;
-  // About the most room that flushes and compactions may take at once.
+  // About the most space that flushes and compactions may take at once.
   size_t working_bytes = 0;
-  // Neither flushes nor compacts unless asked to, and so needs next to no room.
+  // Neither flushes nor compacts unless asked to, and so needs next to no space.
   bool cramped = false;
 };
 

@@ -23,7 +23,8 @@ class Directory {
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path database() const { return path_ / "db"; }
-  std::filesystem::path bases() const { return path_ / "bases"; }
+  // The folder's name is part of the stored format.
+  std::filesystem::path snapshots() const { return path_ / "bases"; }
   // For the torn ends of logs.
   std::filesystem::path cut() const { return path_ / "cut"; }
 

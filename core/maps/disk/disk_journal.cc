@@ -13,11 +13,11 @@
 #include "core/base/mutex.h"
 #include "core/base/status.h"
 #include "core/maps/changes.h"
-#include "core/maps/disk/base_files.h"
 #include "core/maps/disk/database.h"
 #include "core/maps/disk/directory.h"
 #include "core/maps/disk/record_runs.h"
 #include "core/maps/disk/records.h"
+#include "core/maps/disk/snapshot_files.h"
 #include "core/maps/disk/volume.h"
 
 namespace tensorops::disk {
@@ -43,7 +43,7 @@ class DiskJournal final : public Journal {
   DiskJournal(DiskOptions options, std::unique_ptr<Directory> directory)
       : options_(std::move(options)),
         directory_(std::move(directory)),
-        bases_(directory_->bases(), options_.env),
+        snapshots_(directory_->snapshots(), options_.env),
         volume_(options_) {}
   ~DiskJournal() override;
 
@@ -52,8 +52,8 @@ class DiskJournal final : public Journal {
                                 absl::FunctionRef<absl::Status(const Mutation&)> apply) override;
   absl::Status StartWriting() override;
 
-  absl::StatusOr<std::unique_ptr<BaseWriter>> NewBase(uint64_t map_id,
-                                                      uint64_t generation) override;
+  absl::StatusOr<std::unique_ptr<SnapshotWriter>> NewSnapshot(uint64_t map_id,
+                                                              uint64_t generation) override;
   absl::Status Append(uint64_t map_id, uint64_t first_number,
                       std::span<const Mutation* const> mutations) override;
   absl::Status AppendChanges(std::span<const LoggedChange> parts, uint64_t position) override;
@@ -61,7 +61,7 @@ class DiskJournal final : public Journal {
   void Discard(uint64_t map_id, std::optional<Checkpoint> keep) override;
   absl::Status Close() override;
 
-  size_t Room(RoomFor purpose) override { return volume_.Room(purpose); }
+  size_t FreeBytes(WritePurpose purpose) override { return volume_.FreeBytes(purpose); }
   std::optional<DiskHealth> health() const override { return volume_.health(); }
 
  private:
@@ -70,7 +70,7 @@ class DiskJournal final : public Journal {
     absl::Status cause = absl::OkStatus();
     Clock::time_point next_repair = {};
     std::vector<std::string> failed_records = {};
-    // Those that a failed write may have deleted.
+    // The pipeline definitions that a failed write may have deleted.
     PipelineDefinitions kept_definitions = {};
     Discards discards = {};
   };
@@ -105,7 +105,7 @@ class DiskJournal final : public Journal {
 
   const DiskOptions options_;
   const std::unique_ptr<Directory> directory_;
-  const BaseFiles bases_;
+  const SnapshotFiles snapshots_;
   Volume volume_;
 
   // Shared by all that use the database; exclusive to reopen it.
@@ -115,7 +115,7 @@ class DiskJournal final : public Journal {
   uint64_t last_sequence_ ABSL_GUARDED_BY(database_mutex_) = 0;
   // What loading passed over, until it has been cut off.
   TornEnd torn_end_ ABSL_GUARDED_BY(database_mutex_);
-  // Whether the database is open in the mode that needs no room, and takes no new rows.
+  // Whether the database is open in the mode that needs no space, and takes no new rows.
   std::atomic<bool> cramped_ = false;
 
   Mutex state_mutex_;
@@ -124,7 +124,7 @@ class DiskJournal final : public Journal {
   PipelineDefinitions definitions_ ABSL_GUARDED_BY(state_mutex_);
   // Set until writing starts, too: opening for writing is the first repair.
   std::optional<Fault> fault_ ABSL_GUARDED_BY(state_mutex_) = Fault{};
-  // Until then the database stays cramped, so that deletions get their turn between faults.
+  // Until then the database stays cramped, so that deletions can run between faults.
   Clock::time_point cramped_until_ ABSL_GUARDED_BY(state_mutex_);
   bool closed_ ABSL_GUARDED_BY(state_mutex_) = false;
 
@@ -190,8 +190,8 @@ absl::StatusOr<StoredCatalog> DiskJournal::LoadCatalog() {
   RETURN_IF_ERROR(Damaged(stored.ok() ? ids.status() : stored.status()));
   RETURN_IF_ERROR(Damaged(LoadDefinitions(*database_, stored->pipelines)));
 
-  // A crash can leave bases and logs that the catalogue does not name.
-  ids->merge(bases_.Ids());
+  // A crash can leave snapshots and logs that the catalogue does not name.
+  ids->merge(snapshots_.Ids());
   Lock state_lock(state_mutex_);
   catalog_ = std::move(catalog);
   definitions_ = DefinitionsOf(stored->pipelines);
@@ -205,7 +205,7 @@ absl::StatusOr<LogEnd> DiskJournal::Replay(const StoredMap& map,
   const auto damaged = [&](std::string_view part, const absl::Status& cause) {
     return Damaged(WithContext(fmt::format("the {} of map {}", part, Quoted(map.name)), cause));
   };
-  RETURN_IF_ERROR(damaged("base", bases_.Replay(map, apply)));
+  RETURN_IF_ERROR(damaged("snapshot", snapshots_.Replay(map, apply)));
   ReaderLock lock(database_mutex_);
   const std::unique_ptr<rocksdb::Iterator> records(database_->NewIterator({}));
   absl::StatusOr<LogEnd> end = ReplayRecords(*records, MakeKey(kLogPrefix, {map.record.id}),
@@ -222,11 +222,11 @@ absl::Status DiskJournal::StartWriting() {
   }
   if (ReasonOf(status) != Reason::kStoreFull || !directory_->initialised()) return status;
   // Everything is loaded, so a full disk need not keep the server from answering reads. Unnamed
-  // bases may be what has filled it; they can go once the catalogue that was read is surely on the
-  // disk.
+  // snapshots may be what has filled it; they can go once the catalogue that was read is surely on
+  // the disk.
   RETURN_IF_ERROR(directory_->SyncEverything());
   Lock state_lock(state_mutex_);
-  bases_.Discard(fault_->discards);
+  snapshots_.Discard(fault_->discards);
   return absl::OkStatus();
 }
 
@@ -235,7 +235,7 @@ absl::Status DiskJournal::StartWriting() {
 absl::Status DiskJournal::CutTornEnd() {
   if (torn_end_.parts.empty()) return absl::OkStatus();
   const absl::Status kept = KeepAside(torn_end_, directory_->cut());
-  // Bytes that hold no whole write are not worth a store that cannot free room.
+  // Bytes that hold no whole write are not worth a store that cannot free space.
   if (torn_end_.stranded_batches != 0) RETURN_IF_ERROR(kept);
   const TornEnd::Part& first = torn_end_.parts.front();
   spdlog::warn(
@@ -260,7 +260,7 @@ absl::Status DiskJournal::Reopen(const Fault& fault, const std::string& catalog,
   if (database_) last_sequence_ = std::max(last_sequence_, database_->GetLatestSequenceNumber());
   database_.reset();
   std::error_code error;  // Whatever needs one of these will fail, with the cause.
-  fs::create_directory(directory_->bases(), error);
+  fs::create_directory(directory_->snapshots(), error);
   fs::create_directory(directory_->database(), error);
   volume_.TrimBallast();
   RETURN_IF_ERROR(CutTornEnd());
@@ -303,9 +303,10 @@ absl::Status DiskJournal::RepairIfDue() {
   if (!fault_) return absl::OkStatus();
   if (Clock::now() < fault_->next_repair) return fault_->cause;
   absl::Status status = fault_->cause;
-  const bool roomy = ReasonOf(status) != Reason::kStoreFull && Room(RoomFor::kNewRows) != 0;
-  if (roomy) status = Reopen(*fault_, catalog_, /*cramped=*/false);
-  if (!roomy || ReasonOf(status) == Reason::kStoreFull) {
+  const bool has_space =
+      ReasonOf(status) != Reason::kStoreFull && FreeBytes(WritePurpose::kNewRows) != 0;
+  if (has_space) status = Reopen(*fault_, catalog_, /*cramped=*/false);
+  if (!has_space || ReasonOf(status) == Reason::kStoreFull) {
     if (!status.ok()) cramped_until_ = Clock::now() + options_.repair_interval;
     status = Reopen(*fault_, catalog_, /*cramped=*/true);
   }
@@ -321,7 +322,7 @@ absl::Status DiskJournal::RepairIfDue() {
 }
 
 void DiskJournal::LeaveCrampedModeIfDue() {
-  if (!cramped_ || Room(RoomFor::kNewRows) == 0) return;
+  if (!cramped_ || FreeBytes(WritePurpose::kNewRows) == 0) return;
   {
     Lock state_lock(state_mutex_);
     if (fault_ || Clock::now() < cramped_until_) return;
@@ -370,11 +371,12 @@ absl::Status DiskJournal::Write(rocksdb::DB& database, rocksdb::WriteBatch& batc
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<BaseWriter>> DiskJournal::NewBase(uint64_t map_id,
-                                                                 uint64_t generation) {
-  // A discard that waits for a repair must not come after this base, and take it for a stale one.
+absl::StatusOr<std::unique_ptr<SnapshotWriter>> DiskJournal::NewSnapshot(uint64_t map_id,
+                                                                         uint64_t generation) {
+  // A discard that waits for a repair must not come after this snapshot, and take it for a stale
+  // one.
   RETURN_IF_ERROR(RepairIfDue());
-  return bases_.NewWriter(map_id, generation, volume_);
+  return snapshots_.NewWriter(map_id, generation, volume_);
 }
 
 absl::Status DiskJournal::Append(uint64_t map_id, uint64_t first_number,
@@ -403,8 +405,8 @@ absl::Status DiskJournal::AppendChanges(std::span<const LoggedChange> parts, uin
 
 absl::Status DiskJournal::Log(LogBatch& batch) {
   const Volume::Operation operation(volume_);
-  RETURN_IF_ERROR(volume_.CheckRoom(batch.inserts ? RoomFor::kNewRows : RoomFor::kErase,
-                                    kCopiesOfALoggedWrite * batch.records.GetDataSize()));
+  RETURN_IF_ERROR(volume_.CheckSpace(batch.inserts ? WritePurpose::kNewRows : WritePurpose::kErase,
+                                     kCopiesOfALoggedWrite * batch.records.GetDataSize()));
   RETURN_IF_ERROR(RepairIfDue());
   LeaveCrampedModeIfDue();
   RETURN_IF_ERROR(RepairIfDue());
@@ -444,7 +446,7 @@ absl::Status DiskJournal::SaveCatalog(const StoredCatalog& catalog) {
   const Volume::Operation operation(volume_);
   if (!added.empty()) {
     RETURN_IF_ERROR(
-        volume_.CheckRoom(RoomFor::kNewRows, kCopiesOfALoggedWrite * batch.GetDataSize()));
+        volume_.CheckSpace(WritePurpose::kNewRows, kCopiesOfALoggedWrite * batch.GetDataSize()));
   }
   volume_.TrimBallast();
   int version = catalog.pipelines.empty() ? 1 : kStoredVersionOfPipelines;
@@ -472,7 +474,7 @@ absl::Status DiskJournal::SaveCatalog(const StoredCatalog& catalog) {
 
 absl::Status DiskJournal::RunDiscards(rocksdb::DB& database, const Discards& discards,
                                       bool compact) {
-  bases_.Discard(discards);
+  snapshots_.Discard(discards);
   for (const auto& [id, keep] : discards) RETURN_IF_ERROR(TrimLog(database, id, keep, compact));
   volume_.TrimBallast();
   return absl::OkStatus();

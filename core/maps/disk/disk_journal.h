@@ -20,7 +20,7 @@ struct DiskOptions {
   // Whether a write to a map waits for the disk, and so survives power loss. It survives the end of
   // the process either way. Changes to the list of maps always wait.
   bool sync_writes = true;
-  // New rows are refused once the disk has less than this free, since freeing room takes a little
+  // New rows are refused once the disk has less than this free, since freeing space takes a little
   // of its own. By default 64 MiB, or an eighth of a small disk.
   std::optional<size_t> reserve_bytes = {};
   // Whether a file holds a sixteenth as much again, for deleting a map when others fill the disk.

@@ -61,7 +61,8 @@ absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Check
   RETURN_IF_ERROR(ToStatus(rocksdb::DeleteFilesInRange(&db, db.DefaultColumnFamily(), &range.start,
                                                        &range.limit, /*include_end=*/false)));
   // RocksDB's estimate for a range of the memtable is far out when records are few and large. After
-  // a fold it does not count: the map is being written, and the next flush drops those records.
+  // a checkpoint it does not count: the map is being written, and the next flush drops those
+  // records.
   uint64_t in_memory = 0;
   uint64_t in_files = 0;
   if (!keep) db.GetIntProperty(rocksdb::DB::Properties::kCurSizeAllMemTables, &in_memory);
@@ -72,7 +73,7 @@ absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Check
   RETURN_IF_ERROR(ToStatus(db.DeleteRange(synced, db.DefaultColumnFamily(), first, past_last)));
   // A small log can wait for RocksDB's own compactions.
   if (!compact || in_memory + in_files < kMiB) return absl::OkStatus();
-  // Otherwise it may just move the dead records to the last level, and leave them there.
+  // Unless forced, RocksDB may just move the dead records to the last level, and leave them there.
   rocksdb::CompactRangeOptions thorough;
   thorough.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
   thorough.allow_write_stall = true;

@@ -23,7 +23,7 @@ absl::StatusOr<LogEnd> ReplayRecords(rocksdb::Iterator& records, const std::stri
 absl::StatusOr<std::set<uint64_t>> LoggedIds(rocksdb::DB& db);
 
 // Deletes a map's log, but for what `keep` needs. Records that share a file with others free their
-// room only if `compact` is set, which takes some room first.
+// space only if `compact` is set, which takes some space first.
 absl::Status TrimLog(rocksdb::DB& db, uint64_t map_id, const std::optional<Checkpoint>& keep,
                      bool compact);
 

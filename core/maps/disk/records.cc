@@ -15,7 +15,7 @@ namespace {
 
 using nlohmann::json;
 
-// It follows the kinds of Mutation.
+// A record's kind, numbered after those of Mutation.
 constexpr char kChangeKind = 3;
 
 absl::Status MalformedRecord() { return absl::DataLossError("a record of rows is malformed"); }

@@ -18,7 +18,7 @@ namespace tensorops::disk {
 constexpr char kCatalogKey[] = "catalog";
 constexpr char kDefinitionPrefix = 'd';
 constexpr char kLogPrefix = 'l';
-constexpr char kBasePrefix = 'b';
+constexpr char kSnapshotPrefix = 'b';
 
 // The prefix, then each number in big-endian order, so that keys sort as their numbers do.
 std::string MakeKey(char prefix, std::initializer_list<uint64_t> numbers);

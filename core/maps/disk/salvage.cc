@@ -9,12 +9,12 @@
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
-#include "core/maps/disk/base_files.h"
 #include "core/maps/disk/database.h"
 #include "core/maps/disk/directory.h"
 #include "core/maps/disk/disk_journal.h"
 #include "core/maps/disk/files.h"
 #include "core/maps/disk/records.h"
+#include "core/maps/disk/snapshot_files.h"
 
 namespace tensorops::disk {
 namespace {
@@ -23,12 +23,12 @@ namespace fs = std::filesystem;
 using RecordVisitor = absl::FunctionRef<absl::Status(std::string_view key, std::string_view value)>;
 
 // The two numbers that end the key of every record of rows, as one.
-using KeyPlace = __uint128_t;
+using KeyNumber = __uint128_t;
 
-KeyPlace PlaceOf(std::string_view key) {
-  KeyPlace place = 0;
-  for (const char byte : key) place = place << 8 | static_cast<uint8_t>(byte);
-  return place;
+KeyNumber NumberOfKey(std::string_view key) {
+  KeyNumber number = 0;
+  for (const char byte : key) number = number << 8 | static_cast<uint8_t>(byte);
+  return number;
 }
 
 // Shows the records under `prefix` in one table file, passing over blocks that cannot be read. Sets
@@ -41,28 +41,28 @@ absl::Status ReadTable(const fs::path& path, const std::string& prefix, absl::St
     return absl::OkStatus();
   }
   std::unique_ptr<rocksdb::Iterator> records;
-  const auto seek = [&](KeyPlace place) {
+  const auto seek = [&](KeyNumber number) {
     records.reset(reader.NewIterator({}));
-    records->Seek(ExtendKey(ExtendKey(prefix, static_cast<uint64_t>(place >> 64)),
-                            static_cast<uint64_t>(place)));
+    records->Seek(ExtendKey(ExtendKey(prefix, static_cast<uint64_t>(number >> 64)),
+                            static_cast<uint64_t>(number)));
     return records->status().ok();
   };
-  KeyPlace bad = 0;
+  KeyNumber bad = 0;
   for (seek(0);;) {
     for (; records->Valid() && records->key().starts_with(prefix); records->Next()) {
       RETURN_IF_ERROR(visit(records->key().ToStringView(), records->value().ToStringView()));
-      bad = std::max(bad, PlaceOf(records->key().ToStringView()));
+      bad = std::max(bad, NumberOfKey(records->key().ToStringView()));
     }
     if (records->status().ok()) return absl::OkStatus();
     damage.Update(ToStatus(records->status()));
     // Which keys the bad block had is unknown, so gallop past it and then close in on its end.
-    KeyPlace step = 1;
+    KeyNumber step = 1;
     for (; !seek(bad + step); bad += step, step *= 2) {
       if (step > ~bad / 4) return absl::OkStatus();
     }
-    KeyPlace good = bad + step;
+    KeyNumber good = bad + step;
     while (good - bad > 1) {
-      const KeyPlace middle = bad + (good - bad) / 2;
+      const KeyNumber middle = bad + (good - bad) / 2;
       (seek(middle) ? good : bad) = middle;
     }
     seek(bad = good);
@@ -102,8 +102,8 @@ class Gaps {
 // What is readable of one map's log.
 struct FoundLog {
   std::map<uint64_t, LoggedWrite> writes = {};
-  // A write before this may be in the base that was found.
-  uint64_t folded_end = 0;
+  // A write before this may be in the snapshot that was found.
+  uint64_t snapshot_end = 0;
   // No change from this write on counts towards the map's position.
   uint64_t sound_end = 0;
 };
@@ -119,7 +119,7 @@ bool MustBeLeftOut(const LoggedWrite& change, const FoundLogs& logs) {
     if (log == logs.end()) continue;
     const auto write = log->second.writes.find(part.number);
     if (write != log->second.writes.end() && write->second.parts == change.parts) continue;
-    if (part.number < log->second.folded_end) return false;
+    if (part.number < log->second.snapshot_end) return false;
     lost = true;
   }
   return lost;
@@ -148,20 +148,20 @@ void StopPositionsTogether(FoundLogs& logs) {
 class Salvager final : private rocksdb::WriteBatch::Handler {
  public:
   Salvager(const Directory& from, Journal& to)
-      : from_(from), bases_(from.bases(), nullptr), to_(to) {}
+      : from_(from), snapshots_(from.snapshots(), nullptr), to_(to) {}
 
   absl::StatusOr<SalvageReport> Run() {
     OpenDatabase();
     ReadTables();
     ReadLogs();
     ASSIGN_OR_RETURN(StoredCatalog catalog, Catalog());
-    std::set<uint64_t> unnamed = bases_.Ids();
+    std::set<uint64_t> unnamed = snapshots_.Ids();
     FoundLogs logs;
     for (StoredMap& map : catalog.maps) {
       unnamed.erase(map.record.id);
       SalvageReport::SavedMap& saved = report_.maps.emplace_back(SalvageReport::SavedMap{map.name});
       FoundLog& log = logs[map.record.id];
-      ASSIGN_OR_RETURN(map.checkpoint.chunks, CopyBase(map, saved, log));
+      ASSIGN_OR_RETURN(map.checkpoint.chunks, CopySnapshot(map, saved, log));
       FindLog(map, saved, log);
     }
     StopPositionsTogether(logs);
@@ -257,43 +257,44 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
   }
 
   // Gives the number of chunks in the copy.
-  absl::StatusOr<uint64_t> CopyBase(const StoredMap& map, SalvageReport::SavedMap& saved,
-                                    FoundLog& log) {
+  absl::StatusOr<uint64_t> CopySnapshot(const StoredMap& map, SalvageReport::SavedMap& saved,
+                                        FoundLog& log) {
     const uint64_t id = map.record.id;
-    const fs::path named = bases_.PathOf(id, map.checkpoint.generation);
-    // A fold whose catalogue is lost has replaced the named base by one with more of the log in it.
+    const fs::path named = snapshots_.PathOf(id, map.checkpoint.generation);
+    // A checkpoint whose catalogue is lost has replaced the named snapshot by one with more of the
+    // log in it.
     fs::path path = named;
     if (std::error_code error; !fs::exists(named, error) && !report_.damage.empty()) {
-      for (const auto& [owner, other] : NumberedFiles(from_.bases(), ".sst")) {
+      for (const auto& [owner, other] : NumberedFiles(from_.snapshots(), ".sst")) {
         if (owner == id) path = other;
       }
     }
-    log.folded_end = path == named ? map.checkpoint.log_start : UINT64_MAX;
+    log.snapshot_end = path == named ? map.checkpoint.log_start : UINT64_MAX;
     if (path == named && map.checkpoint.chunks == 0) return 0;
 
-    ASSIGN_OR_RETURN(const std::unique_ptr<BaseWriter> copy, to_.NewBase(id, 0));
-    Gaps gaps("base chunks", 0, saved);
+    ASSIGN_OR_RETURN(const std::unique_ptr<SnapshotWriter> copy, to_.NewSnapshot(id, 0));
+    Gaps gaps("snapshot chunks", 0, saved);
     absl::Status damage;
     const auto add = [&](std::string_view key, std::string_view value) {
       const absl::StatusOr<Mutation> chunk = DecodeMutation(value, map.record.codec().layout());
       damage.Update(chunk.status());
       if (!chunk.ok()) return absl::OkStatus();
-      gaps.Saved(static_cast<uint64_t>(PlaceOf(key)));
+      gaps.Saved(static_cast<uint64_t>(NumberOfKey(key)));
       return copy->Add(chunk->rows);
     };
-    RETURN_IF_ERROR(ReadTable(path, MakeKey(kBasePrefix, {id}), damage, add));
+    RETURN_IF_ERROR(ReadTable(path, MakeKey(kSnapshotPrefix, {id}), damage, add));
     if (path == named) {
       gaps.End(map.checkpoint.chunks);
     } else if (!damage.ok()) {
-      saved.losses.emplace_back("part of its base");
+      saved.losses.emplace_back("part of its snapshot");
     }
     return copy->Finish();
   }
 
-  // `saved` has the losses of the base so far. Rows that lack part of that are at no position.
+  // `saved` has the losses of the snapshot so far. Rows that lack part of that are at no position.
   void FindLog(StoredMap& map, SalvageReport::SavedMap& saved, FoundLog& log) {
-    const bool has_base = saved.losses.empty();
-    if (!has_base && std::exchange(map.checkpoint.position, 0) != 0) {
+    const bool has_snapshot = saved.losses.empty();
+    if (!has_snapshot && std::exchange(map.checkpoint.position, 0) != 0) {
       saved.losses.emplace_back("its position");
     }
     const std::string prefix = MakeKey(kLogPrefix, {map.record.id});
@@ -302,14 +303,14 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
     for (auto record = log_.lower_bound(ExtendKey(prefix, map.checkpoint.log_start));
          record != log_.end() && record->first.starts_with(prefix); record = log_.erase(record)) {
       absl::StatusOr<LoggedWrite> write = DecodeWrite(record->second, map.record.codec().layout());
-      const auto number = static_cast<uint64_t>(PlaceOf(record->first));
+      const auto number = static_cast<uint64_t>(NumberOfKey(record->first));
       if (!write.ok()) {
         saved.losses.push_back(fmt::format("write {}, which is malformed", number));
         continue;
       }
       gaps.Saved(number);
       log.writes[number] = *std::move(write);
-      if (has_base && number == log.sound_end) ++log.sound_end;
+      if (has_snapshot && number == log.sound_end) ++log.sound_end;
     }
   }
 
@@ -367,7 +368,7 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
   }
 
   const Directory& from_;
-  const BaseFiles bases_;
+  const SnapshotFiles snapshots_;
   Journal& to_;
   // Null if it does not open.
   std::unique_ptr<rocksdb::DB> database_;

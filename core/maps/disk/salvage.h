@@ -12,7 +12,7 @@ namespace tensorops {
 struct SalvageReport {
   struct SavedMap {
     std::string name;
-    // Chunks of its base and writes of its log.
+    // Chunks of its snapshot and writes of its log.
     size_t records = 0;
     // What of it is known to be missing, as sentences.
     std::vector<std::string> losses = {};
@@ -37,8 +37,8 @@ struct SalvageReport {
 // `from` is never changed. Maps keep their names and ids, and published pipelines come along.
 // Writes on both sides of a gap are kept, so a map with losses may have rows that are stale,
 // missing or were erased. An ApplyChanges that has lost a part is left out of every map, unless a
-// base already has another part, and positions stop before the first loss. It holds the logs of
-// `from` in memory, but not the bases.
+// snapshot already has another part, and positions stop before the first loss. It holds the logs of
+// `from` in memory, but not the snapshots.
 absl::StatusOr<SalvageReport> Salvage(const std::string& from, const std::string& to);
 
 }  // namespace tensorops

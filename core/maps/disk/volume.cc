@@ -58,26 +58,26 @@ size_t Volume::FreeBytes() {
 }
 
 size_t Volume::WorkingBytes() {
-  // It takes our own writes several seconds to use this up.
+  // Our own writes take several seconds to use up this much free space.
   constexpr size_t kAmpleBytes = 4096 * kMiB;
   return FreeBytes() >= kAmpleBytes ? 4 * working_bytes_ : working_bytes_;
 }
 
-size_t Volume::KeptFrom(RoomFor purpose) const {
-  if (purpose == RoomFor::kNewRows) return reserve_bytes_;
-  return working_bytes_ / (purpose == RoomFor::kErase ? 2 : 4);
+size_t Volume::KeptFrom(WritePurpose purpose) const {
+  if (purpose == WritePurpose::kNewRows) return reserve_bytes_;
+  return working_bytes_ / (purpose == WritePurpose::kErase ? 2 : 4);
 }
 
-size_t Volume::Room(RoomFor purpose) {
+size_t Volume::FreeBytes(WritePurpose purpose) {
   const size_t free = FreeBytes();
   return free - std::min(free, KeptFrom(purpose));
 }
 
-absl::Status Volume::CheckRoom(RoomFor purpose, size_t bytes) {
-  if (Room(purpose) >= bytes) return absl::OkStatus();
+absl::Status Volume::CheckSpace(WritePurpose purpose, size_t bytes) {
+  if (FreeBytes(purpose) >= bytes) return absl::OkStatus();
   return Error(Reason::kStoreFull,
                "the store's disk is full: the write needs {} bytes, {} are free, and {} are kept "
-               "for freeing room; delete a map, or enlarge the disk",
+               "for freeing space; delete a map, or enlarge the disk",
                bytes, free_bytes_.load(), KeptFrom(purpose));
 }
 

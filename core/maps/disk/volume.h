@@ -12,12 +12,12 @@
 
 namespace tensorops::disk {
 
-// The file system under a data directory: who may use its last room, and whether it still answers.
+// The file system under a data directory: who may use its last space, and whether it still answers.
 // Thread-safe.
 //
-// The more room a write frees, the later it is refused. New rows stop at the reserve, erases at
-// half of it and folds at a quarter. Changes to the catalogue never do, and if something else has
-// filled the disk they get the room of a ballast file.
+// The more space a write frees, the later it is refused. New rows stop at the reserve, erases at
+// half of it and checkpoints at a quarter. Changes to the catalogue never do, and if something else
+// has filled the disk they get the space of a ballast file.
 class Volume {
  public:
   using Clock = std::chrono::steady_clock;
@@ -40,10 +40,10 @@ class Volume {
   // faster with more, so while the disk is far from full this is more than the reserve covers.
   size_t WorkingBytes();
 
-  size_t Room(RoomFor purpose);
-  // STORE_FULL unless there is room for `bytes`.
-  absl::Status CheckRoom(RoomFor purpose, size_t bytes);
-  // Drops the ballast if the disk is full, and restores it if there is room again.
+  size_t FreeBytes(WritePurpose purpose);
+  // STORE_FULL unless there is space for `bytes`.
+  absl::Status CheckSpace(WritePurpose purpose, size_t bytes);
+  // Drops the ballast if the disk is full, and restores it if there is space again.
   void TrimBallast();
 
   // Takes the sizes that health() gives.
@@ -53,7 +53,7 @@ class Volume {
 
  private:
   size_t FreeBytes();
-  size_t KeptFrom(RoomFor purpose) const;
+  size_t KeptFrom(WritePurpose purpose) const;
 
   const std::filesystem::path path_;
   rocksdb::Env* const env_;

@@ -23,7 +23,7 @@ struct Visibility {
 // Open for as long as it lasts.
 class ChangeWindow {
  public:
-  // They must be in the order of their addresses, and outlive the window.
+  // `maps` must be in the order of their addresses, and outlive the window.
   explicit ChangeWindow(std::span<Visibility* const> maps) : maps_(maps) {
     for (Visibility* const map : maps_) locks_.emplace_back(map->mutex);
     for (Visibility* const map : maps_) ++map->epoch;

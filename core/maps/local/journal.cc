@@ -3,7 +3,7 @@
 namespace tensorops {
 namespace {
 
-class ForgetfulBaseWriter final : public BaseWriter {
+class NullSnapshotWriter final : public SnapshotWriter {
  public:
   absl::Status Add(const Rows&) override { return absl::OkStatus(); }
   absl::StatusOr<uint64_t> Finish() override { return 0; }
@@ -17,8 +17,8 @@ class ForgetfulJournal final : public Journal {
     return LogEnd();
   }
   absl::Status StartWriting() override { return absl::OkStatus(); }
-  absl::StatusOr<std::unique_ptr<BaseWriter>> NewBase(uint64_t, uint64_t) override {
-    return std::make_unique<ForgetfulBaseWriter>();
+  absl::StatusOr<std::unique_ptr<SnapshotWriter>> NewSnapshot(uint64_t, uint64_t) override {
+    return std::make_unique<NullSnapshotWriter>();
   }
   absl::Status Append(uint64_t, uint64_t, std::span<const Mutation* const>) override {
     return absl::OkStatus();

@@ -17,13 +17,13 @@
 
 namespace tensorops {
 
-// A stored map is a base of chunks, written once, and then a log of numbered writes.
+// A stored map is a snapshot of chunks, written once, and then a log of numbered writes.
 struct Checkpoint {
   uint64_t generation = 0;
   uint64_t chunks = 0;
-  // The first write that the base does not contain.
+  // The first write that the snapshot does not contain.
   uint64_t log_start = 0;
-  // The map's position as of the base.
+  // The map's position as of the snapshot.
   uint64_t position = 0;
 };
 
@@ -59,17 +59,18 @@ struct StoredCatalog {
   PipelineRecords pipelines = {};
 };
 
-// Writes one base. Dropping it unfinished leaves nothing. Not thread-safe.
-class BaseWriter {
+// Writes one snapshot. Dropping it unfinished leaves nothing. Not thread-safe.
+class SnapshotWriter {
  public:
-  virtual ~BaseWriter() = default;
+  virtual ~SnapshotWriter() = default;
   virtual absl::Status Add(const Rows& rows) = 0;
-  // Makes the base durable, and gives its number of chunks. It counts once a catalogue names it.
+  // Makes the snapshot durable, and gives its number of chunks. It counts once a catalogue names
+  // it.
   virtual absl::StatusOr<uint64_t> Finish() = 0;
 };
 
 // What a write is for, which decides how near to a full disk it may go.
-enum class RoomFor { kNewRows, kErase, kFold };
+enum class WritePurpose { kNewRows, kErase, kCheckpoint };
 
 // A logged write is for a while both in a write-ahead log and in a table file.
 constexpr size_t kCopiesOfALoggedWrite = 2;
@@ -87,8 +88,8 @@ class Journal {
                                         absl::FunctionRef<absl::Status(const Mutation&)> apply) = 0;
   virtual absl::Status StartWriting() = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<BaseWriter>> NewBase(uint64_t map_id,
-                                                              uint64_t generation) = 0;
+  virtual absl::StatusOr<std::unique_ptr<SnapshotWriter>> NewSnapshot(uint64_t map_id,
+                                                                      uint64_t generation) = 0;
   // Logs the writes, numbered from `first_number`, all or none.
   virtual absl::Status Append(uint64_t map_id, uint64_t first_number,
                               std::span<const Mutation* const> mutations) = 0;
@@ -102,7 +103,7 @@ class Journal {
   virtual absl::Status Close() { return absl::OkStatus(); }
 
   // How many bytes may be stored now.
-  virtual size_t Room(RoomFor /*purpose*/) { return SIZE_MAX; }
+  virtual size_t FreeBytes(WritePurpose /*purpose*/) { return SIZE_MAX; }
   // As MapStore::disk_health, but `needed_bytes` leaves out the maps.
   virtual std::optional<DiskHealth> health() const { return std::nullopt; }
 };

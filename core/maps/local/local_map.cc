@@ -19,13 +19,14 @@ size_t LengthBytes(size_t cells, size_t width) {
   return width == kVariableWidth ? cells * sizeof(uint32_t) : 0;
 }
 
-// The room that a writer has waited for can go to a fold or to another writer before it is used.
-absl::Status RetryForRoom(absl::FunctionRef<void()> make_room,
-                          absl::FunctionRef<absl::Status()> log) {
+// The space that a writer has waited for can go to a checkpoint or to another writer before it is
+// used.
+absl::Status RetryIfFull(absl::FunctionRef<void()> await_space,
+                         absl::FunctionRef<absl::Status()> log) {
   constexpr int kTries = 4;
   absl::Status status = log();
   for (int tries = 1; tries < kTries && ReasonOf(status) == Reason::kStoreFull; ++tries) {
-    make_room();
+    await_space();
     status = log();
   }
   return status;
@@ -170,7 +171,7 @@ uint64_t LocalMap::next_write() {
   return next_write_;
 }
 
-std::vector<LocalMap::PendingWrite*> LocalMap::AwaitTurn(PendingWrite& write) {
+std::vector<LocalMap::PendingWrite*> LocalMap::JoinWriters(PendingWrite& write) {
   Lock lock(queue_mutex_);
   queue_.push_back(&write);
   while (!write.done && queue_.front() != &write) group_done_.Wait(queue_mutex_);
@@ -180,7 +181,7 @@ std::vector<LocalMap::PendingWrite*> LocalMap::AwaitTurn(PendingWrite& write) {
   return {queue_.begin(), std::find_if(queue_.begin(), queue_.end(), alone)};
 }
 
-void LocalMap::EndTurn(size_t writes) {
+void LocalMap::LeaveWriters(size_t writes) {
   {
     Lock lock(queue_mutex_);
     for (; writes != 0; --writes, queue_.pop_front()) queue_.front()->done = true;
@@ -190,20 +191,20 @@ void LocalMap::EndTurn(size_t writes) {
 }
 
 // Makes its owner the map's one writer.
-class LocalMap::Turn {
+class LocalMap::WriterLock {
  public:
-  explicit Turn(LocalMap& map) : map_(map) { map_.AwaitTurn(place_); }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() { map_.EndTurn(1); }
+  explicit WriterLock(LocalMap& map) : map_(map) { map_.JoinWriters(write_); }
+  WriterLock(const WriterLock&) = delete;
+  WriterLock& operator=(const WriterLock&) = delete;
+  ~WriterLock() { map_.LeaveWriters(1); }
 
  private:
   LocalMap& map_;
-  PendingWrite place_;
+  PendingWrite write_;
 };
 
 absl::Status LocalMap::ShareRowsOf(LocalMap& source) {
-  const Turn turn(source);
+  const WriterLock lock(source);
   if (source.written_) return NoMapWithDigest(source.id(), record_.digest);
   RETURN_IF_ERROR(ReserveBytes(source.table_.BytesBesidePages()));
   table_.ShareRowsOf(source.table_);
@@ -222,15 +223,15 @@ void LocalMap::ShareEqualPages(LocalMap& other) {
 absl::StatusOr<size_t> LocalMap::Write(const OpContext&, const Mutation& mutation) {
   if (mutation.rows.keys.size() == 0) return 0;
   PendingWrite write{&mutation};
-  if (const std::vector<PendingWrite*> group = AwaitTurn(write); !group.empty()) {
+  if (const std::vector<PendingWrite*> group = JoinWriters(write); !group.empty()) {
     Commit(group);
-    EndTurn(group.size());
+    LeaveWriters(group.size());
   }
   return write.result;
 }
 
 absl::StatusOr<Swept> LocalMap::Sweep(const OpContext&, int64_t cutoff, size_t rows) {
-  const Turn turn(*this);
+  const WriterLock lock(*this);
   const size_t end = unswept_rows_ == 0 ? table_.size() : std::min(unswept_rows_, table_.size());
   const size_t begin = end - std::min(end, std::max<size_t>(rows, 1));
   const auto expired = [&](std::string_view value) {
@@ -316,8 +317,8 @@ size_t LocalMap::MakeVisible(std::span<const LoggedPart> parts,
 void LocalMap::Commit(std::span<PendingWrite* const> group) {
   size_t bytes = 0;
   for (const PendingWrite* write : group) bytes += StoredBytes(write->mutation->rows);
-  const auto make_room = [&] { host_.before_write(*this, kCopiesOfALoggedWrite * bytes); };
-  make_room();
+  const auto await_space = [&] { host_.before_write(*this, kCopiesOfALoggedWrite * bytes); };
+  await_space();
 
   std::vector<const Mutation*> accepted;
   Table::Growth growth;
@@ -335,7 +336,7 @@ void LocalMap::Commit(std::span<PendingWrite* const> group) {
   if (accepted.empty()) return;
 
   const absl::Status logged =
-      RetryForRoom(make_room, [&] { return host_.journal.Append(id(), next_write(), accepted); });
+      RetryIfFull(await_space, [&] { return host_.journal.Append(id(), next_write(), accepted); });
   if (ReasonOf(logged) == Reason::kStoreFull && accepted.size() > 1) {
     // Erases and small inserts must not be refused for the company that they happened to have.
     UpdateReservation();
@@ -368,10 +369,10 @@ class LocalMap::JointChange {
     for (const Change& rows : changes) parts_.push_back(&rows);
     std::sort(parts_.begin(), parts_.end(),
               [](const Change* left, const Change* right) { return left->map < right->map; });
-    for (const Change* part : parts_) turns_.emplace_back(*part->map);
+    for (const Change* part : parts_) writer_locks_.emplace_back(*part->map);
   }
 
-  void MakeRoom() const {
+  void AwaitSpace() const {
     size_t bytes = 0;
     for (const Change* part : parts_) bytes += LoggedBytes(*part);
     for (const Change* part : parts_) {
@@ -379,15 +380,15 @@ class LocalMap::JointChange {
     }
   }
 
-  absl::Status Commit(const StreamPlace& place) {
-    if (place.position == 0) {
+  absl::Status Commit(const StreamPlace& stream) {
+    if (stream.position == 0) {
       std::erase_if(parts_, [](const Change* part) {
         return part->erases.size() == 0 && part->inserts.keys.size() == 0;
       });
     }
     if (parts_.empty()) return absl::OkStatus();
-    absl::Status status = ReserveAndLog(place.position);
-    if (status.ok()) MakeVisible(LoggedParts(), place.position);
+    absl::Status status = ReserveAndLog(stream.position);
+    if (status.ok()) MakeVisible(LoggedParts(), stream.position);
     for (const Change* part : parts_) part->map->UpdateReservation();
     return status;
   }
@@ -421,20 +422,20 @@ class LocalMap::JointChange {
 
   // In the order of their maps' addresses.
   std::vector<const Change*> parts_;
-  std::deque<Turn> turns_;
+  std::deque<WriterLock> writer_locks_;
 };
 
-absl::Status LocalMap::ApplyChanges(std::span<const Change> changes, const StreamPlace& place,
+absl::Status LocalMap::ApplyChanges(std::span<const Change> changes, const StreamPlace& stream,
                                     ChangeGuard guard) {
   JointChange change(changes);
-  change.MakeRoom();
+  change.AwaitSpace();
   const auto commit = [&] {
     for (const Change& part : changes) {
-      RETURN_IF_ERROR(CheckPlace(part.name, part.map->visibility_.position, place));
+      RETURN_IF_ERROR(CheckPosition(part.name, part.map->visibility_.position, stream));
     }
-    return change.Commit(place);
+    return change.Commit(stream);
   };
-  return RetryForRoom([&] { change.MakeRoom(); }, [&] { return guard(commit); });
+  return RetryIfFull([&] { change.AwaitSpace(); }, [&] { return guard(commit); });
 }
 
 }  // namespace tensorops

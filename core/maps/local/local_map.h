@@ -21,12 +21,12 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   struct Host {
     Journal& journal;
     Quota& memory;
-    // Called around each write to the journal, on the writer's thread, with the room it takes.
+    // Called around each write to the journal, on the writer's thread, with the space it takes.
     std::function<void(LocalMap&, size_t bytes)> before_write;
     std::function<void(LocalMap&)> after_write;
   };
 
-  // A cursor, with what it takes to make a new base from it.
+  // A cursor, with what it takes to make a new snapshot from it.
   struct Cut {
     std::unique_ptr<MapCursor> cursor;
     uint64_t next_write;
@@ -54,10 +54,10 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   // Runs `commit`, unless it has cause not to. No other write to the maps comes meanwhile.
   using ChangeGuard = absl::FunctionRef<absl::Status(absl::FunctionRef<absl::Status()> commit)>;
   // As MapWriter::ApplyChanges, for LocalMaps of one host, but the names are left to `guard`.
-  static absl::Status ApplyChanges(std::span<const Change> changes, const StreamPlace& place,
+  static absl::Status ApplyChanges(std::span<const Change> changes, const StreamPlace& stream,
                                    ChangeGuard guard);
-  static absl::Status ApplyChanges(std::span<const Change> changes, const StreamPlace& place) {
-    return ApplyChanges(changes, place, [](auto commit) { return commit(); });
+  static absl::Status ApplyChanges(std::span<const Change> changes, const StreamPlace& stream) {
+    return ApplyChanges(changes, stream, [](auto commit) { return commit(); });
   }
   // A cursor for each of these different maps, all of one moment.
   static std::vector<std::unique_ptr<MapCursor>> ScanTogether(std::span<LocalMap* const> maps);
@@ -68,18 +68,18 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   // Fills it with the rows of a map of the same host, spec, options and digest. The two share
   // memory until one writes to it. MAP_ABSENT if `source` has been written to.
   absl::Status ShareRowsOf(LocalMap& source);
-  // Once it is filled, and still nobody else has it.
+  // Call it once the map is filled, and before anyone else has it.
   void Settle() { table_.PutInKeyOrder(); }
   // After Settle, while nobody else has either map: shares the memory in which they are equal.
   void ShareEqualPages(LocalMap& other);
   void set_next_write(uint64_t number);
   void set_position(uint64_t position) { visibility_.position = position; }
 
-  // About the size of a base with the map's rows.
+  // About the size of a snapshot with the map's rows.
   size_t row_bytes() const;
   // About what the journal holds for this map beyond that.
   size_t wasted_bytes() const { return wasted_bytes_; }
-  // Once a base made from `cut` has replaced all that came before.
+  // Once a snapshot made from `cut` has replaced all that came before.
   void ForgetWaste(const Cut& cut) { wasted_bytes_ -= cut.wasted_bytes; }
 
   // Whether the catalogue names this map. One that it does not is discarded with its last user.
@@ -87,7 +87,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
 
  private:
   class Cursor;
-  class Turn;
+  class WriterLock;
   class JointChange;
 
   struct PendingWrite {
@@ -107,8 +107,8 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
 
   // Joins the queue, and gives the writes that are the caller's to commit: none if another has
   // committed this one.
-  std::vector<PendingWrite*> AwaitTurn(PendingWrite& write);
-  void EndTurn(size_t writes);
+  std::vector<PendingWrite*> JoinWriters(PendingWrite& write);
+  void LeaveWriters(size_t writes);
   std::unique_ptr<Cursor> NewCursor() ABSL_EXCLUSIVE_LOCKS_REQUIRED(apply_mutex_);
   uint64_t next_write();
   absl::Status Reserve(const Column& erases, const Rows& inserts, Table::Growth& growth);
@@ -123,7 +123,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   const Host& host_;
 
   // Writers queue here. The first leads: it commits the plain writes behind it as well, with a
-  // single sync. Whoever needs several maps takes their turns in the order of their addresses.
+  // single sync. Whoever needs several maps becomes their writer in the order of their addresses.
   Mutex queue_mutex_;
   Condition group_done_;
   std::deque<PendingWrite*> queue_ ABSL_GUARDED_BY(queue_mutex_);
@@ -132,7 +132,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   // for the disk, so that a snapshot falls between writes and does not wait for a sync.
   Mutex apply_mutex_;
   uint64_t next_write_ ABSL_GUARDED_BY(apply_mutex_) = 0;
-  // Whether that is past zero, for those who must not wait for the writer.
+  // Whether `next_write_` is past zero, for readers who must not wait for the writer.
   std::atomic<bool> written_ = false;
   Reservation memory_;
   Table table_;

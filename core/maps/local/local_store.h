@@ -20,9 +20,9 @@ struct LocalStoreOptions {
   size_t max_maps = 1024;
   // How long a staged map waits to be named.
   std::chrono::milliseconds staged_timeout = std::chrono::minutes(15);
-  // A journal may hold this much more than twice a map's rows before the map's writers wait for its
-  // log to be folded into a new base. Unset for a journal that stores nothing.
-  std::optional<size_t> fold_slack_bytes = {};
+  // A journal may hold this much more than twice a map's rows before the map's writers wait for a
+  // checkpoint. Unset for a journal that stores nothing.
+  std::optional<size_t> checkpoint_slack_bytes = {};
 };
 
 // A store that serves from this process's memory, with what `journal` holds already loaded.

@@ -23,9 +23,9 @@ constexpr Milliseconds kPauseAfterFault(100);
 constexpr Milliseconds kLeastPauseBetweenLoads(250);
 constexpr Milliseconds kMostPauseBetweenLoads(8000);
 // Writers do not wait for a mirror that is further behind.
-constexpr Milliseconds kWritersPatience(1000);
-// A map that did not fit is tried again once there is this much more room for each of its rows.
-constexpr double kRoomWorthATry = 1.125;
+constexpr Milliseconds kMostLagToAwait(1000);
+// A map that did not fit is tried again once there is this much more space for each of its rows.
+constexpr double kGrowthWorthATry = 1.125;
 
 bool Matches(std::span<const std::string> patterns, const std::string& name) {
   return std::any_of(patterns.begin(), patterns.end(), [&](const std::string& pattern) {
@@ -33,12 +33,12 @@ bool Matches(std::span<const std::string> patterns, const std::string& name) {
   });
 }
 
-size_t RoomIn(const Quota& memory) {
+size_t FreeBytesOf(const Quota& memory) {
   return memory.limit() - std::min(memory.limit(), memory.used());
 }
 
-double RowBytesWorthATry(size_t room, int64_t rows) {
-  return kRoomWorthATry * static_cast<double>(room) /
+double RowBytesWorthATry(size_t free_bytes, int64_t rows) {
+  return kGrowthWorthATry * static_cast<double>(free_bytes) /
          static_cast<double>(std::max<int64_t>(rows, 1));
 }
 
@@ -74,7 +74,7 @@ void Mirror::AwaitOwnWrites() {
   const bool logged = written.lsn != redis::Lsn();
   while (as_of_ <= written.time) {
     if (logged && recent_[written.lsn.number % recent_.size()] == written.lsn) return;
-    const Clock::time_point give_up = as_of_ + kWritersPatience;
+    const Clock::time_point give_up = as_of_ + kMostLagToAwait;
     if (!logged || Clock::now() >= give_up) {
       needed_ = std::max(needed_, written.time);
       UpdateFreshness();
@@ -121,12 +121,12 @@ absl::Status Mirror::Fill(Load& load) {
   }
   // A map that is bound not to fit is spared the log, and Redis a load.
   ASSIGN_OR_RETURN(const MapInfo info, named.front()->Describe(context));
-  const size_t room = RoomIn(host_.memory);
+  const size_t free_bytes = FreeBytesOf(host_.memory);
   const double least = load.least_row_bytes * static_cast<double>(info.size);
-  if (least > static_cast<double>(room)) {
+  if (least > static_cast<double>(free_bytes)) {
     return Error(Reason::kStoreFull,
                  "its {} rows need {:.0f} bytes or more, but {} are free (--max-map-bytes)",
-                 info.size, least, room);
+                 info.size, least, free_bytes);
   }
 
   std::shared_ptr<LocalMap> copy(new LocalMap(load.record, host_), [this](LocalMap* unused) {
@@ -136,7 +136,8 @@ absl::Status Mirror::Fill(Load& load) {
                    follower_.Load(context, load.record, [&](const Mutation& mutation) {
                      RETURN_IF_ERROR(check_wanted());
                      absl::Status status = copy->Write(context, mutation).status();
-                     if (!status.ok()) load.least_row_bytes = RowBytesWorthATry(room, info.size);
+                     if (!status.ok())
+                       load.least_row_bytes = RowBytesWorthATry(free_bytes, info.size);
                      return status;
                    }));
   copy->Settle();
@@ -320,7 +321,7 @@ void Mirror::Apply(const redis::Entry& entry) {
     Show();
   }
   for (absl::Status status; !(status = ApplyToCopies(entry, changes)).ok();) {
-    // The largest goes, which leaves the most room for the rest.
+    // The largest goes, which leaves the most space for the rest.
     const auto largest =
         std::max_element(changes.begin(), changes.end(), [](const auto& left, const auto& right) {
           return left.map->row_bytes() < right.map->row_bytes();
@@ -330,7 +331,7 @@ void Mirror::Apply(const redis::Entry& entry) {
     if (ReasonOf(status) == Reason::kStoreFull) {
       const auto added = static_cast<int64_t>(largest->inserts.keys.size());
       map.least_row_bytes = RowBytesWorthATry(
-          RoomIn(host_.memory) + static_cast<size_t>(info.bytes), info.size + added);
+          FreeBytesOf(host_.memory) + static_cast<size_t>(info.bytes), info.size + added);
     }
     changes.erase(largest);
     Fail(map, status);
@@ -361,7 +362,7 @@ void Mirror::Fail(Mirrored& map, const absl::Status& cause) {
       std::clamp<Clock::duration>(2 * map.pause, kLeastPauseBetweenLoads, kMostPauseBetweenLoads);
   if (const std::shared_ptr<Load> load = std::exchange(map.load, nullptr)) {
     map.least_row_bytes = load->least_row_bytes;
-    // So that loads which keep failing take at most half of the time.
+    // Pausing for as long as the load took keeps loads that always fail to half of the time.
     map.pause = std::max(map.pause, load->took);
   }
   const MirrorState state =

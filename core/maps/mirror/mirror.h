@@ -139,9 +139,10 @@ class Mirror {
   std::condition_variable_any progressed_;
   // The copies have every change that was made before this.
   Clock::time_point as_of_ ABSL_GUARDED_BY(progress_mutex_);
-  // They are not fresh until that has passed this, by when writes were made that they may lack.
+  // The time of a write of this server that the copies may lack. They are not fresh until `as_of_`
+  // has passed it.
   Clock::time_point needed_ ABSL_GUARDED_BY(progress_mutex_);
-  // The latest entries that they have, by their numbers modulo its size.
+  // The latest entries that the copies have, by their numbers modulo the array's size.
   std::array<redis::Lsn, 1024> recent_ ABSL_GUARDED_BY(progress_mutex_);
 
   // Only for the follower.

@@ -110,8 +110,8 @@ class MirrorStore final : public MapStore {
   }
 
   absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                            const StreamPlace& place) override {
-    return AfterOwnWrite(mirror_, redis_->ApplyChanges(context, changes, place));
+                            const StreamPlace& stream) override {
+    return AfterOwnWrite(mirror_, redis_->ApplyChanges(context, changes, stream));
   }
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
                                                          const ImportHeader& header,

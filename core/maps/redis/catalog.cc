@@ -7,6 +7,7 @@
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
+#include "core/maps/redis/catalog_scripts.h"
 #include "core/maps/redis/layout.h"
 
 namespace tensorops::redis {
@@ -32,135 +33,6 @@ constexpr std::string_view kStaged = "staged ";
 // In place of the expected value of a field that the stamp guards.
 constexpr char kAnyValue[] = "*";
 constexpr Milliseconds kResendPause(50);
-
-// Like HGETALL, but only for the format and for fields that match the first argument, and without
-// the fields that follow it. Definitions are too large to be read again and again.
-constexpr std::string_view kRead = R"(
-local known, found = {}, {}
-for i = 2, #ARGV do known[ARGV[i]] = true end
-for _, field in ipairs(redis.call('HKEYS', KEYS[1])) do
-  if field == 'format' or (field:find(ARGV[1]) and not known[field]) then
-    found[#found + 1] = field
-    found[#found + 1] = redis.call('HGET', KEYS[1], field)
-  end
-end
-return found
-)";
-
-// Every script takes the format that its writes need and the length of a lease first, and gives the
-// stored format and a result. Script() defines `newest` and `staged_for`. All leases go by this one
-// node's clock.
-constexpr std::string_view kPrelude = R"(
-local catalog = KEYS[1]
-local format = redis.call('HGET', catalog, 'format')
-local stored = tonumber(format or 1)
-if not stored or stored < 1 or stored > newest then return {format, false} end
-local version = math.max(stored, tonumber(ARGV[1]))
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
--- A script that starts with a deletion may write even past maxmemory, and it takes a write to
--- delete a map.
-local function allow_past_maxmemory() redis.call('HDEL', catalog, '') end
-local function put(field, value) redis.call('HSET', catalog, field, value, 'format', version) end
-local function expiry(id) return tonumber(redis.call('HGET', catalog, 'lease:' .. id)) or 0 end
-local function renew(id) put('lease:' .. id, math.max(expiry(id), now + ARGV[2])) end
-local function next_lsn(token)
-  return struct.pack('<I8', struct.unpack('<I8', redis.call('HGET', catalog, 'head')) + 1) .. token
-end
--- Each entry counts for more than its length, which also bounds their number.
-local function append(lsn, before, body)
-  redis.call('XADD', KEYS[2], string.format('%d-0', (struct.unpack('<I8', lsn))),
-             'links', lsn .. redis.call('HGET', catalog, 'head') .. before, 'body', body)
-  redis.call('HSET', catalog, 'head', lsn)
-  redis.call('HINCRBY', catalog, 'era_bytes', 512 + #before + #body)
-end
-)";
-
-// A write that changes nothing, and gives WAIT something to wait for.
-constexpr std::string_view kTouch = R"(
-allow_past_maxmemory()
-put('format', version)
-return {format, 'done'}
-)";
-
-// Takes the most maps allowed, a receipt, a Notice and a token, then triples of a field, the value
-// that it must have and its next value, with '' for none. Gives 'done', the revision and the log's
-// head; 'full'; 'log' if it needs that key; or the field that has another value. The receipt is an
-// id, whose lease shows that the script has run, so that it can be sent again.
-constexpr std::string_view kApply = R"(
-allow_past_maxmemory()
-local head = redis.call('HGET', catalog, 'head')
-if expiry(ARGV[4]) > 0 then
-  renew(ARGV[4])
-  return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 0), head}
-end
-local noticed = ARGV[5] == '1' and head
-if noticed and not KEYS[2] then return {format, 'log'} end
-local added = 0
-for i = 7, #ARGV, 3 do
-  local field, old, new = ARGV[i], ARGV[i + 1], ARGV[i + 2]
-  if old ~= '*' and (redis.call('HGET', catalog, field) or '') ~= old then
-    return {format, field}
-  end
-  if field:find('^map:') then added = added + (old == '' and 1 or 0) - (new == '' and 1 or 0) end
-end
-local maps = (redis.call('HGET', catalog, 'maps') or 0) + added
-if added > 0 and maps > tonumber(ARGV[3]) then return {format, 'full'} end
-if noticed then
-  head = next_lsn(ARGV[6])
-  append(head, '', '\0')
-end
-put('maps', maps)
-renew(ARGV[4])
-for i = 7, #ARGV, 3 do
-  local field, old, new = ARGV[i], ARGV[i + 1], ARGV[i + 2]
-  local id = field:match('^unnamed:(.*)')
-  if id and old:find('^staged ') then redis.call('HDEL', catalog, 'lease:' .. id) end
-  if new == '' then
-    redis.call('HDEL', catalog, field)
-  else
-    put(field, new)
-    if id and new:find('^staged ') then
-      put('lease:' .. id, now + staged_for)
-    elseif id then
-      renew(id)
-    end
-  end
-end
-return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 1), head}
-)";
-
-// Takes the task, the server and the length of its lease.
-constexpr std::string_view kTryLease = R"(
-local field = 'turn:' .. ARGV[3]
-local ends, server = (redis.call('HGET', catalog, field) or '0 0'):match('^(%d+) (%d+)$')
--- A lease that is far too long was taken before this node's clock was set back.
-local left = tonumber(ends) - now
-local taken = server ~= ARGV[4] and left > 0 and left <= 2 * ARGV[5]
-if not format or taken then return {format, false} end
-allow_past_maxmemory()
-put(field, string.format('%d %s', now + ARGV[5], ARGV[4]))
-return {format, now}
-)";
-
-// Takes the ids whose leases to renew, and gives those that it has condemned.
-constexpr std::string_view kSweep = R"(
-allow_past_maxmemory()
-for i = 3, #ARGV do renew(ARGV[i]) end
-local condemned = {}
-for _, field in ipairs(redis.call('HKEYS', catalog)) do
-  local kind, id = field:match('^(%a+):(%d+)$')
-  if kind == 'lease' and expiry(id) <= now then
-    redis.call('HDEL', catalog, field)
-  elseif kind == 'turn' and tonumber(redis.call('HGET', catalog, field):match('^%d+')) <= now then
-    redis.call('HDEL', catalog, field)
-  elseif kind == 'unnamed' and expiry(id) <= now then
-    put(field, 'condemned')
-    condemned[#condemned + 1] = id
-  end
-end
-return {format, condemned}
-)";
 
 absl::StatusOr<Catalog::Entries> EntriesIn(const redisReply& reply,
                                            std::span<const std::string> names) {
@@ -191,7 +63,7 @@ std::map<uint64_t, std::string> UnnamedValues(const CatalogContents& catalog) {
   return values;
 }
 
-// Those that the edit changed, or bound a new version to.
+// The names that the edit changed, or bound a new version to.
 std::set<std::string> NamesTouched(const CatalogContents& before, const CatalogContents& after) {
   std::set<std::string> names;
   for (const auto& [name, record] : before.maps) {
@@ -255,12 +127,13 @@ struct Catalog::Edit {
   int version = 1;
 };
 
-// What kRead gave.
+// What catalog_scripts::kRead gave.
 class Catalog::Fields {
  public:
   static absl::StatusOr<Fields> Read(const OpContext& context, const Catalog& catalog,
                                      std::string_view pattern, const PipelineDefinitions& known) {
-    Command script({"EVAL", kRead, "1", CatalogKey().name, pattern}, CatalogKey().slot);
+    Command script({"EVAL", catalog_scripts::kRead, "1", CatalogKey().name, pattern},
+                   CatalogKey().slot);
     for (const auto& [id, definition] : known) script.Add(DefinitionField(id));
     Fields fields;
     ASSIGN_OR_RETURN(fields.reply_, catalog.cluster_.RunOne(context, script));
@@ -605,8 +478,9 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
       edits.push_back({StateField(id), kAnyValue, PositionText(position), kStoredVersionOfStates});
     }
     // Replicas that do not confirm have to be found out while the change can still be refused.
-    RETURN_IF_ERROR(WithContext("nothing was changed",
-                                RunScript(context, Script(kTouch), Ack::kReplica).status()));
+    RETURN_IF_ERROR(
+        WithContext("nothing was changed",
+                    RunScript(context, Script(catalog_scripts::kTouch), Ack::kReplica).status()));
     // Only Redis can count the names that the edit was not shown.
     const size_t most_names = after.CountUserMaps() > before.contents.CountUserMaps()
                                   ? options_.max_maps + OwnedIds(after.pipelines).size()
@@ -624,7 +498,7 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
 absl::StatusOr<std::optional<uint64_t>> Catalog::TryLease(const OpContext& context,
                                                           std::string_view task,
                                                           Milliseconds length) {
-  Command script = Script(kTryLease);
+  Command script = Script(catalog_scripts::kTryLease);
   script.Add(task);
   script.Add(std::to_string(server_id_));
   script.Add(std::to_string(length.count()));
@@ -691,7 +565,7 @@ absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
 
 absl::StatusOr<std::vector<uint64_t>> Catalog::Sweep(const OpContext& context,
                                                      std::span<const uint64_t> in_use) {
-  Command script = Script(kSweep);
+  Command script = Script(catalog_scripts::kSweep);
   for (const uint64_t id : in_use) script.Add(std::to_string(id));
   // Leases must be renewed whatever the replicas do. But rows may go only once a replica knows that
   // they are condemned, or a failover could give them a name again.
@@ -716,7 +590,7 @@ absl::Status Catalog::Forget(const OpContext& context, uint64_t map_id) {
 Command Catalog::Script(std::string_view body, Keys keys, int version) const {
   Command script({"EVAL",
                   fmt::format("local newest, staged_for = {}, {}{}{}", NewestStoredVersion(),
-                              options_.staged_timeout.count(), kPrelude, body),
+                              options_.staged_timeout.count(), catalog_scripts::kPrelude, body),
                   keys == Keys::kAlone ? "1" : "2", CatalogKey().name},
                  CatalogKey().slot);
   if (keys == Keys::kWithLog) script.Add(LogKey().name);
@@ -730,7 +604,8 @@ Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits, Noti
   int version = 1;
   for (const Edit& edit : edits) version = std::max(version, edit.version);
   const bool with_log = notice == Notice::kIfLogExists && knows_log_;
-  Command script = Script(kApply, with_log ? Keys::kWithLog : Keys::kAlone, version);
+  Command script =
+      Script(catalog_scripts::kApply, with_log ? Keys::kWithLog : Keys::kAlone, version);
   script.Add(std::to_string(most_names));
   script.Add(std::to_string(receipt));
   script.Add(std::to_string(static_cast<int>(notice)));

@@ -43,7 +43,8 @@ class Catalog {
   // Names that are in use.
   using Entries = CatalogContents::Named;
 
-  // It holds for as long as Redis has the same stamp, since a version's maps cannot change.
+  // The published pipelines and their maps' records. They are current for as long as Redis has the
+  // same stamp, since a version's maps cannot change.
   struct Published {
     // Random, and new with each change to a pipeline. Empty before the first.
     std::string stamp = {};
@@ -89,7 +90,7 @@ class Catalog {
   // a present one.
   enum class Keys { kAlone, kWithLog };
 
-  // Both must outlive it.
+  // `cluster` and `options` must outlive the catalogue.
   Catalog(Cluster& cluster, const RedisOptions& options) : cluster_(cluster), options_(options) {}
 
   // One for each name, at one moment. None for a name that is unused.
@@ -104,7 +105,7 @@ class Catalog {
 
   // What was last read, which may be out of date. It never waits.
   std::shared_ptr<const Published> LastPublished() const;
-  // Those with that stamp, or later ones.
+  // The published pipelines as of that stamp, or a later one.
   absl::StatusOr<std::shared_ptr<const Published>> PipelinesAt(const OpContext& context,
                                                                std::string_view stamp) const;
   // One small read, unless the pipelines have changed since the last call.

@@ -38,11 +38,12 @@ using ShardLsns = std::array<Lsn, kShardCount>;
 
 // One map's part of an entry, in stored cells. Any column may be empty.
 struct MapWrites {
-  // Those that it writes to. Without keys that is the first, so that it still counts as a write.
+  // The shards that hold the keys. Without keys it is the first shard, so that the entry still
+  // counts as a write.
   ShardSet Shards() const;
 
   uint64_t map_id = 0;
-  // These go first.
+  // Erases are applied before inserts.
   Column erases = {};
   Rows inserts = {};
   // For those shards, the entry that wrote to each last before this one.

@@ -120,14 +120,14 @@ std::vector<Entry> EntriesFor(uint64_t map_id, const Mutation& mutation) {
 
 // `names` is empty, or has the name of each of the entries' maps.
 Command AppendCommand(const Catalog& catalog, std::span<const Entry> entries,
-                      std::span<const RowChanges> names, const StreamPlace& place) {
+                      std::span<const RowChanges> names, const StreamPlace& stream) {
   static const std::string code = fmt::format("local era_bytes = {}{}{}", LogUpkeep::kEraBytes,
                                               kDefineStartScript, kAppendScript);
   const std::vector<MapWrites>& maps = entries.front().maps;
   const auto inserts = [](const MapWrites& map) { return map.inserts.keys.size() != 0; };
   Command script = catalog.Script(code, Catalog::Keys::kWithLog);
-  script.Add(place.position == 0 ? "" : PositionText(place.position));
-  script.Add(place.expected_position ? PositionText(*place.expected_position) : "");
+  script.Add(stream.position == 0 ? "" : PositionText(stream.position));
+  script.Add(stream.expected_position ? PositionText(*stream.expected_position) : "");
   script.Add(std::any_of(maps.begin(), maps.end(), inserts) ? "0" : "1");
   script.Add(std::to_string(maps.size()));
   for (size_t i = 0; i < maps.size(); ++i) {
@@ -159,7 +159,7 @@ absl::Status SetLsns(std::span<const redisReply* const> answers, std::span<Entry
 
 // For a reply to kAppendScript that names a map.
 absl::Status WhyRefused(std::span<const redisReply* const> answer,
-                        std::span<const RowChanges> names, const StreamPlace& place) {
+                        std::span<const RowChanges> names, const StreamPlace& stream) {
   if (answer.size() != 3 || std::cmp_greater_equal(answer[1]->integer, names.size())) {
     return UnexpectedReply();
   }
@@ -167,7 +167,7 @@ absl::Status WhyRefused(std::span<const redisReply* const> answer,
   if (TextOf(*answer[0]) == "renamed") {
     return Error(Reason::kMapIdMismatch, "map {} was replaced during the call", Quoted(name));
   }
-  RETURN_IF_ERROR(CheckPlace(name, NumberIn(TextOf(*answer[2])), place));
+  RETURN_IF_ERROR(CheckPosition(name, NumberIn(TextOf(*answer[2])), stream));
   return UnexpectedReply();
 }
 
@@ -197,18 +197,18 @@ absl::StatusOr<size_t> Log::Write(const OpContext& context, uint64_t map_id,
 }
 
 absl::Status Log::ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                               const StreamPlace& place) {
-  Entry entry{.kind = Entry::Kind::kChanges, .position = place.position};
+                               const StreamPlace& stream) {
+  Entry entry{.kind = Entry::Kind::kChanges, .position = stream.position};
   entry.maps.reserve(changes.size());
   for (const RowChanges& change : changes) {
     entry.maps.push_back({change.map->id(), change.erases, change.inserts});
   }
-  return Commit(context, {&entry, 1}, changes, place).status();
+  return Commit(context, {&entry, 1}, changes, stream).status();
 }
 
 // The path of every write. The entries are all for the same maps. Gives the count of an erase.
 absl::StatusOr<size_t> Log::Commit(const OpContext& context, std::span<Entry> entries,
-                                   std::span<const RowChanges> names, const StreamPlace& place) {
+                                   std::span<const RowChanges> names, const StreamPlace& stream) {
   RETURN_IF_ERROR(cluster_.CheckDurable());
   const uint64_t first_token = NewId();
   size_t ended = 0;
@@ -221,7 +221,7 @@ absl::StatusOr<size_t> Log::Commit(const OpContext& context, std::span<Entry> en
   }
   RETURN_IF_ERROR(upkeep_.RetryIfFull(context, [&] {
     RETURN_IF_ERROR(admission_.Check(context, entries));
-    return Append(context, entries, names, place);
+    return Append(context, entries, names, stream);
   }));
 
   // The log's replica has the write, so the shards' need not. But a large batch would overflow
@@ -241,8 +241,8 @@ absl::StatusOr<size_t> Log::Commit(const OpContext& context, std::span<Entry> en
 
 // Appends all the entries or none, and gives them their LSNs.
 absl::Status Log::Append(const OpContext& context, std::span<Entry> entries,
-                         std::span<const RowChanges> names, const StreamPlace& place) {
-  const Command script = AppendCommand(catalog_, entries, names, place);
+                         std::span<const RowChanges> names, const StreamPlace& stream) {
+  const Command script = AppendCommand(catalog_, entries, names, stream);
   const Ack ack = options_.sync_writes ? Ack::kReplica : Ack::kPrimary;
   for (const Clock::time_point give_up = Clock::now() + options_.lease; Clock::now() < give_up;) {
     const Clock::time_point sent = Clock::now();
@@ -254,7 +254,7 @@ absl::Status Log::Append(const OpContext& context, std::span<Entry> entries,
       catalog_.NoteWritten(entries.back().lsn, sent);
       return absl::OkStatus();
     }
-    if (TextOf(*answer[0]) != "full") return WhyRefused(answer, names, place);
+    if (TextOf(*answer[0]) != "full") return WhyRefused(answer, names, stream);
     RETURN_IF_ERROR(WithContext("the log is full", upkeep_.EndFullEra(context)));
   }
   return Error(Reason::kStoreUnavailable, "other calls kept the log full; nothing was changed");

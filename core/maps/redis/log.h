@@ -33,7 +33,7 @@ class Log {
   // As Map::Write and MapWriter::ApplyChanges.
   absl::StatusOr<size_t> Write(const OpContext& context, uint64_t map_id, const Mutation& mutation);
   absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                            const StreamPlace& place);
+                            const StreamPlace& stream);
 
   // These two give the next entries, but not always all. ABORTED as in follower.h.
   // None if there are none for as long as `wait`.
@@ -44,9 +44,9 @@ class Log {
 
  private:
   absl::StatusOr<size_t> Commit(const OpContext& context, std::span<Entry> entries,
-                                std::span<const RowChanges> names, const StreamPlace& place);
+                                std::span<const RowChanges> names, const StreamPlace& stream);
   absl::Status Append(const OpContext& context, std::span<Entry> entries,
-                      std::span<const RowChanges> names, const StreamPlace& place);
+                      std::span<const RowChanges> names, const StreamPlace& stream);
   absl::StatusOr<size_t> Apply(const OpContext& context, const Entry& entry, Ack ack);
 
   Cluster& cluster_;

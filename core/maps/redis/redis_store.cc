@@ -134,8 +134,8 @@ class RedisStore final : public RedisMapStore {
     return ScanEveryMap(context, host_);
   }
   absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                            const StreamPlace& place) override {
-    return log_.ApplyChanges(context, changes, place);
+                            const StreamPlace& stream) override {
+    return log_.ApplyChanges(context, changes, stream);
   }
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
                                                          const ImportHeader& header,

@@ -113,7 +113,7 @@ class ListedCursor final : public MapCursor {
   Column values_;
 };
 
-// It is written to until Freeze, and read after that.
+// Over a copy of a map in memory, which is written to until Freeze, and read after that.
 class CopiedCursor final : public MapCursor {
  public:
   // Null if a map like `info` is too large.

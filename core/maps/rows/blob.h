@@ -32,7 +32,7 @@ class Blob {
     return {shared->data.get(), shared->size};
   }
 
-  // It must have that many.
+  // The blob must have at least `bytes` bytes.
   void RemoveSuffix(size_t bytes) {
     if (auto* cell = std::get_if<Inline>(&bytes_)) {
       cell->size = static_cast<uint8_t>(cell->size - bytes);

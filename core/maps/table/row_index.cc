@@ -114,7 +114,7 @@ void RowIndex::FindAllHashed(std::span<const uint64_t> words, uint32_t* links) c
   }
 }
 
-bool RowIndex::HasRoom(size_t rows, uint64_t largest) const {
+bool RowIndex::HasCapacity(size_t rows, uint64_t largest) const {
   return is_hashed() ? rows <= RowsThatFit(form_.buckets) : largest < form_.words;
 }
 
@@ -200,9 +200,9 @@ std::optional<RowIndex> RowIndex::Shrunk() {
     changes_ = 0;
   }
   // The margin keeps a table that hovers around one size from being rebuilt again and again.
-  const Form roomy = FormFor(2 * rows_, largest_);
-  if (roomy.bytes() >= bytes()) return std::nullopt;
-  return Rebuilt(roomy);
+  const Form has_space = FormFor(2 * rows_, largest_);
+  if (has_space.bytes() >= bytes()) return std::nullopt;
+  return Rebuilt(has_space);
 }
 
 }  // namespace tensorops

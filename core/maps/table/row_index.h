@@ -37,14 +37,14 @@ class RowIndex {
   bool is_identity() const { return !is_hashed() && misplaced_ == 0; }
 
   // Whether the index can grow to `rows`, with no new word above `largest`.
-  bool HasRoom(size_t rows, uint64_t largest) const;
-  // The index must have room, and lack the link.
+  bool HasCapacity(size_t rows, uint64_t largest) const;
+  // The index must have space, and lack the link.
   void Add(uint64_t word, uint32_t link);
   // The index must have the link.
   void Remove(uint64_t word, uint32_t link);
 
   RowIndex Copy() const { return Rebuilt(form_); }
-  // A copy with that room, of at most MostBytes(rows).
+  // A copy with that space, of at most MostBytes(rows).
   RowIndex Grown(size_t rows, uint64_t largest) const;
   static size_t MostBytes(size_t rows);
   // A smaller copy, if one is worth making. Lookups may run meanwhile.

@@ -37,7 +37,7 @@ RowFormat::RowFormat(RowLayout layout)
       rows_per_page(static_cast<uint32_t>(
           std::max<size_t>(1, (kHugePageBytes - alignof(Blob)) / row_bytes()))) {}
 
-// A huge page starts a cache line. A smaller block has room to skip to one.
+// A huge page starts a cache line. A smaller block has space to skip to one.
 size_t RowFormat::PageBytes(size_t rows) const {
   const size_t bytes = KeysOffset(rows) + rows * key.bytes();
   return bytes >= kHugePageBytes / 16 * 15 ? std::max(bytes, kHugePageBytes)

@@ -32,7 +32,7 @@ struct RowFormat {
   explicit RowFormat(RowLayout layout);
 
   size_t row_bytes() const { return key.bytes() + value.bytes(); }
-  // For a page that has room for `rows`.
+  // For a page that has space for `rows`.
   size_t KeysOffset(size_t rows) const { return RoundUp(rows * value.bytes(), alignof(Blob)); }
   size_t PageBytes(size_t rows) const;
 

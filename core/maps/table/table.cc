@@ -239,7 +239,7 @@ void Table::AddErases(const Column& keys, Growth& growth) const {
 
 size_t Table::BytesFor(const Growth& growth) const {
   const size_t rows = size() + growth.rows;
-  const size_t index_bytes = index_.HasRoom(rows, growth.largest_word)
+  const size_t index_bytes = index_.HasCapacity(rows, growth.largest_word)
                                  ? index_.bytes()
                                  : std::max(index_.bytes(), RowIndex::MostBytes(rows));
   const size_t structure = StructureBytes(DivideRoundingUp(rows, format_.rows_per_page),
@@ -270,7 +270,7 @@ size_t Table::Erase(const Column& keys) {
 
 void Table::PrepareChange(const Column& erases, const Column& inserts) {
   const size_t erased = std::min(size(), PrepareRows(erases, 0, erases.size()));
-  // Rows that are erased and inserted again take no more room than they had.
+  // Rows that are erased and inserted again take no more space than they had.
   const size_t most = size() + inserts.size() - PrepareRows(inserts, 0, inserts.size());
   uint64_t largest_word = 0;
   for (size_t i = 0; most != size() && i < inserts.size(); ++i) {
@@ -360,7 +360,7 @@ size_t Table::PageCapacityFor(size_t rows) const {
 }
 
 void Table::ReserveRows(size_t rows, uint64_t largest_word) {
-  if (!index_.HasRoom(rows, largest_word)) ReplaceIndex(index_.Grown(rows, largest_word));
+  if (!index_.HasCapacity(rows, largest_word)) ReplaceIndex(index_.Grown(rows, largest_word));
   const size_t capacity = PageCapacityFor(rows);
   if (!pages_.empty() && pages_[0]->capacity() < capacity) ReplacePage(0, capacity);
   while (pages_.size() * capacity < rows) {

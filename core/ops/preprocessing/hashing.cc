@@ -49,7 +49,7 @@ std::optional<T> MaskAs(const Tensor& mask) {
 uint64_t HashOfText(std::string_view text, const HashOptions& options) {
   if (!options.salt) return util::Fingerprint64(text.data(), text.size());
   const highwayhash::SipHashState::Key key = {(*options.salt)[0], (*options.salt)[1]};
-  // It passes the pointer to memcpy, even for no bytes.
+  // SipHash passes the pointer to memcpy even for no bytes, so it must not be null.
   return highwayhash::SipHash(key, text.empty() ? "" : text.data(), text.size());
 }
 

@@ -93,7 +93,7 @@ TEST_P(Changes, ARefusedCallChangesNothing) {
   ASSERT_OK(store_.Apply({{"b"}}, {5}));
   const auto before = store_.Everything();
   const auto with = [&](const MapChange& last, const StreamPlace& place = {9}) {
-    return store_.Apply({StepTo(9, {"a"}).front(), last}, place);
+    return store_.Apply({StepTo(9, {"a"}).front(), last}, stream);
   };
   EXPECT_THAT(with({"b"}, {5}), Fails(Reason::kPositionMismatch, "\"b\" is at position 5"));
   EXPECT_THAT(with({"b"}, {4}), Fails(Reason::kPositionMismatch, "not beyond"));
@@ -326,12 +326,12 @@ TEST(LocalChanges, APositionOutlastsTheLogThatHadIt) {
   const TempDir directory;
   TestStore store;
   store.disk.path = directory.path();
-  store.options.fold_slack_bytes = 0;
+  store.options.checkpoint_slack_bytes = 0;
   ASSERT_OK(store.Open());
   ImportSteps(store, {"a"});
   ASSERT_OK(store.Apply(StepTo(6, {"a"}), {6}));
-  const std::string first_base = fmt::format("bases/{}-0.sst", store.Info("a").map_id);
-  ASSERT_TRUE(Soon([&] { return !std::filesystem::exists(directory / first_base); }));
+  const std::string first_snapshot = fmt::format("bases/{}-0.sst", store.Info("a").map_id);
+  ASSERT_TRUE(Soon([&] { return !std::filesystem::exists(directory / first_snapshot); }));
   ASSERT_OK(store.Open());
   EXPECT_EQ(store.Info("a").position, 6);
 }

@@ -265,7 +265,7 @@ TEST_P(MapContract, PastALimitWritesFailAndOldDataServes) {
 
 TEST_P(MapContract, AScanSharesTheTableAndCopiesOnlyWhatIsWritten) {
   if (store_.redis) GTEST_SKIP() << "A scan of Redis shares no pages with the map.";
-  store_.options.fold_slack_bytes.reset();
+  store_.options.checkpoint_slack_bytes.reset();
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Import({"m", FloatRows(1024)}, {Filled(0, 2'000, 1024, 1)}));
   const size_t used = store_->bytes_in_use();

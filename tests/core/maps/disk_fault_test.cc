@@ -84,7 +84,7 @@ TEST_F(DiskFaults, WithoutSyncPowerLossCostsOnlyTheLatestWrites) {
   ASSERT_OK(store_.On("m", BatchInsert, Filled(50, 100, 4, 2)));
   EXPECT_TRUE(AfterPowerLoss() == before);
 
-  // A lost import is still damage, and its base must not be taken for an orphan.
+  // A lost import is still damage, and its snapshot must not be taken for an orphan.
   ASSERT_OK(store_.Import({"n", FloatRows(4)}, {Filled(0, 5, 4, 2)}));
   TestStore copy;
   copy.disk.path = directory_ / "copy";
@@ -125,12 +125,12 @@ TEST_F(DiskFaults, AFailedCompactionFailsALaterWriteAndLosesNothing) {
   disk_->full_for_compactions = true;
   // Each start leaves a file, and four of them call for a compaction.
   for (int start = 0; start < 5; ++start) ASSERT_OK(store_.Open());
-  const auto patience = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
   int64_t rows = 100;
   absl::Status status;
   while ((status = store_.On("m", BatchInsert, Filled(rows, 1, 4, 2))).ok()) {
     ++rows;
-    ASSERT_LT(std::chrono::steady_clock::now(), patience) << "no compaction has failed";
+    ASSERT_LT(std::chrono::steady_clock::now(), deadline) << "no compaction has failed";
   }
   EXPECT_THAT(MessageOf(status), ::testing::HasSubstr("disk is full"));
   EXPECT_EQ(store_.Info("m").size, rows);
@@ -242,15 +242,15 @@ TEST_F(DiskFaults, NoReadWaitsForAStalledWriteAndHealthShowsIt) {
   }
 }
 
-TEST_F(DiskFaults, NoReadWaitsForAStalledFoldAndHealthShowsIt) {
-  store_.options.fold_slack_bytes = 0;
+TEST_F(DiskFaults, NoReadWaitsForAStalledCheckpointAndHealthShowsIt) {
+  store_.options.checkpoint_slack_bytes = 0;
   ASSERT_OK(store_.Open());
-  disk_->hold_bases = true;
+  disk_->hold_snapshots = true;
   EXPECT_OK(store_.On("m", BatchInsert, Filled(0, 100, 4, 2)));
   EXPECT_TRUE(Soon([&] { return disk_->held != 0; }));
   EXPECT_TRUE(Soon([&] { return store_->disk_health()->oldest_operation.count() > 0.05; }));
   ReadInEveryWay(store_);
-  disk_->hold_bases = false;
+  disk_->hold_snapshots = false;
 }
 
 TEST_F(DiskFaults, TheLastReaderOfADeletedMapLeavesTheDiskToAnotherThread) {

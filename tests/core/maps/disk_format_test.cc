@@ -144,12 +144,12 @@ TEST_F(DiskFormat, DamageToAnyFileIsRefusedOrHarmless) {
 }
 
 TEST_F(DiskFormat, SalvageKeepsPipelinesAndOnlyTheDigestsThatHold) {
-  store_.options.fold_slack_bytes = 0;
+  store_.options.checkpoint_slack_bytes = 0;
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Publish("p", {Must(store_.Stage(1, "kept"))}, "in a table file"));
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Publish("p", {Must(store_.Stage(2, "stale"))}, "in the log", false));
-  // The fold leaves no write in the log.
+  // The checkpoint leaves no write in the log.
   ASSERT_OK(store_.On("p.2.m0", BatchInsert, Filled(0, 10, 2, 3)));
   const std::string folded =
       fmt::format("{}/bases/{}-1.sst", store_.disk.path, store_.Info("p.2.m0").map_id);
@@ -194,7 +194,7 @@ TEST_F(DiskFormat, AbandonedAndDeletedMapsLeaveNothing) {
 
   ASSERT_OK(store_.Import({"m", FloatRows(64)}));
   EXPECT_THAT(import->Commit({}), Fails(Code::kAlreadyExists, ""));
-  killed.disk.path = CopyFiles(store_.disk.path);  // With a base that no catalogue names.
+  killed.disk.path = CopyFiles(store_.disk.path);  // With a snapshot that no catalogue names.
   ASSERT_OK(killed.Open());
   EXPECT_LT(BytesUnder(killed.disk.path), empty);
   import.reset();
@@ -206,8 +206,8 @@ TEST_F(DiskFormat, AbandonedAndDeletedMapsLeaveNothing) {
   EXPECT_LT(BytesUnder(store_.disk.path), empty);
 }
 
-TEST_F(DiskFormat, OverwritesAreFoldedAway) {
-  store_.options.fold_slack_bytes = 0;
+TEST_F(DiskFormat, CheckpointsDropOverwrittenRows) {
+  store_.options.checkpoint_slack_bytes = 0;
   ASSERT_OK(store_.Open());
   ASSERT_OK(store_.Import({"m", FloatRows(64)}));
   int round = 0;
@@ -215,7 +215,7 @@ TEST_F(DiskFormat, OverwritesAreFoldedAway) {
     EXPECT_OK(store_.On("m", BatchInsert, Filled(0, 4'000, 64, static_cast<float>(++round))));
   };
   while (round < 30) overwrite();
-  // Folding runs in the background, and each write gives it another chance to catch up.
+  // Checkpoints run in the background, and each write gives them another chance to catch up.
   while (BytesUnder(store_.disk.path) > 8 * kMiB && round < 200) {
     overwrite();
     std::this_thread::sleep_for(std::chrono::milliseconds(100));

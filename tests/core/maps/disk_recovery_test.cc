@@ -103,7 +103,7 @@ TEST_F(DiskRecovery, ALogAfterOneThatLostItsEndIsCutOffToo) {
   Grow(1);
   const std::string synced = ReadFile(store_.disk.path + "/SYNCED");
   for (int write = 0; write < 2; ++write) Grow(1);
-  // A store without room keeps its old log, and starts another.
+  // A store without space keeps its old log, and starts another.
   store_.disk.path = Killed();
   store_.disk.reserve_bytes = SIZE_MAX;
   const fs::path old_log = Newest(store_.disk.path + "/db", ".log").filename();
@@ -157,7 +157,7 @@ TEST_F(DiskRecovery, SalvageSavesAllButTheDamagedRecordsAndNamesThem) {
   EXPECT_FALSE(report.whole());
   ASSERT_EQ(report.maps.size(), 2);
   EXPECT_THAT(report.maps[0].losses,
-              ElementsAre("base chunks 1 to 1", "writes 2 to 2", "writes 8 to 8"));
+              ElementsAre("snapshot chunks 1 to 1", "writes 2 to 2", "writes 8 to 8"));
   EXPECT_THAT(report.maps[1].losses, IsEmpty());
   for (const int64_t lost : {100, 700, 1'300}) {
     ASSERT_OK(store_.On("m", BatchErase, KeyRange(lost, 100)));

@@ -78,7 +78,7 @@ TEST_P(ExpiryTest, AnExpiredRowIsAbsentFromEveryRead) {
   }
 }
 
-// Redis then has no room for a copy, and reads the rows in place.
+// Redis then has no space for a copy, and reads the rows in place.
 TEST_P(ExpiryTest, AnExportAndABackupOfALargeMapHaveOnlyLiveRows) {
   constexpr int64_t kRows = 1000;
   std::vector<bool> expired(kRows);

@@ -33,8 +33,8 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
   std::atomic<int> log_syncs = 0;
   // Holds every append, sync and question about free space.
   std::atomic<bool> stalled = false;
-  // Holds the appends to bases alone.
-  std::atomic<bool> hold_bases = false;
+  // Holds the appends to snapshots alone.
+  std::atomic<bool> hold_snapshots = false;
   // Threads that those two are holding.
   std::atomic<int> held = 0;
 
@@ -93,7 +93,7 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
     IOStatus Append(const rocksdb::Slice& data, const rocksdb::IOOptions& options,
                     rocksdb::IODebugContext* debug) override {
       disk_.HoldWhile(disk_.stalled);
-      if (path_.find("/bases/") != std::string::npos) disk_.HoldWhile(disk_.hold_bases);
+      if (path_.find("/bases/") != std::string::npos) disk_.HoldWhile(disk_.hold_snapshots);
       const bool fails = (!disk_.root.empty() && disk_.Used() + data.size() > disk_.capacity) ||
                          disk_.full || (disk_.full_for_compactions && InCompaction()) ||
                          disk_.TakeOperation();

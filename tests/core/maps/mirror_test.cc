@@ -336,7 +336,7 @@ TEST_F(Mirrors, NoReadMixesTheTwoSidesOfASwapAPublishOrAnApplyChanges) {
   EXPECT_GT(mirrored, 0);
 }
 
-TEST_F(Mirrors, ACopyGivesBackTheRoomOfItsExpiredRows) {
+TEST_F(Mirrors, ACopyGivesBackTheMemoryOfItsExpiredRows) {
   ASSERT_OK(other_.Import({"m", FloatRows(2), true}, {}, {.time_to_live = absl::Milliseconds(1)}));
   ASSERT_OK(server_.Open());
   ASSERT_OK(Fill(other_, 1, 20'000));

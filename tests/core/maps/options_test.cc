@@ -19,7 +19,7 @@ class MapOptionsTest : public EveryStore {
 
 TEST_P(MapOptionsTest, AnEncodingChangesWhatIsStoredAndNotWhatCallersSee) {
   ASSERT_OK(ImportEncoded("m"));
-  for (int round = 0; round < 30; ++round) {  // Enough for a fold.
+  for (int round = 0; round < 30; ++round) {  // Enough for a checkpoint.
     ASSERT_OK(store_.On("m", BatchInsert, Filled(50, 50, 3, 2.0001f)));
   }
   ASSERT_OK(store_.Put("m", Tensor::Scalar<int64_t>(7), Tensor::Vector({3.0001f, 4.f, 5.f})));

@@ -16,7 +16,7 @@ inline const redis::Follower& FollowerOf(const TestStore& store) {
 inline absl::Status Send(const TestStore& store, const std::vector<MapChange>& changes,
                          const StreamPlace& place = {}) {
   OpContext context;
-  return ApplyChanges(context, *store.operator->(), changes, place);
+  return ApplyChanges(context, *store.operator->(), changes, stream);
 }
 
 // At position N, both maps have the keys from N on, and every value is N.

@@ -157,15 +157,15 @@ TEST_F(RedisStore, ANewerFormatIsRefusedAndLeftAlone) {
   EXPECT_EQ(redis_.AskAll({"HGETALL", kCatalog}), before);
 }
 
-TEST_F(RedisStore, AnEditThatAnotherServerOvertakesIsJudgedAgain) {
+TEST_F(RedisStore, AnEditThatAnotherServerOvertakesIsCheckedAgain) {
   TestStore other;
   other.redis = store_.redis;
   ASSERT_OK(other.Open());
   const std::string name = "m";
   const uint64_t id = Load(name, 1);
-  int turns = 0;
+  int tries = 0;
   const auto deletion = [&](CatalogContents& catalog) {
-    if (turns++ == 0) RETURN_IF_ERROR(other.Publish("p", {id}).status());
+    if (tries++ == 0) RETURN_IF_ERROR(other.Publish("p", {id}).status());
     return DeleteName(name, 0, catalog);
   };
   EXPECT_THAT(store_->Change({}, deletion, {&name, 1}), Fails(Reason::kMapInUse, "version 1"));
@@ -177,9 +177,9 @@ TEST_F(RedisStore, AnEditThatAnotherServerOvertakesIsJudgedAgain) {
         {0, NewId(), std::make_shared<PipelineDefinition>("mine"), {{"m", "", map_id}}},
         true,
         9};
-    turns = 0;
+    tries = 0;
     return store_->Change({}, [&](CatalogContents& catalog) {
-      if (turns++ == 0) RETURN_IF_ERROR(rival());
+      if (tries++ == 0) RETURN_IF_ERROR(rival());
       return AddVersion(request, catalog).status();
     });
   };

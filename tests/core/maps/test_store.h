@@ -112,7 +112,7 @@ class TestStore {
 
   absl::Status Apply(const std::vector<MapChange>& changes, const StreamPlace& place = {}) const {
     OpContext context;
-    return ApplyChanges(context, *store_, changes, place);
+    return ApplyChanges(context, *store_, changes, stream);
   }
 
   // Calls `op(context, map, arguments...)`.
@@ -211,7 +211,7 @@ class EveryStore : public ::testing::TestWithParam<std::string> {
   void SetUp() override {
     if (GetParam() == "disk") {
       store_.disk.path = directory_.path();
-      store_.options.fold_slack_bytes = 10'000;
+      store_.options.checkpoint_slack_bytes = 10'000;
     } else if (GetParam() == "redis") {
       store_.redis = OptionsFor(redis_.emplace());
     } else if (GetParam() == "redis_cluster") {

@@ -7,19 +7,19 @@
 namespace tensorops {
 namespace {
 
-constexpr int64_t kRoomWidth = 254;
+constexpr int64_t kRowWidth = 254;
 constexpr size_t kRowBytes = 1024;
-// It must cover what a fold and an import have buffered, which the disk does not show yet.
+// It must cover what a checkpoint and an import have buffered, which the disk does not show yet.
 constexpr size_t kReserve = 4 * kMiB;
 constexpr size_t kSlack = 512 * kKiB;
 
 // A small disk, with a reserve and a slack that are small in proportion.
-class DiskRoom : public ::testing::Test {
+class DiskSpace : public ::testing::Test {
  protected:
   void SetUp() override {
     disk_->root = directory_.path();
     disk_->capacity = 1024 * kMiB;
-    store_.options.fold_slack_bytes = kSlack;
+    store_.options.checkpoint_slack_bytes = kSlack;
     store_.disk = {.path = directory_ / "store",
                    .reserve_bytes = kReserve,
                    .repair_interval = {},
@@ -30,12 +30,12 @@ class DiskRoom : public ::testing::Test {
   absl::Status Import(const std::string& name, int64_t rows) {
     std::vector<MapEntries> chunks;
     for (int64_t first = 0; first < rows; first += 100) {
-      chunks.push_back(Filled(first, 100, kRoomWidth, 0));
+      chunks.push_back(Filled(first, 100, kRowWidth, 0));
     }
-    return store_.Import({name, FloatRows(kRoomWidth), true}, chunks).status();
+    return store_.Import({name, FloatRows(kRowWidth), true}, chunks).status();
   }
   absl::Status Write(const std::string& name, int64_t first, float value = 1) {
-    return store_.On(name, BatchInsert, Filled(first, 100, kRoomWidth, value));
+    return store_.On(name, BatchInsert, Filled(first, 100, kRowWidth, value));
   }
   size_t Free() { return disk_->capacity - std::min<size_t>(disk_->capacity, disk_->Used()); }
   void ExpectSameAfterRestart() {
@@ -50,7 +50,7 @@ class DiskRoom : public ::testing::Test {
   TestStore store_;
 };
 
-TEST_F(DiskRoom, OverwritesNeverFillADiskOfTheStatedSize) {
+TEST_F(DiskSpace, OverwritesNeverFillADiskOfTheStatedSize) {
   const std::map<std::string, int64_t> maps = {{"a", 6'000}, {"b", 3'000}, {"c", 500}};
   for (const auto& [name, rows] : maps) ASSERT_OK(Import(name, rows));
   const size_t needed = store_->disk_health()->needed_bytes;
@@ -70,11 +70,11 @@ TEST_F(DiskRoom, OverwritesNeverFillADiskOfTheStatedSize) {
       });
     }
   }
-  EXPECT_OK(Import("a", 6'000));  // The same room serves to replace a map.
+  EXPECT_OK(Import("a", 6'000));  // The same space serves to replace a map.
   ExpectSameAfterRestart();
 }
 
-TEST_F(DiskRoom, BuffersAreLargeOnlyWhileRoomIsAmple) {
+TEST_F(DiskSpace, BuffersAreLargeOnlyWhileSpaceIsAmple) {
   const auto buffers_become = [&](size_t bytes) {
     return Soon([&] {
       std::filesystem::path newest;
@@ -97,10 +97,10 @@ TEST_F(DiskRoom, BuffersAreLargeOnlyWhileRoomIsAmple) {
   ExpectSameAfterRestart();
 }
 
-TEST_F(DiskRoom, WritersThatOutrunAFoldWaitForIt) {
+TEST_F(DiskSpace, WritersThatOutrunACheckpointWaitForIt) {
   constexpr int64_t kRows = 2'000;
   ASSERT_OK(Import("m", kRows));
-  disk_->hold_bases = true;
+  disk_->hold_snapshots = true;
   std::atomic<size_t> written = 0;
   std::jthread writer([&] {
     for (int i = 0; i < 200; ++i, written += 100 * kRowBytes) ASSERT_OK(Write("m", 0));
@@ -109,13 +109,13 @@ TEST_F(DiskRoom, WritersThatOutrunAFoldWaitForIt) {
   EXPECT_TRUE(Soon([&] { return written > allowed; }));
   std::this_thread::sleep_for(std::chrono::milliseconds(200));
   EXPECT_LE(written, allowed + 100 * kRowBytes);
-  disk_->hold_bases = false;
+  disk_->hold_snapshots = false;
   writer.join();
   EXPECT_LE(disk_->most_used, 3 * kRows * kRowBytes + kSlack + 2 * kReserve);
   ExpectSameAfterRestart();
 }
 
-TEST_F(DiskRoom, ErasesStopShortOfTheRoomThatADeletionNeeds) {
+TEST_F(DiskSpace, ErasesStopShortOfTheSpaceThatADeletionNeeds) {
   disk_->capacity = 12 * kMiB;
   ASSERT_OK(Import("m", 0));
   int64_t rows = 0;
@@ -137,7 +137,7 @@ TEST_F(DiskRoom, ErasesStopShortOfTheRoomThatADeletionNeeds) {
   ExpectSameAfterRestart();
 }
 
-TEST_F(DiskRoom, ErasingMostOfAMapFreesAFullDisk) {
+TEST_F(DiskSpace, ErasingMostOfAMapFreesAFullDisk) {
   ASSERT_OK(Import("m", 6'000));
   disk_->capacity = disk_->Used() + kReserve;
   ASSERT_THAT(Write("m", 0), Fails(Reason::kStoreFull, ""));
@@ -147,13 +147,13 @@ TEST_F(DiskRoom, ErasingMostOfAMapFreesAFullDisk) {
   ExpectSameAfterRestart();
 }
 
-TEST_F(DiskRoom, AMapCanBeDeletedFromADiskThatOthersHaveFilled) {
+TEST_F(DiskSpace, AMapCanBeDeletedFromADiskThatOthersHaveFilled) {
   for (const bool killed : {false, true}) {
     SCOPED_TRACE(killed);
     disk_->capacity = 1024 * kMiB;
     ASSERT_OK(Import("large", 6'000));
     ASSERT_OK(Import("small", 100));
-    // More in the write-ahead log than the ballast has room to flush.
+    // More in the write-ahead log than the ballast has space to flush.
     for (int i = 0; i < 2; ++i) ASSERT_OK(Write("small", 100 + 100 * i));
     if (killed) {
       std::filesystem::copy(store_.disk.path, directory_ / "copy",
@@ -178,7 +178,7 @@ TEST_F(DiskRoom, AMapCanBeDeletedFromADiskThatOthersHaveFilled) {
   }
 }
 
-TEST_F(DiskRoom, HealthFollowsTheDiskWithoutAnyWrite) {
+TEST_F(DiskSpace, HealthFollowsTheDiskWithoutAnyWrite) {
   ASSERT_OK(Import("m", 1'000));
   disk_->capacity = 100 * kMiB;
   EXPECT_TRUE(Soon([&] {

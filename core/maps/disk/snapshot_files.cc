@@ -1,4 +1,4 @@
-#include "core/maps/disk/base_files.h"
+#include "core/maps/disk/snapshot_files.h"
 
 #include <fcntl.h>
 #include <rocksdb/sst_file_reader.h>
@@ -22,10 +22,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class TableFileWriter final : public BaseWriter {
+class TableFileWriter final : public SnapshotWriter {
  public:
   TableFileWriter(fs::path path, std::string key_prefix, rocksdb::Env* env, Volume& volume,
-                  RoomFor purpose)
+                  WritePurpose purpose)
       : path_(std::move(path)),
         key_prefix_(std::move(key_prefix)),
         options_(DatabaseOptions(env)),
@@ -42,7 +42,7 @@ class TableFileWriter final : public BaseWriter {
 
   absl::Status Add(const Rows& rows) override {
     const std::string record = EncodeMutation({Mutation::Kind::kInsert, rows});
-    RETURN_IF_ERROR(volume_.CheckRoom(purpose_, record.size()));
+    RETURN_IF_ERROR(volume_.CheckSpace(purpose_, record.size()));
     ThreadPool::GiveWay();
     const Volume::Operation operation(volume_);
     if (!file_) {
@@ -68,23 +68,24 @@ class TableFileWriter final : public BaseWriter {
   const std::string key_prefix_;
   const rocksdb::Options options_;
   Volume& volume_;
-  const RoomFor purpose_;
+  const WritePurpose purpose_;
   // Set while there is an unfinished file.
   std::optional<rocksdb::SstFileWriter> file_;
   uint64_t chunks_ = 0;
 };
 
-// Applies a base's chunks on a second thread, a batch at a time, while the first reads the next.
+// Applies a snapshot's chunks on a second thread, a batch at a time, while the first reads the
+// next.
 //
 // It also drops what has been read from the system's cache. Nothing will read it again, and the
 // cache would otherwise take as much fresh memory as the rows do, which a virtual machine is slow
 // to give.
-class BaseLoader {
+class SnapshotLoader {
  public:
-  BaseLoader(const fs::path& path, absl::FunctionRef<absl::Status(const Mutation&)> apply)
+  SnapshotLoader(const fs::path& path, absl::FunctionRef<absl::Status(const Mutation&)> apply)
       : file_(open(path.c_str(), O_RDONLY | O_CLOEXEC)), apply_(apply) {}
-  BaseLoader(const BaseLoader&) = delete;
-  ~BaseLoader() { close(file_); }
+  SnapshotLoader(const SnapshotLoader&) = delete;
+  ~SnapshotLoader() { close(file_); }
 
   absl::Status Add(const Mutation& chunk) {
     constexpr size_t kBatchBytes = 4 * kMiB;
@@ -122,29 +123,29 @@ class BaseLoader {
 
 }  // namespace
 
-fs::path BaseFiles::PathOf(uint64_t map_id, uint64_t generation) const {
+fs::path SnapshotFiles::PathOf(uint64_t map_id, uint64_t generation) const {
   return directory_ / fmt::format("{}-{}.sst", map_id, generation);
 }
 
-std::unique_ptr<BaseWriter> BaseFiles::NewWriter(uint64_t map_id, uint64_t generation,
-                                                 Volume& volume) const {
-  return std::make_unique<TableFileWriter>(PathOf(map_id, generation),
-                                           MakeKey(kBasePrefix, {map_id, generation}), env_, volume,
-                                           generation == 0 ? RoomFor::kNewRows : RoomFor::kFold);
+std::unique_ptr<SnapshotWriter> SnapshotFiles::NewWriter(uint64_t map_id, uint64_t generation,
+                                                         Volume& volume) const {
+  return std::make_unique<TableFileWriter>(
+      PathOf(map_id, generation), MakeKey(kSnapshotPrefix, {map_id, generation}), env_, volume,
+      generation == 0 ? WritePurpose::kNewRows : WritePurpose::kCheckpoint);
 }
 
-absl::Status BaseFiles::Replay(const StoredMap& map,
-                               absl::FunctionRef<absl::Status(const Mutation&)> apply) const {
+absl::Status SnapshotFiles::Replay(const StoredMap& map,
+                                   absl::FunctionRef<absl::Status(const Mutation&)> apply) const {
   const Checkpoint& checkpoint = map.checkpoint;
   if (checkpoint.chunks == 0) return absl::OkStatus();
   const fs::path path = PathOf(map.record.id, checkpoint.generation);
   rocksdb::SstFileReader reader(DatabaseOptions(env_));
   RETURN_IF_ERROR(ToStatus(reader.Open(path)));
-  BaseLoader loader(path, apply);
+  SnapshotLoader loader(path, apply);
   const std::unique_ptr<rocksdb::Iterator> records(reader.NewIterator({}));
   ASSIGN_OR_RETURN(
       const LogEnd end,
-      ReplayRecords(*records, MakeKey(kBasePrefix, {map.record.id, checkpoint.generation}), {},
+      ReplayRecords(*records, MakeKey(kSnapshotPrefix, {map.record.id, checkpoint.generation}), {},
                     map.record.codec().layout(),
                     [&](const Mutation& chunk) { return loader.Add(chunk); }));
   RETURN_IF_ERROR(loader.Finish());
@@ -153,13 +154,13 @@ absl::Status BaseFiles::Replay(const StoredMap& map,
   return Error(absl::StatusCode::kDataLoss, "it has {} of {} chunks", chunks, checkpoint.chunks);
 }
 
-std::set<uint64_t> BaseFiles::Ids() const {
+std::set<uint64_t> SnapshotFiles::Ids() const {
   std::set<uint64_t> ids;
   for (const auto& [id, path] : NumberedFiles(directory_, ".sst")) ids.insert(id);
   return ids;
 }
 
-void BaseFiles::Discard(const Discards& discards) const {
+void SnapshotFiles::Discard(const Discards& discards) const {
   for (const auto& [id, path] : NumberedFiles(directory_, ".sst")) {
     const auto discard = discards.find(id);
     if (discard == discards.end()) continue;
