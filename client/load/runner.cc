@@ -33,6 +33,8 @@ absl::StatusOr<std::vector<Client>> ConnectToEachServer(const ClientOptions& opt
 absl::StatusOr<std::vector<Client>> OpenConnections(ClientOptions options, int count) {
   // A retry would hide a refusal, and add load that nobody asked for.
   options.max_attempts = 1;
+  // Each server has its own copy of the maps, and inserts write the values that are there already.
+  options.allow_unshared_writes = true;
   std::vector<Client> connections;
   for (int i = 0; i < count; ++i) {
     ASSIGN_OR_RETURN(Client connection, Client::Create(options));

@@ -21,7 +21,8 @@ struct ClientOptions {
   };
 
   // Each is HOST:PORT or unix:PATH. Calls go round-robin to those that can be reached, and to the
-  // IP addresses of each HOST. Servers share maps only if they have the same Redis.
+  // IP addresses of each HOST. Servers share maps only if they have the same Redis, so with
+  // several addresses a server that has no Redis refuses writes.
   std::vector<std::string> addresses = {"127.0.0.1:50051"};
   // Without TLS, nothing is encrypted.
   std::optional<Tls> tls = {};
@@ -38,6 +39,8 @@ struct ClientOptions {
   std::string shared_memory = {};
   // Sends the token to other machines without TLS. For when a service mesh or a tunnel encrypts.
   bool allow_plaintext_tokens = false;
+  // Lets each write go to just one of several servers that do not share their maps.
+  bool allow_unshared_writes = false;
 };
 
 }  // namespace tensorops

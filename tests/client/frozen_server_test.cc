@@ -27,7 +27,8 @@ auto Meanwhile(Work work) {
 
 // Each has connections of its own, and has used them all.
 Client Connected(const std::vector<std::string>& addresses) {
-  Client client = Must(Client::Create({.addresses = addresses, .timeout = kPatience}));
+  Client client = Must(Client::Create(
+      {.addresses = addresses, .timeout = kPatience, .allow_unshared_writes = true}));
   std::set<int64_t> answered;
   EXPECT_TRUE(Eventually([&] {
     answered.insert(Must(client.GetServerInfo()).max_maps);

@@ -339,6 +339,16 @@ TEST_F(RunTest, GivesEachServerTheMaps) {
   EXPECT_THAT(Must(ClientOf(second).ListMaps()), IsEmpty());
 }
 
+TEST_F(RunTest, InsertsIntoServersThatShareNoStore) {
+  const ServerProcess second;
+  options_.addresses.push_back(second.address());
+  plan_.scenario = Must(ScenarioOf(
+      R"({"maps": {"m": {"rows": 100, "width": 2}}, "calls": [{"op": "insert", "map": "m"}]})"));
+  EXPECT_THAT(Run().problems, IsEmpty());
+  EXPECT_GT(Served(second, "BatchInsert"), 0);
+  EXPECT_GT(Served(server_, "BatchInsert"), 0);
+}
+
 TEST_F(RunTest, ReportsADeadServerAndTheMapThatItMayHaveKept) {
   plan_.scenario = Must(ScenarioOf(kSmallLookups));
   plan_.loads = {{.rate = 100}};

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 import tensorops
-from harness import Awaited, real_server, server_process, wait_until
+from harness import Awaited, new_store, real_server, server_process, wait_until
 
 # Far past the time that noticing takes. A case that reaches it raises DeadlineExceededError.
 PATIENCE = 45
@@ -58,7 +58,14 @@ def an_import_ends(connect, frozen, healthy, freeze):
         stream.write(rows, rows)
 
 
-def test_a_frozen_server_is_noticed_and_avoided(address):
+@pytest.fixture
+def healthy(tmp_path):
+    """Only a server on Redis takes writes from a client with several addresses."""
+    with new_store("redis", tmp_path) as store, real_server("--store", store) as address:
+        yield address
+
+
+def test_a_frozen_server_is_noticed_and_avoided(healthy):
     """Noticing takes 15 s, so every case waits at once, on both kinds of client."""
     cases = [
         reads_move_on,
@@ -92,7 +99,7 @@ def test_a_frozen_server_is_noticed_and_avoided(address):
                     )
                     return client
 
-                case(connect, frozen, address, all_connected.wait)
+                case(connect, frozen, healthy, all_connected.wait)
 
         with ThreadPoolExecutor(all_connected.parties) as pool:
             runs = [pool.submit(run, case, kind) for case in cases for kind in (False, True)]

@@ -11,7 +11,7 @@ import grpc
 import pytest
 import tensorops
 from grpc import StatusCode
-from harness import real_server, scripted_server, wait_until
+from harness import command, new_store, real_server, scripted_server, wait_until
 from tensorops import Tls
 
 
@@ -97,14 +97,44 @@ def succeeds(call):
         return False
 
 
-def test_calls_take_turns_among_the_servers_that_are_up(connect, address, tmp_path):
-    with real_server("--max-maps", "7") as second:
-        client = connect([f"unix:{tmp_path}/down", address, second], max_attempts=1)
-        assert client.empty_tensor_map("never-sent-to-the-first").size == 0
-        wait_until(lambda: client.get_server_info().max_maps == 7)
-        wait_until(lambda: client.get_server_info().max_maps != 7)
-        assert [client.get_server_info().max_maps for _ in range(10)].count(7) == 5
-    wait_until(lambda: all(succeeds(client.is_serving) for _ in range(10)))
+def test_calls_take_turns_among_the_servers_that_are_up(connect, tmp_path):
+    with new_store("redis", tmp_path) as store, real_server("--store", store) as first:
+        with real_server("--store", store, "--max-maps", "7") as second:
+            client = connect([f"unix:{tmp_path}/down", first, second], max_attempts=1)
+            assert client.empty_tensor_map("never-sent-to-the-first").size == 0
+            wait_until(lambda: client.get_server_info().max_maps == 7)
+            wait_until(lambda: client.get_server_info().max_maps != 7)
+            assert [client.get_server_info().max_maps for _ in range(10)].count(7) == 5
+        wait_until(lambda: all(succeeds(client.is_serving) for _ in range(10)))
+
+
+def test_a_write_that_would_reach_only_one_of_several_servers_is_refused(
+    connect, address, tmp_path
+):
+    refusal = "write through a client with one address"
+    (tmp_path / "m.csv").write_text("id,x\n1,3\n")
+    with real_server("--store", f"dir:{tmp_path}/maps") as second:
+        both = [address, second]
+        for one in both:
+            connect(one).load_map("m", [1], [2])
+        client = connect(both)
+        for write in (
+            lambda: client.load_map("m", [1], [3], replace=True),
+            lambda: client.open_map("m").batch_insert([1], [3]),
+            lambda: client.delete_map("m"),
+        ):
+            for _ in both:
+                with pytest.raises(tensorops.Error, match=refusal) as raised:
+                    write()
+                assert raised.value.code == StatusCode.FAILED_PRECONDITION
+        for words in (["load", "m", tmp_path / "m.csv", "--replace"], ["erase", "m", 1]):
+            assert refusal in command(",".join(both), "map", *words, status=1)
+
+        for reader in (client, *map(connect, both)):
+            assert reader.open_map("m").batch_lookup([1]).values.tolist() == [2]
+        assert command(",".join(both), "map", "size", "m") == "1\n"
+        # One address twice is one server.
+        command(f"{second},{second}", "map", "delete", "m")
 
 
 def test_tokens_decide_what_a_client_may_do(connect, tmp_path):

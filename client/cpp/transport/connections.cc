@@ -5,6 +5,7 @@
 #include <grpcpp/security/credentials.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "client/cpp/address.h"
 #include "client/cpp/transport.h"
@@ -116,6 +117,9 @@ bool DeliverNext(grpc::CompletionQueue& queue) {
 
 Transport::Transport(const ClientOptions& options)
     : authorization_(options.token.empty() ? "" : "Bearer " + options.token),
+      needs_shared_store_(!options.allow_unshared_writes &&
+                          std::ranges::adjacent_find(options.addresses, std::not_equal_to()) !=
+                              options.addresses.end()),
       max_attempts_(options.max_attempts) {
   for (const std::string& address : options.addresses) servers_.emplace_back(address, options);
   idle_reader_ = std::thread(ReadIdleSockets, closing_.get_future());
@@ -151,6 +155,7 @@ Server* Transport::Pick(absl::Time deadline) {
 void Transport::Prepare(grpc::ClientContext& context, absl::Time deadline) const {
   context.set_deadline(ToGrpcTime(deadline));
   if (!authorization_.empty()) context.AddMetadata("authorization", authorization_);
+  if (needs_shared_store_) context.AddMetadata(wire::kSharedStoreMetadata, "required");
 }
 
 grpc::CompletionQueue& Transport::async_queue() {

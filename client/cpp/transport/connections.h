@@ -71,6 +71,8 @@ class Transport {
 
  private:
   const std::string authorization_;
+  // Has a server refuse writes that the other servers would not see.
+  const bool needs_shared_store_;
   const int max_attempts_;
   std::deque<Server> servers_;
   std::atomic<size_t> next_server_ = 0;

@@ -174,7 +174,8 @@ class Client:
 
     Args:
         addresses: Each is HOST:PORT or unix:PATH. Calls go round-robin to the reachable ones,
-            and among the IP addresses of each HOST. Servers share maps only through Redis.
+            and among the IP addresses of each HOST. Servers share maps only through Redis, so with
+            several addresses a server that has no Redis refuses writes.
         tls: Without it, nothing is encrypted.
         token: Sent as a bearer token. It needs `tls`, except on loopback or a Unix socket.
         timeout: Seconds for each call, retries included, and for each step of an import or export.

@@ -45,7 +45,7 @@ class DirectCalls:
     def __init__(self, address: str, target: str | tuple[str, int], settings: ChannelSettings):
         self._address = address
         self._target = target
-        self._metadata = settings.metadata or ()
+        self._metadata = settings.metadata
         self._headers: dict[str, bytes] = {}
         # Whether a call has succeeded, which shows that the peer can be understood.
         self.has_answered = False
@@ -61,7 +61,7 @@ class DirectCalls:
     @classmethod
     def create(cls, address: str, settings: ChannelSettings) -> Self | None:
         """None where grpcio has more to do: TLS, a proxy, or a name that may be many servers."""
-        metadata_bytes = sum(len(value) for _, value in settings.metadata or ())
+        metadata_bytes = sum(len(value) for _, value in settings.metadata)
         if settings.credentials or metadata_bytes > _LONGEST_METADATA or not _HAS_SOCKET_CALLS:
             return None
         if address.startswith("unix:") and not set(address) & set("%?#"):

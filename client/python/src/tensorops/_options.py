@@ -51,7 +51,9 @@ class ChannelSettings:
         self.tls = tls
         self.token = token
         self.allow_plaintext_tokens = allow_plaintext_tokens
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self.metadata: tuple[tuple[str, str], ...] = (
+            (("authorization", f"Bearer {token}"),) if token else ()
+        )
         self.credentials = (
             grpc.ssl_channel_credentials(
                 tls.root_certificates, tls.private_key, tls.certificate_chain
@@ -83,6 +85,10 @@ class ChannelSettings:
         ]
         if tls and tls.server_name:
             self._arguments.append(("grpc.ssl_target_name_override", tls.server_name))
+
+    def require_shared_store(self) -> None:
+        """Has a server refuse writes that the client's other servers would not see."""
+        self.metadata += (("tensorops-shared-store", "required"),)
 
     def check_token_is_private(self, address: str) -> None:
         if self.token and not (self.tls or self.allow_plaintext_tokens or is_local(address)):

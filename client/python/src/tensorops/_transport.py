@@ -106,6 +106,8 @@ class Transport:
             raise ValueError(f"shared_memory needs one address, but there are {len(addresses)}")
         for address in addresses:
             settings.check_token_is_private(address)
+        if len(set(addresses)) > 1:
+            settings.require_shared_store()
         channels = [make_channel(address, settings) for address in addresses]
         return cls(_Servers(channels, regions), max_attempts, timeout)
 
