@@ -13,7 +13,7 @@
 #include "client/cli/digests.h"
 #include "client/io/file.h"
 
-// A backup's files and their manifest, without what they mean. docs/backup.md gives the format.
+// A backup's files and manifest, as docs/contributing/formats.md gives them, not their meaning.
 namespace tensorops::cli {
 
 // Destroying it before Commit removes whatever it has made.

@@ -12,7 +12,7 @@ namespace tensorops::v1 {
 class RunPipelineResponse;
 }
 
-// Passes a pipeline's tensors through regions of shared memory: see docs/shared-memory.md.
+// Passes a pipeline's tensors through regions of shared memory: see docs/pipelines.md.
 namespace tensorops::client_internal {
 
 // `prefix` is the server's --shared-memory-prefix.

@@ -31,7 +31,7 @@ class MethodMetrics {
   virtual void End(const CallRecord& record) = 0;
 };
 
-// All that docs/metrics.md lists. No label holds a caller's text, but for the names of maps
+// All that docs/operations.md lists. No label holds a caller's text, but for the names of maps
 // and pipelines, whose characters and number are limited.
 class Metrics {
  public:

@@ -89,7 +89,8 @@ def test_each_alert_fires_when_it_should():
 
 
 def test_the_runbook_explains_each_alert():
-    explained = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/operations.md").read_text(), re.M)
+    section = (ROOT / "docs/operations.md").read_text().split("\n## Alerts\n")[1].split("\n## ")[0]
+    explained = re.findall(r"^\| `(\w+)` \|", section, re.M)
     alerts = {rule["alert"] for rule in RULES if "alert" in rule}
     assert {f"Tensorops{name}" for name in explained} == alerts
 

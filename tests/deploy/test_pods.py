@@ -120,7 +120,7 @@ def tls_redis(network, objects, tmp_path, monkeypatch):
     directory = tmp_path / "tls-redis"
     directory.mkdir()
     make_certificates(directory, "IP:127.0.0.1")
-    page = (ROOT / "docs/redis-security.md").read_text()
+    page = (ROOT / "docs/redis.md").read_text()
     (rules,) = re.findall(r"^ACL SETUSER (.*?)```", page, re.MULTILINE | re.DOTALL)
     user = " ".join(rules.replace("PASSWORD", REDIS_PASSWORD).split())
     (directory / "users.acl").write_text(f"user default off\nuser {user}\n")

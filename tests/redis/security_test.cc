@@ -59,7 +59,7 @@ TEST(RedisUrl, AnyUserSurvivesPercentEncoding) {
 
 // The command in the manual, for the password "sesame".
 Words DocumentedAcl() {
-  const std::string page = ReadFile(TENSOROPS_SOURCE "/docs/redis-security.md");
+  const std::string page = ReadFile(TENSOROPS_SOURCE "/docs/redis.md");
   const size_t start = page.find("ACL SETUSER tensorops reset");
   Words words = absl::StrSplit(page.substr(start, page.find("```", start) - start),
                                absl::ByAnyChar(" \n"), absl::SkipEmpty());

@@ -42,7 +42,7 @@ std::string SummaryText(const Report& report);
 // A page that has no scripts and fetches nothing, so it shows as a CI artifact or an attachment.
 std::string HtmlReport(const Report& report);
 
-// Scripts rely on its fields, which docs/load-testing.md lists.
+// Scripts rely on its fields, which docs/cli.md lists.
 std::string JsonReport(const Report& report);
 
 }  // namespace tensorops::load

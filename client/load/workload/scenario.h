@@ -11,7 +11,7 @@
 #include "client/io/literal.h"
 #include "tensorops/pipeline.h"
 
-// What a load test sends. docs/load-testing.md describes each field.
+// What a load test sends. docs/cli.md describes each field.
 namespace tensorops::load {
 
 // The limit for one tensor of a request or a reply.

@@ -11,7 +11,7 @@
 
 #include "core/maps/local/journal.h"
 
-// The keys and values in the database, as docs/storage-format.md describes them. Every later
+// The keys and values in the database, as docs/contributing/formats.md describes them. Every later
 // version must go on reading these. Decoders fail with DATA_LOSS, or as RecordFromJson does.
 namespace tensorops::disk {
 

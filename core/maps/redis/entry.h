@@ -12,7 +12,7 @@
 #include "core/maps/rows/rows.h"
 #include "core/redis/protocol.h"
 
-// The entries of the log, as docs/redis.md describes them.
+// The entries of the log, as docs/contributing/formats.md describes them.
 namespace tensorops::redis {
 
 // A log sequence number, which names an entry. A failover can make Redis use a number again, but

@@ -10,8 +10,8 @@
 
 #include "core/redis/protocol.h"
 
-// The keys and values in Redis, as docs/redis.md describes them. Every later version must go on
-// reading these.
+// The keys and values in Redis, as docs/contributing/formats.md describes them. Every later version
+// must go on reading these.
 namespace tensorops::redis {
 
 constexpr size_t kShardCount = 64;

@@ -14,7 +14,7 @@
 namespace tensorops {
 
 // Turns tensors into the keys, or the values, of one map, and back. Equal tensors give equal cells.
-// Cells are stored on disk, so docs/storage-format.md fixes their form. Errors name `field`.
+// Cells are stored on disk, so docs/contributing/formats.md fixes their form. Errors name `field`.
 class CellCodec {
  public:
   size_t width() const { return width_; }
