@@ -9,5 +9,7 @@ target_compile_definitions(tensorops_grpc_annotations PRIVATE TENSOROPS_TSAN_OPT
 if(TENSOROPS_SANITIZE STREQUAL "thread")
   target_link_libraries(tensorops_grpc_bridge
     INTERFACE $<BUILD_INTERFACE:$<TARGET_OBJECTS:tensorops_grpc_annotations>>)
+  target_link_options(tensorops_grpc_bridge INTERFACE
+    $<BUILD_INTERFACE:LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/private_templates.map>)
   tensorops_test(grpc_annotations_test SOURCES annotations_test.cc LIBRARIES tensorops_grpc_bridge)
 endif()
