@@ -91,14 +91,17 @@ void AddServingFlags(CLI::App& app, Config& config) {
                "Write to a Redis that would lose acknowledged writes in a restart, or evict them");
   AddSeconds(app, "--redis-timeout", config.redis_timeout, 0.1,
              "A Redis node that is silent for this long counts as down");
-  app.add_option("--redis-mirror", config.redis_mirror,
+  // Not an option of type vector, for which CLI11 would take the glob [ab] for a list.
+  const auto store_patterns = [&config](const CLI::results_t& patterns) {
+    config.redis_mirror = patterns;
+    return true;
+  };
+  app.add_option("--redis-mirror", store_patterns,
                  "Keep the maps whose names match this glob in memory as well; repeatable")
       ->take_all()
-      ->allow_extra_args(false)
       ->delimiter(',')
       ->check(CheckMapPattern)
-      ->type_name("PATTERN")
-      ->default_str("");
+      ->type_name("PATTERN");
   AddSeconds(app, "--redis-max-staleness", config.redis_max_staleness, 0.01,
              "Read from Redis while the mirrors may be further behind than this");
   app.add_option("--pipelines", config.pipelines,

@@ -23,6 +23,18 @@ std::string CommandPath(const CLI::App& app) {
   return app.get_name() + (children.empty() ? "" : " " + CommandPath(*children.front()));
 }
 
+// CLI11 gives a value in brackets meanings of its own: it would read [[11]] as [1]. So such a value
+// goes through it with a NUL at its end, which no argument can have.
+std::string Protected(std::string argument) {
+  if (argument.ends_with(']')) argument += '\0';
+  return argument;
+}
+
+std::string Unprotected(std::string value) {
+  if (value.ends_with('\0')) value.pop_back();
+  return value;
+}
+
 }  // namespace
 
 struct Command::Shared {
@@ -39,7 +51,7 @@ const Parameter& Command::Declare(const std::string& usage, const std::string& h
       shared_->parameters.emplace_back(Parameter{.name = names.substr(names.find(',') + 1)});
   const auto store = [&parameter](const CLI::results_t& texts) {
     parameter.given = true;
-    parameter.text = texts.front();
+    parameter.text = Unprotected(texts.front());
     return true;
   };
   app_->add_option(names, store, help)
@@ -76,7 +88,10 @@ const Parameter& Command::Arguments(const std::string& name, const std::string& 
 const Parameter& Command::OptionalArguments(const std::string& name,
                                             const std::string& help) const {
   Parameter& parameter = shared_->parameters.emplace_back(Parameter{.name = name, .given = true});
-  app_->add_option(name, parameter.texts, help)->type_name("");
+  const auto store = [&parameter](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) parameter.texts.push_back(Unprotected(text));
+  };
+  app_->add_option_function<std::vector<std::string>>(name, store, help)->type_name("");
   return parameter;
 }
 
@@ -122,8 +137,10 @@ Command CommandLine::root() const { return {*shared_, shared_->app}; }
 
 CommandLine::Outcome CommandLine::Parse(int argc, const char* const* argv) {
   CLI::App& app = shared_->app;
+  std::vector<std::string> reversed;
+  for (int i = argc - 1; i > 0; --i) reversed.push_back(Protected(argv[i]));
   try {
-    app.parse(argc, argv);
+    app.parse(std::move(reversed));
   } catch (const CLI::Success& request) {
     return {nullptr, app.exit(request)};
   } catch (const CLI::ParseError& error) {
