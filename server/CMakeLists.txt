@@ -5,11 +5,13 @@ tensorops_sources(sources ops)
 add_library(tensorops_op_table STATIC ${sources})
 target_link_libraries(tensorops_op_table PUBLIC tensorops_ops tensorops_pipeline tensorops_wire)
 
+add_subdirectory(models)
+
 # What requests mean. It needs no gRPC, so tests and fuzzers can drive it directly.
 tensorops_sources(sources calls pipelines services shared_memory)
 add_library(tensorops_services STATIC ${sources})
 target_link_libraries(tensorops_services
-  PUBLIC "$<LINK_LIBRARY:WHOLE_ARCHIVE,tensorops_op_table>" tensorops_standard_proto
+  PUBLIC "$<LINK_LIBRARY:WHOLE_ARCHIVE,tensorops_op_table>" tensorops_models tensorops_standard_proto
          prometheus-cpp::core spdlog::spdlog)
 
 # How calls are admitted, scheduled and measured, whichever transport carries them.
@@ -34,6 +36,9 @@ target_link_libraries(tensorops-server
 # No symbol of it is named here, so the linker must be told to keep it.
 target_link_options(tensorops-server PRIVATE LINKER:--no-as-needed)
 target_link_libraries(tensorops-server PRIVATE PkgConfig::jemalloc)
+if(TENSOROPS_SANITIZE)
+  target_compile_definitions(tensorops-server PRIVATE TENSOROPS_SANITIZED)
+endif()
 # Full optimisation would take long, for code that runs once. None at all will not do: the linker
 # gives the whole program these files' copies of std::string's members.
 target_compile_options(tensorops-server PRIVATE -O1)

@@ -1,4 +1,5 @@
 #include <absl/cleanup/cleanup.h>
+#include <jemalloc/jemalloc.h>
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
@@ -15,6 +16,7 @@
 #include "server/flags.h"
 #include "server/logging.h"
 #include "server/metrics/metrics_endpoint.h"
+#include "server/models/trial.h"
 #include "server/open_device.h"
 #include "server/open_store.h"
 #include "server/salvage_command.h"
@@ -41,6 +43,14 @@ absl::StatusOr<std::unique_ptr<MapStore>> LoadStore(ClaimedStore store, Signals&
   absl::StatusOr<std::unique_ptr<MapStore>> loaded = loading.get();
   RETURN_IF_ERROR(cancellation.Check());
   return loaded;
+}
+
+// CANCELLED if a signal comes first.
+absl::Status AwaitModels(const ModelLoader& loader, Signals& signals) {
+  while (loader.busy()) {
+    if (signals.AwaitStop(Seconds(0.01)) != 0) return absl::CancelledError();
+  }
+  return absl::OkStatus();
 }
 
 // Whoever waits for the file never sees half of it.
@@ -110,6 +120,7 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   const std::string maps = DescribeStore(config, *store);
   backend.pipelines.Review(*store);
   backend.SetStore(std::move(store));
+  RETURN_IF_ERROR(AwaitModels(backend.pipelines.model_loader(), signals));
   auto sweeper = std::make_unique<Sweeper>(**backend.store());
   backend.phase = Backend::Phase::kServing;
   const std::string metrics_address = endpoint ? endpoint->address() : "off";
@@ -130,6 +141,7 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   std::move(close).Invoke();
   server.reset();
   sweeper.reset();
+  backend.pipelines.model_loader().Stop();
   const absl::Status closed = (*backend.store())->Close();
   if (!closed.ok()) spdlog::error("cannot close the store: {}", MessageOf(closed));
   signals.set_exit_status(closed.ok() ? 0 : 1);
@@ -143,6 +155,8 @@ int main(int argc, char** argv) {
   namespace server = tensorops::server;
   if (argc > 1 && argv[1] == std::string_view("salvage"))
     return server::RunSalvage(argc - 1, argv + 1);
+  if (argc > 1 && argv[1] == server::kTrialCommand)
+    return server::RunTrialCommand(argc - 1, argv + 1);
   tensorops::wire::TuneProcessForGrpc();
   // The OpenSSL that we carry does not know where the system keeps its certificate authorities.
   setenv("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt", /*replace=*/0);

@@ -33,6 +33,7 @@ absl::StatusOr<MapSpec> DecodeMapSpec(const v1::MapSpec& message) {
 v1::MapOptions EncodeMapOptions(const MapOptions& options) {
   v1::MapOptions message;
   message.set_encoding(static_cast<v1::RowEncoding>(options.encoding));
+  message.set_read_only(options.read_only);
   if (options.time_to_live) {
     absl::Duration fraction;
     message.mutable_time_to_live()->set_seconds(
@@ -49,7 +50,8 @@ absl::StatusOr<MapOptions> DecodeMapOptions(const v1::MapOptions& message) {
     return absl::UnimplementedError(
         "options has a field or a value that this release does not know");
   }
-  MapOptions options = {.encoding = static_cast<RowEncoding>(message.encoding())};
+  MapOptions options = {.encoding = static_cast<RowEncoding>(message.encoding()),
+                        .read_only = message.read_only()};
   if (message.has_time_to_live()) {
     options.time_to_live = absl::Seconds(message.time_to_live().seconds()) +
                            absl::Nanoseconds(message.time_to_live().nanos());

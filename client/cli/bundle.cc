@@ -22,8 +22,8 @@ namespace {
 
 constexpr int kBundleFormat = 1;
 constexpr size_t kMostManifestBytes = 1024 * kMiB;
-// A publish gets the client's timeout once more for this much that the server has to copy.
-constexpr double kCopiedBytesPerTimeout = 256 * kMiB;
+// A publish gets the client's timeout once more for this much that the server may copy or load.
+constexpr double kBytesPerTimeout = 256 * kMiB;
 
 struct BundledTable {
   std::string name;
@@ -70,6 +70,8 @@ absl::StatusOr<SavedBundle> DecodeManifest(std::string_view bytes,
   wire::TensorDecoder decoder(manifest, wire::ShortLists::kRefuse);
   for (const v1::PublishPipelineRequest::Check& message : manifest->checks()) {
     PipelineCheck& check = bundle.checks.emplace_back();
+    check.rtol = message.rtol();
+    check.atol = message.atol();
     for (const auto& [name, tensor] : message.inputs()) {
       ASSIGN_OR_RETURN(check.inputs[name], decoder.Decode("a check's input", tensor));
     }
@@ -107,8 +109,8 @@ absl::StatusOr<SavedBundle> ReadBundle(const std::filesystem::path& folder) {
 
 struct Uploads {
   std::vector<uint64_t> staged_ids = {};
-  // Of the tables that were not uploaded.
-  uintmax_t bytes_to_copy = 0;
+  // Of all tables, uploaded or not.
+  uintmax_t bytes = 0;
 };
 
 // Takes each table from the map in `by_digest`, or else uploads it.
@@ -122,11 +124,10 @@ absl::Status UploadTables(const Client& client, const SavedBundle& bundle,
           const MapInfo info,
           UploadMap(client, {.map_name = "", .staged = true, .digest = table.digest}, input));
       known->second = uploads.staged_ids.emplace_back(info.map_id);
-    } else {
-      std::error_code error;
-      const uintmax_t bytes = std::filesystem::file_size(table.path, error);
-      if (!error) uploads.bytes_to_copy += bytes;
     }
+    std::error_code error;
+    const uintmax_t bytes = std::filesystem::file_size(table.path, error);
+    if (!error) uploads.bytes += bytes;
     options.maps[table.name] = known->second;
     options.digests[table.name] = table.digest;
     RETURN_IF_ERROR(Print(fmt::format("{} {}\n", is_new ? "Uploaded" : "Reused", table.name)));
@@ -140,7 +141,7 @@ absl::StatusOr<int64_t> TryToPublish(const Client& client, const std::string& na
   Uploads uploads;
   const absl::Status uploaded =
       UploadTables(client, bundle, std::move(by_digest), options, uploads);
-  const double timeouts = 1 + static_cast<double>(uploads.bytes_to_copy) / kCopiedBytesPerTimeout;
+  const double timeouts = 1 + static_cast<double>(uploads.bytes) / kBytesPerTimeout;
   const Client publisher = client.WithTimeout(client.timeout() * timeouts);
   absl::StatusOr<int64_t> version =
       uploaded.ok() ? publisher.PublishPipeline(name, bundle.pipeline, options) : uploaded;

@@ -255,7 +255,10 @@ absl::StatusOr<Request> PublishRequest(std::string_view name, const PipelineSpec
     const absl::StatusOr<ByName<Tensor>> inputs = ConvertInputs(&definition.inputs, check.inputs);
     RETURN_IF_ERROR(
         WithContext(fmt::format("checks[{}]", &check - options.checks.data()), inputs.status()));
-    wire::MessageWriter message;
+    Message::Check tolerance;
+    tolerance.set_rtol(check.rtol);
+    tolerance.set_atol(check.atol);
+    wire::MessageWriter message(tolerance);
     for (const auto& [input, tensor] : *inputs) {
       message.AddTensorEntry(Message::Check::kInputsFieldNumber, input, tensor);
     }
@@ -284,6 +287,12 @@ absl::StatusOr<VersionedPipeline> FindPipeline(const Client& client, std::string
                Quoted(name),
                names.empty() ? "none; publish one, or load them from --pipelines DIR"
                              : absl::StrJoin(names, ", "));
+}
+
+bool RunsModel(const PipelineSpec& pipeline) {
+  const auto& steps = PipelineDefinition::Of(pipeline).message.steps();
+  return std::any_of(steps.begin(), steps.end(),
+                     [](const v1::Step& step) { return step.has_onnx(); });
 }
 
 ByName<std::string> MapsByKeys(const PipelineSpec& pipeline) {

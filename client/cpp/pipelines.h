@@ -40,6 +40,9 @@ absl::StatusOr<Request> PublishRequest(std::string_view name, const PipelineSpec
 absl::StatusOr<VersionedPipeline> FindPipeline(const Client& client, std::string_view name,
                                                int64_t version = 0);
 
+// Whether it has an `onnx` step.
+bool RunsModel(const PipelineSpec& pipeline);
+
 // Maps each tensor that some step uses as keys to the name of that step's map; the first such step
 // wins. Inputs go by their external names.
 ByName<std::string> MapsByKeys(const PipelineSpec& pipeline);

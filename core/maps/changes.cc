@@ -37,6 +37,7 @@ absl::Status CheckChangedMap(const MapChange& change, const Map* map) {
   RETURN_IF_ERROR(CheckExpectedId(change.map_name, map == nullptr ? nullptr : &map->record(),
                                   change.expected_map_id));
   if (map == nullptr) return MapAbsent(change.map_name);
+  RETURN_IF_ERROR(WithContext(Quoted(change.map_name), CheckWritable(*map)));
   if (map->spec()) return absl::OkStatus();
   return Error(Reason::kMapUntyped,
                "ApplyChanges needs typed maps, but {} was created without a spec",

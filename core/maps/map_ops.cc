@@ -139,6 +139,11 @@ absl::Status CountKeys(const Map& map, const KeyBatch& batch, const std::optiona
                    "; give a default_value to stand in for absent keys");
 }
 
+absl::StatusOr<size_t> WriteTo(const OpContext& context, Map& map, const Mutation& mutation) {
+  RETURN_IF_ERROR(CheckWritable(map));
+  return map.Write(context, mutation);
+}
+
 // Gives the number of keys that were there, which an expired one was not.
 absl::StatusOr<size_t> EraseKeys(OpContext& context, Map& map, const Column& keys) {
   size_t most = keys.size();
@@ -154,7 +159,7 @@ absl::StatusOr<size_t> EraseKeys(OpContext& context, Map& map, const Column& key
     }
     most = live.size();
   }
-  ASSIGN_OR_RETURN(const size_t erased, map.Write(context, {Mutation::Kind::kErase, {keys}}));
+  ASSIGN_OR_RETURN(const size_t erased, WriteTo(context, map, {Mutation::Kind::kErase, {keys}}));
   return std::min(erased, most);
 }
 
@@ -202,9 +207,14 @@ class KeyStack {
 
 }  // namespace
 
+absl::Status CheckWritable(const Map& map) {
+  if (!map.record().options.read_only) return absl::OkStatus();
+  return absl::FailedPreconditionError("the map is read-only");
+}
+
 absl::Status InsertOne(OpContext& context, Map& map, const MapEntries& entry) {
   ASSIGN_OR_RETURN(Rows rows, EncodeEntry(map.codec(), entry, context.budget()));
-  return map.Write(context, {Mutation::Kind::kInsert, std::move(rows)}).status();
+  return WriteTo(context, map, {Mutation::Kind::kInsert, std::move(rows)}).status();
 }
 
 absl::Status EraseOne(OpContext& context, Map& map, const Tensor& key) {
@@ -274,7 +284,7 @@ absl::StatusOr<Tensor> StackKeys(OpContext& context, Map& map, std::optional<DTy
 absl::Status BatchInsert(OpContext& context, Map& map, const MapEntries& entries) {
   RETURN_IF_ERROR(RequireTyped(map));
   ASSIGN_OR_RETURN(Rows rows, EncodeEntries(map.codec(), entries, context.budget()));
-  return map.Write(context, {Mutation::Kind::kInsert, std::move(rows)}).status();
+  return WriteTo(context, map, {Mutation::Kind::kInsert, std::move(rows)}).status();
 }
 
 absl::StatusOr<size_t> BatchErase(OpContext& context, Map& map, const Tensor& keys) {

@@ -18,6 +18,9 @@ struct LookupCounts {
   size_t misses = 0;
 };
 
+// FAILED_PRECONDITION for a read-only map. Every write that a caller asks for passes this.
+absl::Status CheckWritable(const Map& map);
+
 absl::Status InsertOne(OpContext& context, Map& map, const MapEntries& entry);
 absl::Status EraseOne(OpContext& context, Map& map, const Tensor& key);
 absl::StatusOr<bool> HasKey(OpContext& context, const Map& map, const Tensor& key);

@@ -86,7 +86,23 @@ constexpr Option kTimeToLiveOption = {
         },
     .newest_version = [] { return 2; }};
 
-constexpr std::array kOptions = {kEncodingOption, kTimeToLiveOption};
+constexpr Option kReadOnlyOption = {
+    .name = "read_only",
+    .encode = [](const MapOptions& options) { return options.read_only ? json(true) : json(); },
+    .decode =
+        [](const json& value, MapOptions& options) {
+          options.read_only = value == json(true);
+          return options.read_only;
+        },
+    .stored_version = [](const MapOptions&) { return 3; },
+    .check =
+        [](const MapRecord& record) {
+          if (!record.options.time_to_live) return absl::OkStatus();
+          return InvalidArgument("a read_only map keeps its rows, so it takes no time_to_live");
+        },
+    .newest_version = [] { return 3; }};
+
+constexpr std::array kOptions = {kEncodingOption, kTimeToLiveOption, kReadOnlyOption};
 
 absl::Status CheckRecord(const MapRecord& record) {
   RETURN_IF_ERROR(CheckMapSpec(record.spec));

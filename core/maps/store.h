@@ -10,6 +10,7 @@
 #include "core/maps/health.h"
 #include "core/maps/reader.h"
 #include "core/maps/writer.h"
+#include "core/runtime/quota.h"
 
 namespace tensorops {
 
@@ -38,6 +39,8 @@ class MapStore : public MapReader, public MapWriter {
 
   // What counts against the store's limit: maps, imports, and what exports keep alive.
   virtual size_t bytes_in_use() const = 0;
+  // Where those bytes are reserved, for what else is to count against the limit, such as models.
+  virtual Quota& memory() = 0;
   // None for a store without a disk. It never waits for the disk.
   virtual std::optional<DiskHealth> disk_health() const { return std::nullopt; }
   // None for a store without mirrors. It never waits.

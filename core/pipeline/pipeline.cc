@@ -124,7 +124,7 @@ absl::Status Pipeline::AddStep(const std::string& name, std::unique_ptr<const St
   stages_[step.stage].push_back(steps_.size());
   constant_string_bytes_ = std::max(constant_string_bytes_, step.op->constant_string_bytes());
   steps_.push_back(std::move(step));
-  if (steps_.back().map) MarkLeadsToLookup(steps_.size() - 1);
+  if (steps_.back().is_lookup()) MarkLeadsToLookup(steps_.size() - 1);
   return CheckNextStep(specs_without_maps_, {});
 }
 

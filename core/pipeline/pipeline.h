@@ -112,6 +112,8 @@ class Pipeline {
     std::vector<size_t> uses = {};
     // Whether it is a lookup, or one depends on it.
     bool leads_to_lookup = false;
+
+    bool is_lookup() const { return map && !op->runs_model(); }
   };
 
   // What is known of each step's operands.

@@ -2,11 +2,13 @@
 
 #include <absl/time/clock.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "core/base/status.h"
 #include "core/maps/live_rows.h"
 #include "core/pipeline/reference.h"
+#include "core/tensor/convert.h"
 
 namespace tensorops {
 
@@ -87,6 +89,23 @@ std::vector<LookupCounts> PipelineRun::counts() const {
     }
   }
   return counts;
+}
+
+std::vector<bool> PipelineRun::FindInexactOutputs() const {
+  std::vector<bool> steps;
+  const auto is_inexact = [&](const auto& user) {
+    const Pipeline::Source& source = user.source;
+    if (!source.step || !steps[*source.step]) return false;
+    std::span<const Tensor> values = steps_[*source.step].results[source.index];
+    if (source.element) values = values.subspan(*source.element, 1);
+    return std::ranges::any_of(values, IsFloat, &Tensor::dtype);
+  };
+  for (const Pipeline::Step& step : pipeline_.steps_) {
+    steps.push_back(step.op->runs_model() || std::ranges::any_of(step.operands, is_inexact));
+  }
+  std::vector<bool> outputs;
+  for (const Pipeline::Output& output : pipeline_.outputs_) outputs.push_back(is_inexact(output));
+  return outputs;
 }
 
 absl::Status PipelineRun::RunStages(bool leading_to_lookups, const OpContext& step_threads) {

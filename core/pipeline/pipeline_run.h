@@ -32,6 +32,9 @@ class PipelineRun {
 
   // For each map, as of the last RunLookups, even if that failed.
   std::vector<LookupCounts> counts() const;
+  // After Finish, for each output: whether it is of floats that a model has computed, or that
+  // derive from such floats.
+  std::vector<bool> FindInexactOutputs() const;
 
  private:
   void OfferOutputMemory();

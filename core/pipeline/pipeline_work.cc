@@ -21,9 +21,11 @@ Work Pipeline::EstimateWork(std::span<const ValueSpec> inputs, double string_byt
             kWorkPerReference * static_cast<double>(inputs_.size() + bindings_ + outputs_.size())};
   if (!work.Within(limit)) return work;
   string_bytes = std::max(string_bytes, constant_string_bytes_);
-  for (const std::shared_ptr<Map>& map : maps) {
+  for (const Step& step : steps_) {
+    if (!step.map) continue;
+    const std::shared_ptr<Map>& map = maps[*step.map];
     if (map == nullptr) return work;  // The run fails before its first step.
-    if (MayHoldStrings(*map)) {
+    if (step.is_lookup() && MayHoldStrings(*map)) {
       string_bytes = std::max(string_bytes, static_cast<double>(map->largest_value_bytes()));
     }
   }

@@ -55,6 +55,8 @@ class StepOp {
   virtual std::span<const ResultField> results() const = 0;
   // Empty if it reads no map.
   virtual std::string_view map_name() const = 0;
+  // If so, its map holds a model and is not read in a run, and its floats are not exact.
+  virtual bool runs_model() const { return false; }
 
   // INVALID_ARGUMENT if no run could succeed.
   virtual absl::Status Check(const StepTypes& step) const = 0;

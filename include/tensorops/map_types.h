@@ -32,6 +32,8 @@ struct MapOptions {
   RowEncoding encoding = RowEncoding::kNone;
   // None for rows that never expire.
   std::optional<absl::Duration> time_to_live = {};
+  // Whether it refuses every write after its import.
+  bool read_only = false;
 
   friend bool operator==(const MapOptions&, const MapOptions&) = default;
 };

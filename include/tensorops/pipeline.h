@@ -86,6 +86,9 @@ struct VersionedPipeline : PipelineInfo {
 struct PipelineCheck {
   ByName<Tensor> inputs;
   ByName<Tensor> outputs;
+  // But a float that comes from an ONNX model may differ by atol + rtol * |expected|.
+  double rtol = 1e-4;
+  double atol = 1e-5;
 };
 
 struct PublishOptions {

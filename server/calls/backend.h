@@ -35,6 +35,8 @@ class Backend {
       : config(std::move(settings)),
         inflight_bytes(config.max_inflight_bytes),
         compute("compute", config.threads) {}
+  // Models draw on the store's memory, and so go before it does.
+  ~Backend() { pipelines.model_loader().Stop(); }
 
   // Call it only once.
   void SetStore(std::unique_ptr<MapStore> store) {
@@ -60,7 +62,7 @@ class Backend {
   SlowClients slow_clients{inflight_bytes};
   std::atomic<size_t> refused_connections = 0;
   MapCounters map_counters;
-  PipelineRegistry pipelines;
+  PipelineRegistry pipelines{config.threads};
   Regions regions{config};
   // Replaced, if at all, before any other thread uses the backend.
   std::unique_ptr<offload::Offload> device = std::make_unique<offload::Offload>();

@@ -62,7 +62,10 @@ const std::vector<Op>& AllOps() {
     const protobuf::OneofDescriptor& oneof = *v1::Step::descriptor()->FindOneofByName("op");
     std::vector<Op> ops;
     ops.reserve(static_cast<size_t>(oneof.field_count()));
-    for (int i = 0; i < oneof.field_count(); ++i) ops.push_back(EntryFor(*oneof.field(i)));
+    for (int i = 0; i < oneof.field_count(); ++i) {
+      // A model has no RPC of its own, so that only a publisher can supply one.
+      if (oneof.field(i)->number() != v1::Step::kOnnx) ops.push_back(EntryFor(*oneof.field(i)));
+    }
     if (ops.size() != Registry().size()) throw std::logic_error("an op lacks its field in Step");
     return ops;
   }();

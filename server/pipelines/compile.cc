@@ -9,6 +9,7 @@
 
 #include "core/base/status.h"
 #include "core/tensor/shape.h"
+#include "server/models/onnx_step.h"
 #include "server/ops/op.h"
 #include "server/pipelines/step_fields.h"
 #include "wire/map_messages.h"
@@ -168,7 +169,14 @@ class OpStep final : public StepOp {
   PreparedRun prepared_;
 };
 
-absl::Status AddStep(const v1::Step& step, wire::TensorDecoder& decoder, Pipeline& pipeline) {
+absl::Status AddStep(const v1::Step& step, wire::TensorDecoder& decoder, PipelineModels* models,
+                     Pipeline& pipeline) {
+  if (step.has_onnx()) {
+    if (models == nullptr) return InStep(step.name(), ModelNeedsPublishing());
+    RETURN_IF_ERROR(
+        decoder.budget().Charge("bind", kStepBytes + step.bind().size() * kBindingBytes));
+    return AddOnnxStep(step, *models, pipeline);
+  }
   absl::StatusOr<std::unique_ptr<OpStep>> op = OpStep::Create(step, decoder);
   RETURN_IF_ERROR(InStep(step.name(), op.status()));
   const std::span<const Pipeline::Binding> bindings = (*op)->bindings();
@@ -223,8 +231,8 @@ absl::Status UseExternalNames(const v1::Pipeline& message, Pipeline& pipeline) {
 
 }  // namespace
 
-absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message,
-                                         wire::TensorDecoder& decoder) {
+absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message, wire::TensorDecoder& decoder,
+                                         PipelineModels* models) {
   if (message.outputs().empty()) return InvalidArgument("the pipeline has no outputs");
   RETURN_IF_ERROR(decoder.budget().Charge(
       "inputs and outputs", message.inputs().size() + message.outputs().size(), kBindingBytes));
@@ -240,7 +248,8 @@ absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message,
         wire::DecodeTensorSpec("the dtype of input " + Quoted(input->first), input->second));
     RETURN_IF_ERROR(pipeline.AddInput({input->first, std::move(spec)}));
   }
-  for (const v1::Step& step : message.steps()) RETURN_IF_ERROR(AddStep(step, decoder, pipeline));
+  for (const v1::Step& step : message.steps())
+    RETURN_IF_ERROR(AddStep(step, decoder, models, pipeline));
   for (const auto* output : SortedByName(message.outputs())) {
     std::optional<TensorSpec> spec;
     if (output->second.has_spec()) {

@@ -8,8 +8,12 @@
 
 namespace tensorops::server {
 
+class PipelineModels;
+
 // Checks a pipeline, and does once what its runs have in common. The result views `message`, which
-// `decoder` is for, and its memory is charged to the decoder's budget.
-absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message, wire::TensorDecoder& decoder);
+// `decoder` is for, and its memory is charged to the decoder's budget. Its models are added to
+// `models`, which it also views. Without that, an `onnx` step is refused.
+absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message, wire::TensorDecoder& decoder,
+                                         PipelineModels* models = nullptr);
 
 }  // namespace tensorops::server

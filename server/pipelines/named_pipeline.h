@@ -15,6 +15,8 @@ class Pipeline;
 
 namespace tensorops::server {
 
+class PipelineModels;
+
 // A pipeline's metrics stay with its name through reloads and new versions. Thread-safe.
 struct PipelineMetrics {
   static constexpr size_t kStatusCodes = 17;
@@ -25,7 +27,9 @@ struct PipelineMetrics {
 
 struct NamedPipeline {
   std::shared_ptr<const v1::Pipeline> message;
-  // Holds views of the definition above.
+  // Null if it has none.
+  std::shared_ptr<PipelineModels> models;
+  // Holds views of the definition and the models above.
   Pipeline pipeline;
   std::shared_ptr<PipelineMetrics> metrics;
 };

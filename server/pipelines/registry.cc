@@ -7,6 +7,7 @@
 
 #include "core/base/status.h"
 #include "core/maps/map_rules.h"
+#include "server/models/onnx_step.h"
 #include "server/pipelines/compile.h"
 #include "server/pipelines/files.h"
 #include "server/pipelines/named_pipeline.h"
@@ -19,6 +20,7 @@ constexpr int64_t kVersionOfFiles = 1;
 constexpr std::chrono::seconds kReviewTimeout(1);
 
 absl::StatusOr<NamedPipeline> CompileDefinition(const std::string& bytes, const Budget& budget,
+                                                ModelLoader& loader,
                                                 std::shared_ptr<PipelineMetrics> metrics) {
   const auto message = std::make_shared<v1::Pipeline>();
   if (!message->ParseFromString(bytes)) return absl::DataLossError("its definition is malformed");
@@ -30,8 +32,10 @@ absl::StatusOr<NamedPipeline> CompileDefinition(const std::string& bytes, const 
         "it has a field that this server does not know; run a newer server");
   }
   wire::TensorDecoder decoder(message, wire::ShortLists::kRefuse, budget);
-  ASSIGN_OR_RETURN(Pipeline pipeline, CompilePipeline(*message, decoder));
-  return NamedPipeline{message, std::move(pipeline), std::move(metrics)};
+  const auto models = std::make_shared<PipelineModels>(loader);
+  ASSIGN_OR_RETURN(Pipeline pipeline, CompilePipeline(*message, decoder, models.get()));
+  return NamedPipeline{message, models->empty() ? nullptr : models, std::move(pipeline),
+                       std::move(metrics)};
 }
 
 using MapsByName = std::map<std::string, std::shared_ptr<Map>>;
@@ -65,8 +69,7 @@ bool SetMembership(PipelineFiles::Names& names, const std::string& name, bool me
 
 }  // namespace
 
-absl::Status PipelineRegistry::LoadFiles(const std::string& path, size_t limit,
-                                         const MapCatalog* store) {
+absl::Status PipelineRegistry::LoadFiles(const std::string& path, size_t limit, MapStore* store) {
   const std::shared_ptr<const PipelineFiles> running = files();
   PipelineFiles next;
   const auto add = [&](const std::string& name, std::string bytes) {
@@ -74,6 +77,7 @@ absl::Status PipelineRegistry::LoadFiles(const std::string& path, size_t limit,
     version.definition = std::make_shared<const PipelineDefinition>(std::move(bytes));
     const auto& compiled = Prepare(name, *version.definition, Budget(limit));
     RETURN_IF_ERROR(compiled.status());
+    if (compiled->models != nullptr) return ModelNeedsPublishing();
     for (const std::string& map : compiled->pipeline.map_names())
       version.maps.push_back({map, map});
     next.records[name] = {.versions = {std::move(version)}, .active = kVersionOfFiles};
@@ -92,7 +96,7 @@ absl::Status PipelineRegistry::LoadFiles(const std::string& path, size_t limit,
   return absl::OkStatus();
 }
 
-void PipelineRegistry::ReviewAndServe(const MapCatalog& store, PipelineFiles files) {
+void PipelineRegistry::ReviewAndServe(MapStore& store, PipelineFiles files) {
   Cancellation timeout;
   timeout.set_deadline(Cancellation::Clock::now() + kReviewTimeout);
   const OpContext context(nullptr, {}, &timeout);
@@ -100,9 +104,30 @@ void PipelineRegistry::ReviewAndServe(const MapCatalog& store, PipelineFiles fil
   const auto published = store.Pipelines(context);
   if (published.ok()) ReviewFiles(context, store, **published, files).IgnoreError();
   Serve(std::move(files));
-  if (!published.ok()) return;
-  for (const auto& [name, record] : **published) {
-    for (const PipelineVersion& version : record.versions) Prepare(name, *version.definition, {});
+  if (published.ok()) LoadAllModels(store, **published);
+}
+
+const PipelineModels* PipelineRegistry::LoadModels(MapStore& store, std::string_view name,
+                                                   const PipelineVersion& version) const {
+  const absl::StatusOr<NamedPipeline>& compiled = Prepare(name, *version.definition, {});
+  if (!compiled.ok() || compiled->models == nullptr) return nullptr;
+  compiled->models->Load(store, name, version, LoadPurpose::kServe);
+  return compiled->models.get();
+}
+
+void PipelineRegistry::LoadAllModels(const OpContext& context, MapStore& store) const {
+  // After a failure, the next review loads them anew.
+  const auto published = store.Pipelines(context);
+  if (published.ok()) LoadAllModels(store, **published);
+}
+
+void PipelineRegistry::LoadAllModels(MapStore& store, const PipelineRecords& published) const {
+  for (const bool is_active : {true, false}) {
+    for (const auto& [name, record] : published) {
+      for (const PipelineVersion& version : record.versions) {
+        if ((version.number == record.active) == is_active) LoadModels(store, name, version);
+      }
+    }
   }
 }
 
@@ -185,8 +210,9 @@ absl::StatusOr<std::shared_ptr<const PipelineRecords>> PipelineRegistry::List(
 const absl::StatusOr<NamedPipeline>& PipelineRegistry::Prepare(std::string_view name,
                                                                const PipelineDefinition& definition,
                                                                const Budget& budget) const {
-  return definition.PrepareOnce<absl::StatusOr<NamedPipeline>>(
-      [&] { return CompileDefinition(definition.bytes(), budget, MetricsOf(name)); });
+  return definition.PrepareOnce<absl::StatusOr<NamedPipeline>>([&] {
+    return CompileDefinition(definition.bytes(), budget, model_loader_, MetricsOf(name));
+  });
 }
 
 absl::StatusOr<const NamedPipeline*> PipelineRegistry::Compile(std::string_view name,

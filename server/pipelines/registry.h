@@ -10,8 +10,8 @@
 #include <string_view>
 
 #include "core/base/mutex.h"
-#include "core/maps/map_catalog.h"
-#include "core/maps/reader.h"
+#include "core/maps/store.h"
+#include "server/models/pipeline_models.h"
 
 namespace tensorops::server {
 
@@ -34,13 +34,16 @@ struct PipelineFiles {
 // and Review are for one thread.
 class PipelineRegistry {
  public:
+  explicit PipelineRegistry(size_t compute_threads) : model_loader_(compute_threads) {}
+
   // Replaces all the files in one step. If any is bad, the error names it and the running ones
   // stay. Each file and its compiled form get `limit` bytes. With a `store`, they are reviewed
   // before they serve.
-  absl::Status LoadFiles(const std::string& path, size_t limit, const MapCatalog* store = nullptr);
-  // Compiles the store's versions that are not compiled yet, finds which files are skipped or
-  // unready, and logs what has changed. A store that takes over a second leaves all as it was.
-  void Review(const MapCatalog& store) { ReviewAndServe(store, *files()); }
+  absl::Status LoadFiles(const std::string& path, size_t limit, MapStore* store = nullptr);
+  // Compiles the store's versions that are not compiled yet, starts to load their models, finds
+  // which files are skipped or unready, and logs what has changed. A store that takes over a second
+  // leaves all as it was.
+  void Review(MapStore& store) { ReviewAndServe(store, *files()); }
 
   std::shared_ptr<const PipelineFiles> files() const;
   bool last_load_ok() const { return last_load_ok_; }
@@ -60,6 +63,14 @@ class PipelineRegistry {
   absl::StatusOr<const NamedPipeline*> Compile(std::string_view name,
                                                const PipelineDefinition& definition,
                                                const Budget& budget = Budget()) const;
+  // Compiles the version, and starts to load its models. Null if it has none, or does not compile.
+  const PipelineModels* LoadModels(MapStore& store, std::string_view name,
+                                   const PipelineVersion& version) const;
+  // The same for each of the store's versions, the active ones first. A store may keep its own copy
+  // of a new definition, which this lets share the models that were loaded for the original.
+  void LoadAllModels(const OpContext& context, MapStore& store) const;
+  ModelLoader& model_loader() { return model_loader_; }
+
   // They are shared by the name's compiled versions, and go with the last of them.
   std::shared_ptr<PipelineMetrics> MetricsOf(std::string_view name) const;
 
@@ -69,11 +80,13 @@ class PipelineRegistry {
                                                const Budget& budget) const;
   // Null unless a file serves under the name.
   std::shared_ptr<const PipelineVersion> FileVersion(std::string_view name) const;
-  void ReviewAndServe(const MapCatalog& store, PipelineFiles files);
+  void ReviewAndServe(MapStore& store, PipelineFiles files);
   absl::Status ReviewFiles(const OpContext& context, const MapCatalog& store,
                            const PipelineRecords& published, PipelineFiles& files) const;
   void Serve(PipelineFiles files);
+  void LoadAllModels(MapStore& store, const PipelineRecords& published) const;
 
+  mutable ModelLoader model_loader_;
   mutable SharedMutex files_mutex_;
   std::shared_ptr<const PipelineFiles> files_ ABSL_GUARDED_BY(files_mutex_) =
       std::make_shared<PipelineFiles>();

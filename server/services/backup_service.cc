@@ -159,7 +159,10 @@ class RestoreHandler final : public Handler {
   }
 
   absl::StatusOr<Action> OnContinue(Call& call) override {
-    if (staged_.size() == maps_.size()) return Publish(call);
+    if (staged_.size() == maps_.size()) {
+      if (LoadModels(call)) return Publish(call);
+      return Action{wire::MessageWriter(), Then::kPause};
+    }
     ArrivingMap& map = maps_[staged_.size()];
     RETURN_IF_ERROR(Open(call, map));
     ASSIGN_OR_RETURN(const MapInfo info, map.import->Commit(call.context()));
@@ -272,11 +275,26 @@ class RestoreHandler final : public Handler {
     return InvalidArgument("map {} has more entries than its size", Quoted(map.name));
   }
 
+  // Gives whether all loads have ended. A model that does not load disables only its version.
+  bool LoadModels(Call& call) const {
+    bool have_ended = true;
+    for (const auto& [name, record] : restoration_.pipelines) {
+      for (PipelineVersion version : record.versions) {
+        for (MapBinding& map : version.maps) map.id = restoration_.maps.at(map.name);
+        const PipelineModels* const models =
+            call.backend().pipelines.LoadModels(*store_, name, version);
+        if (models != nullptr && models->IsLoading()) have_ended = false;
+      }
+    }
+    return have_ended;
+  }
+
   absl::StatusOr<Action> Publish(Call& call) {
     RETURN_IF_ERROR(store_->Change(call.context(), [&](CatalogContents& catalog) {
       return AddRestoration(restoration_, catalog);
     }));
     staged_.clear();
+    call.backend().pipelines.LoadAllModels(call.context(), *store_);
     spdlog::info("restored a backup of {} maps", maps_.size());
     for (const std::string& sentence : DescribeSharedTables(restoration_.pipelines)) {
       spdlog::warn("{}", sentence);

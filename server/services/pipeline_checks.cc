@@ -3,6 +3,8 @@
 #include <absl/strings/escaping.h>
 
 #include <algorithm>
+#include <cmath>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +12,7 @@
 #include "core/pipeline/pipeline_run.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/shape.h"
+#include "core/tensor/tolerance.h"
 #include "server/services/pipeline_runs.h"
 
 namespace tensorops::server {
@@ -50,7 +53,8 @@ Shape PositionOfElement(Shape shape, size_t index) {
   return shape;
 }
 
-absl::Status CheckSameOutput(std::string_view name, const Tensor& given, const Tensor& expected) {
+absl::Status CheckSameOutput(std::string_view name, const Tensor& given, const Tensor& expected,
+                             std::optional<Tolerance> tolerance) {
   if (given == expected) return absl::OkStatus();
   if (given.dtype() != expected.dtype() || given.shape() != expected.shape()) {
     return Error(Reason::kCheckFailed, "output {} is {}, but {} was expected", Quoted(name),
@@ -59,13 +63,18 @@ absl::Status CheckSameOutput(std::string_view name, const Tensor& given, const T
   size_t first = 0;
   size_t differing = 0;
   for (size_t i = 0; i < given.size(); ++i) {
-    if (BytesOfElement(given, i) != BytesOfElement(expected, i) && differing++ == 0) first = i;
+    const bool matches = tolerance ? tolerance->Allows(given, expected, i)
+                                   : BytesOfElement(given, i) == BytesOfElement(expected, i);
+    if (!matches && differing++ == 0) first = i;
   }
+  if (differing == 0) return absl::OkStatus();
+  const std::string margin =
+      tolerance ? fmt::format(" beyond rtol {} and atol {}", tolerance->rtol, tolerance->atol) : "";
   return Error(Reason::kCheckFailed,
-               "output {} has {} at {}, but {} was expected; {} of its {} elements differ",
+               "output {} has {} at {}, but {} was expected; {} of its {} elements differ{}",
                Quoted(name), TextOfElement(given, first),
                ShapeText(PositionOfElement(given.shape(), first)), TextOfElement(expected, first),
-               differing, given.size());
+               differing, given.size(), margin);
 }
 
 }  // namespace
@@ -74,6 +83,12 @@ absl::Status RunCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
                       const v1::PublishPipelineRequest::Check& check) {
   const std::span<const Pipeline::Output> declared = pipeline.outputs();
   if (check.outputs().empty()) return InvalidArgument("it has no outputs, and so checks nothing");
+  const Tolerance tolerance = {check.rtol(), check.atol()};
+  if (!std::isfinite(tolerance.rtol + tolerance.atol) ||
+      std::min(tolerance.rtol, tolerance.atol) < 0) {
+    return InvalidArgument("rtol is {} and atol is {}, but both need to be finite and 0 or more",
+                           tolerance.rtol, tolerance.atol);
+  }
   for (const auto& entry : check.outputs()) {
     const auto named = [&](const Pipeline::Output& output) { return output.name == entry.first; };
     if (std::none_of(declared.begin(), declared.end(), named)) {
@@ -90,13 +105,15 @@ absl::Status RunCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
   RETURN_IF_ERROR(run.Start());
   RETURN_IF_ERROR(run.RunLookups(maps, call.backend().remote_steps()));
   ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, run.Finish());
+  const std::vector<bool> is_inexact = run.FindInexactOutputs();
   for (size_t i = 0; i < declared.size(); ++i) {
     const std::string& name = declared[i].name;
     const auto message = check.outputs().find(name);
     if (message == check.outputs().end()) continue;
     ASSIGN_OR_RETURN(const Tensor expected,
                      call.decoder().Decode("output " + Quoted(name), message->second));
-    RETURN_IF_ERROR(CheckSameOutput(name, outputs[i], expected));
+    RETURN_IF_ERROR(CheckSameOutput(name, outputs[i], expected,
+                                    is_inexact[i] ? std::optional(tolerance) : std::nullopt));
   }
   return absl::OkStatus();
 }

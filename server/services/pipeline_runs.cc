@@ -16,8 +16,8 @@ absl::Status BeginVersionReading(Call& call, std::string_view name, int64_t vers
   return absl::OkStatus();
 }
 
-// For a reading that has its version.
-absl::StatusOr<FoundPipeline> PipelineOfReading(Call& call, std::string_view name) {
+// For a reading that has its version. With `may_wait`, it waits for models that are loading.
+absl::StatusOr<FoundPipeline> PipelineOfReading(Call& call, std::string_view name, bool may_wait) {
   const PipelineVersion& version = *call.reading()->version;
   ASSIGN_OR_RETURN(const NamedPipeline* const compiled,
                    call.backend().pipelines.Compile(name, *version.definition));
@@ -25,7 +25,29 @@ absl::StatusOr<FoundPipeline> PipelineOfReading(Call& call, std::string_view nam
     return Error(absl::StatusCode::kDataLoss, "the maps of pipeline {} do not fit its definition",
                  Quoted(name));
   }
+  if (compiled->models != nullptr && !compiled->models->AllLoaded()) {
+    ASSIGN_OR_RETURN(MapStore* const store, call.backend().store());
+    PipelineModels& models = *compiled->models;
+    models.Load(*store, name, version, LoadPurpose::kServe);
+    // A local store's versions are loaded before they are served, and its reads must not block.
+    RETURN_IF_ERROR(may_wait && store->remote() ? models.Await(call.context()) : models.Check());
+  }
   return FoundPipeline{compiled->pipeline, version.number, compiled->metrics.get()};
+}
+
+absl::StatusOr<FoundPipeline> FindNamedPipeline(Call& call, std::string_view name, int64_t version,
+                                                bool may_wait) {
+  RETURN_IF_ERROR(BeginVersionReading(call, name, version));
+  RETURN_IF_ERROR(call.reading()->AwaitVersion(call.context()));
+  return PipelineOfReading(call, name, may_wait);
+}
+
+// Whether it is compiled, and its models are loaded.
+bool IsPrepared(Call& call, std::string_view name, const PipelineDefinition& definition) {
+  if (!definition.is_prepared()) return false;
+  const NamedPipeline* const compiled =
+      call.backend().pipelines.Compile(name, definition).value_or(nullptr);
+  return compiled == nullptr || compiled->models == nullptr || compiled->models->AllLoaded();
 }
 
 }  // namespace
@@ -58,8 +80,13 @@ absl::StatusOr<std::optional<DeclaredRun>> DeclaredRun::Begin(Call& call, std::s
                                                               int64_t version) {
   RETURN_IF_ERROR(BeginVersionReading(call, name, version));
   const MapReading& reading = *call.reading();
-  if (!reading.in_memory() || !reading.version->definition->is_prepared()) return std::nullopt;
-  ASSIGN_OR_RETURN(const FoundPipeline found, PipelineOfReading(call, name));
+  if (!reading.in_memory()) return std::nullopt;
+  if (!IsPrepared(call, name, *reading.version->definition)) {
+    // Without a reading, a call to a remote store gets a thread that may wait.
+    call.reading().reset();
+    return std::nullopt;
+  }
+  ASSIGN_OR_RETURN(const FoundPipeline found, PipelineOfReading(call, name, /*may_wait=*/false));
   return DeclaredRun(found.pipeline, reading);
 }
 
@@ -80,9 +107,7 @@ Work DeclaredRun::Estimate(double limit) const {
 }
 
 absl::StatusOr<FoundPipeline> FindPipeline(Call& call, std::string_view name, int64_t version) {
-  RETURN_IF_ERROR(BeginVersionReading(call, name, version));
-  RETURN_IF_ERROR(call.reading()->AwaitVersion(call.context()));
-  return PipelineOfReading(call, name);
+  return FindNamedPipeline(call, name, version, /*may_wait=*/true);
 }
 
 absl::StatusOr<std::vector<int64_t>> PipelineVersions(Call& call, std::string_view name) {
@@ -96,7 +121,8 @@ absl::StatusOr<std::vector<int64_t>> PipelineVersions(Call& call, std::string_vi
 }
 
 bool IsPipelineReady(Call& call, std::string_view name, int64_t version) {
-  const absl::StatusOr<FoundPipeline> found = FindPipeline(call, name, version);
+  const absl::StatusOr<FoundPipeline> found =
+      FindNamedPipeline(call, name, version, /*may_wait=*/false);
   if (!found.ok()) return false;
   const auto maps = OpenMaps(call, found->pipeline);
   return maps.ok() && found->pipeline.InferOutputs(*maps).ok();

@@ -36,7 +36,7 @@ class PipelineInputs {
 // known.
 class DeclaredRun {
  public:
-  // Begins the call's reading. None if finding or compiling the version would take a wait.
+  // Begins the call's reading. None if finding, compiling or loading the version would take a wait.
   static absl::StatusOr<std::optional<DeclaredRun>> Begin(Call& call, std::string_view name,
                                                           int64_t version);
 
@@ -75,10 +75,11 @@ struct PipelineAnswer {
 // The rest may wait for a remote store.
 
 // From --pipelines or the store. A `version` of zero is the active one. NOT_FOUND if there is none.
+// Its models are loaded.
 absl::StatusOr<FoundPipeline> FindPipeline(Call& call, std::string_view name, int64_t version);
 // Ascending. NOT_FOUND if there are none.
 absl::StatusOr<std::vector<int64_t>> PipelineVersions(Call& call, std::string_view name);
-// Whether the version exists, and its maps are there and suit it.
+// Whether the version exists, its models are loaded, and its maps are there and suit it.
 bool IsPipelineReady(Call& call, std::string_view name, int64_t version);
 
 // The maps of the call's reading, for a call that only describes them. MAP_ABSENT if one is

@@ -131,6 +131,10 @@ absl::StatusOr<PipelineVersion> CheckedVersion(Call& call, MapStore& store,
   ASSIGN_OR_RETURN(const std::vector<MapSource> sources, DecodeSources(pipeline, request));
   ASSIGN_OR_RETURN(version.maps, PrepareBindings(call.context(), store, sources, copies));
   ASSIGN_OR_RETURN(const auto maps, OpenBindings(call, store, version.maps));
+  if (compiled->models != nullptr) {
+    compiled->models->Load(store, name, version, LoadPurpose::kPublish);
+    RETURN_IF_ERROR(compiled->models->Await(call.context()));
+  }
   RETURN_IF_ERROR(pipeline.InferOutputs(maps).status());
   for (int i = 0; i < request.checks_size(); ++i) {
     RETURN_IF_ERROR(WithContext(fmt::format("checks[{}]", i),
@@ -153,6 +157,7 @@ absl::StatusOr<int64_t> PublishVersion(Call& call, MapStore& store,
     ASSIGN_OR_RETURN(added, AddVersion(next, catalog));
     return absl::OkStatus();
   }));
+  call.backend().pipelines.LoadAllModels(call.context(), store);
   spdlog::info("published version {} of pipeline {}{}", added.number, next.pipeline_name,
                next.activate ? ", and activated it" : "");
   for (const int64_t number : added.dropped) {

@@ -213,6 +213,19 @@ TEST(KnownAnswersTest, CountsAReplyThatMixesVersions) {
   EXPECT_EQ(KnownAnswers({.version = 2}).Compare(0, now, ReplyOf(1, 1, 10)), Answer::kWrong);
 }
 
+TEST(KnownAnswersTest, ComparesOnlyAModelsScoresToATolerance) {
+  const auto compare = [](bool runs_model, auto first, auto second) {
+    KnownAnswers answers({.runs_model = runs_model});
+    answers.Compare(0, Clock::now(), {{{{"y", Tensor::Scalar(first)}}, {}}, 1});
+    return answers.Compare(0, Clock::now(), {{{{"y", Tensor::Scalar(second)}}, {}}, 1});
+  };
+  EXPECT_EQ(compare(true, 0.5F, 0.50001F), Answer::kRight);
+  EXPECT_EQ(compare(true, 0.5F, 0.501F), Answer::kWrong);
+  EXPECT_EQ(compare(true, 0.5F, std::numeric_limits<float>::quiet_NaN()), Answer::kWrong);
+  EXPECT_EQ(compare(true, 1'000'000, 1'000'001), Answer::kWrong);
+  EXPECT_EQ(compare(false, 0.5F, 0.50001F), Answer::kWrong);
+}
+
 TEST(KnownAnswersTest, LetsAWriteChangeAnAnswerButNotChangeItBack) {
   KnownAnswers answers({.may_change = true});
   const Clock::time_point early = Clock::now();

@@ -255,7 +255,8 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
   const bool is_published = !info.maps.empty() || info.version > 1 || info.versions.size() > 1;
   KnownAnswers::Rules rules = {.version = plan.version,
                                .may_change = plan.changes.value_or(!is_published),
-                               .maps_follow_version = is_published};
+                               .maps_follow_version = is_published,
+                               .runs_model = client_internal::RunsModel(info.pipeline)};
   std::vector<ByName<Tensor>> samples = DrawSamples(pools, random);
   for (const Client& other : servers.subspan(1)) {
     // Servers that share no store give their maps ids of their own.

@@ -53,6 +53,7 @@ class LocalStore final : public MapStore {
   absl::Status ApplyChanges(const OpContext&, std::span<const RowChanges> changes,
                             const StreamPlace& stream) override;
   size_t bytes_in_use() const override { return memory_.used(); }
+  Quota& memory() override { return memory_; }
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext&,
                                                          const ImportHeader& header,
                                                          const MapOptions& options) override;

@@ -75,6 +75,7 @@ class MirrorStore final : public MapStore {
   std::optional<MirrorHealth> mirror_health() const override;
   bool remote() const override { return true; }
   size_t bytes_in_use() const override { return redis_->bytes_in_use(); }
+  Quota& memory() override { return redis_->memory(); }
 
   std::unique_ptr<MapReading> ReadNames(std::span<const std::string> names) const override {
     return reader_.ReadNames(names);

@@ -7,7 +7,6 @@
 #include "core/maps/redis/options.h"
 #include "core/maps/store.h"
 #include "core/runtime/cancellation.h"
-#include "core/runtime/quota.h"
 
 namespace tensorops {
 namespace redis {
@@ -19,8 +18,6 @@ class Follower;
 class RedisMapStore : public MapStore {
  public:
   virtual const redis::Follower& follower() const = 0;
-  // What cursors draw on, for other copies of maps to share.
-  virtual Quota& memory() = 0;
 };
 
 // Waits until Redis can be reached, or until `cancellation` ends that. Fails for a wrong password

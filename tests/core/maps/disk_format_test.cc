@@ -53,9 +53,9 @@ class DiskFormat : public ::testing::Test {
 TEST_F(DiskFormat, RefusesASecondServerANewerFormatAndAStrangersDirectory) {
   EXPECT_THAT(OpenUnchanged(store_.disk.path), Fails(Code::kFailedPrecondition, "another server"));
   store_.Close();
-  WriteFile(store_.disk.path + "/FORMAT", "tensorops-maps 3\n");
+  WriteFile(store_.disk.path + "/FORMAT", "tensorops-maps 4\n");
   EXPECT_THAT(OpenUnchanged(store_.disk.path),
-              Fails(Code::kFailedPrecondition, "format version 3"));
+              Fails(Code::kFailedPrecondition, "format version 4"));
   fs::remove(store_.disk.path + "/FORMAT");
   fs::remove(store_.disk.path + "/LOCK");
   EXPECT_THAT(OpenUnchanged(store_.disk.path), Fails(Code::kFailedPrecondition, "not empty"));

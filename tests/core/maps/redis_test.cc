@@ -145,9 +145,9 @@ TEST_F(RedisStore, WritesFormatTwo) {
 TEST_F(RedisStore, ANewerFormatIsRefusedAndLeftAlone) {
   Load("m", 1);
   const auto import = Must(store_->BeginImport({}, {"other"}));
-  redis_.Ask({"HSET", kCatalog, "format", "3"});
+  redis_.Ask({"HSET", kCatalog, "format", "4"});
   const std::vector<std::string> before = redis_.AskAll({"HGETALL", kCatalog});
-  const auto refused = Fails(Code::kFailedPrecondition, "version \"3\", but this server reads");
+  const auto refused = Fails(Code::kFailedPrecondition, "version \"4\", but this server reads");
   EXPECT_THAT(store_->Open({}, "m"), refused);
   EXPECT_THAT(store_->List({}), refused);
   EXPECT_THAT(store_.OpenVersion("p", 0), refused);

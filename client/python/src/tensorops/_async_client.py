@@ -312,28 +312,36 @@ class AsyncClient:
         pipeline: Pipeline,
         *,
         checks: Iterable[Check] = (),
+        tolerance: tuple[float, float] = _publishing.DEFAULT_TOLERANCE,
         maps: Mapping[str, int] | None = None,
         digests: Mapping[str, str] | None = None,
         version: int | None = None,
         activate: bool = True,
     ) -> int:
-        """Stores a new version of a pipeline on the server, and gives its number.
+        """Stores a new version of a pipeline, with its ONNX models, and gives its number.
 
         Args:
             checks: Pairs of inputs and the outputs that they must give, byte for byte.
+            tolerance: (rtol, atol), by which floats that come from an ONNX model may differ.
             maps: The id of a map, staged or not, for each map name in `pipeline`. A name that is
                 left out is bound to the map that has it now.
             digests: For names in `maps` that are to get maps of their own, the digest that the map
                 in `maps` must have. It is copied unless it is staged. All other maps are shared.
             version: By default the next. A number is never used twice.
         """
-        options = {
-            "maps": dict(maps or {}),
-            "digests": {**dict.fromkeys(maps or {}, ""), **(digests or {})},
+        from . import _bundle
+
+        given = dict(maps or {})
+        fields = {
+            **_publishing.encode_version(pipeline, checks, tolerance),
+            "maps": given,
+            "digests": {**dict.fromkeys(given, ""), **(digests or {})},
             "version": version,
             "activate": activate,
         }
-        return await _publishing.publish(self._transport, name, pipeline, checks, options)
+        models = _bundle.model_tables(pipeline)
+        missing = {each: table for each, table in models.items() if each not in given}
+        return await _bundle.publish_with_tables(self, name, fields, missing)
 
     async def activate_pipeline(
         self, name: str, version: int, *, expected_active_version: int | None = None
@@ -525,17 +533,21 @@ class AsyncClient:
         time_to_live: TimeToLive | None = None,
         position: int = 0,
         digest: str = "",
+        read_only: bool = False,
     ) -> AsyncImportStream:
         """As import_map, for a map without a name. It vanishes unless publish_pipeline takes it.
 
         `digest` is your hash of the contents, which MapInfo shows until the map is written to.
+        A map that is `read_only` refuses every later write.
         """
         options = {
             "staged": True,
             "digest": digest,
             "position": encode_position("position", position),
         }
-        return AsyncImportStream(self._transport, "", spec, options, encoding, time_to_live)
+        return AsyncImportStream(
+            self._transport, "", spec, options, encoding, time_to_live, read_only
+        )
 
     async def apply_changes(
         self,

@@ -283,12 +283,17 @@ class Client:
         time_to_live: TimeToLive | None = None,
         position: int = 0,
         digest: str = "",
+        read_only: bool = False,
     ) -> ImportStream:
-        return ImportStream(
-            self._inner.stage_map(
-                spec, encoding=encoding, time_to_live=time_to_live, position=position, digest=digest
-            )
+        stream = self._inner.stage_map(
+            spec,
+            encoding=encoding,
+            time_to_live=time_to_live,
+            position=position,
+            digest=digest,
+            read_only=read_only,
         )
+        return ImportStream(stream)
 
     stage_map.__doc__ = AsyncClient.stage_map.__doc__
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from . import _reply, _wire
+from . import _publishing, _reply, _wire
 from ._contract import enum_number, message_class
 from ._dtypes import STRING, Array
 from ._errors import Error, MapAbsentError
@@ -32,8 +32,9 @@ _CHECK = "tensorops.v1.PublishPipelineRequest.Check"
 _PART = "tensorops.v1.ExportMapResponse"
 # Where the parts are cut decides the digest, so another size would have every table sent again.
 _PART_BYTES = 256 * 1024
-# A publish gets the client's timeout once more for this much that the server has to copy.
-_COPIED_BYTES_PER_TIMEOUT = 256 << 20
+_MODEL_PIECE_BYTES = 1 << 20
+# A publish gets the client's timeout once more for this much that the server may copy or load.
+_BYTES_PER_TIMEOUT = 256 << 20
 _MAP_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
 
 
@@ -55,6 +56,7 @@ class Table:
     keys: Array | None = None
     encoding: Literal["int8", "int4"] | None = None
     width: int = 0
+    read_only: bool = False
 
     @property
     def spec(self) -> MapSpec:
@@ -65,9 +67,9 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + (
-            8 * len(self.values) if self.keys is None else self.keys.nbytes
-        )
+        text = sum(map(len, self.values.flat)) if self.values.dtype == STRING else 0
+        keys = 8 * len(self.values) if self.keys is None else self.keys.nbytes
+        return keys + self.values.nbytes + text
 
     @cached_property
     def digest(self) -> str:
@@ -83,6 +85,8 @@ class Table:
         if self.encoding:
             number = enum_number("RowEncoding", f"ROW_ENCODING_{self.encoding.upper()}")
             info["options"] = {"encoding": number}
+        if self.read_only:
+            info.setdefault("options", {})["read_only"] = True
         yield _wire.encode(_PART, {"info": info})
         for first, last in self._cuts():
             keys = (
@@ -107,6 +111,16 @@ class Table:
                 count = max(1, int(np.searchsorted(ends, _PART_BYTES)))
             yield first, first + count
             first += count
+
+
+def model_tables(pipeline: Pipeline) -> dict[str, Table]:
+    """The maps that hold the pipeline's ONNX files, as OnnxStep in pipeline.proto describes."""
+
+    def pieces(file: bytes) -> Array:
+        starts = range(0, len(file), _MODEL_PIECE_BYTES)
+        return np.array([file[start : start + _MODEL_PIECE_BYTES] for start in starts], object)
+
+    return {name: Table(pieces(file), read_only=True) for name, file in pipeline._models.items()}
 
 
 @dataclass(frozen=True)
@@ -156,13 +170,14 @@ class Bundle:
     Attributes:
         pipeline: The steps that the server runs.
         head: The rest of the model, with its own copy of the weights. It takes the pipeline's
-            outputs. A folder does not hold it, so it is None after `load`.
+            outputs. It is None for a whole model, and after `load`, as a folder does not hold it.
     """
 
     pipeline: Pipeline
     head: Any
     _tables: Mapping[str, Table | _SavedTable]
     _checks: list[Check]
+    _tolerance: tuple[float, float]
     _summary: str
 
     def __init__(self) -> None:
@@ -176,11 +191,18 @@ class Bundle:
         checks: Iterable[Check],
         head: Any = None,
         summary: str = "",
+        tolerance: tuple[float, float] = _publishing.DEFAULT_TOLERANCE,
     ) -> Self:
         bundle = object.__new__(cls)
         bundle.pipeline, bundle.head = pipeline, head
-        bundle._tables, bundle._checks, bundle._summary = tables, list(checks), summary
+        bundle._tables = {**tables, **model_tables(pipeline)}
+        bundle._checks, bundle._tolerance, bundle._summary = list(checks), tolerance, summary
         return bundle
+
+    @property
+    def maps(self) -> list[str]:
+        """The names of its tables, sorted. The maps that hold ONNX files are not among them."""
+        return sorted(self._tables.keys() - self.pipeline._model_names())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
@@ -205,7 +227,10 @@ class Bundle:
         summary = ""
         with contextlib.suppress(FileNotFoundError):
             summary = (folder / _SUMMARY).read_text("utf-8", "replace").strip()
-        return cls._of(Pipeline._from_message(manifest.pipeline), tables, checks, None, summary)
+        tolerances = ((check.rtol, check.atol) for check in manifest.checks)
+        tolerance = next(tolerances, _publishing.DEFAULT_TOLERANCE)
+        pipeline = Pipeline._from_message(manifest.pipeline)
+        return cls._of(pipeline, tables, checks, None, summary, tolerance)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes all but the head to a folder, in place of any bundle there. Other files stay.
@@ -245,16 +270,17 @@ class Bundle:
 
     def __repr__(self) -> str:
         inputs, outputs = list(self.pipeline.inputs), list(self.pipeline.outputs)
-        return f"<tensorops.Bundle {inputs} -> {outputs}, with {len(self._tables)} maps>"
+        return f"<tensorops.Bundle {inputs} -> {outputs}, with {len(self.maps)} maps>"
 
     def _manifest(self) -> Iterator[bytes]:
         message = message_class(_BUNDLE)
         digests = {name: table.digest for name, table in self._tables.items()}
         plain = message(pipeline=self.pipeline._message, digests=digests)
         yield plain.SerializeToString(deterministic=True)
+        tolerance = _publishing.encode_tolerance(self.pipeline, self._tolerance)
         for check in self._checks:
             fields = {side: dict(sorted(each.items())) for side, each in check._asdict().items()}
-            yield _wire.encode(_BUNDLE, {"checks": [fields]})
+            yield _wire.encode(_BUNDLE, {"checks": [{**fields, **tolerance}]})
         # It comes last, because a message that is cut between two fields still parses.
         yield message(format=_FORMAT).SerializeToString()
 
@@ -276,29 +302,34 @@ async def publish(
             f"bundle is {type(bundle).__name__}, but needs to be a Bundle from tensorops.convert, "
             "or its folder"
         )
-    tables = bundle._tables
+    fields = _publishing.encode_version(bundle.pipeline, bundle._checks, bundle._tolerance)
+    fields |= {"maps": {}, "digests": {}, "version": version, "activate": activate}
+    return await publish_with_tables(client, name, fields, bundle._tables)
+
+
+async def publish_with_tables(
+    client: "AsyncClient",
+    name: str,
+    fields: _wire.Fields,
+    tables: Mapping[str, Table | _SavedTable],
+) -> int:
+    """Sends a request to publish, after adding to its `maps` one for each of the tables."""
+    if not tables:
+        return await _publishing.publish(client._transport, name, fields)
     digests = await client._offload(lambda: {each: tables[each].digest for each in tables})
+    timeout, size = client._transport.timeout, sum(table.nbytes for table in tables.values())
+    publisher = client.with_timeout(timeout and timeout * (1 + size / _BYTES_PER_TIMEOUT))
 
     async def attempt(ids: dict[str, int]) -> int:
         staged: list[int] = []
-        timeouts = 1.0
         try:
             for map_name, digest in digests.items():
-                if digest in ids:
-                    timeouts += tables[map_name].nbytes / _COPIED_BYTES_PER_TIMEOUT
-                else:
+                if digest not in ids:
                     ids[digest] = await _stage(client, tables[map_name])
                     staged.append(ids[digest])
-            timeout = client._transport.timeout
-            return await client.with_timeout(timeout and timeout * timeouts).publish_pipeline(
-                name,
-                bundle.pipeline,
-                checks=bundle._checks,
-                maps={map_name: ids[digest] for map_name, digest in digests.items()},
-                digests=digests,
-                version=version,
-                activate=activate,
-            )
+            maps = fields["maps"] | {each: ids[digest] for each, digest in digests.items()}
+            request = {**fields, "maps": maps, "digests": fields["digests"] | digests}
+            return await _publishing.publish(publisher._transport, name, request)
         except BaseException:
             if staged:
                 # If this fails too, the maps go when their time is up.

@@ -45,10 +45,13 @@ class AsyncImportStream:
         options: _wire.Fields,
         encoding: str | None = None,
         time_to_live: TimeToLive | None = None,
+        read_only: bool = False,
     ) -> None:
         self._transport = transport
         self._header: dict[str, Any] = {"map_name": name, "spec": encode_spec(spec), **options}
         self._chosen = encode_options(encoding, time_to_live)
+        if read_only:
+            self._chosen["read_only"] = True
         self._spec = spec
         self._encoding = encoding
         self._upload: Upload | None = None

@@ -83,6 +83,7 @@ def decode_options(options: Any) -> MapOptions:
     return MapOptions(
         encoding=_encodings.decode_name(options.encoding),
         time_to_live=options.time_to_live.ToTimedelta() if expires else None,
+        read_only=options.read_only,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from google.protobuf import json_format, text_format
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _op_arguments, _ops, _wire
+from . import _onnx, _op_arguments, _ops, _wire
 from ._contract import fields_of, is_repeated, message_class
 from ._map_messages import decode_tensor_spec, encode_tensor_spec
 from ._op_arguments import MERGE_SPECS, Arithmetic, Combiner, EncodeMode, RngAlgorithm, lookup_specs
@@ -40,6 +40,8 @@ class Pipeline:
     def __init__(self) -> None:
         self._message = _Pipeline()
         self._inputs: dict[str, TensorSpec] = {}
+        # The files of its `onnx` steps by map name, for those that were added here.
+        self._models: dict[str, bytes] = {}
 
     @classmethod
     def _from_message(cls, message: Any) -> Self:
@@ -228,6 +230,40 @@ class Pipeline:
         """As Client.cast."""
         return self._output_of("cast", name, {"input": input, "dtype": dtype})
 
+    def onnx(
+        self,
+        model: _onnx.Model,
+        inputs: Mapping[str, Value],
+        *,
+        independent_rows: bool = False,
+        name: str | None = None,
+    ) -> dict[str, Value]:
+        """Runs an ONNX model, and gives its outputs by name. The pipeline has to be published.
+
+        Args:
+            model: The path or the bytes of a file without external data.
+            inputs: By the model's own names.
+            independent_rows: Promises that each row of the outputs depends only on the same row of
+                the inputs, so that the server may split a batch between its threads.
+        """
+        file = _onnx.read(model)
+        outputs = _onnx.tensor_outputs(file)
+        name = self._unused_name("onnx") if name is None else name
+        self._check_new_name(name)
+        bind = {
+            f"input.{i}": reference_in(self, f"input {each!r}", value)
+            for i, (each, value) in enumerate(inputs.items())
+        }
+        step = {
+            "map_name": f"{name}.onnx",
+            "input_names": list(inputs),
+            "output_names": outputs,
+            "independent_rows": independent_rows,
+        }
+        self._message.steps.add(name=name, bind=bind, onnx=step)
+        self._models[f"{name}.onnx"] = file
+        return {each: Value(self, f"{name}.output.{i}") for i, each in enumerate(outputs)}
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes NAME.json or NAME.txtpb for a server's --pipelines directory.
 
@@ -271,6 +307,10 @@ class Pipeline:
     def _output_of(self, op: str, name: str | None, operands: _wire.Fields) -> Value:
         output: Value = self._add_step(op, name, operands)["output"]
         return output
+
+    def _model_names(self) -> set[str]:
+        """The names of the maps that hold its models."""
+        return {step.onnx.map_name for step in self._message.steps if step.HasField("onnx")}
 
     def _names(self) -> set[str]:
         return {*self._message.inputs, *(step.name for step in self._message.steps)}

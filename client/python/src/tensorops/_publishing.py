@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from grpc import StatusCode
 from numpy.typing import ArrayLike
@@ -18,6 +18,8 @@ from ._wire import Fields
 
 # Inputs, and the outputs that they must give.
 Check: TypeAlias = tuple[Mapping[str, ArrayLike], Mapping[str, ArrayLike]]
+# rtol and atol.
+DEFAULT_TOLERANCE = (1e-4, 1e-5)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,11 +57,22 @@ async def describe(transport: Transport, name: str, version: int | None = None) 
     raise Error(f"there is no {which}pipeline {name!r}", StatusCode.NOT_FOUND)
 
 
-async def publish(
-    transport: Transport, name: str, pipeline: Pipeline, checks: Iterable[Check], options: Fields
-) -> int:
-    encoded = [_encode_check(pipeline, *check) for check in checks]
-    fields = {"pipeline": pipeline._message, "checks": encoded, **options}
+def encode_version(
+    pipeline: Pipeline, checks: Iterable[Check], tolerance: tuple[float, float]
+) -> dict[str, Any]:
+    """The `pipeline` and the `checks` of a request to publish."""
+    margins = encode_tolerance(pipeline, tolerance)
+    encoded = [{**_encode_check(pipeline, *check), **margins} for check in checks]
+    return {"pipeline": pipeline._message, "checks": encoded}
+
+
+def encode_tolerance(pipeline: Pipeline, tolerance: tuple[float, float]) -> Fields:
+    """Fields of a check. They mean nothing without a model, and are then left out."""
+    rtol, atol = map(float, tolerance)
+    return {"rtol": rtol, "atol": atol} if pipeline._model_names() else {}
+
+
+async def publish(transport: Transport, name: str, fields: Fields) -> int:
     return int((await change(transport, _contract.PUBLISH_PIPELINE, name, fields)).plain.version)
 
 

@@ -36,11 +36,13 @@ class MapSpec:
 class MapOptions:
     """How a map keeps its entries. `encoding` is "half", "bfloat16", "int8", "int4" or None.
 
-    With a `time_to_live`, a row is absent once that long has passed since its last write.
+    With a `time_to_live`, a row is absent once that long has passed since its last write. A map
+    that is `read_only` refuses every write after its import.
     """
 
     encoding: str | None = None
     time_to_live: timedelta | None = None
+    read_only: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,49 @@
+// Shows the C++ heap to a model's MemoryMeter. ONNX Runtime keeps the text of strings there,
+// outside its allocator, and one Tile of a long string could otherwise take all of the machine's
+// memory. A sanitizer needs these operators for itself.
+#ifndef TENSOROPS_SANITIZED
+
+#include <jemalloc/jemalloc.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+
+#include "core/onnx/run_memory.h"
+
+using tensorops::onnx::MemoryMeter;
+
+// As malloc_usable_size would give it, or `size` if that is too large to allocate.
+static size_t AllocatedBytes(size_t size) {
+  return std::max(size, nallocx(std::max<size_t>(size, 1), 0));
+}
+
+void* operator new(size_t size) {
+  if (MemoryMeter* const meter = MemoryMeter::current()) [[unlikely]] {
+    meter->AdmitHeap(AllocatedBytes(size));
+  }
+  void* const data = std::malloc(size);
+  if (data == nullptr) throw std::bad_alloc();
+  return data;
+}
+
+void operator delete(void* data, size_t size) noexcept {
+  if (data == nullptr) return;
+  if (MemoryMeter* const meter = MemoryMeter::current()) [[unlikely]] {
+    meter->Release(AllocatedBytes(size));
+  }
+  sdallocx(data, size, 0);
+}
+
+void operator delete(void* data) noexcept {
+  if (MemoryMeter* const meter = MemoryMeter::current()) [[unlikely]] {
+    meter->Release(malloc_usable_size(data));
+  }
+  std::free(data);
+}
+
+void* operator new[](size_t size) { return operator new(size); }
+void operator delete[](void* data, size_t size) noexcept { operator delete(data, size); }
+void operator delete[](void* data) noexcept { operator delete(data); }
+
+#endif
