@@ -3,13 +3,12 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NewType, TypeAlias
+from typing import Any, NewType
 
 import numpy as np
-import numpy.typing as npt
+from measure import Array
+from options import BUILD
 
-Array: TypeAlias = npt.NDArray[Any]
 Pool = NewType("Pool", ctypes.c_void_p)
 
 # The numbers of tensorops::DType.
@@ -92,8 +91,8 @@ class Workload:
 
 
 class Bridge:
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL(str(BUILD / "tests/bench/libtensorops_bench_bridge.so"))
         self._library.SimdTarget.restype = ctypes.c_char_p
         self._library.NewPool.restype = ctypes.c_void_p
         self._library.NewWorkload.restype = ctypes.c_void_p

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from ours import Array
+from measure import Array
 
 THREADS = 2
 # A constant is the cheapest input there is, but a graph cannot hold large ones.

@@ -44,7 +44,7 @@ int main(int argc, char** argv) {
     if (argc > 3 || rounds < 1 || !(seconds > 0)) throw std::invalid_argument("out of range");
     tensorops::bench::Run({rounds, tensorops::load::FromSeconds(seconds)});
   } catch (const std::logic_error&) {
-    std::fputs("Usage: scripts/bench-redis [ROUNDS [SECONDS_A_ROUND]]\n", stderr);
+    std::fputs("Usage: redis_bench [ROUNDS [SECONDS_A_ROUND]]\n", stderr);
     return 2;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s: %s\n", argv[0], error.what());

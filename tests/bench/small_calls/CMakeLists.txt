@@ -1,4 +1,4 @@
-# A project of its own, so that scripts/bench-small-calls can build it on any release's library.
+# A project of its own, so that scripts/bench can build it on any release's library.
 cmake_minimum_required(VERSION 3.25)
 project(small_calls LANGUAGES CXX)
 set(CMAKE_BUILD_TYPE Release)

@@ -1,4 +1,4 @@
-# For scripts/bench-wire. Nothing else builds them.
+# For `scripts/bench wire`. Nothing else builds them.
 add_executable(tensorops_echo_server EXCLUDE_FROM_ALL echo_server.cc)
 # With the real server's allocator.
 target_link_options(tensorops_echo_server PRIVATE LINKER:--no-as-needed)

@@ -1,5 +1,5 @@
 // Measures tensorops beside its peers, and prints one row for each work, number of callers and
-// server, as TSV. scripts/bench-wire starts the servers and gives the arguments.
+// server, as TSV. `scripts/bench wire` starts the servers and gives the arguments.
 
 #include <fmt/format.h>
 

@@ -1,28 +1,26 @@
-"""Times pooled lookups beside PyTorch's embedding_bag, and checks that the bytes are the same."""
+"""Pooled lookups beside PyTorch's embedding_bag, in one process."""
 
-import argparse
-import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from ours import ENCODINGS, Array, Bridge, Workload, joined_bytes
-from report import duration, print_header, print_row
+from kernels.ours import ENCODINGS, Bridge, Workload, joined_bytes
+from measure import Array, alternate, case, duration, print_header, print_row, wait_for_idle_threads
+from options import is_wanted, size
+
+from cases.dlrm import CANDIDATES, ROWS, TABLE_NAMES, ZipfKeys
+from cases.torch_memory import in_huge_pages
 
 SEED = 2
-TABLES = 26
-ROWS = 100_000
-BAGS = 256
-ZIPF_EXPONENT = 1.05
-TURNS = 7
-KEYS_PER_TURN = 1_000_000
-# OpenMP's idle threads spin for up to 200 ms, which would take cores from our turn.
-PAUSE_SECONDS = 0.22
+TABLES = len(TABLE_NAMES)
+THREAD_COUNTS = (1, 2)
+KEYS_A_ROUND = size(1_000_000, 1)
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Case:
     ids: str = "in order"
     width: int = 64
     bag: int = 8
-    bags: int = BAGS
+    bags: int = size(CANDIDATES, 4)
     zipf: bool = True
     encoding: str = "float32"
 
@@ -71,13 +69,6 @@ QUANTISED_SUMS = {
 }
 
 
-def in_huge_pages(rows: torch.Tensor) -> torch.Tensor:
-    """NumPy asks for huge pages, but starts an array on a cache line only by chance."""
-    memory = np.empty(rows.nbytes + 64, np.uint8)
-    aligned = torch.from_numpy(memory[-memory.ctypes.data % 64 :][: rows.nbytes])
-    return aligned.view(rows.dtype).view(rows.shape).copy_(rows)
-
-
 class Tables:
     """The same rows on both sides. PyTorch is always given row numbers."""
 
@@ -94,17 +85,13 @@ class Tables:
             rows = rng.random((ROWS, width), dtype=np.float32) - 0.5
             ours.insert_rows(self.ids[order], rows[order], table, encoding)
             self.weights.append(in_huge_pages(PACK[encoding](torch.from_numpy(rows))))
-        # Popular rows lie anywhere in a table.
-        self._by_rank = np.stack([rng.permutation(ROWS) for _ in range(TABLES)])
-        self._zipf = np.cumsum(np.arange(1.0, ROWS + 1) ** -ZIPF_EXPONENT)
+        self._keys = [ZipfKeys(rng) for _ in range(TABLES)]
 
     def draw(self, rng: np.random.Generator, case: Case) -> Array:
         """The row numbers of one call."""
-        shape = (TABLES, case.bags, case.bag)
         if not case.zipf:
-            return rng.integers(ROWS, size=shape)
-        ranks = np.searchsorted(self._zipf, rng.random(shape) * self._zipf[-1])
-        return np.asarray(self._by_rank[np.arange(TABLES)[:, None, None], ranks])
+            return rng.integers(ROWS, size=(TABLES, case.bags, case.bag))
+        return np.stack([keys.draw(case.bags, case.bag) for keys in self._keys])
 
     def pool(self, indices: list[torch.Tensor], offsets: torch.Tensor) -> list[torch.Tensor]:
         tables = zip(indices, self.weights, strict=True)
@@ -130,11 +117,14 @@ class Tables:
 
 
 def compare(bridge: Bridge, ours: Workload, tables: Tables, case: Case, threads: int) -> list[str]:
-    """The sides take turns on the same fresh calls, each after warming up on the last turn's."""
+    """Each side's round has fresh calls, after as many others to warm up."""
     rng = np.random.default_rng([SEED, threads])
     torch.set_num_threads(threads)
     offsets = torch.arange(case.bags) * case.bag
-    count = min(200, KEYS_PER_TURN // (TABLES * case.bags * case.bag) + 1)
+    count = min(200, KEYS_A_ROUND // (TABLES * case.bags * case.bag) + 1)
+
+    def as_indices(call: Array) -> list[torch.Tensor]:
+        return list(torch.from_numpy(call.reshape(TABLES, -1)))
 
     def time_ours(calls: list[Array]) -> float:
         ours.forget_calls()
@@ -148,56 +138,36 @@ def compare(bridge: Bridge, ours: Workload, tables: Tables, case: Case, threads:
             tables.pool(indices, offsets)
         return (time.perf_counter() - start) / len(calls)
 
-    def draw_turn() -> tuple[list[Array], list[list[torch.Tensor]]]:
-        calls = [tables.draw(rng, case) for _ in range(count)]
-        return (
-            [tables.ids[call] for call in calls],
-            [list(torch.from_numpy(call.reshape(TABLES, -1))) for call in calls],
-        )
+    def one_round(timer: Callable[[Any], float], prepare: Callable[[Array], Any]) -> float:
+        warm_up, timed = ([prepare(tables.draw(rng, case)) for _ in range(count)] for _ in range(2))
+        wait_for_idle_threads()
+        timer(warm_up)
+        return timer(timed)
 
-    our_times, their_times = [], []
     with bridge.pool(threads) as pool, torch.inference_mode():
-        our_calls, their_calls = draw_turn()
-        for _ in range(TURNS):
-            our_last, their_last = our_calls, their_calls
-            our_calls, their_calls = draw_turn()
-            if threads > 1:
-                time.sleep(PAUSE_SECONDS)
-            time_ours(our_last)
-            our_times.append(time_ours(our_calls))
-            time_theirs(their_last)
-            their_times.append(time_theirs(their_calls))
-
-        sums = [part for indices in their_calls for part in tables.pool_exactly(indices, offsets)]
+        sides = (time_ours, tables.ids.take), (time_theirs, as_indices)
+        times = alternate([partial(one_round, *side) for side in sides], 7)
+        call = tables.draw(rng, case)
+        time_ours([tables.ids[call]])
+        sums = tables.pool_exactly(as_indices(call), offsets)
         if not ours.produces(pool, joined_bytes([part.numpy() for part in sums])):
             sys.exit(f"{case}: our results differ from PyTorch's")
-    theirs, mine = statistics.median(their_times), statistics.median(our_times)
+    mine, theirs = map(statistics.median, times)
     return [duration(theirs), duration(mine), f"{theirs / mine:.2f}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench pooling", description=__doc__)
-    parser.add_argument("--bridge", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument(
-        "--only", type=re.compile, default="", metavar="REGEX", help="the rows whose names match"
-    )
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], metavar="N")
-    arguments = parser.parse_args()
-    bridge = Bridge(arguments.bridge)
-    print(f"PyTorch {torch.__version__}; ours on {bridge.simd_target()}.")
-    print(f"A call sums bags from each of {TABLES} tables of {ROWS:,} rows.")
-    titles = ("PyTorch", "Ours", "Ratio")
-    columns = (f"{title} ({n})" for n in arguments.threads for title in titles)
+@case("pytorch", "tensorops_bench_bridge")
+def pooling() -> None:
+    """The DLRM's pooled lookups in many shapes, beside PyTorch's embedding_bag. Needs 8 GB."""
+    bridge = Bridge()
+    print(f"Ours run on {bridge.simd_target()}. A call reads {TABLES} tables of {ROWS:,} rows.")
+    columns = (f"{title} ({n})" for n in THREAD_COUNTS for title in ("PyTorch", "Ours", "Ratio"))
     print_header("Call", "Bytes a row", *columns)
-    cases = [case for case in CASES if arguments.only.search(str(case))]
-    for layout in dict.fromkeys(case.layout for case in cases):
+    wanted = [each for each in CASES if is_wanted(str(each))]
+    for layout in dict.fromkeys(each.layout for each in wanted):
         with bridge.workload() as ours:
             tables = Tables(np.random.default_rng(SEED), ours, *layout)
-            for case in (case for case in cases if case.layout == layout):
-                timings = (compare(bridge, ours, tables, case, n) for n in arguments.threads)
+            for each in (each for each in wanted if each.layout == layout):
+                timings = (compare(bridge, ours, tables, each, n) for n in THREAD_COUNTS)
                 memory = f"{ours.map_bytes() / ROWS:.1f}"
-                print_row(str(case), memory, *(cell for cells in timings for cell in cells))
-
-
-if __name__ == "__main__":
-    main()
+                print_row(str(each), memory, *(cell for cells in timings for cell in cells))

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from ours import Array, Workload
-from peer import Graph
+from measure import Array
+
+from kernels.ours import Workload
+from kernels.peer import Graph
 
 KI = 1024
 MI = KI * KI

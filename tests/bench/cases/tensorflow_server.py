@@ -1,11 +1,9 @@
 """The peer: Bucketize from a Python grpcio server around TensorFlow.
 
-It speaks tensorops's own contract, so one client drives both servers. Prints its address.
+It speaks tensorops's own contract, so one client drives both servers.
 """
 
-import argparse
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,13 +11,14 @@ from typing import Any
 import grpc
 import numpy as np
 import tensorflow as tf
+from options import CORES
+from servers import LOOPBACK
 from tensorops._contract import OPS, message_class
 from tensorops._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE
 
 BUCKETIZE = OPS["bucketize"]
 Request = message_class(BUCKETIZE.request_type)
 Response = message_class(BUCKETIZE.response_type)
-LOOPBACK = "127.0.0.1"
 
 
 def bucketize(request: Any, context: object) -> Any:
@@ -45,26 +44,20 @@ def service(behaviour: Callable[..., Any]) -> list[grpc.GenericRpcHandler]:
     return [grpc.method_handlers_generic_handler(name, {method: handler})]
 
 
-def serve_with_threads() -> None:
-    server = grpc.server(ThreadPoolExecutor(len(os.sched_getaffinity(0))), service(bucketize))
+def serve_with_threads(report_port: Callable[[int], None]) -> None:
+    server = grpc.server(ThreadPoolExecutor(CORES), service(bucketize))
     port = server.add_insecure_port(f"{LOOPBACK}:0")
     server.start()
-    print(f"{LOOPBACK}:{port}", flush=True)
+    report_port(port)
     server.wait_for_termination()
 
 
-async def serve_with_asyncio() -> None:
-    server = grpc.aio.server(handlers=service(bucketize_on_the_loop))
-    port = server.add_insecure_port(f"{LOOPBACK}:0")
-    await server.start()
-    print(f"{LOOPBACK}:{port}", flush=True)
-    await server.wait_for_termination()
+def serve_with_asyncio(report_port: Callable[[int], None]) -> None:
+    async def serve() -> None:
+        server = grpc.aio.server(handlers=service(bucketize_on_the_loop))
+        port = server.add_insecure_port(f"{LOOPBACK}:0")
+        await server.start()
+        report_port(port)
+        await server.wait_for_termination()
 
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("style", choices=["threads", "asyncio"])
-    if parser.parse_args().style == "threads":
-        serve_with_threads()
-    else:
-        asyncio.run(serve_with_asyncio())
+    asyncio.run(serve())

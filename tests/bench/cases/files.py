@@ -1,14 +1,13 @@
-"""Times `tensorops map load` on rows of 64 floats in each format, from the page cache."""
+"""Loading a map from each format of file."""
 
-import argparse
 import os
-import re
-import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import safetensors.numpy
 from gensim.models import KeyedVectors
-from harness import ROOT, real_server
+from measure import Figures, alternate, case, medians, print_header, print_row
+from options import BUILD, is_wanted, size
+from servers import tensorops_server
 
 WIDTH = 64
 # A word is a dearer key than an id, so each format stands beside the .npy pair with its keys.
@@ -94,9 +95,8 @@ FORMATS: dict[str, tuple[str, str, Callable[[Table, str], None]]] = {
 }
 
 
-def load(address: str, rows: int, arguments: list[str]) -> tuple[float, float, float]:
-    """Gives the seconds, and the client's CPU seconds and peak MiB."""
-    command = [str(ROOT / "build/bin/tensorops"), "-a", address, "map"]
+def load(address: str, rows: int, arguments: list[str]) -> Figures:
+    command = [str(BUILD / "bin/tensorops"), "-a", address, "map"]
     # A child of this process would count its memory too.
     measure = ["/usr/bin/time", "--format", "%U %S %M", "--output", "usage"]
     start = time.perf_counter()
@@ -108,51 +108,38 @@ def load(address: str, rows: int, arguments: list[str]) -> tuple[float, float, f
         raise RuntimeError(result.stdout + result.stderr)
     subprocess.run([*command, "delete", "m"], check=True)
     user, system, kibibytes = map(float, Path("usage").read_text().split())
-    return seconds, user + system, kibibytes / 1024
+    return {"Seconds": seconds, "Client's CPU": user + system, "Client's MiB": kibibytes / 1024}
 
 
-def report(address: str, rows: int, only: str, repeats: int) -> None:
+def report(address: str, rows: int) -> None:
     table = Table(rows)
-    print(f"\n{rows:,} rows of float32[{WIDTH}]; the median of {repeats}, in turns with .npy")
-    print("| Format | MB | Seconds | Client CPU | Client MiB | .npy seconds | Speed of .npy |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    titles = "MB", "Seconds", "Client's CPU", "Client's MiB", ".npy, seconds", "Speed of .npy"
+    print_header(f"{rows:,} rows", *titles)
     gensim = ""
-    for name, (path, keys, write) in FORMATS.items():
-        if not re.search(only, name):
-            continue
+    for name in filter(is_wanted, FORMATS):
+        path, keys, write = FORMATS[name]
         write(table, path)
         os.sync()
-        turns = []
-        for turn in range(repeats):
-            # Neither always follows the other's deletion.
-            order = [[path], BASELINES[keys]][:: -1 if turn % 2 else 1]
-            results = {each[0]: load(address, rows, each) for each in order}
-            turns.append((*results[path], results["--keys"][0]))
-        seconds, cpu, peak, baseline = map(statistics.median, zip(*turns, strict=True))
-        print(
-            f"| {name} | {Path(path).stat().st_size / 1e6:.0f} | {seconds:.2f} | {cpu:.2f} "
-            f"| {peak:.0f} | {baseline:.2f} | {baseline / seconds:.0%} |",
-            flush=True,
+        sides = [partial(load, address, rows, each) for each in ([path], BASELINES[keys])]
+        ours, baseline = map(medians, alternate(sides, 5))
+        seconds, npy = ours["Seconds"], baseline["Seconds"]
+        print_row(
+            name, Path(path).stat().st_size / 1e6, *ours.values(), npy, f"{npy / seconds:.0%}"
         )
         if name == "word2vec, text":
             start = time.perf_counter()
             KeyedVectors.load_word2vec_format(path)
             theirs = time.perf_counter() - start
-            gensim = f"gensim reads the text in {theirs:.2f} s, {theirs / seconds:.1f} times ours"
+            gensim = f"\ngensim reads the text in {theirs:.2f} s, {theirs / seconds:.1f} times ours"
         Path(path).unlink()
     print(gensim)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--only", default="", metavar="REGEX")
-    parser.add_argument("--repeats", type=int, default=5)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as directory, chdir(directory), real_server() as address:
-        for rows in options.rows:
-            report(address, rows, options.only, options.repeats)
-
-
-if __name__ == "__main__":
-    main()
+@case("files", "time")
+def files() -> None:
+    """`tensorops map load` of each format, beside .npy and gensim. Needs 2 GB of disk."""
+    # The command reads Parquet through Python.
+    os.environ["TENSOROPS_PYTHON"] = sys.executable
+    with tempfile.TemporaryDirectory() as directory, chdir(directory), tensorops_server() as server:
+        for rows in size([100_000, 1_000_000], [100]):
+            report(server.address, rows)

@@ -1,0 +1,1 @@
+"""The benchmarks. Each function under `@case` is one that scripts/bench runs by its name."""
