@@ -210,6 +210,10 @@ TEST_F(RedisTls, TheDocumentedAclSufficesForAPrimaryWithAReplica) {
   primary.Ask(DocumentedAcl());
   const uint16_t port = OpenTlsPort(primary, "DNS:localhost");
   const TestServer server(Flags(fmt::format("rediss://tens%6Frops@localhost:{}", port)));
+  // A shard under the key that an earlier release gave it, which its first use renames.
+  ASSERT_OK(server.Connect().EmptyTensorMap("old"));
+  const std::string shard = primary.Ask({"KEYS", "*:0:logged"});
+  primary.Ask({"RENAME", shard, shard.substr(0, shard.rfind(':'))});
   UseEveryKindOfCall(server);
   ExpectNoRefusal(primary);
   EXPECT_TRUE(primary.Says({"CLIENT", "LIST"}, "user=tensorops"));
