@@ -92,7 +92,7 @@ TEST_P(Changes, ARefusedCallChangesNothing) {
   ASSERT_OK(store_.Import({"untyped"}));
   ASSERT_OK(store_.Apply({{"b"}}, {5}));
   const auto before = store_.Everything();
-  const auto with = [&](const MapChange& last, const StreamPlace& place = {9}) {
+  const auto with = [&](const MapChange& last, const StreamPlace& stream = {9}) {
     return store_.Apply({StepTo(9, {"a"}).front(), last}, stream);
   };
   EXPECT_THAT(with({"b"}, {5}), Fails(Reason::kPositionMismatch, "\"b\" is at position 5"));

@@ -14,7 +14,7 @@ inline const redis::Follower& FollowerOf(const TestStore& store) {
 }
 
 inline absl::Status Send(const TestStore& store, const std::vector<MapChange>& changes,
-                         const StreamPlace& place = {}) {
+                         const StreamPlace& stream = {}) {
   OpContext context;
   return ApplyChanges(context, *store.operator->(), changes, stream);
 }

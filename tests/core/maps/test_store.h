@@ -110,7 +110,7 @@ class TestStore {
     return info.map_id;
   }
 
-  absl::Status Apply(const std::vector<MapChange>& changes, const StreamPlace& place = {}) const {
+  absl::Status Apply(const std::vector<MapChange>& changes, const StreamPlace& stream = {}) const {
     OpContext context;
     return ApplyChanges(context, *store_, changes, stream);
   }
