@@ -34,6 +34,7 @@ constexpr Method kCross{"/tensorops.v1.OpService/Cross", Effect::kRead};
 constexpr Method kNormalize{"/tensorops.v1.OpService/Normalize", Effect::kRead};
 constexpr Method kRescale{"/tensorops.v1.OpService/Rescale", Effect::kRead};
 constexpr Method kEncode{"/tensorops.v1.OpService/Encode", Effect::kRead};
+constexpr Method kTokenize{"/tensorops.v1.OpService/Tokenize", Effect::kRead};
 constexpr Method kConcat{"/tensorops.v1.OpService/Concat", Effect::kRead};
 constexpr Method kCast{"/tensorops.v1.OpService/Cast", Effect::kRead};
 constexpr Method kEmptyMap{"/tensorops.v1.MapService/EmptyTensorMap", Effect::kWrite};
@@ -427,6 +428,20 @@ auto Calls<kAsync>::Encode(const Tensor& input, int64_t num_tokens, EncodeMode m
   fields.set_num_tokens(num_tokens);
   fields.set_mode(static_cast<Message::Mode>(mode));
   return Send<Tensor>(MakeRequest(kEncode, fields, {{Message::kInputFieldNumber, input}}),
+                      kDecodeOutput);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::Tokenize(const Tensor& input, const TokenizeOptions& options) const
+    -> Returns<Tensor> {
+  using Message = v1::TokenizeRequest;
+  Message fields;
+  fields.set_lower(options.lower);
+  fields.set_strip_punctuation(options.strip_punctuation);
+  fields.set_split(static_cast<Message::Split>(options.split));
+  fields.mutable_ngrams()->Add(options.ngrams.begin(), options.ngrams.end());
+  fields.set_length(options.length);
+  return Send<Tensor>(MakeRequest(kTokenize, fields, {{Message::kInputFieldNumber, input}}),
                       kDecodeOutput);
 }
 

@@ -132,6 +132,7 @@ class Calls {
   Returns<Tensor> Normalize(const Tensor& input, const Tensor& mean, const Tensor& variance) const;
   Returns<Tensor> Rescale(const Tensor& input, const Tensor& scale, const Tensor& offset) const;
   Returns<Tensor> Encode(const Tensor& input, int64_t num_tokens, EncodeMode mode) const;
+  Returns<Tensor> Tokenize(const Tensor& input, const TokenizeOptions& options) const;
   Returns<Tensor> Concat(const std::vector<Tensor>& input, bool flatten = false) const;
   Returns<Tensor> Cast(const Tensor& input, DType dtype) const;
 

@@ -51,4 +51,17 @@ struct HashOptions {
 
 enum class EncodeMode { kOneHot = 1, kMultiHot = 2, kCount = 3 };
 
+enum class TextSplit { kNone = 0, kWhitespace = 1, kCharacter = 2 };
+
+struct TokenizeOptions {
+  // These two change only ASCII characters.
+  bool lower = false;
+  bool strip_punctuation = false;
+  TextSplit split = TextSplit::kNone;
+  // The widths of the n-grams to give, in order. None is the same as {1}.
+  std::vector<int32_t> ngrams = {};
+  // How many to give for each string, padded with empty ones. Zero for as many as any has.
+  int64_t length = 0;
+};
+
 }  // namespace tensorops

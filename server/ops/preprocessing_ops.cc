@@ -141,6 +141,26 @@ absl::StatusOr<ValueSpec> TypeOfEncode(const KnownStep& step, const v1::EncodeRe
                     static_cast<EncodeMode>(request.mode()));
 }
 
+TokenizeOptions DecodeTokenizeOptions(const v1::TokenizeRequest& request) {
+  return {.lower = request.lower(),
+          .strip_punctuation = request.strip_punctuation(),
+          .split = static_cast<TextSplit>(request.split()),
+          .ngrams = std::vector<int32_t>(request.ngrams().begin(), request.ngrams().end()),
+          .length = request.length()};
+}
+
+absl::StatusOr<Tensor> RunTokenize(OpCall& call, const v1::TokenizeRequest& request) {
+  ASSIGN_OR_RETURN(const Tensor input, call.Input("input", request.input()));
+  return Tokenize(call.context(), input, DecodeTokenizeOptions(request));
+}
+
+absl::StatusOr<ValueSpec> TypeOfTokenize(const KnownStep& step,
+                                         const v1::TokenizeRequest& request) {
+  RETURN_IF_ERROR(step.Require({"input"}));
+  if (step.IsBound("ngrams")) return InvalidArgument("ngrams is bound, but must be a constant");
+  return TokenizeType(step.Type("input"), DecodeTokenizeOptions(request));
+}
+
 absl::StatusOr<Tensor> RunConcat(OpCall& call, const v1::ConcatRequest& request) {
   std::vector<Tensor> decoded;
   ASSIGN_OR_RETURN(const std::span<const Tensor> inputs, InputList(call, request, decoded));
@@ -171,6 +191,7 @@ const OpRegistration kFeatureOps[] = {
     FeatureOp(RunNormalize, TypeOfNormalize, {.element = 2}),
     FeatureOp(RunRescale, TypeOfRescale, {.element = 2}),
     FeatureOp(RunEncode, TypeOfEncode, {.element = 5}),
+    FeatureOp(RunTokenize, TypeOfTokenize, {.element = 40, .string_byte = 5}),
     FeatureOp(RunConcat, TypeOfConcat, {.element = 0.5}),
     FeatureOp(RunCast, TypeOfCast, {.element = 2}),
 };

@@ -240,6 +240,12 @@ TEST_F(PipelineClientTest, HasAHelperForEachPreprocessingOp) {
   EXPECT_EQ(Must(client_.Normalize(ids, one, four)), Vec<float>({0, 0.5}));
   EXPECT_EQ(Must(client_.Rescale(ids, four, one)), Vec<float>({5, 9}));
   EXPECT_EQ(Must(client_.Encode(ids, 3, EncodeMode::kMultiHot)), Vec<float>({0, 1, 1}));
+  EXPECT_EQ(Must(client_.Tokenize(Vec<std::string_view>({"A b!"}), {.lower = true,
+                                                                    .strip_punctuation = true,
+                                                                    .split = TextSplit::kWhitespace,
+                                                                    .ngrams = {2, 1},
+                                                                    .length = 2})),
+            Shaped<std::string_view>({1, 2}, {"a b", "a"}));
   EXPECT_EQ(Must(client_.Concat({ids, ids}, true)), Shaped<int32_t>({2, 2}, {1, 1, 2, 2}));
   EXPECT_EQ(Must(client_.async().Cast(ids, DType::kUint8).Get()), Vec<uint8_t>({1, 2}));
 }

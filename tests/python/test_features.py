@@ -32,6 +32,19 @@ F = np.float32
         (F([1, 2]), lambda on, x: on.rescale(x, [2, 3], -1), F([1, 5])),
         (np.array([[2, 2]]), lambda on, x: on.encode(x, 3), F([[0, 0, 1]])),
         (np.array([[2, 2]]), lambda on, x: on.encode(x, 3, "count"), F([[0, 0, 2]])),
+        (WORDS, lambda on, x: on.tokenize(x, lower=True), np.array([b"a", b"b"], object)),
+        (
+            np.array([b"It's  A\tcat!", b"?"], object),
+            lambda on, x: on.tokenize(x, strip_punctuation=True, split="whitespace", ngrams=[2, 1]),
+            np.array([[b"Its A", b"A cat", b"Its", b"A", b"cat"], [b""] * 5], object),
+        ),
+        (
+            np.array([b"\xc3\xa9 \xe2\x82", b"abcde"], object),
+            lambda on, x: on.tokenize(x, split="character", length=4),
+            np.array(
+                [["é".encode(), b" ", "\ufffd".encode(), b""], [b"a", b"b", b"c", b"d"]], object
+            ),
+        ),
         (F([1, 2]), lambda on, x: on.concat([x, x], flatten=True), F([[1, 1], [2, 2]])),
         (F([1.9, -1.9]), lambda on, x: on.cast(x, np.int8), np.int8([1, -1])),
     ],
@@ -41,6 +54,22 @@ def test_a_helper_is_a_call_and_a_step(client, input, call, expected):
     p = Pipeline()
     p.output("y", call(p, p.input("x", input.dtype, input.shape)))
     assert_same(client.run_pipeline(p, {"x": input}).outputs["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("input", "options", "message"),
+    [
+        ([1], {}, "must be strings"),
+        (WORDS, {"length": 2}, "need a split"),
+        (WORDS, {"split": "whitespace", "length": -1}, "length is -1"),
+        (WORDS, {"split": "whitespace", "ngrams": [0]}, "each from 1 to 16"),
+        (WORDS, {"split": "whitespace", "ngrams": [1] * 17}, "may have 16 widths"),
+        (WORDS, {"split": "whitespace", "length": 2**40}, "output"),
+    ],
+)
+def test_tokenize_names_a_bad_argument(blocking, input, options, message):
+    with pytest.raises(tensorops.Error, match=message):
+        blocking.tokenize(input, **options)
 
 
 def test_one_salt_stands_for_two(blocking):

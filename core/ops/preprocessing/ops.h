@@ -42,6 +42,10 @@ absl::StatusOr<ValueSpec> EncodeType(const ValueSpec& input, int64_t num_tokens,
 absl::StatusOr<Tensor> Encode(OpContext& context, const Tensor& input, int64_t num_tokens,
                               EncodeMode mode);
 
+absl::StatusOr<ValueSpec> TokenizeType(const ValueSpec& input, const TokenizeOptions& options);
+absl::StatusOr<Tensor> Tokenize(OpContext& context, const Tensor& input,
+                                const TokenizeOptions& options);
+
 absl::StatusOr<ValueSpec> ConcatType(size_t inputs, ValueSpecAt input, bool flatten);
 absl::StatusOr<Tensor> Concat(OpContext& context, std::span<const Tensor> inputs, bool flatten);
 

@@ -37,7 +37,7 @@ from ._map_messages import (
     needs_spec,
     prepare_load,
 )
-from ._op_arguments import MERGE_SPECS, EncodeMode, RngAlgorithm
+from ._op_arguments import MERGE_SPECS, EncodeMode, RngAlgorithm, TextSplit
 from ._ops import given
 from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, ChannelSettings, Tls
 from ._pipeline import Pipeline
@@ -243,6 +243,26 @@ class AsyncClient:
     ) -> Array:
         """Keras's CategoryEncoding: float32 vectors of `num_tokens` elements, from indices."""
         return await self._output_of("encode", input=input, num_tokens=num_tokens, mode=mode)
+
+    async def tokenize(
+        self,
+        input: ArrayLike,
+        *,
+        lower: bool = False,
+        strip_punctuation: bool = False,
+        split: TextSplit | None = None,
+        ngrams: Sequence[int] = (),
+        length: int = 0,
+    ) -> Array:
+        """Keras's TextVectorization, up to its vocabulary. A `split` adds an axis of tokens.
+
+        Args:
+            ngrams: The widths of the runs of tokens to give, in order. None is the same as [1].
+            length: The size of that axis, or 0 for the most that any string needs. The padding is
+                the empty string.
+        """
+        fields = _op_arguments.tokenize(input, lower, strip_punctuation, split, ngrams, length)
+        return await self._output_of("tokenize", **fields)
 
     async def concat(self, input: Iterable[ArrayLike], *, flatten: bool = False) -> Array:
         """Joins tensors along their last axis. `flatten` first makes each [batch, all the rest]."""

@@ -216,6 +216,7 @@ class Client:
     normalize = _blocking(AsyncClient.normalize)
     rescale = _blocking(AsyncClient.rescale)
     encode = _blocking(AsyncClient.encode)
+    tokenize = _blocking(AsyncClient.tokenize)
     concat = _blocking(AsyncClient.concat)
     cast = _blocking(AsyncClient.cast)
 

@@ -20,6 +20,7 @@ from ._wire import Fields
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn", "max"]
 Arithmetic: TypeAlias = Literal["tensorflow", "pytorch"]
 EncodeMode: TypeAlias = Literal["one_hot", "multi_hot", "count"]
+TextSplit: TypeAlias = Literal["whitespace", "character"]
 RngAlgorithm: TypeAlias = Literal["philox", "threefry"]
 
 _INTEGERS = TensorSpec(INT64)
@@ -64,6 +65,18 @@ def hash(
     salts = [salt, salt] if isinstance(salt, int | np.integer) else salt
     options = given(mask_value=mask_value, salt=salts)
     return {"input": input, "num_bins": num_bins, "modulo": modulo, **options}
+
+
+def tokenize(
+    input: Operand,
+    lower: bool,
+    strip_punctuation: bool,
+    split: TextSplit | None,
+    ngrams: Sequence[int],
+    length: int,
+) -> Fields:
+    standardize = {"lower": lower, "strip_punctuation": strip_punctuation}
+    return {"input": input, **standardize, **given(split=split), "ngrams": ngrams, "length": length}
 
 
 def merge_dedup_data(

@@ -14,7 +14,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import _onnx, _op_arguments, _ops, _wire
 from ._contract import fields_of, is_repeated, message_class
 from ._map_messages import decode_tensor_spec, encode_tensor_spec
-from ._op_arguments import MERGE_SPECS, Arithmetic, Combiner, EncodeMode, RngAlgorithm, lookup_specs
+from ._op_arguments import (
+    MERGE_SPECS,
+    Arithmetic,
+    Combiner,
+    EncodeMode,
+    RngAlgorithm,
+    TextSplit,
+    lookup_specs,
+)
 from ._ops import NO_SPECS, Specs, given
 from ._pipeline_values import LookupValues, Operand, Value, ValueList, reference_in, sort_operands
 from ._types import MapSpec, TensorSpec
@@ -219,6 +227,21 @@ class Pipeline:
         """As Client.encode."""
         fields = {"input": input, "num_tokens": num_tokens, "mode": mode}
         return self._output_of("encode", name, fields)
+
+    def tokenize(
+        self,
+        input: Operand,
+        *,
+        lower: bool = False,
+        strip_punctuation: bool = False,
+        split: TextSplit | None = None,
+        ngrams: Sequence[int] = (),
+        length: int = 0,
+        name: str | None = None,
+    ) -> Value:
+        """As Client.tokenize."""
+        fields = _op_arguments.tokenize(input, lower, strip_punctuation, split, ngrams, length)
+        return self._output_of("tokenize", name, fields)
 
     def concat(
         self, input: Iterable[Operand], *, flatten: bool = False, name: str | None = None
