@@ -1,8 +1,12 @@
 """Tests against the frameworks themselves. scripts/check-frameworks runs them."""
 
+import os
+
 import pytest
 import tensorops
 from harness import real_server
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="module")

@@ -273,13 +273,14 @@ def test_an_unknown_token_fails_where_keras_has_no_index_for_it(client):
 def test_refusals_name_their_cause():
     class Subclassed(keras.Model):
         def call(self, x):
-            return x
+            return tf.negative(x)
 
     x = keras.Input((2,), name="x")
     scaled = keras.Model(x, layers.Rescaling(2.0)(x))
     sparse = keras.Input((2,), name="x", sparse=True)
     for model, examples, message in [
-        (Subclassed(), {}, "Subclassed, which has no graph"),
+        (Subclassed(), {"x": [1.0]}, "converts only with whole=True"),
+        (np.negative, {}, "needs to be a Keras model"),
         (keras.Model(x, layers.Dense(1)(x)), {"x": [[1, 2]]}, "nothing in the model can move"),
         (keras.Model(sparse, layers.Dense(1)(sparse)), {"x": [[1, 2]]}, "'x' is sparse"),
         (scaled, {"y": [[1, 2]]}, r"lacks \['x'\]"),
@@ -334,10 +335,11 @@ def test_a_batch_as_users_pass_it(client, ratings, spaces):
 
 def test_a_feature_space_that_gives_a_dict(client):
     kinds = keras.utils.FeatureSpace
+    words = layers.TextVectorization(standardize=tf.strings.upper, output_mode="count")
     features = {
         "capital-gain": kinds.float_normalized(),
         "id": kinds.integer_categorical(output_mode="int"),
-        "text": kinds.feature("string", layers.TextVectorization(output_mode="count"), "float"),
+        "text": kinds.feature("string", words, "float"),
     }
     space = kinds(features, output_mode="dict")
     batch = {"capital-gain": [1.0, 4.0], "id": [3, 4], "text": ["a b", "c"]}

@@ -199,9 +199,14 @@ def test_adapting_or_training_again_changes_no_head(client, make, wrap):
     assert_same(bundle.head(serve(client, bundle)).numpy(), before)
 
 
+@keras.saving.register_keras_serializable()
+def shout(text):
+    return tf.strings.upper(text)
+
+
 @pytest.mark.parametrize("mode", ["int", "count", "tf_idf"])
 def test_a_head_keeps_its_vocabulary_and_saves_it(client, mode, tmp_path):
-    words = layers.TextVectorization(output_mode=mode)
+    words = layers.TextVectorization(standardize=shout, output_mode=mode)
     words.adapt(["a a b", "a"])
     text = keras.Input((), dtype="string", name="text")
     model = keras.Model(text, [words(text), layers.Hashing(3)(text)])

@@ -1,33 +1,55 @@
-"""Splits a model into features, which a server computes, and a head, which stays with the caller.
+"""Turns a model into a bundle that a server can run: all of it, or only its features.
+
+>>> client.publish("rank", tensorops.convert.from_keras(model, examples, whole=True))
+>>> scores = client.run_pipeline("rank", batch).outputs["output"]
+
+Without `whole`, the dense layers stay with the caller, as a head:
 
 >>> bundle = tensorops.convert.from_keras(model, examples)
 >>> version = client.publish("rank", bundle)
 >>> scores = bundle.head(client.run_pipeline("rank", batch, version=version).outputs)
 
-A layer moves only if the server gives its very bytes. `print(bundle)` says what stayed, and why.
+A layer then moves only if the server gives its very bytes. `print(bundle)` says what went where.
 """
 
 import importlib
+import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from .. import _foreign
 from .._bundle import Bundle
+from .._publishing import DEFAULT_TOLERANCE
+from ._plan import Options
 
-__all__ = ["from_keras", "from_torch"]
+__all__ = ["from_keras", "from_onnx", "from_torch"]
 
 _OLDEST_KERAS = (3, 7)
 
 
-def from_keras(model: Any, examples: Mapping[str, Any]) -> Bundle:
-    """Converts a FeatureSpace, or a functional or Sequential model, on the TensorFlow backend.
+def from_keras(
+    model: Any,
+    examples: Mapping[str, Any],
+    *,
+    whole: bool = False,
+    tolerance: tuple[float, float] = DEFAULT_TOLERANCE,
+    defaults: Mapping[str, Any] | None = None,
+) -> Bundle:
+    """Converts a model or a FeatureSpace, on the TensorFlow backend.
 
     Args:
-        examples: A batch, by the model's input names. A server has to give Keras's features for it
-            before the bundle is published, and for rows with padding, unknown tokens and boundary
-            values that the converter makes from it.
+        examples: A batch, by the model's input names. For a subclassed model, it goes by the names
+            of `call`'s arguments, or else is the dict that is its one argument. A server has to
+            give Keras's results for it before the bundle is published, and for rows with padding,
+            unknown tokens and boundary values that the converter makes from it.
+        whole: Whether the server runs the dense layers too. There is then no head.
+        tolerance: (rtol, atol), by which floats that come from an ONNX step may differ.
+        defaults: By a name from `bundle.maps`, the row for an id that the map lacks. Without one,
+            such an id fails the call.
     """
+    options = _options(whole, tolerance, defaults)
     keras = _require("keras", "from_keras needs the packages keras and tensorflow")
     if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < _OLDEST_KERAS:
         oldest = ".".join(map(str, _OLDEST_KERAS))
@@ -37,12 +59,38 @@ def from_keras(model: Any, examples: Mapping[str, Any]) -> Bundle:
             f"Keras runs on {backend}, but the server matches only its TensorFlow backend; install "
             "tensorflow, and set KERAS_BACKEND=tensorflow"
         )
+    if whole:
+        _require("tf2onnx", "from_keras needs the package tf2onnx for a whole model")
+        from . import _keras_whole
+
+        return _keras_whole.convert(model, _by_name(examples), options)
     from . import _keras
 
-    return _keras.convert(model, _by_name(examples))
+    return _keras.convert(model, _by_name(examples), options)
 
 
-def from_torch(module: Any, examples: Mapping[str, Any]) -> Bundle:
+def from_onnx(
+    model: bytes | str | os.PathLike[str],
+    examples: Mapping[str, Any],
+    *,
+    tolerance: tuple[float, float] = DEFAULT_TOLERANCE,
+    defaults: Mapping[str, Any] | None = None,
+) -> Bundle:
+    """Converts an ONNX model whole. The tables that it gathers rows from become maps.
+
+    Args:
+        model: A file's path or bytes. One with external data needs to be given by its path.
+        examples: A batch, by the model's input names. The other arguments are as for from_keras.
+    """
+    options = _options(True, tolerance, defaults)
+    from . import _onnx_file
+
+    return _onnx_file.convert(model, _by_name(examples), options)
+
+
+def from_torch(
+    module: Any, examples: Mapping[str, Any], *, defaults: Mapping[str, Any] | None = None
+) -> Bundle:
     """Converts a module on the CPU that torch.fx can trace, as it behaves after `eval()`.
 
     Args:
@@ -52,7 +100,18 @@ def from_torch(module: Any, examples: Mapping[str, Any]) -> Bundle:
     _require("torch", "from_torch needs the package torch")
     from . import _torch
 
-    return _torch.convert(module, _by_name(examples))
+    options = _options(False, DEFAULT_TOLERANCE, defaults)
+    return _torch.convert(module, _by_name(examples), options)
+
+
+def _options(whole: bool, tolerance: Any, defaults: Mapping[str, Any] | None) -> Options:
+    try:
+        rtol, atol = map(float, tolerance)
+    except (TypeError, ValueError):
+        rtol = atol = math.nan
+    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
+        raise ValueError(f"tolerance is {tolerance!r}, but needs to be (rtol, atol), each from 0")
+    return Options(whole, (rtol, atol), dict(defaults or {}))
 
 
 def _require(module: str, message: str) -> Any:

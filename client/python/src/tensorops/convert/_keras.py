@@ -16,13 +16,13 @@ import tensorflow as tf
 from keras import tree
 
 from .._bundle import Bundle, Table
-from .._dtypes import STRING, Array, DType, wire_dtype
-from .._tensors import cast_tensor
+from .._dtypes import Array
 from . import _keras_rules
 from ._digest import head_digest
+from ._keras_inputs import Inputs, dtype_of, graph_of, named, shape_of
 from ._keras_state import contents_of, copy_layer
-from ._plan import ANY, NO_SUCH_OP, Plan, Served, Shape, Stays, unused
-from ._verify import Batch, Split, row_taker, verify
+from ._plan import ANY, NO_SUCH_OP, Options, Plan, Served, Stays, unused
+from ._verify import Batch, Split, verify
 from .keras_layers import Head, MaskZero
 
 
@@ -38,50 +38,34 @@ class _Value:
     masked_by: "_Value | None" = None
 
 
-def convert(model: Any, examples: Mapping[str, Any]) -> Bundle:
-    is_feature_space = isinstance(model, keras.utils.FeatureSpace)
-    if is_feature_space:
-        graph = keras.Function(model.get_inputs(), model.get_encoded_features())
-    elif (graph := _graph_of(model)) is None:
-        raise TypeError(
-            f"model is {type(model).__name__}, which has no graph to read. It needs to be a "
-            "FeatureSpace, a functional model, or a Sequential one that starts with an Input"
-        )
-
-    splitter = _Splitter()
-    declared = _named(graph._inputs_struct, lambda tensor: tensor.name)
-    if missing := [name for name in declared if name not in examples]:
-        raise ValueError(f"examples lacks {missing}; the model's inputs are {list(declared)}")
-    inputs = [
-        # A FeatureSpace declares int32, but does not narrow the ids that it is called with.
-        splitter.input(name, tensor, examples[name], widen=is_feature_space)
-        for name, tensor in declared.items()
-    ]
-    if isinstance(model, keras.Sequential):
+def convert(model: Any, examples: Mapping[str, Any], options: Options) -> Bundle:
+    splitter = _Splitter(options)
+    declared = Inputs(model, examples, splitter.plan)
+    graph = declared.graph or _graph_of_call(model, declared, splitter.plan.examples)
+    by_tensor = {id(tensor): splitter.input(name) for name, tensor in declared.declared.items()}
+    inputs = [by_tensor[id(tensor)] for tensor in graph.inputs]
+    if isinstance(model, keras.Sequential) and declared.graph:
         inputs = [splitter.fit(model, *pair, "") for pair in zip(inputs, graph.inputs, strict=True)]
     outputs = splitter.run(graph, inputs, "")
     if isinstance(outputs, dict):
-        for name, value in _named(outputs, lambda value: value.name).items():
+        for name, value in named(outputs, lambda value: value.name).items():
             value.name = name
-    elif is_feature_space:
+    elif isinstance(model, keras.utils.FeatureSpace):
         outputs.name = "features"
     head = splitter.head(outputs, f"{model.name}_head")
     bundle = splitter.plan.bundle(head, head.head_digest)
 
     def original(batch: Batch) -> list[Array]:
-        tensors = [tf.constant(batch[name]) for name in declared]
-        return _arrays(model(tree.pack_sequence_as(graph._inputs_struct, tensors)))
+        return _arrays(declared.run(batch))
 
-    takes_any_rows = all(tensor.shape[:1] == (None,) for tensor in graph.inputs)
-    resize = row_taker(splitter.plan.examples) if takes_any_rows else None
-    split = Split(original, splitter.features, lambda x: _arrays(head(x)), resize)
+    split = Split(original, splitter.features, lambda x: _arrays(head(x)), declared.resize)
     verify(splitter.plan, bundle, split)
     return bundle
 
 
 class _Splitter:
-    def __init__(self) -> None:
-        self.plan = Plan()
+    def __init__(self, options: Options) -> None:
+        self.plan = Plan(options)
         self._tables: dict[int, Table] = {}
         self._inputs: dict[str, _Value] = {}
         # The calls that the server makes, in order: each result, operation and arguments.
@@ -92,19 +76,9 @@ class _Splitter:
         self._names: dict[str, Any] = {}
         self._copies: dict[int, Any] = {}
 
-    def input(self, name: str, tensor: Any, example: Any, *, widen: bool) -> _Value:
-        if tensor.sparse or getattr(tensor, "ragged", False):
-            raise ValueError(f"the input {name!r} is sparse or ragged, but needs to be padded")
-        dtype = _dtype(tensor)
-        if widen and dtype == np.int32:
-            dtype = np.dtype(np.int64)
-        shape = _shape(tensor)
-        array = np.array(cast_tensor(f"examples[{name!r}]", example, dtype))
-        if shape[-1:] == (1,) and array.ndim == len(shape) - 1:
-            array = array[..., None]
-        elif array.shape[-1:] == (1,) and array.ndim == len(shape) + 1:
-            array = array[..., 0]
-        self._inputs[name] = _Value(name, tf.constant(array), self.plan.input(name, shape, array))
+    def input(self, name: str) -> _Value:
+        example = tf.constant(self.plan.examples[name])
+        self._inputs[name] = _Value(name, example, self.plan.inputs[name])
         return self._inputs[name]
 
     def run(self, graph: Any, inputs: list[_Value], path: str) -> Any:
@@ -147,7 +121,7 @@ class _Splitter:
         is_plain = len(args) == 1 and all(
             each is None or each is False for each in tree.flatten(kwargs)
         )
-        if is_plain and (graph := _graph_of(operation)) is not None:
+        if is_plain and (graph := graph_of(operation)) is not None:
             pairs = list(zip(_in_input_order(graph, args[0]), graph.inputs, strict=True))
             # A model keeps a mask through its conversions, where separate ops would drop it.
             if not any(
@@ -193,14 +167,15 @@ class _Splitter:
             is_masking = getattr(operation, "supports_masking", False) or _has_mask(example)
             if value.masked_by and is_masking:
                 raise Stays(f"it passes on the mask of {value.name}")
-        if any(isinstance(x, np.ndarray) or tf.is_tensor(x) for x in tree.flatten([args, kwargs])):
+        constants = np.ndarray | keras.Variable
+        if any(isinstance(x, constants) or tf.is_tensor(x) for x in tree.flatten([args, kwargs])):
             raise Stays("one of its inputs is a constant")
 
         signature = inspect.signature(operation.call)
         given = {key: each for key, each in kwargs.items() if key in signature.parameters}
         operands = signature.bind(*args, **given).args
-        shape = None if declared is None else _shape(declared)
-        call = _keras_rules.Call(operation, _dtype(example), shape, self._tables)
+        shape = None if declared is None else shape_of(declared)
+        call = _keras_rules.Call(operation, dtype_of(example), shape, self._tables)
         served = rule(call, *_replace(operands, lambda value: value.served))
         self.plan.accept(name, served, call.dtype, example.shape)
         return served
@@ -212,6 +187,11 @@ class _Splitter:
                 copy = copy_layer(operation, lambda layer: _arrays(_run(layer, args, kwargs)))
                 self._copies[id(operation)] = copy
             operation = self._copies[id(operation)]
+        # A subclassed model passes its own weights to ops, and training changes them.
+        args, kwargs = tree.map_structure(
+            lambda x: x.numpy() if isinstance(x, keras.Variable | tf.Variable) else x,
+            [args, kwargs],
+        )
         values = _values_in(args, kwargs)
         tensors = self._tensors(values)
 
@@ -250,13 +230,19 @@ class _Splitter:
         return value.in_head
 
 
-def _graph_of(model: Any) -> Any:
-    """None unless calling the model does just what its graph says."""
-    if isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call:
-        return model._functional
-    if isinstance(model, keras.Function) and type(model).call.__module__.startswith("keras."):
-        return model
-    return None
+def _graph_of_call(model: Any, inputs: Inputs, examples: Batch) -> Any:
+    """A subclassed model's graph."""
+    # That builds a model which has never been called.
+    inputs.run(examples)
+    try:
+        outputs = inputs.apply(model.call, inputs.declared)
+        return keras.Function(list(inputs.declared.values()), outputs)
+    # The model's own code runs on symbolic tensors, and can fail on them in any way.
+    except Exception as error:
+        raise ValueError(
+            f"{type(model).__name__}.call does not take Keras's symbolic tensors, so it converts "
+            f"only with whole=True: {error}"
+        ) from error
 
 
 def _in_input_order(graph: Any, given: Any) -> list[_Value]:
@@ -287,14 +273,6 @@ def _has_mask(tensor: Any) -> bool:
     return getattr(tensor, "_keras_mask", None) is not None
 
 
-def _named(structure: Any, own_name: Any) -> dict[str, Any]:
-    """A structure's leaves in Keras's order, by their keys if it is a plain dict."""
-    return {
-        path[0] if len(path) == 1 and isinstance(path[0], str) else own_name(leaf): leaf
-        for path, leaf in tree.flatten_with_path(structure)
-    }
-
-
 def _values_in(*structures: Any) -> list[_Value]:
     return list(dict.fromkeys(x for x in tree.flatten(structures) if isinstance(x, _Value)))
 
@@ -310,12 +288,3 @@ def _run(operation: Any, args: Any, kwargs: Any) -> Any:
 
 def _arrays(results: Any) -> list[Array]:
     return [np.asarray(x) for x in tf.nest.flatten(results, expand_composites=True)]
-
-
-def _dtype(tensor: Any) -> DType:
-    dtype = tf.as_dtype(tensor.dtype)
-    return STRING if dtype == tf.string else wire_dtype(dtype.as_numpy_dtype)
-
-
-def _shape(tensor: Any) -> Shape:
-    return tuple(ANY if size is None else size for size in tensor.shape)

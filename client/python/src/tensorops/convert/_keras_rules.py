@@ -1,7 +1,7 @@
 """For each Keras layer and op that a server can match, the steps that do so."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -27,6 +27,8 @@ class Call:
     shape: Shape | None
     # By a layer's id, so that a shared layer has one map.
     tables: dict[int, Table]
+    # For a Discretization that is given what a function takes, in place of the function's result.
+    bucketize: Callable[[Served, Array], Served] | None = None
 
     def table(self, make: Callable[[Any], Table]) -> Table:
         if id(self.layer) not in self.tables:
@@ -137,6 +139,34 @@ def _index_lookup(call: Call, x: Served) -> Served:
     return _rescale(call, _encode(call, indices, "count", depth), layer.idf_weights_const, offset)
 
 
+def _text_vectorization(call: Call, x: Served) -> Served:
+    layer = call.layer
+    standardize, split, length = layer._standardize, layer._split, layer._output_sequence_length
+    if callable(standardize) or callable(split):
+        raise Stays("it standardizes or splits with a function of its own")
+    if x.dtype != STRING:
+        raise Stays("its input is not strings")
+    if split is None and (layer._ngrams or length):
+        raise Stays("the server joins and pads only the tokens that it has split")
+    shape = x.shape
+    if split:
+        x = _plan.column(x, 0) if x.rank > 1 else x
+        shape = (*x.shape, length or ANY)
+    tokens = step(
+        "tokenize",
+        STRING,
+        shape,
+        input=x,
+        lower="lower" in (standardize or ""),
+        strip_punctuation="punctuation" in (standardize or ""),
+        split=split,
+        ngrams=layer._ngrams and list(layer._ngrams),
+        length=length,
+    )
+    # Padding is the empty string, which is the mask of the layer's vocabulary.
+    return _index_lookup(replace(call, layer=layer._lookup_layer), tokens)
+
+
 def _category_encoding(call: Call, x: Served, count_weights: Served | None = None) -> Served:
     if count_weights is not None:
         raise Stays("the server takes no count_weights")
@@ -152,7 +182,10 @@ def _discretization(call: Call, x: Served) -> Served:
     boundaries = np.array(list(layer.bin_boundaries), np.float32)
     if np.isnan(boundaries).any():
         raise Stays("one of its boundaries is NaN")
-    buckets = step("bucketize", np.int32, x.shape, input=x, boundaries=boundaries)
+    if call.bucketize:
+        buckets = call.bucketize(x, boundaries)
+    else:
+        buckets = step("bucketize", np.int32, x.shape, input=x, boundaries=boundaries)
     return _encode(call, buckets, layer.output_mode, len(boundaries) + 1)
 
 
@@ -240,6 +273,7 @@ _RULES: dict[str, Callable[..., Served]] = {
     "Reshape": _reshape,
     "Squeeze": _reshape,
     "StringLookup": _index_lookup,
+    "TextVectorization": _text_vectorization,
     # FeatureSpace's own.
     "TFDConcat": _concatenate,
     "TFDIdentity": _cast,

@@ -14,6 +14,8 @@ from .._bundle import Bundle, Check, Table
 from .._dtypes import STRING, Array, DType, wire_dtype
 from .._pipeline import Pipeline
 from .._pipeline_values import Value
+from .._publishing import DEFAULT_TOLERANCE
+from .._tensors import cast_tensor
 
 Shape = tuple[int, ...]
 # The size of an axis that differs from call to call.
@@ -25,11 +27,20 @@ class Stays(Exception):
     """The server cannot match a layer exactly. The message completes "It stayed because ..."."""
 
 
+@dataclass(frozen=True)
+class Options:
+    """The keywords that every converter takes."""
+
+    whole: bool = False
+    tolerance: tuple[float, float] = DEFAULT_TOLERANCE
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
 @dataclass(eq=False)
 class Served:
     """A tensor that a pipeline can compute. It becomes a step only if an output depends on it."""
 
-    # A step's op, or else "input" or "column".
+    # A step's op, or else "input", "column" or "computed".
     op: str
     dtype: DType
     shape: Shape
@@ -52,6 +63,30 @@ class Served:
         return (dtype, len(shape)) == (self.dtype, self.rank) and all(
             ours in (ANY, theirs) for ours, theirs in sizes
         )
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxStep:
+    file: bytes
+    inputs: Mapping[str, Served]
+    independent_rows: bool
+
+
+def computed(name: str, dtype: DTypeLike, shape: Iterable[int]) -> Served:
+    """The value `name` of an ONNX graph. It gets its `step` and `input` once the graph is cut."""
+    return step("computed", dtype, shape, name=name)
+
+
+def onnx_step(
+    file: bytes,
+    inputs: Mapping[str, Served],
+    outputs: Mapping[str, tuple[DType, Shape]],
+    *,
+    independent_rows: bool = False,
+) -> dict[str, Served]:
+    """The outputs of a model that needs no cutting."""
+    fields = {"step": OnnxStep(file, inputs, independent_rows), "input": list(inputs.values())}
+    return {name: step("computed", *spec, name=name, **fields) for name, spec in outputs.items()}
 
 
 def step(op: str, dtype: DTypeLike, shape: Iterable[int], /, **fields: Any) -> Served:
@@ -152,6 +187,21 @@ def unused(name: str, taken: Collection[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
+def output_names(results: Any) -> list[str]:
+    """What a whole model's pipeline calls each of its results, in their own order."""
+    if isinstance(results, Mapping):
+        names, parts = list(map(str, results)), list(results.values())
+    elif isinstance(results, list | tuple):
+        names, parts = [f"output_{i}" for i in range(len(results))], list(results)
+    else:
+        return ["output"]
+    return [
+        name + inner.removeprefix("output") if not isinstance(part, Mapping) else f"{name}.{inner}"
+        for name, part in zip(names, parts, strict=True)
+        for inner in output_names(part)
+    ]
+
+
 def same_bytes(first: Array, second: Array) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
@@ -167,7 +217,8 @@ def same_results(first: Sequence[Array], second: Sequence[Array]) -> bool:
 class Plan:
     """Gathers a model's inputs, the features that its head needs, and an account of its layers."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options | None = None) -> None:
+        self.options = options or Options()
         self._inputs: dict[str, tuple[Served, Array]] = {}
         self._outputs: dict[str, tuple[Served, Array]] = {}
         self._moved: dict[str, None] = {}
@@ -176,6 +227,10 @@ class Plan:
     @property
     def examples(self) -> dict[str, Array]:
         return {name: example for name, (_, example) in self._inputs.items()}
+
+    @property
+    def inputs(self) -> dict[str, Served]:
+        return {name: served for name, (served, _) in self._inputs.items()}
 
     @property
     def outputs(self) -> list[Served]:
@@ -221,17 +276,20 @@ class Plan:
         self._stayed.setdefault(reason, {})[f"{name} ({kind})"] = None
 
     def bundle(self, head: Any, head_digest: str = "") -> Bundle:
-        if all(served.op == "input" for served in self.outputs):
-            raise ValueError("nothing in the model can move to a server.\n" + self._account({}))
-        writer = _Writer({name: served for name, (served, _) in self._inputs.items()})
+        writer = _Writer(self.inputs, self.options.defaults)
+        if all(served.op == "input" for served in self.outputs) and not self.options.whole:
+            raise ValueError("nothing in the model can move to a server.\n" + self._account(writer))
         for name, (served, _) in self._outputs.items():
             writer.pipeline.output(name, writer.value(served))
         tables = {name: table for table, name in writer.map_names.items()}
+        if unknown := [name for name in self.options.defaults if name not in tables]:
+            raise ValueError(f"defaults has {unknown}, but the model's maps are {sorted(tables)}")
         writer.pipeline._message.head_digest = head_digest
         check = Check(self.examples, self.features)
-        return Bundle._of(writer.pipeline, tables, [check], head, self._account(tables))
+        account = self._account(writer)
+        return Bundle._of(writer.pipeline, tables, [check], head, account, self.options.tolerance)
 
-    def _account(self, tables: Mapping[str, Table]) -> str:
+    def _account(self, writer: "_Writer") -> str:
         def tensors(named: Mapping[str, tuple[Served, Array]]) -> list[str]:
             return [f"{name}: {describe(x.dtype, x.shape)}" for name, (x, _) in named.items()]
 
@@ -242,11 +300,17 @@ class Plan:
                 table.width
             )
 
+        def model(step: OnnxStep) -> str:
+            rows = "split between threads" if step.independent_rows else "run in one piece"
+            return f"{len(step.file):,} bytes, whose rows are {rows}"
+
+        outputs = "Outputs" if self.options.whole else "Outputs, which the head takes"
         sections: dict[str, Collection[str]] = {
             "Inputs": tensors(self._inputs),
             "Moved to the server": self._moved,
-            "Maps": [f"{name}: {summary(table)}" for name, table in tables.items()],
-            "Outputs, which the head takes": tensors(self._outputs),
+            "Maps": [f"{name}: {summary(table)}" for table, name in writer.map_names.items()],
+            "ONNX steps": [model(step) for step in writer.models],
+            outputs: tensors(self._outputs),
             **{f"Stayed in the head, because {why}": names for why, names in self._stayed.items()},
         }
         return "\n".join(
@@ -254,11 +318,24 @@ class Plan:
         )
 
 
+def _default_row(name: str, value: Any, table: Table) -> Array:
+    spec = table.spec.value
+    row = cast_tensor(f"defaults[{name!r}]", value, spec.dtype)
+    if row.shape not in ((), spec.shape):
+        raise ValueError(
+            f"defaults[{name!r}] has the shape {list(row.shape)}, but needs to be one number or "
+            f"a row of {list(spec.shape)}"
+        )
+    return np.array(np.broadcast_to(row, spec.shape), order="C")
+
+
 class _Writer:
     """Adds to a pipeline the steps that a tensor needs, each once."""
 
-    def __init__(self, inputs: Mapping[str, Served]) -> None:
+    def __init__(self, inputs: Mapping[str, Served], defaults: Mapping[str, Any]) -> None:
         self.pipeline = Pipeline()
+        self.models: dict[OnnxStep, dict[str, Value]] = {}
+        self._defaults = defaults
         self.map_names: dict[Table, str] = {}
         self._values = {
             x: self.pipeline.input(name, x.dtype, x.shape) for name, x in inputs.items()
@@ -270,6 +347,8 @@ class _Writer:
         return self._values[x]
 
     def _add(self, x: Served) -> Value:
+        if x.op == "computed":
+            return self._outputs_of(x.fields["step"])[x.fields["name"]]
         fields = {name: self._operand(each) for name, each in x.fields.items()}
         if x.op == "column":
             source: Value = fields["input"]
@@ -279,12 +358,24 @@ class _Writer:
                 # Lower case, since they name files. A server puts more in front of them.
                 stem = re.sub(r"[^a-z0-9]+", "_", x.label.lower())[-48:].strip("_") or "table"
                 self.map_names[table] = unused(stem, self.map_names.values())
-            fields["map_name"] = self.map_names[table]
+            fields["map_name"] = name = self.map_names[table]
+            if name in self._defaults:
+                if "default_value" in fields:
+                    raise ValueError(f"defaults has {name!r}, for which the model has its own")
+                fields["default_value"] = _default_row(name, self._defaults[name], table)
         results = self.pipeline.op(
             x.op, name=self.pipeline._unused_name(f"{x.label}_{x.op}"), **fields
         )
         result: Value = results["values" if table else "output"]
         return result
+
+    def _outputs_of(self, step: OnnxStep) -> dict[str, Value]:
+        if step not in self.models:
+            inputs = {name: self.value(x) for name, x in step.inputs.items()}
+            self.models[step] = self.pipeline.onnx(
+                step.file, inputs, independent_rows=step.independent_rows
+            )
+        return self.models[step]
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -18,6 +18,7 @@ _COPYING_OPS = ("cast", "column", "concat")
 # These give small numbers from 0, whatever they take.
 _INDEXING_OPS = ("bucketize", "cross", "encode", "hash")
 _UNKNOWN_TOKEN = b"a token that no vocabulary has"
+_UNTIDY_TEXT = " The  cat's\tTOY, - (Été)\n".encode()
 
 
 class Probe(NamedTuple):
@@ -91,6 +92,8 @@ def _wanted_by(step: Served) -> Iterator[tuple[Served, list[Any]]]:
     elif step.op in ("hash", "cross", "encode"):
         for x in step.operands():
             yield x, special + ([b"", _UNKNOWN_TOKEN] if x.dtype == STRING else [0, -1])
+    elif step.op == "tokenize":
+        yield fields["input"], [b"", _UNTIDY_TEXT]
     elif step.op == "batch_lookup" and (keys := fields["table"].keys) is None:
         yield fields["keys"], [*special, 0, len(fields["table"].values) - 1]
     elif step.op == "batch_lookup":
@@ -123,7 +126,7 @@ def _trace_values(
     """The inputs that x comes from, with what they need to hold for x to hold `values`."""
     if x.op == "input":
         yield x, column, values
-    elif x.op in _COPYING_OPS:
+    elif x.op in _COPYING_OPS or x.op == "tokenize":
         for operand in x.operands():
             yield from _trace_values(operand, _column_before(x, column), values)
     elif x.op in ("rescale", "normalize"):

@@ -18,7 +18,7 @@ from .._bundle import Bundle
 from .._dtypes import STRING, Array
 from .._tensors import as_tensor
 from ._digest import head_digest
-from ._plan import ANY, NO_SUCH_OP, Plan, Served, Stays, unused
+from ._plan import ANY, NO_SUCH_OP, Options, Plan, Served, Stays, unused
 from ._torch_rules import (
     GLUE,
     JOINS,
@@ -34,7 +34,7 @@ from ._verify import Batch, Split, verify
 from .torch_layers import check_features, to_tensor
 
 
-def convert(module: Any, examples: Mapping[str, Any]) -> Bundle:
+def convert(module: Any, examples: Mapping[str, Any], options: Options) -> Bundle:
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"module is {type(module).__name__}, but needs to be a plain nn.Module")
     for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
@@ -58,6 +58,7 @@ def convert(module: Any, examples: Mapping[str, Any]) -> Bundle:
                 "submodule without embeddings, which then stays in the head whole"
             ) from error
         splitter = _Splitter(traced, arrays, {})
+        splitter.plan.options = options
         splitter.run(_tensors(arrays))
         head, digest = splitter.head()
         bundle = splitter.plan.bundle(head, digest)

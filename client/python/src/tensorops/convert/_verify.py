@@ -1,8 +1,8 @@
-"""Checks a split model against the whole one, on the examples and on rows made from probes."""
+"""Checks a conversion against its model: on the examples, at other sizes, and on probes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -19,6 +19,8 @@ Resize = Callable[[Array], Batch]
 _MOST_RUNS = 256
 _MOST_STORED_BYTES = 4 << 20
 _MOST_RESIZED_ROWS = 256
+
+PROBED_ROWS = "rows with padding, unknown tokens or boundary values"
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,56 @@ def verify(plan: Plan, bundle: Bundle, split: Split) -> None:
             raise ValueError(f"the head does not give the model's results for {rows}.\n{bundle}")
 
     compare(plan.examples, plan.features, split.model(plan.examples), "the examples")
-    stored_bytes = 0
-    for batch, expected in probe_batches(plan, split.model, split.resize):
+    # A head runs in the model's own framework, so it may refuse the sizes that the model does.
+    resized, _ = other_sizes(plan, split.model, split.resize)
+    probed = ((*each, PROBED_ROWS) for each in probe_batches(plan, split.model, split.resize))
+    for batch, expected, subject in chain(resized, probed):
         features = split.features(batch)
-        compare(batch, features, expected, "rows with padding, unknown tokens or boundary values")
-        stored_bytes += sum(array.nbytes for array in [*batch.values(), *features.values()])
-        if stored_bytes <= _MOST_STORED_BYTES:
-            bundle._checks.append(Check(batch, features))
+        compare(batch, features, expected, subject)
+        add_check(bundle, Check(batch, features))
+
+
+def add_check(bundle: Bundle, check: Check) -> None:
+    """Has the server run it on publishing, unless the bundle has too many bytes of such checks."""
+    added = [*bundle._checks[1:], check]
+    if (
+        sum(x.nbytes for each in added for side in each for x in side.values())
+        <= _MOST_STORED_BYTES
+    ):
+        bundle._checks.append(check)
+
+
+def other_sizes(
+    plan: Plan, model: Callable[[Batch], list[Array]], resize: Resize | None
+) -> tuple[list[tuple[Batch, list[Array], str]], Exception | None]:
+    """Two batches of other sizes than the examples, each with the model's results and a name.
+
+    One is larger, and one has a single row if the model takes that. If the model fails for too
+    many sizes, there are fewer, and its last error comes with them.
+    """
+    found: list[tuple[Batch, list[Array], str]] = []
+    failure = None
+    if resize is None:
+        return found, failure
+    ranks = [x.ndim for x in model(plan.examples)]
+    shapes = {name: x.shape for name, x in plan.examples.items()}
+    rows = max(shape[0] for shape in shapes.values() if shape)
+    for size in 1, rows + 3, 2, rows + 4:
+        batch = resize(np.arange(size, 0, -1))
+        if all(batch[name].shape == shape for name, shape in shapes.items()):
+            continue
+        try:
+            results = model(batch)
+        # A model may refuse a size in any way.
+        except Exception as error:
+            failure = error
+            continue
+        # One that squeezes its result drops the axis of a single row.
+        if [x.ndim for x in results] == ranks:
+            found.append((batch, results, f"a batch of {size}"))
+        if len(found) == 2:
+            return found, None
+    return found, failure
 
 
 def probe_batches(
