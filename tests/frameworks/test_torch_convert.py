@@ -10,23 +10,11 @@ from torch import nn
 from torch.ao import quantization
 from torch.ao.nn import quantized
 from torch.nn import functional
+from torch_models import Model
 from walkthrough import walk_through
 
 ROWS = 23
 FLOATS = [0, -0.0, 1, -1, 0.1, 2.5, 1e-45, -1e-45, 1e-40, 3e38, np.inf, -np.inf, np.nan]
-
-
-class Model(nn.Module):
-    """Gives each function the model itself, and the batch."""
-
-    def __init__(self, *functions, **parts):
-        super().__init__()
-        self.functions = functions
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, batch):
-        return [function(self, batch) for function in self.functions]
 
 
 def draw(random, rows):
@@ -170,7 +158,7 @@ def hooked():
         (lambda m, x: m.table(x["matrix"]), nn.EmbeddingBag(ROWS, 2).double(), "adds in float64"),
         (lambda m, x: m.table(x["matrix"]).float(), nn.Embedding(ROWS, 2).bfloat16(), "bfloat16"),
         (lambda m, x: m.table(x["matrix"]), hooked(), "hooks"),
-        (lambda m, x: m.table(x["matrix"] // 2), nn.Embedding(ROWS, 2), "comes from floordiv"),
+        (lambda m, x: m.table(x["matrix"] // 2), nn.Embedding(ROWS, 2), "comes from floor_divide"),
         (
             lambda m, x: [x["matrix"][:, 0].zero_(), m.table(x["matrix"])][1],
             nn.Embedding(ROWS, 2),
@@ -235,7 +223,7 @@ def test_refusals_name_their_cause():
         (nn.Embedding(2, 2, device="meta"), {"input": [1]}, "weight is on meta"),
         (nn.Embedding(2, 2), {"input": ["a"]}, "holds strings"),
         (nn.Embedding(2, 2), torch.tensor([1]), "needs to be a dict"),
-        (branching, {"a": [1]}, "cannot trace Model"),
+        (branching, {"a": [1]}, r"cannot trace Model at .*test_torch_convert.py:\d+: which code"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             from_torch(model, examples)

@@ -106,6 +106,6 @@ def test_a_publish_finds_a_wrong_boundary_that_no_example_is_near(client, monkey
     def wrong_side(call, input, boundaries):
         return _torch_rules._bucketize(call, input, boundaries, right=True)
 
-    monkeypatch.setitem(_torch_rules._FEATURES, torch.bucketize, wrong_side)
+    monkeypatch.setitem(_torch_rules._FEATURES, torch.ops.aten.bucketize.Tensor, wrong_side)
     with pytest.raises(tensorops.Error, match=r"checks\[[1-9]"):
         client.publish("model", from_torch(Buckets(), {"input": [1.0]}))

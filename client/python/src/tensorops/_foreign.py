@@ -16,6 +16,8 @@ from . import _arrow
 from ._dtypes import BFLOAT16, Array
 from ._errors import RowError
 
+_JAGGED_MODULE = "torchrec.sparse.jagged_tensor"
+
 
 def _is(value: Any, library: str, *classes: str) -> bool:
     module = sys.modules.get(library)
@@ -60,6 +62,39 @@ def by_name(inputs: Any) -> Mapping[str, Any]:
         repeated = Counter(name for name, _ in columns).most_common(1)[0][0]
         raise ValueError(f"several columns are named {repeated!r}")
     return named
+
+
+def is_keyed_jagged(value: Any) -> bool:
+    return _is(value, _JAGGED_MODULE, "KeyedJaggedTensor")
+
+
+def expand_keyed_jagged(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Replaces each KeyedJaggedTensor with NAME.KEY.values, .lengths and any .weights."""
+    if _JAGGED_MODULE not in sys.modules or not any(map(is_keyed_jagged, inputs.values())):
+        return inputs
+    expanded: dict[str, Any] = {}
+    for name, value in inputs.items():
+        parts = _jagged_parts(name, value) if is_keyed_jagged(value) else {name: value}
+        if repeated := parts.keys() & expanded.keys():
+            raise ValueError(f"the input {min(repeated)!r} is given twice")
+        expanded |= parts
+    return expanded
+
+
+def _jagged_parts(name: str, jagged: Any) -> dict[str, Array]:
+    keys = jagged.keys()
+    if jagged.variable_stride_per_key() or len(set(keys)) != len(keys) or not keys:
+        raise ValueError(f"{name!r} needs distinct keys, each with one bag for every row")
+    lengths = to_numpy(jagged.lengths()).reshape(len(keys), -1)
+    items = {"values": to_numpy(jagged.values())}
+    if jagged.weights_or_none() is not None:
+        items["weights"] = to_numpy(jagged.weights())
+    ends = lengths.sum(axis=1).cumsum().tolist()
+    parts = {}
+    for key, sizes, start, end in zip(keys, lengths, [0, *ends], ends, strict=False):
+        parts[f"{name}.{key}.lengths"] = sizes
+        parts |= {f"{name}.{key}.{field}": array[start:end] for field, array in items.items()}
+    return parts
 
 
 def only_declared(inputs: Mapping[str, Any], declared: Container[str]) -> Mapping[str, Any]:

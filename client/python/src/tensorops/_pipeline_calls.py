@@ -120,6 +120,8 @@ class _Caller:
             plan := self._plans.get((names, *map(_DTYPE_AND_SHAPE, arrays)))
         ):
             return plan, arrays
+        if (expanded := _foreign.expand_keyed_jagged(inputs)) is not inputs:
+            return self._prepare(expanded)
         given, arrays = arrays, list(map(_fit, names, arrays, map(self.declared.get, names)))
         # Arrays that only gained or lost an axis can be sent without conversion.
         as_given = all(

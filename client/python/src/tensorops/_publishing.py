@@ -104,8 +104,9 @@ def _encode_check(
 
     # An expected array keeps its dtype, which is part of what the server checks.
     specs = pipeline.outputs
+    inputs = _foreign.expand_keyed_jagged(_foreign.by_name(inputs))
     return {
-        "inputs": {name: fit(name, value) for name, value in _foreign.by_name(inputs).items()},
+        "inputs": {name: fit(name, value) for name, value in inputs.items()},
         "outputs": {
             name: as_tensor(name, value, spec.dtype if (spec := specs.get(name)) else None)
             for name, value in _foreign.by_name(outputs).items()

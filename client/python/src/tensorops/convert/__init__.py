@@ -89,18 +89,27 @@ def from_onnx(
 
 
 def from_torch(
-    module: Any, examples: Mapping[str, Any], *, defaults: Mapping[str, Any] | None = None
+    module: Any,
+    examples: Mapping[str, Any],
+    *,
+    whole: bool = False,
+    tolerance: tuple[float, float] = DEFAULT_TOLERANCE,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Bundle:
-    """Converts a module on the CPU that torch.fx can trace, as it behaves after `eval()`.
+    """Converts an ExportedProgram, or a module on the CPU as it behaves after `eval()`.
 
     Args:
         examples: A batch, by the names of `forward`'s arguments, or else the dict that is its one
-            argument. It sets the inputs' dtypes and ranks, and is checked as for from_keras.
+            argument. It sets the inputs' dtypes and ranks. A KeyedJaggedTensor under the name `f`
+            becomes the inputs `f.KEY.values`, `f.KEY.lengths` and, if it has them, `f.KEY.weights`.
+            The other arguments are as for from_keras.
     """
+    options = _options(whole, tolerance, defaults)
     _require("torch", "from_torch needs the package torch")
+    if whole:
+        _require("onnxscript", "from_torch needs the package onnxscript for a whole model")
     from . import _torch
 
-    options = _options(False, DEFAULT_TOLERANCE, defaults)
     return _torch.convert(module, _by_name(examples), options)
 
 

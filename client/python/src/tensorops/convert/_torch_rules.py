@@ -4,7 +4,7 @@ A rule has the signature of what it stands for, after a Call. Tensors that depen
 come as Operands, and all other arguments as they are.
 """
 
-import operator
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +17,16 @@ from torch.nn import functional
 from .._bundle import Table
 from .._dtypes import Array, DType
 from . import _plan
-from ._plan import ANY, Served, Stays, cast, lookup, step
+from ._plan import Served, Shape, Stays, cast, lookup, step
+
+aten = torch.ops.aten
 
 # Integers below this are exact in the float32 in which Bucketize compares.
 _EXACT_INTEGERS = 2**24
 # No table has this row.
 _NO_PADDING = np.array(np.iinfo(np.int64).min)
+# A weight that is indexed, rather than passed to a lookup, is a table from this size on.
+_LEAST_TABLE_BYTES = 1 << 20
 # Quantised ops and modules go by name, because not every PyTorch has them.
 _PACKED_OPS = {8: "embedding_bag_byte_rowwise_offsets", 4: "embedding_bag_4bit_rowwise_offsets"}
 _QUANTIZED_MODULES = "torch.ao.nn.quantized.modules.embedding_ops"
@@ -37,10 +41,14 @@ class Operand:
 
 @dataclass(frozen=True)
 class Unfinished:
-    """A result that the head has to finish. `finish` takes it, and a lookup of the head's nodes."""
+    """A result that the head has to finish.
+
+    `start` gives PyTorch's value of `served`, and `finish` the result from that. Both take a
+    function that gives the value of a node.
+    """
 
     served: Served
-    example: Any
+    start: Callable[[Callable[[Any], Any]], Any]
     finish: Callable[[Any, Callable[[Any], Any]], Any]
     reason: str
 
@@ -48,6 +56,9 @@ class Unfinished:
 @dataclass(frozen=True)
 class Call:
     result: Any
+    # The result's shape for any batch, and whether its first axis is that of the first operand.
+    shape: Shape
+    keeps_rows: bool
     # By what holds their rows, so that a shared table has one map.
     tables: dict[Any, tuple[Any, Table]]
 
@@ -160,11 +171,14 @@ def _embedding_bag(
         counted = (ids != (-1 if padding is None else padding)).to(ids.dtype)
         ones = sums.new_tensor([[0.0], [1.0]], dtype=torch.float32)
         sizes = bag(counted, ones, offsets and in_head(offsets.node))
-        return sums / sizes.clamp(min=1).half()
+        return (sums.float() / sizes.clamp(min=1).half().float()).half()
 
-    sums = pool("sum")
-    example = bag(input.example, weight, offsets and offsets.example, padding_idx=padding)
-    return Unfinished(sums, example, divide, "a float16 mean divides a sum that is rounded already")
+    def add(value_of: Callable[[Any], Any]) -> Any:
+        starts = offsets and value_of(offsets.node)
+        return bag(value_of(input.node), weight, starts, padding_idx=padding)
+
+    reason = "a float16 mean divides a sum that is rounded already"
+    return Unfinished(pool("sum"), add, divide, reason)
 
 
 def _packed_table(rows: Array, bits: int) -> Table:
@@ -303,8 +317,6 @@ def _is_tiny(boundaries: Array) -> Array:
 
 
 def _cat(call: Call, tensors: Any, dim: int = 0) -> Served:
-    if isinstance(tensors, Operand):
-        raise Stays(_plan.NO_SUCH_OP)
     parts = [_served(each) for each in tensors]
     if len({(part.dtype, part.rank) for part in parts}) > 1:
         raise Stays("its inputs differ in dtype or rank")
@@ -326,26 +338,41 @@ def _remainder(call: Call, x: Any, divisor: Any) -> Served:
     return cast(rest, call.dtype)
 
 
-def _flatten(call: Call, x: Any, start_dim: int = 0, end_dim: int = -1) -> Served:
-    if start_dim == 1 and end_dim in (-1, _served(x).rank - 1):
+def _view(call: Call, x: Any, *_: Any) -> Served:
+    if not call.keeps_rows:
+        raise Stays("the server keeps a tensor's first axis as it is")
+    if len(call.shape) == 2:
         return _plan.flatten(_served(x))
-    return _view(call, x, -1) if (start_dim, end_dim) == (0, -1) else _view(call, x)
-
-
-def _view(call: Call, x: Any, *shape: Any) -> Served:
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-    return _plan.reshape(_served(x), tuple(sizes))
+    return _plan.reshape(_served(x), (x.served.shape[0], *call.shape[1:]))
 
 
 def _squeeze(call: Call, x: Any, dim: int) -> Served:
-    sizes = list(_served(x).shape)
-    if type(dim) is not int or sizes.pop(dim) != 1:
+    if _served(x).shape[dim:][:1] != (1,):
         raise Stays("the axis that it drops is not always 1")
-    return _plan.reshape(x.served, tuple(sizes))
+    return _view(call, x)
 
 
-def _unsqueeze(call: Call, x: Any, dim: int) -> Served:
-    return _view(call, x, ANY, 1) if _served(x).rank == 1 and dim in (1, -1) else _view(call, x)
+def _select(call: Call, x: Any, dim: int, index: Any) -> Served:
+    return _plan.select(_served(x), [slice(None)] * (dim % x.served.rank) + [index])
+
+
+def _slice(
+    call: Call, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Served:
+    key = slice(start or None, None if end == sys.maxsize else end, None if step == 1 else step)
+    return _served(x) if key == slice(None) else _select(call, x, dim, key)
+
+
+def _index(call: Call, weight: Any, indices: Any) -> Served:
+    if len(indices) != 1 or _served(indices[0]).dtype not in (np.int32, np.int64):
+        raise Stays(_plan.NO_SUCH_OP)
+    if _constant(weight, "table").nbytes < _LEAST_TABLE_BYTES:
+        raise Stays("its table is small")
+    return _embedding(call, indices[0], weight)
+
+
+def _index_select(call: Call, weight: Any, dim: int, index: Any) -> Served:
+    return _index(call, weight, [index] if dim == 0 else [])
 
 
 Rule = Callable[..., Served | Unfinished]
@@ -356,23 +383,32 @@ _MODULES: dict[type | str, Rule] = {
     f"{_QUANTIZED_MODULES}.Embedding": _quantized_module,
     f"{_QUANTIZED_MODULES}.EmbeddingBag": _quantized_bag_module,
 }
-# What is worth a step, by function.
-_FEATURES: dict[Any, Rule] = {
+_LOOKUPS: dict[Any, Rule] = {
     functional.embedding: _embedding,
     functional.embedding_bag: _embedding_bag,
-    torch.bucketize: _bucketize,
     **{f"quantized.{name}": _packed_bag(bits) for bits, name in _PACKED_OPS.items()},
 }
-JOINS: dict[Any, Rule] = dict.fromkeys([torch.cat, torch.concat], _cat)
-# What moves only on the way to one of those, by function or by the name of a method.
+# What is worth a step besides those.
+_FEATURES: dict[Any, Rule] = {aten.bucketize.Tensor: _bucketize}
+# What is so only in a whole model. A head takes a negative index, which a map does not have.
+ROW_READS: dict[Any, Rule] = {
+    aten.index.Tensor: _index,
+    aten.index_select.default: _index_select,
+    aten.embedding.default: lambda call, weight, ids, *_: _embedding(call, ids, weight),
+}
+JOINS: dict[Any, Rule] = dict.fromkeys([aten.cat.default, aten.concat.default], _cat)
+# What moves only on the way to one of those.
 GLUE: dict[Any, Rule] = {
-    operator.getitem: lambda _, x, key: _plan.select(_served(x), key),
-    **dict.fromkeys([operator.mod, torch.remainder, "remainder"], _remainder),
-    **dict.fromkeys([torch.flatten, "flatten"], _flatten),
-    **dict.fromkeys([torch.reshape, "reshape", "view"], _view),
-    **dict.fromkeys([torch.squeeze, "squeeze"], _squeeze),
-    **dict.fromkeys([torch.unsqueeze, "unsqueeze"], _unsqueeze),
-    **dict.fromkeys(["contiguous", "float", "half", "int", "long", "to"], _convert),
+    aten.select.int: _select,
+    aten.slice.Tensor: _slice,
+    aten.remainder.Scalar: _remainder,
+    aten.squeeze.dim: _squeeze,
+    **dict.fromkeys(
+        [aten.flatten.using_ints, aten.reshape.default, aten.unsqueeze.default, aten.view.default],
+        _view,
+    ),
+    **dict.fromkeys([aten.alias.default, aten.contiguous.default, aten._to_copy.default], _convert),
+    **dict.fromkeys([aten.to.device, aten.to.dtype, aten.to.dtype_layout], _convert),
 }
 
 
@@ -382,5 +418,13 @@ def find_module(kind: type) -> Rule | None:
 
 
 def find_function(target: Any) -> Rule | None:
-    rules = _FEATURES | JOINS | GLUE
+    rules = _LOOKUPS | _FEATURES | JOINS | GLUE
     return rules.get(target) or rules.get(str(target).removesuffix(".default"))
+
+
+def is_lookup(target: Any) -> bool:
+    """Whether a module or a function reads a table."""
+    if isinstance(target, nn.Module):
+        has_hooks = target._forward_hooks or target._forward_pre_hooks
+        return find_module(type(target)) is not None and not has_hooks
+    return target in _LOOKUPS or str(target).removesuffix(".default") in _LOOKUPS

@@ -16,3 +16,8 @@ def check_features(features: Any, head_digest: str) -> Any:
 def to_tensor(feature: Any) -> Any:
     """A copy, because replies are read-only, and PyTorch's rounding can depend on alignment."""
     return feature.clone() if isinstance(feature, torch.Tensor) else torch.tensor(feature)
+
+
+def row_splits(lengths: Any) -> Any:
+    """Where each bag of these lengths starts, and where the last one ends."""
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(lengths.dtype)
