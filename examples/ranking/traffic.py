@@ -1,4 +1,4 @@
-"""Calls the pipeline from several threads, and notes whose features each reply had."""
+"""Calls the pipeline from several threads, and notes whose outputs each reply had."""
 
 import itertools
 import threading
@@ -16,8 +16,8 @@ FAILED = "failed"
 
 
 def same_bytes(served: Batch, expected: Batch) -> bool:
-    def contents(features: Batch) -> dict[str, object]:
-        return {name: (each.dtype, each.shape, each.tobytes()) for name, each in features.items()}
+    def contents(outputs: Batch) -> dict[str, object]:
+        return {name: (each.dtype, each.shape, each.tobytes()) for name, each in outputs.items()}
 
     return contents(served) == contents(expected)
 
@@ -25,7 +25,7 @@ def same_bytes(served: Batch, expected: Batch) -> bool:
 class Traffic:
     """Runs for the length of a `with` block, and then `replies` has its counts.
 
-    Each request comes with the features that each model has for it, by the model's name.
+    Each request comes with the outputs that each model has for it, by the model's name.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Trains a ranker, publishes its features, replaces them under load, and rolls back."""
+"""Trains a ranker, publishes it, replaces it under load, and rolls back."""
 
 import argparse
 import importlib
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import tensorops
-from movielens import Array, Batch, candidates, load_ratings
-from traffic import CALLERS, FAILED, MIXED, Traffic, same_bytes
+from movielens import Batch, candidates, load_ratings
+from traffic import CALLERS, FAILED, MIXED, Traffic
 
 CANDIDATES = 256
 ROUNDS = 25
@@ -37,28 +37,26 @@ class Walkthrough:
     def release(self, ratings: pd.DataFrame, *, activate: bool) -> Release:
         model = self._ranker.train(ratings)
         examples = self._ranker.make_batch(self.ratings.sample(256, random_state=0))
-        bundle = self._convert(model, examples)
+        bundle = self._convert(model, examples, whole=True)
         version = self._client.publish("rank", bundle, activate=activate)
         print(f"Trained on {len(ratings):,} ratings, and published version {version}")
         return Release(model, bundle, version)
 
-    def call(self, release: Release, batch: Batch) -> tuple[Batch, Array]:
-        """The served features and the head's scores, which have to be the model's own."""
-        features = self._client.run_pipeline("rank", batch, version=release.version).outputs
-        scores = release.bundle.head(features)
-        scores = np.asarray(scores.detach() if hasattr(scores, "detach") else scores)
-        if not same_bytes({"": scores}, {"": self._ranker.predict(release.model, batch)}):
-            raise SystemExit(f"Version {release.version} does not give its model's scores.")
-        return features, scores[:, 0]
+    def call(self, release: Release, batch: Batch) -> Batch:
+        """Gives the served outputs, after checking their scores against the model's own."""
+        outputs = self._client.run_pipeline("rank", batch, version=release.version).outputs
+        expected = self._ranker.predict(release.model, batch)
+        np.testing.assert_allclose(outputs["output"], expected, rtol=1e-4, atol=1e-5)
+        return outputs
 
     def compare(self, release: Release) -> None:
         for start in range(0, len(self.ratings), 4096):
             self.call(release, self._ranker.make_batch(self.ratings[start : start + 4096]))
-        print(f"Version {release.version}: all {len(self.ratings):,} scores are the model's own")
+        print(f"Version {release.version}: all {len(self.ratings):,} scores match the model's")
 
     def recommend(self, release: Release) -> None:
         movies = candidates(self.ratings, USER, CANDIDATES)
-        _, scores = self.call(release, self._ranker.make_batch(movies))
+        scores = self.call(release, self._ranker.make_batch(movies))["output"][:, 0]
         print(f"The best of {CANDIDATES} candidates for user {USER}:")
         for i in np.argsort(-scores)[:3]:
             print(f"  {scores[i]:.2f}  {movies['title'].iloc[i]}")
@@ -67,7 +65,7 @@ class Walkthrough:
         """Publishes and rolls back many times, since once might just be lucky."""
         users = (candidates(self.ratings, user, CANDIDATES) for user in range(1, 9))
         requests = [
-            (batch, {"old": self.call(old, batch)[0], "new": self.call(new, batch)[0]})
+            (batch, {"old": self.call(old, batch), "new": self.call(new, batch)})
             for batch in map(self._ranker.make_batch, users)
         ]
         with Traffic(address, "rank", requests) as traffic:
@@ -75,7 +73,7 @@ class Walkthrough:
             for _ in range(ROUNDS):
                 version = self._client.publish("rank", new.bundle)
                 traffic.expect(version, "new")
-                self._client.activate_pipeline("rank", old.version)
+                self._client.rollback_pipeline("rank")
                 traffic.expect(old.version, "old")
                 self._client.delete_pipeline("rank", version)
         replies = traffic.replies
