@@ -104,6 +104,7 @@ std::vector<bool> PipelineRun::FindInexactOutputs() const {
     steps.push_back(step.op->runs_model() || std::ranges::any_of(step.operands, is_inexact));
   }
   std::vector<bool> outputs;
+  outputs.reserve(pipeline_.outputs_.size());
   for (const Pipeline::Output& output : pipeline_.outputs_) outputs.push_back(is_inexact(output));
   return outputs;
 }

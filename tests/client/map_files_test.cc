@@ -286,6 +286,7 @@ TEST(WordVectors, InBinaryAreRefusedIfATokenHasASpace) {
 TEST(WordVectors, InBinaryMayHaveRowsThatStartLikeText) {
   std::mt19937 random(1);
   std::vector<std::string> tokens;
+  tokens.reserve(30'000);
   for (int i = 0; i < 30'000; ++i) tokens.push_back(fmt::format("w{}", i));
   const Strings views(tokens.begin(), tokens.end());
   EXPECT_EQ(Must(Load(BinaryWord2vec(views, 2, "", random))).batches.at(0).keys, Vec(views));

@@ -27,13 +27,13 @@ std::string FullName(const std::string& method) {
 
 const protobuf::MethodDescriptor& Describe(const std::string& method) {
   // Links in each file, so that the pool knows it.
-  v1::BucketizeRequest::descriptor();
-  v1::GetMapRequest::descriptor();
-  v1::GetServerInfoRequest::descriptor();
-  v1::RunPipelineRequest::descriptor();
-  inference::ModelInferRequest::descriptor();
-  grpc::health::v1::HealthCheckRequest::descriptor();
-  grpc::reflection::v1::ServerReflectionRequest::descriptor();
+  std::ignore = v1::BucketizeRequest::descriptor();
+  std::ignore = v1::GetMapRequest::descriptor();
+  std::ignore = v1::GetServerInfoRequest::descriptor();
+  std::ignore = v1::RunPipelineRequest::descriptor();
+  std::ignore = inference::ModelInferRequest::descriptor();
+  std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
+  std::ignore = grpc::reflection::v1::ServerReflectionRequest::descriptor();
   std::string name = FullName(method);
   std::replace(name.begin(), name.end(), '/', '.');
   if (const size_t alpha = name.find("alpha"); alpha != std::string::npos) name.erase(alpha, 5);

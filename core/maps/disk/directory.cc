@@ -55,7 +55,8 @@ void MakePrivate(const fs::path& directory) {
                     error);
     return error;
   };
-  close_to_others(directory);
+  // A volume's root is often not ours to change. The files in it are reported below.
+  std::ignore = close_to_others(directory);
   bool warned = false;
   std::error_code error;
   for (fs::recursive_directory_iterator entry(directory,

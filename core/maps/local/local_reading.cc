@@ -43,15 +43,15 @@ void LocalReading::NotePositions() {
 
 // Since it never waits, it needs no order, and a map may come twice.
 bool LocalReading::TryLock() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-  const auto lock = [&](LocalMap* map) {
-    if (map == nullptr) return true;
-    if (!map->visibility().mutex.try_lock_shared()) return false;
+  for (LocalMap* const map : local_maps_) {
+    if (map == nullptr) continue;
+    if (!map->visibility().mutex.try_lock_shared()) {
+      Unlock();
+      return false;
+    }
     locked_.push_back(&map->visibility());
-    return true;
-  };
-  if (std::all_of(local_maps_.begin(), local_maps_.end(), lock) && renamings_ == naming_) {
-    return true;
   }
+  if (renamings_ == naming_) return true;
   Unlock();
   return false;
 }

@@ -143,6 +143,7 @@ TEST_P(Changes, RowsThatWereEncodedForASwappedMapAreRefused) {
 // Redis still has the rows from before the change. A local store runs the read again.
 TEST_P(Changes, AReadThatAChangeOverlapsIsOfOneMoment) {
   std::vector<uint64_t> ids;
+  ids.reserve(names_.size());
   for (const std::string& name : names_) ids.push_back(store_.Info(name).map_id);
   ASSERT_OK(store_.Publish("p", ids));
   uint64_t position = 0;

@@ -19,6 +19,7 @@ absl::StatusOr<std::vector<uint64_t>> PublishFrom(const TestStore& store, const 
   RETURN_IF_ERROR(store->Change(
       {}, [&](CatalogContents& catalog) { return AddVersion(request, catalog).status(); }));
   std::vector<uint64_t> ids;
+  ids.reserve(request.version.maps.size());
   for (const MapBinding& map : request.version.maps) ids.push_back(map.id);
   return ids;
 }
