@@ -33,7 +33,7 @@ def case(*needs: str) -> Callable[[T], T]:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 or value % 1 == 0 else f"{value:#.3g}"
 
 
 def duration(seconds: float) -> str:
@@ -104,14 +104,17 @@ def compare(
     results = dict(zip(sides, alternate(list(sides.values()), rounds), strict=True))
     print_figures(title, {name: medians(taken) for name, taken in results.items()})
     first = {name: np.array([next(iter(r.values())) for r in results[name]]) for name in sides}
-    print()
+    # Two ratios may come to the same pair of sides, which then has the first one's target.
+    targets: dict[tuple[str, str], str] = {}
     for ratio in ratios:
         groups = [[name for name in sides if re.match(p, name)] for p in (ratio.top, ratio.bottom)]
         if all(groups):
             top, bottom = (best(group, key=lambda name: np.median(first[name])) for group in groups)
-            low, median, high = np.percentile(first[top] / first[bottom], [0, 50, 100])
-            target = f"; target: {ratio.target}" if ratio.target else ""
-            print(f"- {top} / {bottom}: {median:.2f} ({low:.2f} to {high:.2f}){target}")
+            targets.setdefault((top, bottom), ratio.target and f"; target: {ratio.target}")
+    print()
+    for (top, bottom), target in targets.items():
+        low, median, high = np.percentile(first[top] / first[bottom], [0, 50, 100])
+        print(f"- {top} / {bottom}: {median:.2f} ({low:.2f} to {high:.2f}){target}")
 
 
 def paced(rate: float, seconds: float) -> Iterator[int]:

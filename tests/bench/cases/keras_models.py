@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 import tensorops
-from keras_ranker import make_batch, make_feature_space
-from measure import Contender, Ratio, case, compare_calls
+from keras_ranker import make_batch, make_feature_space, train
+from measure import Contender, Ratio, case, compare_calls, is_close
 from movielens import Batch, load_ratings
 from options import size
 from servers import tensorops_server
+
+from cases.served import BY_ADDRESS, BY_NAME, callers
 
 
 def batches(ratings: pd.DataFrame, rows: int) -> Iterator[Batch]:
@@ -39,7 +41,7 @@ def traced(model: Any, example: Batch) -> dict[str, Contender]:
     }
 
 
-@case("tensorflow", "models")
+@case("tensorflow", "converters")
 def features() -> None:
     """The tutorial's FeatureSpace, by TCP, beside itself as a tf.function."""
     ratings = load_ratings()
@@ -56,3 +58,20 @@ def features() -> None:
         for rows in (1, 256):
             contenders, drawn = {"tensorops": ours} | peers, batches(ratings, rows)
             compare_calls(f"Rows: {rows}", contenders, drawn, answer, ratios, calls=100, rounds=10)
+
+
+@case("tensorflow", "converters")
+def scores_keras() -> None:
+    """The scores of the tutorial's Keras model, beside itself as a tf.function."""
+    ratings = load_ratings().dropna(subset="year")
+    model = train(ratings[: size(len(ratings), 1_000)])
+    example = next(batches(ratings, 300))
+    peers = traced(model, example)
+    ratios = [Ratio(peer, ours) for ours in (BY_NAME, BY_ADDRESS) for peer in peers]
+    answer: Any = peers["tf.function"].run
+    with tensorops_server() as server, callers(server, "rank") as ours:
+        with tensorops.Client(server.address) as client:
+            client.publish("rank", tensorops.convert.from_keras(model, example, whole=True))
+        for count in size([16, 256, 2_000], [16]):
+            title, drawn = f"Candidates: {count:,}", batches(ratings, count)
+            compare_calls(title, ours | peers, drawn, answer, ratios, calls=30, agree=is_close)
