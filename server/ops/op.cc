@@ -115,7 +115,8 @@ double MeanStringBytes(const v1::Tensor& message) {
 }
 
 ValueSpec SpecOf(const v1::Tensor& message) {
-  ValueSpec spec{DTypeFromNumber(message.dtype()), Shape()};
+  ValueSpec spec{.dtype = DTypeFromNumber(message.dtype())};
+  spec.shape.emplace();
   for (const auto& dim : message.tensor_shape().dim()) spec.shape->push_back(dim.size());
   return spec;
 }

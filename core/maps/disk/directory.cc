@@ -55,7 +55,6 @@ void MakePrivate(const fs::path& directory) {
                     error);
     return error;
   };
-  // A volume's root is often not ours to change. The files in it are reported below.
   std::ignore = close_to_others(directory);
   bool warned = false;
   std::error_code error;
