@@ -9,6 +9,7 @@
 #include "core/base/status.h"
 #include "core/onnx/division_trap.h"
 #include "core/onnx/environment.h"
+#include "core/onnx/repair.h"
 #include "core/onnx/values.h"
 #include "core/onnx/watchdog.h"
 
@@ -70,7 +71,9 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(const OpContext& context,
   StopFlag stop([&] { options.SetLoadCancellationFlag(true); });
   std::unique_ptr<Model> model;
   RETURN_IF_ERROR(Supervise(context, stop, nullptr, [&] {
-    Ort::Session session(Environment(), file.data(), file.size(), options);
+    const std::optional<std::string> repaired = RepairModel(file, options);
+    const std::string_view bytes = repaired ? *repaired : file;
+    Ort::Session session(Environment(), bytes.data(), bytes.size(), options);
     model.reset(new Model(std::move(session), file.size()));
   }));
   return model;

@@ -1,5 +1,3 @@
-tensorops_proto_library(tensorops_onnx_outline outline.proto)
-
 tensorops_sources(sources .)
 add_library(tensorops_models STATIC ${sources})
 target_link_libraries(tensorops_models

@@ -12,7 +12,6 @@ from .._dtypes import Array
 from . import _onnx_rows
 from ._onnx_exact import require_exact_decisions
 from ._onnx_graph import DOMAINS, Graph, Key, Session, describe_node, nested_nodes, onnx
-from ._onnx_int64 import replace_int64_operators
 from ._onnx_tables import extract_tables
 from ._plan import OnnxStep, Plan, Served, describe
 from ._verify import PROBED_ROWS, Batch, Resize, add_check, other_sizes, probe_batches
@@ -98,7 +97,6 @@ def _make_step(
     """Makes the values the results of one step. It computes again what an earlier step has."""
     specs = {x.fields["name"]: x for x in values}
     part = graph.part(specs, specs)
-    replace_int64_operators(part)
     inputs = {each.name: graph.feeds[each.name] for each in part.graph.input}
     session = Session.of(part)
     batch = {name: examples[name] for name in inputs}
