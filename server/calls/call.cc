@@ -67,6 +67,13 @@ absl::StatusOr<const google::protobuf::Message*> Call::Parse(const google::proto
   return message;
 }
 
+absl::Status Call::BeginReading(std::vector<std::string> names) {
+  ASSIGN_OR_RETURN(const MapReader* const store, backend_.store());
+  names_read_ = std::move(names);
+  reading_ = store->ReadNames(names_read_);
+  return absl::OkStatus();
+}
+
 absl::Status Call::ReadWhole(absl::FunctionRef<absl::Status()> read) {
   const Budget unspent = context_.budget();
   const CallMemory::Usage usage = memory_.usage();

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/base/status.h"
 #include "core/runtime/context.h"
@@ -57,6 +58,8 @@ class Call {
   ReceivedRequest& request() { return *request_; }
   // The maps that the call looks keys up in, or null. They stay until the end of Run.
   std::unique_ptr<MapReading>& reading() { return reading_; }
+  // Sets reading() to one of these names, which the call keeps.
+  absl::Status BeginReading(std::vector<std::string> names);
   wire::Encoding encoding() const { return caller_.encoding; }
 
   // For the handler, in Run.
@@ -94,6 +97,7 @@ class Call {
   std::unique_ptr<Handler> handler_;
   CallMemory memory_;
   std::optional<ReceivedRequest> request_;
+  std::vector<std::string> names_read_;
   std::unique_ptr<MapReading> reading_;
   std::optional<wire::TensorDecoder> decoder_;
   OpContext context_;

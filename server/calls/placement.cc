@@ -11,6 +11,12 @@ constexpr double kInlineWork = 300e3;
 constexpr double kInlineWorkIfAlone = 3e6;
 // Typed replies are written one element at a time, where packed ones share the result's memory.
 constexpr double kTypedReplyFactor = 10;
+// Enough to parse a request of any size that is allowed.
+constexpr double kWorkOfAnyParse = 4e9;
+
+bool ReadsFromMemory(Call& call) {
+  return call.reading() != nullptr && call.reading()->in_memory();
+}
 
 }  // namespace
 
@@ -29,15 +35,22 @@ absl::StatusOr<Placement> ChoosePlacement(Call& call, bool alone) {
   }
   const Backend& backend = call.backend();
   MapReading* const reading = call.reading().get();
-  if (needs.store == StoreUse::kReads && backend.config.has_remote_store() &&
-      (reading == nullptr || !reading->in_memory())) {
-    return Placement::kRemoteReads;
+  if (needs.store == StoreUse::kReads && backend.config.has_remote_store()) {
+    const bool may_be_mirrored = needs.cost == Cost::kDeclared && !call.request().is_parsed() &&
+                                 !backend.config.redis_mirror.empty();
+    if (may_be_mirrored) return Placement::kParseFirst;
+    if (!ReadsFromMemory(call)) return Placement::kRemoteReads;
   }
   if (!work.Within(limit) || backend.device->MayTake(work.offloadable_bytes) ||
       (reading != nullptr && !reading->TryLock())) {
     return Placement::kCompute;
   }
   return work.Within(kInlineWork) ? Placement::kInline : Placement::kInlineWithHelp;
+}
+
+absl::StatusOr<Placement> PlaceAfterParsing(Call& call) {
+  RETURN_IF_ERROR(call.DeclareWork(kWorkOfAnyParse).status());
+  return ReadsFromMemory(call) ? Placement::kCompute : Placement::kRemoteReads;
 }
 
 absl::StatusOr<Action> RunPlaced(Call& call, Placement placement) {

@@ -13,6 +13,10 @@ enum class Placement {
   // The same, with the compute pool's help in its kernels.
   kInlineWithHelp,
   kCompute,
+  // The request is too large to parse here, and only its maps can tell whether mirrors will serve
+  // it.
+  // Call PlaceAfterParsing on the compute pool.
+  kParseFirst,
   // Those of these four may wait for the store.
   kRemoteReads,
   kWrites,
@@ -25,6 +29,9 @@ enum class Placement {
 // fails if declaring the work does. For either kind of inline placement, Run must follow on this
 // thread.
 absl::StatusOr<Placement> ChoosePlacement(Call& call, bool alone);
+
+// For kParseFirst. Gives kCompute or kRemoteReads, and keeps what it has parsed.
+absl::StatusOr<Placement> PlaceAfterParsing(Call& call);
 
 // Call::Run, on a thread of that placement.
 absl::StatusOr<Action> RunPlaced(Call& call, Placement placement);

@@ -27,6 +27,7 @@ class ReceivedRequest {
   absl::StatusOr<const google::protobuf::Message*> ParseWithin(
       const google::protobuf::Message& type, double limit);
 
+  bool is_parsed() const { return parsed_ != nullptr; }
   // These two are for a request that has been parsed.
   const std::shared_ptr<google::protobuf::Message>& parsed() const { return parsed_; }
   Work work_of_parsing() const { return work_of_parsing_; }

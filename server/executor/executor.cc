@@ -57,6 +57,7 @@ const Executor::Route& Executor::Find(std::string_view path) const {
 TaskQueue* Executor::QueueFor(Placement placement) {
   switch (placement) {
     case Placement::kCompute:
+    case Placement::kParseFirst:
       return &compute_;
     case Placement::kRemoteReads:
       return &remote_reads_;

@@ -103,7 +103,14 @@ ServedCall::Coroutine ServedCall::Serve() {
       paused_ = false;
     }
 
-    const absl::StatusOr<Placement> placement = ChooseThread();
+    absl::StatusOr<Placement> placement = ChooseThread();
+    if (placement.ok() && *placement == Placement::kParseFirst) {
+      {
+        const Stopwatch stopwatch(record_.queue);
+        co_await MoveTo(executor_.QueueFor(*placement));
+      }
+      placement = ChooseThread(/*after_parsing=*/true);
+    }
     status = placement.status();
     if (!status.ok()) break;
     if (TaskQueue* const queue = executor_.QueueFor(*placement)) {
@@ -161,10 +168,11 @@ absl::Status ServedCall::Receive() {
   return call_->Receive(std::move(request));
 }
 
-absl::StatusOr<Placement> ServedCall::ChooseThread() {
+absl::StatusOr<Placement> ServedCall::ChooseThread(bool after_parsing) {
   const Stopwatch stopwatch(record_.compute);
   const bool alone = headers_.transport_is_quiet && executor_.admission().calls_in_flight() == 1;
-  ASSIGN_OR_RETURN(const Placement placement, ChoosePlacement(*call_, alone));
+  ASSIGN_OR_RETURN(const Placement placement,
+                   after_parsing ? PlaceAfterParsing(*call_) : ChoosePlacement(*call_, alone));
   if (const TaskQueue* const queue = executor_.QueueFor(placement)) {
     RETURN_IF_ERROR(queue->Check(headers_.deadline));
   }

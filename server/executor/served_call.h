@@ -69,7 +69,7 @@ class ServedCall {
   absl::Status Admit();
   std::string Credential() const;
   absl::Status Receive();
-  absl::StatusOr<Placement> ChooseThread();
+  absl::StatusOr<Placement> ChooseThread(bool after_parsing = false);
   absl::StatusOr<Action> Run(Placement placement);
   void Finish(const absl::Status& status, std::optional<wire::MessageWriter> last_reply);
   bool ExpiredInTransit() const;

@@ -77,15 +77,26 @@ class StepCall final : public OpCall {
   StepRun& run_;
 };
 
+// Null if the step has none.
+const Op* OpOf(const v1::Step& step) {
+  const auto op = std::find_if(AllOps().begin(), AllOps().end(), [&](const Op& one) {
+    return one.step_field.number() == step.op_case();
+  });
+  return op == AllOps().end() ? nullptr : &*op;
+}
+
+// Empty if the op reads no map.
+std::string MapNameIn(const Op& op, const google::protobuf::Message& request) {
+  if (op.map_name_field == nullptr) return "";
+  return request.GetReflection()->GetString(request, op.map_name_field);
+}
+
 class OpStep final : public StepOp {
  public:
   static absl::StatusOr<std::unique_ptr<OpStep>> Create(const v1::Step& step,
                                                         wire::TensorDecoder& decoder) {
-    const auto op = std::find_if(AllOps().begin(), AllOps().end(), [&](const Op& one) {
-      return one.step_field.number() == step.op_case();
-    });
-    if (op == AllOps().end())
-      return InvalidArgument("it has no op, such as bucketize or batch_lookup");
+    const Op* const op = OpOf(step);
+    if (op == nullptr) return InvalidArgument("it has no op, such as bucketize or batch_lookup");
     RETURN_IF_ERROR(
         decoder.budget().Charge("bind", kStepBytes + step.bind().size() * kBindingBytes));
     const google::protobuf::Message& request =
@@ -104,11 +115,8 @@ class OpStep final : public StepOp {
       : op_(op),
         request_(request),
         fields_(std::move(fields)),
-        response_(*op.method.output_type()) {
-    if (op.map_name_field != nullptr) {
-      map_name_ = request.GetReflection()->GetString(request, op.map_name_field);
-    }
-  }
+        response_(*op.method.output_type()),
+        map_name_(MapNameIn(op, request)) {}
 
   std::span<const Pipeline::Binding> bindings() const { return fields_.bindings(); }
   std::span<const ResultField> results() const override { return response_.fields; }
@@ -260,6 +268,18 @@ absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message, wire::Tens
   }
   RETURN_IF_ERROR(UseExternalNames(message, pipeline));
   return pipeline;
+}
+
+std::vector<std::string> MapNamesOf(const v1::Pipeline& message) {
+  std::vector<std::string> names;
+  std::set<std::string> seen = {""};
+  for (const v1::Step& step : message.steps()) {
+    const Op* const op = OpOf(step);
+    if (op == nullptr) continue;
+    std::string name = MapNameIn(*op, v1::Step::GetReflection()->GetMessage(step, &op->step_field));
+    if (seen.insert(name).second) names.push_back(std::move(name));
+  }
+  return names;
 }
 
 }  // namespace tensorops::server

@@ -2,6 +2,9 @@
 
 #include <absl/status/statusor.h>
 
+#include <string>
+#include <vector>
+
 #include "core/pipeline/pipeline.h"
 #include "tensorops/v1/pipeline.pb.h"
 #include "wire/tensor_decoder.h"
@@ -15,5 +18,8 @@ class PipelineModels;
 // `models`, which it also views. Without that, an `onnx` step is refused.
 absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message, wire::TensorDecoder& decoder,
                                          PipelineModels* models = nullptr);
+
+// What map_names() would be if the pipeline were compiled without models, at far less cost.
+std::vector<std::string> MapNamesOf(const v1::Pipeline& message);
 
 }  // namespace tensorops::server

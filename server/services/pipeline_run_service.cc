@@ -1,5 +1,3 @@
-#include <absl/cleanup/cleanup.h>
-
 #include <optional>
 #include <utility>
 
@@ -118,8 +116,9 @@ absl::Status Run(Call& call, const FoundPipeline& found, const v1::RunPipelineRe
 }
 
 absl::StatusOr<Work> DeclareRun(Call& call, const v1::RunPipelineRequest& request, double limit) {
-  // A pipeline that comes with its request has to be compiled.
-  if (request.pipeline_name().empty()) return Work::Unknown();
+  // A pipeline that comes with its request has to be compiled, so only its maps are known.
+  if (request.has_pipeline()) RETURN_IF_ERROR(call.BeginReading(MapNamesOf(request.pipeline())));
+  if (request.has_pipeline() || request.pipeline_name().empty()) return Work::Unknown();
   ASSIGN_OR_RETURN(std::optional<DeclaredRun> run,
                    DeclaredRun::Begin(call, request.pipeline_name(), request.version()));
   if (!run) return Work::Unknown();
@@ -138,10 +137,9 @@ absl::Status HandleRun(Call& call, const v1::RunPipelineRequest& request, Messag
   if (request.has_pipeline()) {
     if (request.version() != 0) return InvalidArgument("version needs a pipeline_name");
     ASSIGN_OR_RETURN(const Pipeline pipeline, CompilePipeline(request.pipeline(), call.decoder()));
-    ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-    call.reading() = store->ReadNames(pipeline.map_names());
-    // The reading views the pipeline's names.
-    const absl::Cleanup end_reading = [&] { call.reading().reset(); };
+    if (call.reading() == nullptr) {
+      RETURN_IF_ERROR(call.BeginReading(MapNamesOf(request.pipeline())));
+    }
     return Run(call, {pipeline}, request, reply);
   }
   if (request.pipeline_name().empty()) {

@@ -85,7 +85,7 @@ def test_calls_of_every_size_are_answered_while_others_wait_for_a_silent_redis(r
         def read_mirrors():
             assert 7 in table
             assert np.array_equal(table[7], ROWS[7])
-            for keys in (KEYS[:2], KEYS, np.tile(KEYS, 10)):
+            for keys in (KEYS[:2], KEYS, np.tile(KEYS, 20)):
                 assert np.array_equal(table.batch_lookup(keys).values, ROWS[keys])
                 for pipeline in ("file", "published", lookups("a2")):
                     outputs = client.run_pipeline(pipeline, {"ids": keys}).outputs
@@ -95,8 +95,8 @@ def test_calls_of_every_size_are_answered_while_others_wait_for_a_silent_redis(r
 
         read_mirrors()
         redis.process.send_signal(signal.SIGSTOP)
-        # These are as many as may wait. The largest first tries the one compute thread.
-        batches = [KEYS[:1], KEYS, np.tile(KEYS, 10)]
+        # These are as many as may wait. The largest is parsed on the one compute thread.
+        batches = [KEYS[:1], KEYS, np.tile(KEYS, 20)]
         waiting = [pool.submit(plain.batch_lookup, keys) for keys in batches]
         wait_until(lambda: scrape(process)['calls_in_flight{method="BatchLookup"}'] == 3)
         read_mirrors()
