@@ -10,7 +10,9 @@ import grpc
 import numpy as np
 import pytest
 import tensorops
+from google.protobuf import text_format
 from harness import ROOT, assert_same, wait_until
+from tensorops import _contract
 
 REAL = "bin/tensorops-server"
 WITHOUT_CUDA = "tests/server_cuda_absent"
@@ -52,12 +54,8 @@ class Server:
         return tuple(metrics[f"device_{name}"] for name in names)
 
     def run_pipeline(self, text):
-        encode = [
-            "protoc",
-            "--encode=tensorops.v1.RunPipelineRequest",
-            "tensorops/v1/pipeline.proto",
-        ]
-        request = subprocess.check_output(encode, input=text.encode(), cwd=ROOT / "proto")
+        message = _contract.message_class(_contract.RUN_PIPELINE.request_type)()
+        request = text_format.Parse(text, message).SerializeToString()
         with grpc.insecure_channel(self._addresses["grpc"]) as channel:
             return channel.unary_unary("/tensorops.v1.PipelineService/RunPipeline")(request)
 
