@@ -1,5 +1,6 @@
 #include "server/calls/placement.h"
 
+#include <algorithm>
 #include <optional>
 
 namespace tensorops::server {
@@ -8,7 +9,9 @@ namespace {
 // The declared work that a transport's thread may do, in nanoseconds. Calls that arrive meanwhile,
 // health checks too, may have to wait for it.
 constexpr double kInlineWork = 300e3;
+// For each thread that shares it, of which only this many are counted on.
 constexpr double kInlineWorkIfAlone = 3e6;
+constexpr size_t kMostSharingThreads = 2;
 // Typed replies are written one element at a time, where packed ones share the result's memory.
 constexpr double kTypedReplyFactor = 10;
 // Enough to parse a request of any size that is allowed.
@@ -27,13 +30,14 @@ absl::StatusOr<Placement> ChoosePlacement(Call& call, bool alone) {
   if (needs.cost == Cost::kBulk) return writes ? Placement::kImports : Placement::kExports;
   if (writes) return Placement::kWrites;
 
-  const double limit = alone ? kInlineWorkIfAlone : kInlineWork;
+  const Backend& backend = call.backend();
+  const auto threads = static_cast<double>(std::min(backend.config.threads, kMostSharingThreads));
+  const double limit = alone ? kInlineWorkIfAlone * threads : kInlineWork;
   Work work = Work::Unknown();
   if (needs.cost == Cost::kDeclared) {
     ASSIGN_OR_RETURN(work, call.DeclareWork(limit));
     if (call.encoding() == wire::Encoding::kTyped) work.nanoseconds *= kTypedReplyFactor;
   }
-  const Backend& backend = call.backend();
   MapReading* const reading = call.reading().get();
   if (needs.store == StoreUse::kReads && backend.config.has_remote_store()) {
     const bool may_be_mirrored = needs.cost == Cost::kDeclared && !call.request().is_parsed() &&
