@@ -16,6 +16,7 @@ tensorops_proto_library(tensorops_proto
   tensorops/v1/maps.proto
   tensorops/v1/ops.proto
   tensorops/v1/pipeline.proto
+  tensorops/v1/tables.proto
   tensorops/v1/tensor.proto)
 
 # Apart from the above, so that a program with its own copy of these can link the client library.

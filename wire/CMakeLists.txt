@@ -3,6 +3,7 @@ add_library(tensorops_wire STATIC
   map_messages.cc
   message_writer.cc
   pipeline_text.cc
+  table_messages.cc
   tensor_decoder.cc)
 target_link_libraries(tensorops_wire PUBLIC tensorops_tensor tensorops_proto)
 

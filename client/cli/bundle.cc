@@ -7,6 +7,7 @@
 #include <memory>
 #include <utility>
 
+#include "client/cli/check_rows.h"
 #include "client/cli/digests.h"
 #include "client/cli/upload.h"
 #include "client/cpp/pipelines.h"
@@ -117,6 +118,7 @@ struct Uploads {
 absl::Status UploadTables(const Client& client, const SavedBundle& bundle,
                           ByName<uint64_t> by_digest, PublishOptions& options, Uploads& uploads) {
   for (const BundledTable& table : bundle.tables) {
+    if (options.follow.contains(table.name)) continue;
     const auto [known, is_new] = by_digest.try_emplace(table.digest);
     if (is_new) {
       ASSIGN_OR_RETURN(Input input, OpenTable(table));
@@ -135,14 +137,36 @@ absl::Status UploadTables(const Client& client, const SavedBundle& bundle,
   return absl::OkStatus();
 }
 
+// Gives the checks the bundle's own rows of the tables that are followed.
+absl::Status AddCheckRows(const Client& client, const std::string& name, const SavedBundle& bundle,
+                          PublishOptions& options) {
+  options.check_rows.clear();
+  ByName<Tensor> known;
+  for (ByName<Tensor> keys;;) {
+    bool has_new_keys = false;
+    for (const BundledTable& table : bundle.tables) {
+      if (!options.follow.contains(table.name)) continue;
+      const Tensor& wanted = keys[table.name];
+      const auto [asked, is_first] = known.try_emplace(table.name, wanted);
+      if (!is_first && asked->second == wanted) continue;
+      has_new_keys = true;
+      asked->second = wanted;
+      ASSIGN_OR_RETURN(Input input, OpenTable(table));
+      ASSIGN_OR_RETURN(options.check_rows[table.name], ReadCheckRows(input, wanted));
+    }
+    if (!has_new_keys) return absl::OkStatus();
+    ASSIGN_OR_RETURN(keys, client.FindCheckKeys(name, bundle.pipeline, options));
+  }
+}
+
 absl::StatusOr<int64_t> TryToPublish(const Client& client, const std::string& name,
                                      const SavedBundle& bundle, ByName<uint64_t> by_digest,
                                      PublishOptions& options) {
   Uploads uploads;
-  const absl::Status uploaded =
-      UploadTables(client, bundle, std::move(by_digest), options, uploads);
+  absl::Status uploaded = UploadTables(client, bundle, std::move(by_digest), options, uploads);
   const double timeouts = 1 + static_cast<double>(uploads.bytes) / kBytesPerTimeout;
   const Client publisher = client.WithTimeout(client.timeout() * timeouts);
+  if (uploaded.ok()) uploaded = AddCheckRows(publisher, name, bundle, options);
   absl::StatusOr<int64_t> version =
       uploaded.ok() ? publisher.PublishPipeline(name, bundle.pipeline, options) : uploaded;
   if (!version.ok() && !uploads.staged_ids.empty()) {

@@ -75,6 +75,22 @@ const Parameter& Command::Option(const std::string& usage, const std::string& he
   return Declare(usage, help, /*required=*/false, variable);
 }
 
+const Parameter& Command::RepeatedOption(const std::string& usage, const std::string& help) const {
+  const size_t space = usage.find(' ');
+  Parameter& parameter =
+      shared_->parameters.emplace_back(Parameter{.name = usage.substr(0, space)});
+  const auto store = [&parameter](const CLI::results_t& texts) {
+    parameter.given = true;
+    for (const std::string& text : texts) parameter.texts.push_back(Unprotected(text));
+    return true;
+  };
+  app_->add_option(parameter.name, store, help)
+      ->type_name(usage.substr(space + 1))
+      ->take_all()
+      ->group(heading_);
+  return parameter;
+}
+
 const Parameter& Command::RequiredOption(const std::string& usage, const std::string& help) const {
   return Declare(usage, help, /*required=*/true, "");
 }

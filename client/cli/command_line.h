@@ -51,6 +51,8 @@ class Command {
   // `usage` is such as "--seed A,B" or "-o,--output FILE".
   const Parameter& Option(const std::string& usage, const std::string& help,
                           const std::string& variable = "") const;
+  // Its values are in `texts`.
+  const Parameter& RepeatedOption(const std::string& usage, const std::string& help) const;
   const Parameter& RequiredOption(const std::string& usage, const std::string& help) const;
   const Parameter& Flag(const std::string& name, const std::string& help,
                         const std::string& variable = "") const;

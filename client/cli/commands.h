@@ -15,6 +15,7 @@ void AddTransferCommands(const Command& map, const ConnectionOptions& connection
 void AddEntryCommands(const Command& map);
 void AddMapCommands(const Command& map);
 
+void AddTableCommands(const Command& table, const ConnectionOptions& connection);
 void AddPipelineCommands(const Command& pipeline);
 
 }  // namespace tensorops::cli

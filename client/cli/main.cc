@@ -51,6 +51,9 @@ int Run(int argc, const char* const* argv) {
   AddTransferCommands(map, connection);
   AddEntryCommands(map);
   AddMapCommands(map);
+  AddTableCommands(root.AddChild("table", {"Load and manage tables of features",
+                                           "tensorops table load items items.csv --key item"}),
+                   connection);
   AddPipelineCommands(
       root.AddChild("pipeline", {"Run several ops in one call",
                                  "tensorops pipeline list\n"

@@ -39,7 +39,8 @@ absl::StatusOr<PipelineSpec> ReadPipeline(const std::string& path, PipelineSpec:
 }
 
 absl::StatusOr<ByName<Assignment>> MatchInputs(const std::vector<std::string>& texts,
-                                               const ByName<TensorSpec>& declared) {
+                                               const PipelineSpec& pipeline) {
+  const ByName<TensorSpec>& declared = pipeline.inputs();
   ByName<Assignment> arguments;
   for (const std::string& text : texts) {
     ASSIGN_OR_RETURN(const Assignment argument, Assignment::Parse(text));
@@ -53,19 +54,20 @@ absl::StatusOr<ByName<Assignment>> MatchInputs(const std::vector<std::string>& t
     }
   }
   ByName<TensorSpec> missing = declared;
-  std::erase_if(missing, [&](const auto& input) { return arguments.contains(input.first); });
+  std::erase_if(missing, [&](const auto& input) {
+    return arguments.contains(input.first) || pipeline.is_stored(input.first);
+  });
   if (missing.empty()) return arguments;
   return InvalidArgument("the pipeline also needs {}; give each as NAME=TENSOR",
                          InputsText(missing));
 }
 
 absl::StatusOr<ByName<Tensor>> ReadInputs(const std::vector<std::string>& texts,
-                                          const ByName<TensorSpec>& declared,
-                                          const InputOptions& files) {
-  ASSIGN_OR_RETURN(const ByName<Assignment> arguments, MatchInputs(texts, declared));
+                                          const PipelineSpec& pipeline, const InputOptions& files) {
+  ASSIGN_OR_RETURN(const ByName<Assignment> arguments, MatchInputs(texts, pipeline));
   ByName<Tensor> inputs;
   for (const auto& [name, argument] : arguments) {
-    const TensorSpec& spec = declared.at(name);
+    const TensorSpec& spec = pipeline.inputs().at(name);
     // A file that has a dtype keeps it, for the library to convert.
     ASSIGN_OR_RETURN(const Tensor tensor,
                      argument.ReadTensor(files, {.expected_dtype = spec.dtype}));
@@ -99,8 +101,7 @@ struct RunOnce {
     if (format && number != 0) return InvalidArgument("--version needs a name, not a file");
     ASSIGN_OR_RETURN(const PipelineSpec pipeline, Find(client, format, number));
     RETURN_IF_ERROR(results.Check("the pipeline", pipeline.output_names()));
-    ASSIGN_OR_RETURN(const ByName<Tensor> tensors,
-                     ReadInputs(inputs.texts, pipeline.inputs(), files));
+    ASSIGN_OR_RETURN(const ByName<Tensor> tensors, ReadInputs(inputs.texts, pipeline, files));
     PipelineResult result;
     if (format) {
       ASSIGN_OR_RETURN(result, client.RunPipeline(pipeline, tensors));
@@ -155,10 +156,18 @@ struct Publish {
       command.Argument("SOURCE", "A bundle's folder, or a pipeline's .json or .txtpb file");
   VersionOption version{command, "The number to give it [the next]"};
   const Parameter& inactive = command.Flag("--no-activate", "Only callers who name it will get it");
+  const Parameter& follow = command.RepeatedOption(
+      "--follow NAME=MAP", "Read the map MAP, as it is at each call, for NAME; may be repeated");
 
   absl::Status Run(const Client& client) const {
     PublishOptions options = {.activate = !inactive.given};
     ASSIGN_OR_RETURN(options.version, version.Read());
+    for (const std::string& text : follow.texts) {
+      const size_t equals = text.find('=');
+      if (equals == text.npos)
+        return InvalidArgument("--follow is {}, but needs NAME=MAP", Quoted(text));
+      options.follow[text.substr(0, equals)] = text.substr(equals + 1);
+    }
     std::error_code ignored;
     ASSIGN_OR_RETURN(const int64_t published,
                      std::filesystem::is_directory(source.text, ignored)

@@ -55,12 +55,35 @@ Field Digest(const MapInfo& map) {
   return map.digest.empty() ? Field{"digest", "none", "null"} : Text("digest", map.digest);
 }
 
-Record DescribeVersion(int64_t version, int64_t active_version, const ByName<uint64_t>& maps) {
+Field Columns(const TableSchema& schema) {
   std::vector<std::string> texts;
   std::vector<std::string> members;
-  for (const auto& [name, id] : maps) {
-    texts.push_back(fmt::format("{}: {}", Printable(name), id));
-    members.push_back(fmt::format("{}: \"{}\"", Text("", name).json, id));
+  for (const TableColumn& column : schema.columns) {
+    texts.push_back(fmt::format("{}: {}", Printable(column.name), NameOf(column.spec)));
+    members.push_back(fmt::format("{}: \"{}\"", Text("", column.name).json, NameOf(column.spec)));
+  }
+  return {"columns", fmt::format("{}", fmt::join(texts, ", ")),
+          fmt::format("{{{}}}", fmt::join(members, ", "))};
+}
+
+Record Describe(const TableInfo& table) {
+  return {Text("name", table.name),
+          Number("size", table.size),
+          Text("position", std::to_string(table.position)),
+          Text("key", table.schema.key),
+          Text("key_type", NameOf(table.schema.key_dtype)),
+          Columns(table.schema)};
+}
+
+// A map that the version follows has its name in place of an id.
+Record DescribeVersion(int64_t version, int64_t active_version, const ByName<uint64_t>& ids,
+                       ByName<std::string> maps) {
+  for (const auto& [name, id] : ids) maps[name] = std::to_string(id);
+  std::vector<std::string> texts;
+  std::vector<std::string> members;
+  for (const auto& [name, map] : maps) {
+    texts.push_back(fmt::format("{}: {}", Printable(name), Printable(map)));
+    members.push_back(fmt::format("{}: {}", Text("", name).json, Text("", map).json));
   }
   const bool active = version == active_version;
   return {Number("version", version),
@@ -137,7 +160,14 @@ absl::Status ReportOptions::Print(const std::vector<MapInfo>& maps) const {
     records.push_back(Describe(map));
     if (format.text == "json") records.back().push_back(Digest(map));
   }
-  return PrintRecords(format, Describe({}), records);
+  return PrintRecords(format, Describe(MapInfo()), records);
+}
+
+absl::Status ReportOptions::Print(const std::vector<TableInfo>& tables) const {
+  std::vector<Record> records;
+  records.reserve(tables.size());
+  for (const TableInfo& table : tables) records.push_back(Describe(table));
+  return PrintRecords(format, Describe(TableInfo()), records);
 }
 
 absl::Status ReportOptions::Print(const std::vector<PipelineInfo>& pipelines) const {
@@ -153,9 +183,9 @@ absl::Status ReportOptions::PrintVersions(const std::vector<VersionedPipeline>& 
   std::vector<Record> records;
   records.reserve(versions.size());
   for (const VersionedPipeline& info : versions) {
-    records.push_back(DescribeVersion(info.version, info.active_version, info.maps));
+    records.push_back(DescribeVersion(info.version, info.active_version, info.maps, info.followed));
   }
-  return PrintRecords(format, DescribeVersion(0, 0, {}), records);
+  return PrintRecords(format, DescribeVersion(0, 0, {}, {}), records);
 }
 
 absl::Status ReportOptions::Print(const ServerInfo& server) const {
@@ -173,6 +203,13 @@ std::string Synopsis(const MapInfo& map) {
       Counted(static_cast<size_t>(map.size), "entry", "entries"),
       map.spec ? NameOf(map.spec->key) + " -> " + NameOf(map.spec->value) : "untyped",
       encoding == RowEncoding::kNone ? "" : fmt::format(", kept as {}", NameOf(encoding)));
+}
+
+std::string Synopsis(const TableInfo& table) {
+  return fmt::format("{}: {} by {}: {}, with {}\n", Printable(table.name),
+                     Counted(static_cast<size_t>(table.size), "row", "rows"),
+                     Printable(table.schema.key), NameOf(table.schema.key_dtype),
+                     Columns(table.schema).text);
 }
 
 std::string InputsText(const ByName<TensorSpec>& inputs) {

@@ -14,6 +14,7 @@ struct ReportOptions {
 
   absl::Status Print(const MapInfo& map) const;
   absl::Status Print(const std::vector<MapInfo>& maps) const;
+  absl::Status Print(const std::vector<TableInfo>& tables) const;
   absl::Status Print(const std::vector<PipelineInfo>& pipelines) const;
   // Describes the versions of one pipeline.
   absl::Status PrintVersions(const std::vector<VersionedPipeline>& versions) const;
@@ -22,6 +23,8 @@ struct ReportOptions {
 
 // "items: 3 entries, int64 -> float32[2]", on a line.
 std::string Synopsis(const MapInfo& map);
+// "items: 3 rows by id: int64, with price: float32, tags: int64[8]", on a line.
+std::string Synopsis(const TableInfo& table);
 
 // "ids: int64[-1,8], price: float32[-1]", or "nothing".
 std::string InputsText(const ByName<TensorSpec>& inputs);

@@ -13,6 +13,7 @@
 #include "tensorops/v1/ops.pb.h"
 #include "tensorops/v1/pipeline.pb.h"
 #include "wire/map_messages.h"
+#include "wire/table_messages.h"
 #include "wire/tensor_decoder.h"
 
 namespace tensorops {
@@ -53,6 +54,10 @@ constexpr Method kSwapMaps{"/tensorops.v1.MapService/SwapMaps", Effect::kWrite};
 constexpr Method kGetMap{"/tensorops.v1.MapService/GetMap", Effect::kRead};
 constexpr Method kListMaps{"/tensorops.v1.MapService/ListMaps", Effect::kRead};
 constexpr Method kDeleteMap{"/tensorops.v1.MapService/DeleteMap", Effect::kWrite};
+constexpr Method kListTables{"/tensorops.v1.TableService/ListTables", Effect::kRead};
+constexpr Method kDeleteTable{"/tensorops.v1.TableService/DeleteTable", Effect::kWrite};
+constexpr Method kPublish{"/tensorops.v1.PipelineService/PublishPipeline", Effect::kWrite};
+constexpr Method kFindCheckKeys{"/tensorops.v1.PipelineService/FindCheckKeys", Effect::kRead};
 constexpr Method kActivate{"/tensorops.v1.PipelineService/ActivatePipeline", Effect::kWrite};
 constexpr Method kDeletePipeline{"/tensorops.v1.PipelineService/DeletePipeline", Effect::kWrite};
 constexpr Method kRollback{"/tensorops.v1.PipelineService/RollbackPipeline", Effect::kWrite};
@@ -154,6 +159,12 @@ wire::MessageWriter EncodeChange(const MapChange& change) {
     message.AddTensor(Message::kKeysFieldNumber, change.inserts->keys);
     message.AddTensor(Message::kValuesFieldNumber, change.inserts->values);
   }
+  if (change.rows) {
+    message.AddTensor(Message::kKeysFieldNumber, change.rows->keys);
+    for (const auto& [name, values] : change.rows->columns) {
+      message.AddTensorEntry(Message::kColumnsFieldNumber, name, values);
+    }
+  }
   return message;
 }
 
@@ -250,6 +261,24 @@ absl::StatusOr<std::vector<MapInfo>> Unpack(const v1::ListMapsResponse& response
     ASSIGN_OR_RETURN(maps.emplace_back(), wire::DecodeMapInfo(info));
   }
   return maps;
+}
+
+absl::StatusOr<std::vector<TableInfo>> Unpack(const v1::ListTablesResponse& response,
+                                              TensorDecoder&) {
+  std::vector<TableInfo> tables;
+  for (const v1::TableInfo& info : response.tables()) {
+    ASSIGN_OR_RETURN(tables.emplace_back(), wire::DecodeTableInfo(info));
+  }
+  return tables;
+}
+
+absl::StatusOr<ByName<Tensor>> Unpack(const v1::FindCheckKeysResponse& response,
+                                      TensorDecoder& decoder) {
+  ByName<Tensor> keys;
+  for (const auto& [name, message] : response.keys()) {
+    ASSIGN_OR_RETURN(keys[name], decoder.Decode("keys", message));
+  }
+  return keys;
 }
 
 absl::StatusOr<ServerInfo> Unpack(const v1::GetServerInfoResponse& response, TensorDecoder&) {
@@ -609,6 +638,22 @@ auto Calls<kAsync>::DeleteMap(std::string_view map_name, uint64_t expected_map_i
 }
 
 template <bool kAsync>
+auto Calls<kAsync>::ListTables(std::string_view table_name) const
+    -> Returns<std::vector<TableInfo>> {
+  v1::ListTablesRequest fields;
+  fields.set_table_name(std::string(table_name));
+  return Send<std::vector<TableInfo>>(MakeRequest(kListTables, fields),
+                                      Decode<v1::ListTablesResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::DeleteTable(std::string_view table_name) const -> Returns<void> {
+  v1::DeleteTableRequest fields;
+  fields.set_table_name(std::string(table_name));
+  return Send<void>(MakeRequest(kDeleteTable, fields), kDecodeNothing);
+}
+
+template <bool kAsync>
 auto Calls<kAsync>::RunPipeline(std::string_view pipeline_name, const ByName<Tensor>& inputs) const
     -> Returns<PipelineResult> {
   return Send<PipelineResult>(NamedPipelineRequest(route_, pipeline_name, 0, inputs),
@@ -652,8 +697,16 @@ auto Calls<kAsync>::ListPipelineVersions(std::string_view pipeline_name, int64_t
 template <bool kAsync>
 auto Calls<kAsync>::PublishPipeline(std::string_view pipeline_name, const PipelineSpec& pipeline,
                                     const PublishOptions& options) const -> Returns<int64_t> {
-  return Send<int64_t>(client_internal::PublishRequest(pipeline_name, pipeline, options),
+  return Send<int64_t>(client_internal::PublishRequest(kPublish, pipeline_name, pipeline, options),
                        Decode<v1::PublishPipelineResponse>);
+}
+
+template <bool kAsync>
+auto Calls<kAsync>::FindCheckKeys(std::string_view pipeline_name, const PipelineSpec& pipeline,
+                                  const PublishOptions& options) const -> Returns<ByName<Tensor>> {
+  return Send<ByName<Tensor>>(
+      client_internal::PublishRequest(kFindCheckKeys, pipeline_name, pipeline, options),
+      Decode<v1::FindCheckKeysResponse>);
 }
 
 template <bool kAsync>

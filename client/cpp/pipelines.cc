@@ -15,6 +15,7 @@
 #include "core/base/status.h"
 #include "core/tensor/convert.h"
 #include "tensorops/v1/pipeline.pb.h"
+#include "wire/entry_messages.h"
 #include "wire/map_messages.h"
 #include "wire/pipeline_text.h"
 #include "wire/tensor_decoder.h"
@@ -87,7 +88,6 @@ namespace {
 
 constexpr Method kRunPipeline{"/tensorops.v1.PipelineService/RunPipeline", Effect::kRead};
 constexpr Method kListPipelines{"/tensorops.v1.PipelineService/ListPipelines", Effect::kRead};
-constexpr Method kPublish{"/tensorops.v1.PipelineService/PublishPipeline", Effect::kWrite};
 
 using NextRequest = absl::StatusOr<std::optional<Request>>;
 
@@ -236,7 +236,8 @@ Request ListPipelinesRequest(const std::shared_ptr<DeclaredInputs>& declared, st
   return request;
 }
 
-absl::StatusOr<Request> PublishRequest(std::string_view name, const PipelineSpec& pipeline,
+absl::StatusOr<Request> PublishRequest(Method method, std::string_view name,
+                                       const PipelineSpec& pipeline,
                                        const PublishOptions& options) {
   using Message = v1::PublishPipelineRequest;
   Message fields;
@@ -248,7 +249,19 @@ absl::StatusOr<Request> PublishRequest(std::string_view name, const PipelineSpec
   for (const auto& [map, digest] : options.digests) (*fields.mutable_digests())[map] = digest;
   fields.set_version(options.version);
   fields.set_activate(options.activate);
-  Request request = MakeRequest(kPublish, fields);
+  fields.mutable_follow()->insert(options.follow.begin(), options.follow.end());
+  Request request = MakeRequest(method, fields);
+  for (const auto& [map, rows] : options.check_rows) {
+    v1::CheckRows types;
+    types.set_map_name(map);
+    *types.mutable_spec() = wire::EncodeMapSpec(rows.spec);
+    types.set_encoding(static_cast<v1::RowEncoding>(rows.encoding));
+    wire::MessageWriter message(types);
+    for (const TransferredEntries& entries : rows.entries) {
+      message.AddMessage(v1::CheckRows::kEntriesFieldNumber, wire::EncodeEntries(entries));
+    }
+    request.message.AddMessage(Message::kCheckRowsFieldNumber, std::move(message));
+  }
   const PipelineDefinition& definition = PipelineDefinition::Of(pipeline);
   request.message.AddMessage(Message::kPipelineFieldNumber, definition.encoded);
   for (const PipelineCheck& check : options.checks) {
@@ -313,6 +326,15 @@ ByName<std::string> MapsByKeys(const PipelineSpec& pipeline) {
   return maps;
 }
 
+ByName<std::string> TablesByKeys(const PipelineSpec& pipeline) {
+  ByName<std::string> tables;
+  const v1::Pipeline& message = PipelineDefinition::Of(pipeline).message;
+  for (const auto& [input, stored] : message.stored()) {
+    tables.emplace(ExternalName(message, stored.key()), stored.table());
+  }
+  return tables;
+}
+
 absl::StatusOr<VersionedResult> DecodePipelineResult(const Reply& reply) {
   const auto response = std::make_shared<v1::RunPipelineResponse>();
   RETURN_IF_ERROR(ParseReply(reply, *response));
@@ -346,6 +368,7 @@ absl::StatusOr<std::vector<VersionedPipeline>> DecodePipelineList(const Reply& r
                          {info.versions().begin(), info.versions().end()},
                          info.active_version()});
     for (const auto& [name, id] : info.maps()) pipelines.back().maps.emplace(name, id);
+    pipelines.back().followed.insert(info.followed().begin(), info.followed().end());
   }
   return pipelines;
 }
@@ -361,6 +384,13 @@ absl::StatusOr<PipelineSpec> PipelineSpec::Parse(std::string_view text, Format f
 }
 
 const ByName<TensorSpec>& PipelineSpec::inputs() const { return definition_->inputs; }
+
+bool PipelineSpec::is_stored(std::string_view input) const {
+  const v1::Pipeline& message = definition_->message;
+  return std::any_of(message.stored().begin(), message.stored().end(), [&](const auto& stored) {
+    return client_internal::ExternalName(message, stored.first) == input;
+  });
+}
 
 const std::vector<std::string>& PipelineSpec::output_names() const {
   return definition_->output_names;

@@ -33,8 +33,8 @@ absl::StatusOr<Request> NamedPipelineRequest(const Route& route, std::string_vie
 Request ListPipelinesRequest(const std::shared_ptr<DeclaredInputs>& declared, std::string_view name,
                              int64_t version);
 
-absl::StatusOr<Request> PublishRequest(std::string_view name, const PipelineSpec& pipeline,
-                                       const PublishOptions& options);
+absl::StatusOr<Request> PublishRequest(Method method, std::string_view name,
+                                       const PipelineSpec& pipeline, const PublishOptions& options);
 
 // A NOT_FOUND error lists the pipelines, or the versions, that exist.
 absl::StatusOr<VersionedPipeline> FindPipeline(const Client& client, std::string_view name,
@@ -46,6 +46,9 @@ bool RunsModel(const PipelineSpec& pipeline);
 // Maps each tensor that some step uses as keys to the name of that step's map; the first such step
 // wins. Inputs go by their external names.
 ByName<std::string> MapsByKeys(const PipelineSpec& pipeline);
+
+// For each input that is the key of a stored one: the name of its table.
+ByName<std::string> TablesByKeys(const PipelineSpec& pipeline);
 
 absl::StatusOr<VersionedResult> DecodePipelineResult(const Reply& reply);
 absl::StatusOr<std::vector<VersionedPipeline>> DecodePipelineList(const Reply& reply);

@@ -3,7 +3,6 @@
 // precede. JSON Lines has one such record, or one row of a tensor, on each line.
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_replace.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -104,15 +103,6 @@ std::string EntryName(size_t entry, int64_t line) {
 }
 
 bool IsBlankOrComment(const Line& line) { return line.is_blank() || line.text.starts_with("//"); }
-
-absl::StatusOr<Literal> ParseLine(const Line& line) {
-  absl::StatusOr<Literal> literal = ParseJsonText(line.text);
-  if (literal.ok()) return literal;
-  // The JSON library saw only this line, so its line number is always 1.
-  return InvalidArgument(
-      "line {}: {}", line.number,
-      absl::StrReplaceAll(std::string(MessageOf(literal.status())), {{"at line 1, ", "at "}}));
-}
 
 // The member named "key" or "id", else the only one that could be a key, else null.
 const Literal* GuessKeyMember(Literal& record) {
@@ -233,7 +223,7 @@ class JsonMapReader {
       if (lines.empty()) return keys_.has_shape() ? Flush() : absl::OkStatus();
       for (const Line& line : lines) {
         if (IsBlankOrComment(line)) continue;
-        ASSIGN_OR_RETURN(Literal record, ParseLine(line));
+        ASSIGN_OR_RETURN(Literal record, ParseJsonLine(line));
         if (record.kind != Kind::kObject) {
           return InvalidArgument("line {} needs to be an object; rows alone go by --values",
                                  line.number);
@@ -335,7 +325,7 @@ class JsonLinesReader final : public TensorReader {
       if (lines.empty()) return std::optional<Tensor>();
       for (const Line& line : lines) {
         if (IsBlankOrComment(line)) continue;
-        ASSIGN_OR_RETURN(Literal row, ParseLine(line));
+        ASSIGN_OR_RETURN(Literal row, ParseJsonLine(line));
         if (has_members_ || row.kind == Kind::kObject) {
           RETURN_IF_ERROR(WithContext(EntryName(0, line.number), rows_.AddFrom(row, line.number)));
         } else {

@@ -1,4 +1,6 @@
 #include "client/io/literal.h"
+
+#include <absl/strings/str_replace.h>
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <istream>
@@ -266,6 +268,15 @@ absl::StatusOr<Literal> ParseJson(Input& input) { return LiteralBuilder(std::nul
 
 absl::StatusOr<Literal> ParseJsonText(std::string_view text) {
   return LiteralBuilder(std::nullopt).Parse(text);
+}
+
+absl::StatusOr<Literal> ParseJsonLine(const Line& line) {
+  absl::StatusOr<Literal> literal = ParseJsonText(line.text);
+  if (literal.ok()) return literal;
+  // The JSON library saw only this line, so its line number is always 1.
+  return InvalidArgument(
+      "line {}: {}", line.number,
+      absl::StrReplaceAll(std::string(MessageOf(literal.status())), {{"at line 1, ", "at "}}));
 }
 
 absl::Status ForEachJsonItem(Input& input, Visit visit) {

@@ -7,6 +7,7 @@
 #include <vector>
 #include "client/io/cells.h"
 #include "client/io/file.h"
+#include "client/io/lines.h"
 
 namespace tensorops::cli {
 
@@ -37,6 +38,7 @@ absl::StatusOr<Tensor> ToTensor(const Literal& literal, const TypeChoice& choice
 
 absl::StatusOr<Literal> ParseJson(Input& input);
 absl::StatusOr<Literal> ParseJsonText(std::string_view text);
+absl::StatusOr<Literal> ParseJsonLine(const Line& line);
 
 // Gives `visit` each item of the outermost list or object as soon as it has been read, with the
 // kind of that container, and keeps none.

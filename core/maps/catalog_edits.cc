@@ -9,6 +9,7 @@
 
 #include "core/base/status.h"
 #include "core/maps/map_rules.h"
+#include "core/maps/table_edits.h"
 
 namespace tensorops {
 namespace {
@@ -20,7 +21,7 @@ std::vector<int64_t> NumbersOf(const PipelineRecord& record) {
   return numbers;
 }
 
-// Also erases their own maps, unless another version has those too.
+// Also erases their own maps, unless another version has or follows those too.
 void EraseVersions(PipelineRecord& record, const std::vector<int64_t>& numbers,
                    CatalogContents& catalog) {
   const std::set<int64_t> doomed(numbers.begin(), numbers.end());
@@ -29,15 +30,18 @@ void EraseVersions(PipelineRecord& record, const std::vector<int64_t>& numbers,
   std::erase_if(record.previous, [&](int64_t number) { return doomed.contains(number); });
   if (doomed.contains(record.active)) record.active = 0;
   const std::set<uint64_t> after = OwnedIds(catalog.pipelines);
+  const std::set<std::string> followed = FollowedNames(catalog.pipelines);
   std::erase_if(catalog.maps, [&](const auto& entry) {
-    return before.contains(entry.second.id) && !after.contains(entry.second.id);
+    return before.contains(entry.second.id) && !after.contains(entry.second.id) &&
+           !followed.contains(entry.first);
   });
 }
 
 std::string NameForStaged(std::string_view pipeline, int64_t number, const MapBinding& map,
                           const CatalogContents& catalog) {
   std::string name = fmt::format("{}.{}.{}", pipeline, number, map.alias);
-  if (name.size() <= kMaxMapNameLength && !catalog.maps.contains(name)) return name;
+  const bool is_free = !catalog.maps.contains(name) && !catalog.tables.contains(name);
+  if (name.size() <= kMaxMapNameLength && is_free) return name;
   const std::string suffix = fmt::format(".{}", map.id);
   return name.substr(0, kMaxMapNameLength - suffix.size()) + suffix;
 }
@@ -48,6 +52,10 @@ absl::Status BindMaps(std::string_view pipeline, PipelineVersion& version,
   std::map<uint64_t, std::string> names;
   for (const auto& [name, record] : catalog.maps) names[record.id] = name;
   for (MapBinding& map : version.maps) {
+    if (map.is_followed()) {
+      if (!catalog.maps.contains(map.name)) return MapAbsent(map.name);
+      continue;
+    }
     if (auto staged = catalog.staged.extract(map.id)) {
       const ImportHeader header{NameForStaged(pipeline, version.number, map, catalog)};
       RETURN_IF_ERROR(AddImport(header, staged.mapped(), catalog));
@@ -144,6 +152,12 @@ absl::Status CheckMapCounts(const CatalogContents& before, const CatalogContents
                "staged maps");
 }
 
+// As KeepsSpec.
+bool KeepsId(const MapBinding& map, const CatalogContents& before, const CatalogContents& after) {
+  const MapRecord* const next = after.Find(map.name);
+  return next != nullptr ? next->id == map.id : !before.maps.contains(map.name);
+}
+
 absl::Status CheckPipelineLimits(const PipelineRecords& pipelines) {
   size_t count = 0;
   size_t bytes = 0;
@@ -179,20 +193,30 @@ absl::StatusOr<CatalogContents> Edited(const CatalogContents& before, CatalogEdi
   RETURN_IF_ERROR(edit(after));
   RETURN_IF_ERROR(CheckMapCounts(before, after, max_maps));
   RETURN_IF_ERROR(CheckPipelineLimits(after.pipelines));
+  RETURN_IF_ERROR(CheckTables(before, after));
   for (const auto& [name, record] : after.pipelines) {
     for (const PipelineVersion& version : record.versions) {
       for (const MapBinding& map : version.maps) {
-        const MapRecord* const next = after.Find(map.name);
-        // A name that is in neither was not shown to the edit.
-        if (next != nullptr ? next->id == map.id : !before.maps.contains(map.name)) continue;
+        const bool follows = map.is_followed();
+        if (follows ? KeepsSpec(map.name, map.spec, before, after) : KeepsId(map, before, after)) {
+          continue;
+        }
         return Error(Reason::kMapInUse,
-                     "version {} of pipeline {} is bound to map {}, which cannot be deleted, "
-                     "swapped or replaced until every version that uses it is deleted",
-                     version.number, Quoted(name), Quoted(map.name));
+                     "version {} of pipeline {} {} map {}, which cannot be {} until every version "
+                     "that uses it is deleted",
+                     version.number, Quoted(name), follows ? "follows" : "is bound to",
+                     Quoted(map.name),
+                     follows ? "deleted or change its spec" : "deleted, swapped or replaced");
       }
     }
   }
   return after;
+}
+
+bool KeepsSpec(std::string_view name, const std::optional<MapSpec>& spec,
+               const CatalogContents& before, const CatalogContents& after) {
+  const MapRecord* const next = after.Find(name);
+  return next != nullptr ? next->spec == spec : !before.maps.contains(name);
 }
 
 absl::Status AddImport(const ImportHeader& header, const MapRecord& record,

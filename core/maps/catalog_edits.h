@@ -12,6 +12,7 @@
 #include "core/base/bytes.h"
 #include "core/maps/map_record.h"
 #include "core/maps/pipeline_record.h"
+#include "core/maps/table_record.h"
 #include "tensorops/map_types.h"
 
 // Every change to what a store holds, other than to rows, is an edit of a plain value, which
@@ -31,15 +32,20 @@ struct CatalogContents {
   // By id.
   std::map<uint64_t, MapRecord> staged = {};
   PipelineRecords pipelines = {};
+  TableRecords tables = {};
 };
 
 using CatalogEdit = absl::FunctionRef<absl::Status(CatalogContents&)>;
 
-// Edits a copy, and checks what holds for every edit: MAP_IN_USE if a version's map would lose its
-// name, and STORE_FULL past `max_maps` user maps or past the limits of NewVersion. As many maps may
-// be staged as may be named in all, since a restore stages every one.
+// Edits a copy, and checks what holds for every edit: MAP_IN_USE if a version or a table would lose
+// a map, and STORE_FULL past `max_maps` user maps or past the limits of NewVersion. As many maps
+// may be staged as may be named in all, since a restore stages every one.
 absl::StatusOr<CatalogContents> Edited(const CatalogContents& before, CatalogEdit edit,
                                        size_t max_maps);
+
+// Whether `name` has a map of this spec after an edit, or else was not shown to the edit.
+bool KeepsSpec(std::string_view name, const std::optional<MapSpec>& spec,
+               const CatalogContents& before, const CatalogContents& after);
 
 // After a failure, each of these leaves `catalog` half edited.
 
@@ -59,8 +65,8 @@ struct NewVersion {
   static constexpr size_t kMostOwnedMaps = 65'536;
 
   std::string pipeline_name;
-  // With a number of zero for the next, and without the names of its maps. A map that is marked as
-  // owned must still be staged.
+  // With a number of zero for the next, and without the names of the maps that it binds by id. A
+  // map that is marked as owned must still be staged.
   PipelineVersion version;
   bool activate = false;
   size_t max_versions = 1;

@@ -25,6 +25,9 @@ absl::Status CheckChangedMaps(size_t count);
 absl::Status ApplyChanges(OpContext& context, MapWriter& store, std::span<const MapChange> changes,
                           const StreamPlace& stream);
 
+// KEY_ABSENT unless `map`, which is that of the changes, has the keys that they require.
+absl::Status CheckRequiredKeys(const OpContext& context, const RowChanges& changes, const Map& map);
+
 // POSITION_MISMATCH unless a call at `stream` may change a map that is at `position`.
 absl::Status CheckPosition(std::string_view name, uint64_t position, const StreamPlace& stream);
 

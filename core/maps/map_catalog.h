@@ -10,10 +10,11 @@
 
 #include "core/maps/map.h"
 #include "core/maps/pipeline_record.h"
+#include "core/maps/table_record.h"
 
 namespace tensorops {
 
-// Finds a store's maps and published pipelines. Thread-safe.
+// Finds a store's maps, tables and published pipelines. Thread-safe.
 class MapCatalog {
  public:
   virtual ~MapCatalog() = default;
@@ -35,6 +36,8 @@ class MapCatalog {
     return std::vector<std::shared_ptr<Map>>();
   }
   virtual absl::StatusOr<std::shared_ptr<const PipelineRecords>> Pipelines(
+      const OpContext& context) const = 0;
+  virtual absl::StatusOr<std::shared_ptr<const TableRecords>> Tables(
       const OpContext& context) const = 0;
   // Sorted by name.
   virtual absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const = 0;

@@ -133,6 +133,7 @@ absl::Status CountKeys(const Map& map, const KeyBatch& batch, const std::optiona
     if (counts.misses++ == 0) first_miss = i;
   }
   if (counts.misses == 0 || batch.fallback) return absl::OkStatus();
+  counts.refusals = counts.misses;
   ASSIGN_OR_RETURN(const Tensor key,
                    map.codec().keys().DecodeOne("keys", batch.keys, first_miss, budget));
   return KeyAbsent(fmt::format("keys[{}]", first_miss), key,
@@ -239,7 +240,7 @@ absl::StatusOr<Tensor> LookupOne(OpContext& context, const Map& map, const Tenso
   ASSIGN_OR_RETURN(const Column cell, map.codec().keys().EncodeOne("key", key, context.budget()));
   bool found = false;
   ASSIGN_OR_RETURN(const Column values, FetchValues(context, map, {{}, cell}, {&found, 1}));
-  counts = {.hits = found, .misses = !found};
+  counts = {.hits = found, .misses = !found, .refusals = !found};
   if (!found) return KeyAbsent("key", key);
   ASSIGN_OR_RETURN(Tensor value,
                    map.codec().values().DecodeOne("value", values, 0, context.budget()));

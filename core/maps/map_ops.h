@@ -16,6 +16,15 @@ namespace tensorops {
 struct LookupCounts {
   size_t hits = 0;
   size_t misses = 0;
+  // Those of the misses that had no default, and so failed their call.
+  size_t refusals = 0;
+
+  LookupCounts& operator+=(const LookupCounts& other) {
+    hits += other.hits;
+    misses += other.misses;
+    refusals += other.refusals;
+    return *this;
+  }
 };
 
 // FAILED_PRECONDITION for a read-only map. Every write that a caller asks for passes this.

@@ -133,17 +133,6 @@ absl::Status MalformedMapRecord(std::string_view detail) {
                Quoted(detail));
 }
 
-json TensorSpecToJson(const TensorSpec& spec) {
-  return {{"dtype", static_cast<int>(spec.dtype)},
-          {"shape", std::vector<int64_t>(spec.shape.begin(), spec.shape.end())}};
-}
-
-TensorSpec TensorSpecFromJson(const json& spec) {
-  TensorSpec decoded{DTypeFromNumber(JsonInteger<int>(spec.at("dtype"))).value()};
-  for (const json& size : spec.at("shape")) decoded.shape.push_back(JsonInteger<int64_t>(size));
-  return decoded;
-}
-
 void AppendTensorSpec(std::string& line, const TensorSpec& spec) {
   line += fmt::format(" {} {}", static_cast<int>(spec.dtype), spec.shape.size());
   for (const int64_t size : spec.shape) line += fmt::format(" {}", size);
@@ -202,12 +191,31 @@ int NewestStoredVersion() {
   return newest;
 }
 
+json TensorSpecToJson(const TensorSpec& spec) {
+  return {{"dtype", static_cast<int>(spec.dtype)},
+          {"shape", std::vector<int64_t>(spec.shape.begin(), spec.shape.end())}};
+}
+
+TensorSpec TensorSpecFromJson(const json& spec) {
+  TensorSpec decoded{DTypeFromNumber(JsonInteger<int>(spec.at("dtype"))).value()};
+  for (const json& size : spec.at("shape")) decoded.shape.push_back(JsonInteger<int64_t>(size));
+  return decoded;
+}
+
+void AddSpecToJson(const std::optional<MapSpec>& spec, json& object) {
+  if (!spec) return;
+  object["key"] = TensorSpecToJson(spec->key);
+  object["value"] = TensorSpecToJson(spec->value);
+}
+
+std::optional<MapSpec> SpecFromJson(const json& object) {
+  if (!object.contains("key")) return std::nullopt;
+  return MapSpec{TensorSpecFromJson(object.at("key")), TensorSpecFromJson(object.at("value"))};
+}
+
 json RecordToJson(const MapRecord& record) {
   json object = {{"id", record.id}, {"created_us", absl::ToUnixMicros(record.create_time)}};
-  if (record.spec) {
-    object["key"] = TensorSpecToJson(record.spec->key);
-    object["value"] = TensorSpecToJson(record.spec->value);
-  }
+  AddSpecToJson(record.spec, object);
   for (const Option& option : kOptions) {
     if (json value = option.encode(record.options); !value.is_null()) {
       object["options"][std::string(option.name)] = std::move(value);
@@ -230,9 +238,7 @@ absl::StatusOr<MapRecord> RecordFromJson(const json& object) {
       record.digest = object.at("digest").get<std::string>();
       record.import_writes = JsonInteger<int64_t>(object.at("import_writes"));
     }
-    if (object.contains("key")) {
-      record.spec = {TensorSpecFromJson(object.at("key")), TensorSpecFromJson(object.at("value"))};
-    }
+    record.spec = SpecFromJson(object);
   } catch (const std::exception& error) {
     return MalformedMapRecord(error.what());
   }

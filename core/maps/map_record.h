@@ -59,6 +59,12 @@ absl::StatusOr<MapRecord> RecordFromJson(const nlohmann::json& object);
 std::string RecordToText(const MapRecord& record);
 absl::StatusOr<MapRecord> RecordFromText(std::string_view text);
 
+// For the records that hold specs. Decoding throws for a malformed one.
+nlohmann::json TensorSpecToJson(const TensorSpec& spec);
+TensorSpec TensorSpecFromJson(const nlohmann::json& spec);
+void AddSpecToJson(const std::optional<MapSpec>& spec, nlohmann::json& object);
+std::optional<MapSpec> SpecFromJson(const nlohmann::json& object);
+
 // Throws unless `value` is an integer. nlohmann-json would convert a float, even one too large.
 template <typename Integer, typename Json>
 Integer JsonInteger(const Json& value) {

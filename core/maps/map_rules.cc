@@ -28,12 +28,6 @@ absl::Status CheckTensorSpec(std::string_view field, const TensorSpec& spec) {
   return absl::OkStatus();
 }
 
-std::string SpecText(const std::optional<MapSpec>& spec) {
-  if (!spec) return "untyped";
-  return fmt::format("{} -> {}", TypeText(spec->key.dtype, spec->key.shape),
-                     TypeText(spec->value.dtype, spec->value.shape));
-}
-
 absl::Status CheckSameSpec(std::string_view name, const std::optional<MapSpec>& now,
                            const std::optional<MapSpec>& next) {
   if (now == next) return absl::OkStatus();
@@ -44,14 +38,15 @@ absl::Status CheckSameSpec(std::string_view name, const std::optional<MapSpec>& 
 
 }  // namespace
 
-absl::Status CheckMapName(std::string_view field, std::string_view name) {
+bool IsMapName(std::string_view name) {
   const auto allowed = [](char c) {
     return absl::ascii_isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '_' || c == '-';
   };
-  if (!name.empty() && name.size() <= kMaxMapNameLength &&
-      std::all_of(name.begin(), name.end(), allowed)) {
-    return absl::OkStatus();
-  }
+  return !name.empty() && name.size() <= kMaxMapNameLength && std::ranges::all_of(name, allowed);
+}
+
+absl::Status CheckMapName(std::string_view field, std::string_view name) {
+  if (IsMapName(name)) return absl::OkStatus();
   return InvalidArgument("{} is {}, but needs 1 to {} of the characters A-Z a-z 0-9 . _ -", field,
                          Quoted(name), kMaxMapNameLength);
 }
@@ -78,6 +73,12 @@ absl::Status CheckImportHeader(const ImportHeader& header) {
     return absl::OkStatus();
   }
   return InvalidArgument("a staged import takes no map_name, replace or expected_map_id");
+}
+
+std::string SpecText(const std::optional<MapSpec>& spec) {
+  if (!spec) return "untyped";
+  return fmt::format("{} -> {}", TypeText(spec->key.dtype, spec->key.shape),
+                     TypeText(spec->value.dtype, spec->value.shape));
 }
 
 ImportHeader HeaderOfStagedCopy(const MapInfo& source) {

@@ -16,11 +16,15 @@ namespace tensorops {
 
 constexpr size_t kMaxMapNameLength = 128;
 
+bool IsMapName(std::string_view name);
 absl::Status CheckMapName(std::string_view field, std::string_view name);
 absl::Status CheckMapSpec(const std::optional<MapSpec>& spec);
 absl::Status CheckDigest(std::string_view digest);
 // All but its spec and its options.
 absl::Status CheckImportHeader(const ImportHeader& header);
+
+// For messages.
+std::string SpecText(const std::optional<MapSpec>& spec);
 
 ImportHeader HeaderOfStagedCopy(const MapInfo& source);
 

@@ -23,12 +23,17 @@ PipelineVersion VersionFromJson(const nlohmann::json& object) {
     version.maps.push_back({.alias = map.at("alias").get<std::string>(),
                             .name = map.at("name").get<std::string>(),
                             .id = JsonInteger<uint64_t>(map.at("id")),
-                            .owned = map.at("owned").get<bool>()});
+                            .owned = map.at("owned").get<bool>(),
+                            .spec = SpecFromJson(map)});
   }
   return version;
 }
 
 }  // namespace
+
+bool PipelineVersion::follows_names() const {
+  return std::ranges::any_of(maps, &MapBinding::is_followed);
+}
 
 const PipelineVersion* PipelineRecord::Find(int64_t number) const {
   // The newest are the most used.
@@ -97,6 +102,18 @@ std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines) {
   return ids;
 }
 
+std::set<std::string> FollowedNames(const PipelineRecords& pipelines) {
+  std::set<std::string> names;
+  for (const auto& [name, record] : pipelines) {
+    for (const PipelineVersion& version : record.versions) {
+      for (const MapBinding& map : version.maps) {
+        if (map.is_followed()) names.insert(map.name);
+      }
+    }
+  }
+  return names;
+}
+
 std::vector<std::string> DescribeSharedTables(const PipelineRecords& pipelines) {
   std::map<std::string, std::vector<std::string>> tables_by_map;
   for (const auto& [name, record] : pipelines) {
@@ -136,6 +153,7 @@ nlohmann::json PipelineToJson(const PipelineRecord& record) {
     for (const MapBinding& map : version.maps) {
       maps.push_back(
           {{"alias", map.alias}, {"name", map.name}, {"id", map.id}, {"owned", map.owned}});
+      AddSpecToJson(map.spec, maps.back());
     }
     versions.push_back({{"number", version.number},
                         {"definition", version.definition_id},

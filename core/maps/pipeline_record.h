@@ -9,11 +9,14 @@
 #include <memory>
 #include <mutex>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "tensorops/map_types.h"
 
 // What every store writes down about a published pipeline.
 namespace tensorops {
@@ -48,8 +51,11 @@ class PipelineDefinition {
   mutable std::atomic<bool> is_prepared_ = false;
 };
 
-// While a version exists, each map that it binds by id keeps its name.
+// While a version exists, each map that it binds by id keeps its name, and each name that it
+// follows keeps a map of the same spec.
 struct MapBinding {
+  bool is_followed() const { return id == 0; }
+
   // What the definition calls the map.
   std::string alias;
   std::string name;
@@ -57,11 +63,15 @@ struct MapBinding {
   uint64_t id = 0;
   // Whether the map was staged for a pipeline, and so is deleted with the last version that has it.
   bool owned = false;
+  // Only of a name that a published version follows.
+  std::optional<MapSpec> spec = {};
 
   friend bool operator==(const MapBinding&, const MapBinding&) = default;
 };
 
 struct PipelineVersion {
+  bool follows_names() const;
+
   int64_t number = 0;
   // Stores keep the definition under this id, apart from the records, which they write often.
   uint64_t definition_id = 0;
@@ -106,7 +116,8 @@ std::vector<int64_t> PreviousByNumber(const PipelineRecord& record);
 
 // The ids of the maps that are deleted with the last version that has them.
 std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines);
-// A sentence for each of those maps that serves as more than one table.
+std::set<std::string> FollowedNames(const PipelineRecords& pipelines);
+// A sentence for each owned map that serves as more than one table.
 std::vector<std::string> DescribeSharedTables(const PipelineRecords& pipelines);
 
 PipelineDefinitions DefinitionsOf(const PipelineRecords& pipelines);

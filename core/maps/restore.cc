@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/status.h"
+#include "core/maps/table_edits.h"
 
 namespace tensorops {
 namespace {
@@ -15,12 +16,25 @@ absl::Status NameInUse(std::string_view kind, std::string_view name) {
 
 }  // namespace
 
+void Restoration::Bind(PipelineVersion& version) const {
+  for (MapBinding& map : version.maps) {
+    if (!map.is_followed()) map.id = maps.at(map.name);
+  }
+}
+
 absl::Status AddRestoration(const Restoration& restoration, CatalogContents& catalog) {
   // Replaced pipelines are deleted first, since their maps may have the names of restored ones.
   for (const auto& [name, saved] : restoration.pipelines) {
     if (saved.versions.empty() || !FindPipelineRecord(catalog.pipelines, name).ok()) continue;
     if (!restoration.replace) return NameInUse("pipeline", name);
     RETURN_IF_ERROR(DeleteVersion(name, 0, catalog));
+  }
+  for (const auto& [name, schema] : restoration.tables) {
+    if (catalog.tables.contains(name)) {
+      if (!restoration.replace) return NameInUse("table", name);
+      RETURN_IF_ERROR(DeleteTable(name, catalog));
+    }
+    catalog.tables[name] = schema;
   }
   for (const auto& [name, id] : restoration.maps) {
     if (!restoration.replace && catalog.maps.contains(name)) return NameInUse("map", name);
@@ -39,9 +53,7 @@ absl::Status AddRestoration(const Restoration& restoration, CatalogContents& cat
     record.versions = saved.versions;
     record.active = saved.active;
     record.previous = saved.previous;
-    for (PipelineVersion& version : record.versions) {
-      for (MapBinding& map : version.maps) map.id = restoration.maps.at(map.name);
-    }
+    for (PipelineVersion& version : record.versions) restoration.Bind(version);
   }
   return absl::OkStatus();
 }

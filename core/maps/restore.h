@@ -12,11 +12,16 @@ namespace tensorops {
 
 // What a restore adds to a catalogue.
 struct Restoration {
+  // Gives the version the ids that `maps` has now.
+  void Bind(PipelineVersion& version) const;
+
   // The id of a staged map for each name.
   std::map<std::string, uint64_t> maps = {};
-  // Each binding has the name of one of `maps`, and needs no id.
+  // Each binding has the name of one of `maps`. Unless it is followed, it has any id but zero.
   PipelineRecords pipelines = {};
-  // Whether these take the places of maps and pipelines of the same names, or are ALREADY_EXISTS.
+  // Each column is one of `maps`.
+  TableRecords tables = {};
+  // Whether these take the places of those of the same names, or are ALREADY_EXISTS.
   bool replace = false;
 };
 

@@ -19,6 +19,7 @@ struct StoreSnapshot {
   // By name. Each cursor's info has the position that goes with its rows.
   std::map<std::string, std::unique_ptr<MapCursor>> maps = {};
   std::shared_ptr<const PipelineRecords> pipelines = {};
+  std::shared_ptr<const TableRecords> tables = {};
 };
 
 // Keeps maps and published pipelines. Thread-safe. It must outlive the maps, readings, cursors and

@@ -21,6 +21,8 @@ struct RowChangesOf {
   // Erases are applied before inserts.
   Column erases = {};
   Rows inserts = {};
+  // Keys that the map must have. None is among `erases`.
+  Column required = {};
 };
 using RowChanges = RowChangesOf<Map>;
 
@@ -29,7 +31,8 @@ class MapWriter : public MapCatalog {
  public:
   // Stores and shows the changes in one step, with `stream.position` unless that is zero. They are
   // to different maps, and within the limits of changes.h. In that same step it checks that each
-  // name still stands for its map (MAP_ID_MISMATCH), and then CheckPosition. May wait for the disk.
+  // name still stands for its map (MAP_ID_MISMATCH), CheckPosition and CheckRequiredKeys. May wait
+  // for the disk.
   virtual absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
                                     const StreamPlace& stream) = 0;
 
@@ -47,9 +50,9 @@ class MapWriter : public MapCatalog {
                                              const std::string& digest);
 
   // Stores in one step what `edit` makes of the catalogue, if Edited accepts it. An edit can move
-  // and drop maps, but not make them. It is called again if another server changes a pipeline, or a
-  // name that is in `names` or that it has changed or bound. If it needs only some names and no
-  // staged maps, `names` spares a remote store from reading the others.
+  // and drop maps, but not make them. It is called again if another server changes a pipeline, a
+  // table, or a name that is in `names` or that it has changed or bound. If it needs only some
+  // names and no staged maps, `names` spares a remote store from reading the others.
   virtual absl::Status Change(const OpContext& context, CatalogEdit edit,
                               std::span<const std::string> names) = 0;
   absl::Status Change(const OpContext& context, CatalogEdit edit) {

@@ -32,6 +32,10 @@ struct Port {
 struct Signature {
   std::vector<const char*> inputs;
   std::vector<const char*> outputs;
+  // For each input, whether every piece of a split run gets all of it. Empty for none.
+  std::vector<bool> shared = {};
+
+  bool IsShared(size_t input) const { return input < shared.size() && shared[input]; }
 };
 
 // A session of ONNX Runtime, which runs on its callers' threads and has none of its own. A load or

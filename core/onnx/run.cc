@@ -29,12 +29,17 @@ struct MadeUpInputs {
 // Zeros are valid indices, and ones are valid divisors and lengths.
 constexpr std::array<MadeUpInputs, kWarmUpRuns> kMadeUpInputs = {{{1, 0}, {1, 1}, {9, 1}}};
 
-// Zero unless all have the same first axis.
-size_t CommonRows(std::span<const Tensor> tensors) {
-  const auto rows = [](const Tensor& tensor) { return tensor.rank() == 0 ? 0 : tensor.shape()[0]; };
-  const auto differs = [&](const Tensor& tensor) { return rows(tensor) != rows(tensors[0]); };
-  if (tensors.empty() || std::ranges::any_of(tensors, differs)) return 0;
-  return static_cast<size_t>(rows(tensors[0]));
+// Zero unless all but the shared ones have the same first axis.
+size_t CommonRows(std::span<const Tensor> tensors, const Signature& signature = {}) {
+  std::optional<int64_t> rows;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (signature.IsShared(i)) continue;
+    if (tensors[i].rank() == 0 || rows.value_or(tensors[i].shape()[0]) != tensors[i].shape()[0]) {
+      return 0;
+    }
+    rows = tensors[i].shape()[0];
+  }
+  return static_cast<size_t>(rows.value_or(0));
 }
 
 absl::Status CheckRowCount(std::span<const Tensor> outputs, size_t rows) {
@@ -89,7 +94,9 @@ class SplitRun {
   absl::Status TryPiece(size_t piece, std::span<const Tensor> inputs, size_t first, size_t rows) {
     std::vector<Tensor> views;
     views.reserve(inputs.size());
-    for (const Tensor& input : inputs) views.push_back(input.Rows(first, rows));
+    for (const Tensor& input : inputs) {
+      views.push_back(signature_.IsShared(views.size()) ? input : input.Rows(first, rows));
+    }
     ASSIGN_OR_RETURN(std::vector<Tensor> outputs, model_.Run(context_, memory_, signature_, views));
     RETURN_IF_ERROR(CheckRowCount(outputs, rows));
     for (size_t i = 0; i < outputs.size(); ++i) outputs_[i][piece] = std::move(outputs[i]);
@@ -126,8 +133,9 @@ absl::StatusOr<Tensor> MakeUp(const Port& port, MadeUpInputs kind, Budget& budge
 
 }  // namespace
 
-size_t CountPieces(const Model& model, std::span<const Tensor> inputs, size_t threads) {
-  const size_t rows = CommonRows(inputs);
+size_t CountPieces(const Model& model, const Signature& signature, std::span<const Tensor> inputs,
+                   size_t threads) {
+  const size_t rows = CommonRows(inputs, signature);
   double nanoseconds = kNanosecondsPerModelByte * static_cast<double>(model.file_bytes()) *
                        static_cast<double>(rows);
   for (const Tensor& input : inputs) {
@@ -151,7 +159,7 @@ absl::StatusOr<std::vector<Tensor>> RunModelInPieces(OpContext& context, const M
                                                      const Signature& signature,
                                                      std::span<const Tensor> inputs,
                                                      size_t pieces) {
-  const size_t rows = CommonRows(inputs);
+  const size_t rows = CommonRows(inputs, signature);
   if (pieces == 1) {
     ASSIGN_OR_RETURN(std::vector<Tensor> outputs, RunModel(context, model, signature, inputs));
     if (rows != 0) RETURN_IF_ERROR(CheckRowCount(outputs, rows));

@@ -15,8 +15,9 @@ absl::StatusOr<std::vector<Tensor>> RunModel(OpContext& context, const Model& mo
                                              std::span<const Tensor> inputs);
 
 // Into how many pieces independent rows are best split for this many threads. It is 1 unless the
-// inputs share their first axis and are enough work, and depends only on sizes.
-size_t CountPieces(const Model& model, std::span<const Tensor> inputs, size_t threads);
+// inputs that are not shared have the same rows and are enough work, and depends only on sizes.
+size_t CountPieces(const Model& model, const Signature& signature, std::span<const Tensor> inputs,
+                   size_t threads);
 
 // As RunModel, for a model whose rows are independent, on `pieces` ranges of them side by side.
 // That number must come from CountPieces. INVALID_ARGUMENT if an output has another number of rows.

@@ -15,6 +15,10 @@ absl::Status CheckCount(std::string_view parts, size_t count) {
   return Error(Reason::kTooLarge, "a pipeline has at most {} {}", Pipeline::kMostParts, parts);
 }
 
+void AllowAnyRows(ValueSpec& value) {
+  if (value.shape && !value.shape->empty()) value.shape->front() = -1;
+}
+
 std::string FieldList(std::span<const ResultField> fields) {
   std::string list;
   for (const ResultField& field : fields) list.append(list.empty() ? "" : ", ").append(field.name);
@@ -38,6 +42,7 @@ absl::Status Pipeline::AddInput(Input input) {
   RETURN_IF_ERROR(ClaimName("an input's name", input.name, {.index = inputs_.size()}));
   RETURN_IF_ERROR(CheckDeclaration("input " + Quoted(input.name), input.spec));
   input_indexes_.emplace(input.name, inputs_.size());
+  has_items_ |= !input.is_context;
   inputs_.push_back(std::move(input));
   return absl::OkStatus();
 }
@@ -56,6 +61,26 @@ std::optional<size_t> Pipeline::FindInput(std::string_view name) const {
   return entry == input_indexes_.end() ? std::nullopt : std::optional(entry->second);
 }
 
+bool Pipeline::IsModel(size_t map) const {
+  return std::ranges::any_of(
+      steps_, [&](const Step& step) { return step.map == map && step.op->runs_model(); });
+}
+
+bool Pipeline::has_model_before_lookups() const {
+  return std::ranges::any_of(
+      steps_, [](const Step& step) { return step.leads_to_lookup && step.op->runs_model(); });
+}
+
+Pipeline::Scope Pipeline::ScopeOf(const Source& source) const {
+  if (source.step) return steps_[*source.step].scope;
+  return inputs_[source.index].is_context ? Scope::kContext : Scope::kItems;
+}
+
+absl::Status Pipeline::Within(const Step& step, const absl::Status& status) const {
+  if (!step.input || status.ok()) return InStep(step.name, status);
+  return WithContext("stored input " + Quoted(inputs_[*step.input].name), status);
+}
+
 void Pipeline::MarkLeadsToLookup(size_t step) {
   if (std::exchange(steps_[step].leads_to_lookup, true)) return;
   for (const Operand& operand : steps_[step].operands) {
@@ -72,8 +97,11 @@ absl::StatusOr<Pipeline::Source> Pipeline::Resolve(std::string_view text, bool t
   Source source = named->second;
   source.column = reference.column;
   if (!source.step) {
-    if (reference.field.empty()) return source;
-    return InvalidArgument("{} is an input, which has no fields", Quoted(reference.source));
+    if (!reference.field.empty()) {
+      return InvalidArgument("{} is an input, which has no fields", Quoted(reference.source));
+    }
+    const std::optional<size_t> stored = inputs_[source.index].stored_step;
+    return stored ? Source{.step = stored, .column = source.column} : source;
   }
 
   const std::span<const ResultField> fields = steps_[*source.step].op->results();
@@ -95,25 +123,44 @@ absl::StatusOr<Pipeline::Source> Pipeline::Resolve(std::string_view text, bool t
                          reference.source, reference.field);
 }
 
+absl::Status Pipeline::AddStoredStep(size_t input, std::unique_ptr<const StepOp> op,
+                                     const std::string& key) {
+  Step step{.name = inputs_[input].name, .op = std::move(op), .input = input};
+  const std::optional<size_t> key_index = FindInput(key);
+  if (!key_index) return Within(step, InvalidArgument("its key, {}, is not an input", Quoted(key)));
+  if (inputs_[*key_index].is_context != inputs_[input].is_context) {
+    return Within(
+        step, InvalidArgument("it and its key, {}, must both be context, or neither", Quoted(key)));
+  }
+  const Binding keys{"key", key};
+  RETURN_IF_ERROR(AppendStep(std::move(step), {&keys, 1}));
+  inputs_[input].stored_step = steps_.size() - 1;
+  return absl::OkStatus();
+}
+
 absl::Status Pipeline::AddStep(const std::string& name, std::unique_ptr<const StepOp> op,
                                std::span<const Binding> bindings) {
+  return AppendStep({name, std::move(op)}, bindings);
+}
+
+absl::Status Pipeline::AppendStep(Step step, std::span<const Binding> bindings) {
   RETURN_IF_ERROR(CheckCount("steps", steps_.size()));
   bindings_ += bindings.size();
   if (bindings_ > kMostBindings) {
     return Error(Reason::kTooLarge, "a pipeline's steps bind at most {} fields", kMostBindings);
   }
-  Step step{name, std::move(op)};
   step.uses.resize(step.op->results().size());
   for (const Binding& binding : bindings) {
     const absl::StatusOr<Source> source = Resolve(binding.reference, binding.takes_list);
-    RETURN_IF_ERROR(InStep(name, WithContext(binding.field, source.status())));
+    RETURN_IF_ERROR(Within(step, WithContext(binding.field, source.status())));
     if (source->step) {
       step.stage = std::max(step.stage, steps_[*source->step].stage + 1);
       ++steps_[*source->step].uses[source->index];
     }
-    step.operands.push_back({binding.field, *source});
+    step.operands.push_back({binding.field, *source, ScopeOf(*source)});
+    step.scope = std::max(step.scope, step.operands.back().scope);
   }
-  RETURN_IF_ERROR(ClaimName("a step's name", name, {.step = steps_.size()}));
+  if (!step.input) RETURN_IF_ERROR(ClaimName("a step's name", step.name, {.step = steps_.size()}));
 
   if (const std::string_view map_name = step.op->map_name(); !map_name.empty()) {
     const auto known = std::find(map_names_.begin(), map_names_.end(), map_name);
@@ -169,10 +216,13 @@ absl::Status Pipeline::CheckNextStep(OperandSpecs& specs, Maps maps) const {
   specs.emplace_back();
   for (const Operand& operand : step.operands) {
     absl::StatusOr<ValueSpec> spec = Infer(operand.source, specs, maps);
-    RETURN_IF_ERROR(InStep(step.name, WithContext(operand.field, spec.status())));
+    RETURN_IF_ERROR(Within(step, WithContext(operand.field, spec.status())));
+    const bool repeats = step.Repeats(specs.back().size());
+    if (repeats) AllowAnyRows(*spec);
+    spec->is_shared = operand.scope == Scope::kContext && !repeats;
     specs.back().push_back(*std::move(spec));
   }
-  return InStep(step.name, step.op->Check(TypesOf(index, specs, maps)));
+  return Within(step, step.op->Check(TypesOf(index, specs, maps)));
 }
 
 absl::StatusOr<std::vector<ValueSpec>> Pipeline::InferOutputs(Maps maps) const {
@@ -188,6 +238,7 @@ absl::StatusOr<std::vector<ValueSpec>> Pipeline::InferOutputs(Maps maps) const {
 absl::StatusOr<ValueSpec> Pipeline::Describe(const Output& output, const OperandSpecs& specs,
                                              Maps maps) const {
   absl::StatusOr<ValueSpec> inferred = Infer(output.source, specs, maps);
+  if (inferred.ok() && Repeats(output)) AllowAnyRows(*inferred);
   const absl::Status fits =
       inferred.ok() && output.spec ? CheckFits(*inferred, *output.spec) : inferred.status();
   RETURN_IF_ERROR(WithContext("output " + Quoted(output.name), fits));
@@ -197,7 +248,7 @@ absl::StatusOr<ValueSpec> Pipeline::Describe(const Output& output, const Operand
 absl::Status Pipeline::RequireMaps(Maps maps) const {
   for (const Step& step : steps_) {
     if (step.map && maps[*step.map] == nullptr) {
-      return InStep(step.name, MapAbsent(map_names_[*step.map]));
+      return Within(step, MapAbsent(map_names_[*step.map]));
     }
   }
   return absl::OkStatus();

@@ -28,6 +28,9 @@ class Pipeline {
   struct Input {
     std::string name;
     TensorSpec spec;
+    bool is_context = false;
+    // The step that gives it if the caller does not. AddStoredStep sets this.
+    std::optional<size_t> stored_step = {};
   };
 
   struct Binding {
@@ -60,6 +63,10 @@ class Pipeline {
 
   // Inputs come first, then steps in order, then outputs. A failure leaves the pipeline unusable.
   absl::Status AddInput(Input input);
+  // Has `op` give an input from the input `key`, unless the caller does. These come before
+  // the other steps, each after that of its key.
+  absl::Status AddStoredStep(size_t input, std::unique_ptr<const StepOp> op,
+                             const std::string& key);
   absl::Status AddStep(const std::string& name, std::unique_ptr<const StepOp> op,
                        std::span<const Binding> bindings);
   absl::Status AddOutput(const std::string& name, const std::string& reference,
@@ -78,6 +85,10 @@ class Pipeline {
   // Without repeats.
   std::span<const std::string> map_names() const { return map_names_; }
 
+  // For an index into map_names().
+  bool IsModel(size_t map) const;
+  bool has_model_before_lookups() const;
+
   // By the name that callers use.
   std::optional<size_t> FindInput(std::string_view name) const;
 
@@ -89,16 +100,21 @@ class Pipeline {
   absl::StatusOr<std::vector<ValueSpec>> InferOutputs(Maps maps) const;
 
   // What a run would take, for inputs of these dtypes and shapes whose strings average at most
-  // `string_bytes`. It stops counting once past `limit`, and takes a small part of that time.
+  // `string_bytes`. A stored input that is not given has no shape. It stops counting once past
+  // `limit`, and takes a small part of that time.
   Work EstimateWork(std::span<const ValueSpec> inputs, double string_bytes, Maps maps,
                     double limit) const;
 
  private:
   friend class PipelineRun;
 
+  // What a value derives from. A step has the greatest of its operands'.
+  enum class Scope { kConstants, kContext, kItems };
+
   struct Operand {
     std::string field;
     Source source;
+    Scope scope = Scope::kItems;
   };
 
   struct Step {
@@ -112,13 +128,29 @@ class Pipeline {
     std::vector<size_t> uses = {};
     // Whether it is a lookup, or one depends on it.
     bool leads_to_lookup = false;
+    Scope scope = Scope::kConstants;
+    // The input that it gives, for a stored step.
+    std::optional<size_t> input = {};
 
+    // Whether the operand's row is repeated for each item.
+    bool Repeats(size_t operand) const {
+      return scope == Scope::kItems && operands[operand].scope == Scope::kContext &&
+             op->takes_rows(operand);
+    }
     bool is_lookup() const { return map && !op->runs_model(); }
   };
 
   // What is known of each step's operands.
   using OperandSpecs = std::vector<std::vector<ValueSpec>>;
 
+  Scope ScopeOf(const Source& source) const;
+  // Whether the output's row is repeated for each item.
+  bool Repeats(const Output& output) const {
+    return has_items_ && ScopeOf(output.source) == Scope::kContext;
+  }
+  // The failure of a step, which for a stored one names its input.
+  absl::Status Within(const Step& step, const absl::Status& status) const;
+  absl::Status AppendStep(Step step, std::span<const Binding> bindings);
   void MarkLeadsToLookup(size_t step);
   absl::Status ClaimName(std::string_view field, const std::string& name, Source source);
   absl::StatusOr<Source> Resolve(std::string_view text, bool takes_list) const;
@@ -137,6 +169,8 @@ class Pipeline {
   std::vector<std::string> map_names_;
   std::string head_digest_;
   size_t bindings_ = 0;
+  // Whether any input is not context.
+  bool has_items_ = false;
   double constant_string_bytes_ = 0;
   // The steps of one stage depend only on those of earlier stages.
   std::vector<std::vector<size_t>> stages_;

@@ -3,20 +3,45 @@
 #include <absl/time/clock.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/base/status.h"
 #include "core/maps/live_rows.h"
 #include "core/pipeline/reference.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/shape.h"
 
 namespace tensorops {
+namespace {
+
+absl::StatusOr<Tensor> RepeatRow(const Tensor& row, int64_t count, Budget& budget) {
+  if (row.rank() == 0 || row.shape()[0] != 1) {
+    return InvalidArgument("it is context, and so needs a first axis of 1, but is {}",
+                           TypeText(row));
+  }
+  Shape shape = row.shape();
+  shape[0] = count;
+  ASSIGN_OR_RETURN(TensorBuilder rows,
+                   TensorBuilder::Create("context", row.dtype(), shape, budget));
+  for (size_t done = 0; done < rows.size(); done += row.size()) {
+    std::ranges::copy(row.bytes(), rows.data() + done * ElementBytes(row.dtype()));
+  }
+  if (row.dtype() != DType::kString) return std::move(rows).Finish();
+  return std::move(rows).Finish(std::make_shared<Tensor>(row));
+}
+
+}  // namespace
 
 absl::Status PipelineRun::Start() {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Pipeline::Input& declared = pipeline_.inputs_[i];
-    const absl::Status fits = CheckFits(ValueSpec::Of(inputs_[i]), declared.spec);
-    if (!fits.ok()) return WithContext("input " + Quoted(declared.name), fits);
+    if (!inputs_[i] && declared.stored_step) continue;
+    if (!inputs_[i]) return InvalidArgument("input {} is missing", Quoted(declared.name));
+    const absl::Status fits = CheckFits(ValueSpec::Of(*inputs_[i]), declared.spec);
+    if (fits.ok()) continue;
+    return WithContext((declared.is_context ? "context input " : "input ") + Quoted(declared.name),
+                       fits);
   }
   const size_t steps = pipeline_.steps_.size();
   RETURN_IF_ERROR(context_.budget().Charge(
@@ -38,7 +63,7 @@ void PipelineRun::OfferOutputMemory() {
     const OutputBuffer& buffer =
         output_buffers_.emplace_back(OutputBuffer{*memory_, output_buffers_.size()});
     const Pipeline::Source& source = output.source;
-    if (!source.step || source.column) continue;
+    if (!source.step || source.column || pipeline_.Repeats(output)) continue;
     const Pipeline::Step& step = pipeline_.steps_[*source.step];
     const ResultField& field = step.op->results()[source.index];
     if (step.uses[source.index] == 1 && !field.repeated) {
@@ -84,8 +109,7 @@ std::vector<LookupCounts> PipelineRun::counts() const {
   std::vector<LookupCounts> counts(pipeline_.map_names_.size());
   for (size_t step = 0; step < steps_.size(); ++step) {
     if (const std::optional<size_t> map = pipeline_.steps_[step].map) {
-      counts[*map].hits += steps_[step].counts.hits;
-      counts[*map].misses += steps_[step].counts.misses;
+      counts[*map] += steps_[step].counts;
     }
   }
   return counts;
@@ -121,7 +145,7 @@ absl::Status PipelineRun::RunStages(bool leading_to_lookups, const OpContext& st
         due.size(), 1, [&](size_t i, size_t) { due[i].second = RunStep(due[i].first); }));
     // In the steps' order and not by time, so that the same call always gives the same error.
     for (const auto& [step, status] : due) {
-      RETURN_IF_ERROR(InStep(pipeline_.steps_[step].name, status));
+      RETURN_IF_ERROR(pipeline_.Within(pipeline_.steps_[step], status));
     }
   }
   return absl::OkStatus();
@@ -132,18 +156,63 @@ absl::Status PipelineRun::RunStep(size_t index) {
   const Pipeline::Step& step = pipeline_.steps_[index];
   StepRun& run = steps_[index];
   run.results.resize(step.op->results().size());
+  if (step.input && inputs_[*step.input]) {
+    run.results[0].push_back(*inputs_[*step.input]);
+    return absl::OkStatus();
+  }
   run.operands.reserve(step.operands.size());
   for (const Pipeline::Operand& operand : step.operands) {
     absl::StatusOr<Tensors> value = Fetch(operand.source, run.context.budget());
     RETURN_IF_ERROR(WithContext(operand.field, value.status()));
     run.operands.push_back(*std::move(value));
   }
+  RETURN_IF_ERROR(RepeatContext(step, run));
   return step.op->Run(run);
+}
+
+absl::Status PipelineRun::RepeatContext(const Pipeline::Step& step, StepRun& run) const {
+  std::optional<int64_t> items;
+  for (size_t i = 0; i < step.operands.size(); ++i) {
+    if (!step.Repeats(i)) continue;
+    for (size_t other = 0; !items && other < step.operands.size(); ++other) {
+      const Tensors& value = run.operands[other];
+      if (step.operands[other].scope == Pipeline::Scope::kItems && step.op->takes_rows(other) &&
+          !value.empty() && value[0].rank() > 0) {
+        items = value[0].shape()[0];
+      }
+    }
+    if (!items) break;
+    for (Tensor& value : run.operands[i]) {
+      absl::StatusOr<Tensor> repeated = RepeatRow(value, *items, run.context.budget());
+      RETURN_IF_ERROR(WithContext(step.operands[i].field, repeated.status()));
+      value = *std::move(repeated);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// By the other outputs, or else by the inputs.
+absl::StatusOr<int64_t> PipelineRun::CountItems() const {
+  std::set<int64_t> counts;
+  for (const Pipeline::Output& output : pipeline_.outputs_) {
+    if (pipeline_.ScopeOf(output.source) != Pipeline::Scope::kItems) continue;
+    ASSIGN_OR_RETURN(const Tensors value, Fetch(output.source, context_.budget()));
+    if (value[0].rank() > 0) counts.insert(value[0].shape()[0]);
+  }
+  const bool by_inputs = counts.empty();
+  for (size_t i = 0; by_inputs && i < inputs_.size(); ++i) {
+    if (pipeline_.inputs_[i].is_context || !inputs_[i] || inputs_[i]->rank() == 0) continue;
+    counts.insert(inputs_[i]->shape()[0]);
+  }
+  if (counts.size() == 1) return *counts.begin();
+  return InvalidArgument("it is context, but the other {} do not agree on a number of items",
+                         by_inputs ? "inputs" : "outputs");
 }
 
 absl::StatusOr<Tensors> PipelineRun::Fetch(const Pipeline::Source& source, Budget& budget) const {
   const std::span<const Tensor> list =
-      source.step ? steps_[*source.step].results[source.index] : inputs_.subspan(source.index, 1);
+      source.step ? std::span<const Tensor>(steps_[*source.step].results[source.index])
+                  : std::span(&*inputs_[source.index], 1);
   if (!source.element) {
     RETURN_IF_ERROR(budget.Charge("the list", list.size(), sizeof(Tensor)));
     return Tensors(list.begin(), list.end());
@@ -157,8 +226,14 @@ absl::StatusOr<Tensors> PipelineRun::Fetch(const Pipeline::Source& source, Budge
   return Tensors{std::move(column)};
 }
 
-absl::StatusOr<Tensor> PipelineRun::FetchOutput(const Pipeline::Output& output) const {
+absl::StatusOr<Tensor> PipelineRun::FetchOutput(const Pipeline::Output& output) {
   ASSIGN_OR_RETURN(Tensors value, Fetch(output.source, context_.budget()));
+  if (pipeline_.Repeats(output)) {
+    if (!items_) {
+      ASSIGN_OR_RETURN(items_, CountItems());
+    }
+    ASSIGN_OR_RETURN(value[0], RepeatRow(value[0], *items_, context_.budget()));
+  }
   if (output.spec) RETURN_IF_ERROR(CheckFits(ValueSpec::Of(value[0]), *output.spec));
   return std::move(value[0]);
 }

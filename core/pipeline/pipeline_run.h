@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,9 +16,11 @@ namespace tensorops {
 // budget. Not thread-safe.
 class PipelineRun {
  public:
-  // `inputs` are in the pipeline's order. Some outputs may be made in `memory`, unless that is
-  // null. All four must outlive the run.
-  PipelineRun(const Pipeline& pipeline, OpContext& context, std::span<const Tensor> inputs,
+  // In the pipeline's order. Only a stored one may be absent.
+  using Inputs = std::span<const std::optional<Tensor>>;
+
+  // Some outputs may be made in `memory`, unless that is null. All four must outlive the run.
+  PipelineRun(const Pipeline& pipeline, OpContext& context, Inputs inputs,
               OutputMemory* memory = nullptr)
       : pipeline_(pipeline), context_(context), inputs_(inputs), memory_(memory) {}
 
@@ -41,15 +44,19 @@ class PipelineRun {
   absl::Status RunStages(bool leading_to_lookups, const OpContext& step_threads);
   absl::Status RunStep(size_t index);
   absl::StatusOr<Tensors> Fetch(const Pipeline::Source& source, Budget& budget) const;
-  absl::StatusOr<Tensor> FetchOutput(const Pipeline::Output& output) const;
+  absl::Status RepeatContext(const Pipeline::Step& step, StepRun& run) const;
+  absl::StatusOr<int64_t> CountItems() const;
+  absl::StatusOr<Tensor> FetchOutput(const Pipeline::Output& output);
 
   const Pipeline& pipeline_;
   OpContext& context_;
-  const std::span<const Tensor> inputs_;
+  const Inputs inputs_;
   OutputMemory* const memory_;
   std::vector<OutputBuffer> output_buffers_;
   Mutex budget_mutex_;
   std::vector<StepRun> steps_;
+  // Counted for the first output that is context.
+  std::optional<int64_t> items_;
 };
 
 }  // namespace tensorops

@@ -29,20 +29,41 @@ Work Pipeline::EstimateWork(std::span<const ValueSpec> inputs, double string_byt
       string_bytes = std::max(string_bytes, static_cast<double>(map->largest_value_bytes()));
     }
   }
-  for (const ValueSpec& input : inputs) work += WorkToCopy(input, string_bytes);
+  // No fewer than the items, if there is an input for each.
+  int64_t items = 1;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].shape && inputs_[i].stored_step) continue;
+    work += WorkToCopy(inputs[i], string_bytes);
+    if (inputs[i].shape && !inputs[i].shape->empty() && !inputs_[i].is_context) {
+      items = std::max(items, inputs[i].shape->front());
+    }
+  }
+  const auto repeated = [&](ValueSpec value) {
+    if (value.shape && !value.shape->empty()) value.shape->front() = items;
+    return value;
+  };
 
-  // By step and result. Nothing is known of a list's elements.
+  // By step, and then by result or by a model's output. Nothing is known of other lists' elements.
   std::vector<absl::InlinedVector<ValueSpec, 2>> results(steps_.size());
   const auto whole = [&](const Source& source) -> const ValueSpec& {
-    return source.step ? results[*source.step][source.index] : inputs[source.index];
+    static const ValueSpec unknown;
+    if (!source.step) return inputs[source.index];
+    const auto& known = results[*source.step];
+    if (!steps_[*source.step].op->runs_model()) return known[source.index];
+    return source.element && *source.element < known.size() ? known[*source.element] : unknown;
   };
   std::vector<ValueSpec> operands;
   for (size_t index = 0; index < steps_.size(); ++index) {
     const Step& step = steps_[index];
+    if (step.input && inputs[*step.input].shape) {
+      results[index].push_back(inputs[*step.input]);
+      continue;
+    }
     operands.clear();
     for (const Operand& operand : step.operands) {
       ValueSpec& value = operands.emplace_back(whole(operand.source));
       if (operand.source.column && value.shape && !value.shape->empty()) value.shape->pop_back();
+      if (step.Repeats(operands.size() - 1)) value = repeated(std::move(value));
       work += WorkToCopy(value, string_bytes);
     }
     // So the ops are asked only about small, known shapes.
@@ -55,6 +76,12 @@ Work Pipeline::EstimateWork(std::span<const ValueSpec> inputs, double string_byt
       types.value_bytes = static_cast<double>(map.largest_value_bytes());
     }
     work += step.op->EstimateWork(types);
+    if (step.op->runs_model()) {
+      for (size_t output = 0; output < step.op->list_size(); ++output) {
+        results[index].push_back(step.op->Infer(types, 0, output).value_or(ValueSpec()));
+      }
+      continue;
+    }
     for (const ResultField& field : step.op->results()) {
       ValueSpec result;
       if (!field.repeated)
@@ -66,7 +93,9 @@ Work Pipeline::EstimateWork(std::span<const ValueSpec> inputs, double string_byt
   // The reply shares an output's numbers, but not a column of them, nor strings.
   for (const Output& output : outputs_) {
     const ValueSpec& value = whole(output.source);
-    if (output.source.column || value.dtype == DType::kString) {
+    if (Repeats(output)) {
+      work += WorkToCopy(repeated(value), string_bytes);
+    } else if (output.source.column || value.dtype == DType::kString) {
       work += WorkToCopy(value, string_bytes);
     }
   }

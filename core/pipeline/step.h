@@ -57,6 +57,10 @@ class StepOp {
   virtual std::string_view map_name() const = 0;
   // If so, its map holds a model and is not read in a run, and its floats are not exact.
   virtual bool runs_model() const { return false; }
+  // For a model: the number of its outputs, which are the elements of its one result.
+  virtual size_t list_size() const { return 0; }
+  // Whether the operand has a row for each item, and so is repeated if it is context.
+  virtual bool takes_rows(size_t /*operand*/) const { return false; }
 
   // INVALID_ARGUMENT if no run could succeed.
   virtual absl::Status Check(const StepTypes& step) const = 0;

@@ -17,6 +17,8 @@ struct ValueSpec {
 
   std::optional<DType> dtype = {};
   std::optional<Shape> shape = {};
+  // Whether it is context whose row is not repeated for each item.
+  bool is_shared = false;
 };
 
 // INVALID_ARGUMENT, naming `field`, for too many axes or a size below -1.

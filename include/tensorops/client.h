@@ -170,6 +170,10 @@ class Calls {
   // An `expected_map_id` of zero matches any.
   Returns<void> DeleteMap(std::string_view map_name, uint64_t expected_map_id = 0) const;
 
+  // Sorted by name. With a `table_name`, only that one or none.
+  Returns<std::vector<TableInfo>> ListTables(std::string_view table_name = {}) const;
+  Returns<void> DeleteTable(std::string_view table_name) const;
+
   // Numbers are converted to the dtypes that the pipeline declares. Floats are rounded to narrower
   // floats; any other change of value is INVALID_ARGUMENT, which names the input.
   //
@@ -193,6 +197,10 @@ class Calls {
   // Gives the new version. The checks' inputs are converted as RunPipeline's are.
   Returns<int64_t> PublishPipeline(std::string_view pipeline_name, const PipelineSpec& pipeline,
                                    const PublishOptions& options = {}) const;
+  // The keys that such a publish's checks would read from each of its `check_rows`.
+  Returns<ByName<Tensor>> FindCheckKeys(std::string_view pipeline_name,
+                                        const PipelineSpec& pipeline,
+                                        const PublishOptions& options) const;
   // An `expected_active_version` of zero matches any.
   Returns<void> ActivatePipeline(std::string_view pipeline_name, int64_t version,
                                  int64_t expected_active_version = 0) const;
@@ -263,6 +271,7 @@ class Client : public Calls<false> {
   AsyncClient async() const { return AsyncClient(route_); }
 
   absl::StatusOr<ImportStream> ImportMap(const ImportHeader& header) const;
+  absl::StatusOr<TableStream> LoadTable(const TableHeader& header) const;
   absl::StatusOr<ExportStream> ExportMap(std::string_view map_name,
                                          const ExportOptions& options = {}) const;
 

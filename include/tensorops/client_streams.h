@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "tensorops/map_types.h"
+#include "tensorops/table_types.h"
 
 namespace tensorops {
 
@@ -39,6 +40,27 @@ class ImportStream {
   std::unique_ptr<client_internal::Stream> stream_;
   std::optional<MapSpec> spec_;
   int64_t entry_count_ = 0;
+};
+
+// As ImportStream, for all the columns of a table.
+class TableStream {
+ public:
+  TableStream(TableStream&&) noexcept;
+  TableStream& operator=(TableStream&&) noexcept;
+  ~TableStream();
+
+  // Sends any number of rows, with every column. Numbers are converted to the columns' dtypes as a
+  // pipeline's inputs are. Lists must be padded already.
+  absl::Status Write(const TableRows& rows);
+  absl::StatusOr<TableInfo> Commit();
+
+ private:
+  friend class Client;
+  TableStream(std::unique_ptr<client_internal::Stream> stream, TableSchema schema);
+
+  std::unique_ptr<client_internal::Stream> stream_;
+  TableSchema schema_;
+  int64_t row_count_ = 0;
 };
 
 struct ExportOptions {

@@ -3,6 +3,8 @@
 #include <absl/time/time.h>
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -104,13 +106,21 @@ struct ImportHeader {
   uint64_t position = 0;
 };
 
-// What ApplyChanges does to one map. The erases come first.
+// A vector of keys, and by column a row for each.
+struct TableRows {
+  Tensor keys;
+  std::map<std::string, Tensor, std::less<>> columns = {};
+};
+
+// What ApplyChanges does to one map or table. The erases come first.
 struct MapChange {
   std::string map_name;
   // The id that the map must have. Zero skips the check.
   uint64_t expected_map_id = 0;
   std::optional<Tensor> erase_keys = {};
   std::optional<MapEntries> inserts = {};
+  // For a table, in place of `inserts`. Columns may be left out only for keys that it has.
+  std::optional<TableRows> rows = {};
 };
 
 // The position of a set of changes in the caller's stream, such as a Kafka offset.

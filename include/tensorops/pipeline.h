@@ -37,6 +37,8 @@ class PipelineSpec {
   // Inputs and outputs go by the names that callers use, which `external_names` can change. A
   // dimension of -1 takes any size.
   const ByName<TensorSpec>& inputs() const;
+  // Whether the input is read from a table unless it is given.
+  bool is_stored(std::string_view input) const;
   // Sorted.
   const std::vector<std::string>& output_names() const;
 
@@ -78,8 +80,9 @@ struct VersionedPipeline : PipelineInfo {
   std::vector<int64_t> versions = {};
   // Zero if there is none.
   int64_t active_version = 0;
-  // The id that each map name in `pipeline` is bound to.
+  // The id that each map name in `pipeline` is bound to, or else the name that it follows.
   ByName<uint64_t> maps = {};
+  ByName<std::string> followed = {};
 };
 
 // A pipeline must give these outputs for these inputs, byte for byte.
@@ -89,6 +92,13 @@ struct PipelineCheck {
   // But a float that comes from an ONNX model may differ by atol + rtol * |expected|.
   double rtol = 1e-4;
   double atol = 1e-5;
+};
+
+// What the checks of a publish read in place of a followed map.
+struct CheckRows {
+  MapSpec spec;
+  RowEncoding encoding = RowEncoding::kNone;
+  std::vector<TransferredEntries> entries = {};
 };
 
 struct PublishOptions {
@@ -102,6 +112,10 @@ struct PublishOptions {
   // For names in `maps` that are to get maps of their own: the digest that the map in `maps` must
   // have. It is copied unless it is staged. The maps of all other names are shared.
   ByName<std::string> digests = {};
+  // For a name in the pipeline: the name of a map that the version reads, whatever it stands for
+  // at each call. The checks read that map, unless `check_rows` has the first name.
+  ByName<std::string> follow = {};
+  ByName<CheckRows> check_rows = {};
 };
 
 }  // namespace tensorops

@@ -10,6 +10,7 @@ void MapCounters::Add(std::string_view name, LookupCounts counts) {
   const auto add = [&](Counters& counters) {
     counters.hits.fetch_add(counts.hits, std::memory_order_relaxed);
     counters.misses.fetch_add(counts.misses, std::memory_order_relaxed);
+    if (counts.refusals != 0) counters.refusals += counts.refusals;
   };
   {
     ReaderLock lock(mutex_);
@@ -24,7 +25,7 @@ LookupCounts MapCounters::Get(std::string_view name) const {
   ReaderLock lock(mutex_);
   const auto entry = by_name_.find(name);
   if (entry == by_name_.end()) return {};
-  return {entry->second.hits, entry->second.misses};
+  return {entry->second.hits, entry->second.misses, entry->second.refusals};
 }
 
 void MapCounters::Retain(std::span<const MapInfo> maps) {

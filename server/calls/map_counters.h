@@ -24,6 +24,7 @@ class MapCounters {
   struct Counters {
     std::atomic<size_t> hits = 0;
     std::atomic<size_t> misses = 0;
+    std::atomic<size_t> refusals = 0;
   };
 
   mutable SharedMutex mutex_;

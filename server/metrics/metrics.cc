@@ -204,14 +204,17 @@ void CollectMaps(Backend& backend, const OpContext& context, std::vector<MetricF
   MetricFamily hits = NewFamily("map_hits_total", MetricType::Counter, "Keys that lookups found.");
   MetricFamily misses =
       NewFamily("map_misses_total", MetricType::Counter, "Keys that they did not.");
+  MetricFamily refusals = NewFamily("map_refused_keys_total", MetricType::Counter,
+                                    "Misses that failed their call. The others took a default.");
   for (const MapInfo& map : *maps) {
     const LookupCounts counts = backend.map_counters.Get(map.name);
     AddSample(rows, map.size, {{"map", map.name}});
     AddSample(bytes, map.bytes, {{"map", map.name}});
     AddSample(hits, counts.hits, {{"map", map.name}});
     AddSample(misses, counts.misses, {{"map", map.name}});
+    AddSample(refusals, counts.refusals, {{"map", map.name}});
   }
-  families.insert(families.end(), {rows, bytes, hits, misses});
+  families.insert(families.end(), {rows, bytes, hits, misses, refusals});
 }
 
 using MetricsByPipeline = std::map<std::string, std::shared_ptr<PipelineMetrics>>;

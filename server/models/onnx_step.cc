@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <mutex>
 #include <set>
 #include <utility>
 #include <vector>
@@ -37,6 +38,10 @@ absl::StatusOr<const onnx::Port*> FindPort(std::string_view kind, std::span<cons
                          Quoted(name));
 }
 
+bool TakesAnyRows(const onnx::Port& port) {
+  return !port.shape || (!port.shape->empty() && port.shape->front() == -1);
+}
+
 class OnnxStepOp final : public StepOp {
  public:
   OnnxStepOp(const v1::OnnxStep& message, PipelineModels& models)
@@ -50,7 +55,13 @@ class OnnxStepOp final : public StepOp {
   std::span<const ResultField> results() const override { return {&kOnnxResult, 1}; }
   std::string_view map_name() const override { return message_.map_name(); }
   bool runs_model() const override { return true; }
+  size_t list_size() const override { return signature_.outputs.size(); }
   double constant_string_bytes() const override { return 0; }
+
+  bool takes_rows(size_t operand) const override {
+    const onnx::Model* const model = models_.Find(index_);
+    return model == nullptr || !SignatureFor(*model).IsShared(operand);
+  }
 
   Work EstimateWork(const StepTypes& step) const override {
     if (models_.Find(index_) == nullptr || models_.traits(index_).has_loops) return Work::Unknown();
@@ -76,7 +87,7 @@ class OnnxStepOp final : public StepOp {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<ValueSpec> Infer(const StepTypes&, size_t, size_t element) const override {
+  absl::StatusOr<ValueSpec> Infer(const StepTypes& step, size_t, size_t element) const override {
     if (element >= signature_.outputs.size()) {
       return InvalidArgument("output.{} is wanted, but output_names has {}", element,
                              signature_.outputs.size());
@@ -85,26 +96,35 @@ class OnnxStepOp final : public StepOp {
     if (model == nullptr) return ValueSpec();
     ASSIGN_OR_RETURN(const onnx::Port* const port,
                      FindPort("output", model->outputs(), signature_.outputs[element]));
-    return ValueSpec{port->dtype, port->shape};
+    ValueSpec output{port->dtype, port->shape};
+    if (!message_.independent_rows() || !output.shape || output.shape->empty()) return output;
+    for (size_t i = 0; i < step.operands.size(); ++i) {
+      const std::optional<Shape>& input = step.operands[i].shape;
+      if (!takes_rows(i) || !input || input->empty()) continue;
+      output.shape->front() = input->front();
+      break;
+    }
+    return output;
   }
 
   absl::Status Run(StepRun& run) const override {
     const onnx::Model* const model = models_.Find(index_);
     if (model == nullptr) return absl::InternalError("its model is not loaded");
+    const onnx::Signature& signature = SignatureFor(*model);
     std::vector<Tensor> inputs;
     inputs.reserve(run.operands.size());
     size_t bytes = 0;
     for (Tensors& operand : run.operands) {
       bytes += inputs.emplace_back(std::move(operand[0])).bytes().size();
     }
-    const size_t pieces = message_.independent_rows()
-                              ? onnx::CountPieces(*model, inputs, models_.compute_threads())
-                              : 1;
+    const size_t pieces = message_.independent_rows() ? onnx::CountPieces(*model, signature, inputs,
+                                                                          models_.compute_threads())
+                                                      : 1;
     const auto start = std::chrono::steady_clock::now();
     absl::StatusOr<std::vector<Tensor>> outputs =
         message_.independent_rows()
-            ? onnx::RunModelInPieces(run.context, *model, signature_, inputs, pieces)
-            : onnx::RunModel(run.context, *model, signature_, inputs);
+            ? onnx::RunModelInPieces(run.context, *model, signature, inputs, pieces)
+            : onnx::RunModel(run.context, *model, signature, inputs);
     const std::chrono::duration<double, std::nano> work =
         (std::chrono::steady_clock::now() - start) * std::min(pieces, run.context.threads());
     // A quick failure says nothing of the next run.
@@ -117,10 +137,21 @@ class OnnxStepOp final : public StepOp {
   }
 
  private:
+  // The inputs whose first axis the model fixes are the shared ones.
+  const onnx::Signature& SignatureFor(const onnx::Model& model) const {
+    std::call_once(found_shared_, [&] {
+      for (const char* const name : signature_.inputs) {
+        const auto port = std::ranges::find(model.inputs(), name, &onnx::Port::name);
+        signature_.shared.push_back(port != model.inputs().end() && !TakesAnyRows(*port));
+      }
+    });
+    return signature_;
+  }
+
   absl::Status CheckInput(const onnx::Model& model, std::string_view name,
                           const ValueSpec& value) const {
     ASSIGN_OR_RETURN(const onnx::Port* const port, FindPort("input", model.inputs(), name));
-    RETURN_IF_ERROR(CheckRows(*port));
+    if (!value.is_shared) RETURN_IF_ERROR(CheckRows(*port));
     const TensorSpec declared{*port->dtype, port->shape.value_or(value.shape.value_or(Shape()))};
     if (CheckFits(value, declared).ok()) return absl::OkStatus();
     return InvalidArgument(
@@ -130,8 +161,7 @@ class OnnxStepOp final : public StepOp {
   }
 
   absl::Status CheckRows(const onnx::Port& port) const {
-    const bool takes_any_rows = !port.shape || (!port.shape->empty() && (*port.shape)[0] == -1);
-    if (takes_any_rows || !message_.independent_rows()) return absl::OkStatus();
+    if (TakesAnyRows(port) || !message_.independent_rows()) return absl::OkStatus();
     return InvalidArgument(
         "independent_rows is set, but the model's {} has no first axis of any size",
         Quoted(port.name));
@@ -140,7 +170,8 @@ class OnnxStepOp final : public StepOp {
   const v1::OnnxStep& message_;
   const PipelineModels& models_;
   const size_t index_;
-  onnx::Signature signature_;
+  mutable onnx::Signature signature_;
+  mutable std::once_flag found_shared_;
   mutable RunTimes run_times_;
 };
 

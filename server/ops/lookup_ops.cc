@@ -183,6 +183,7 @@ const OpRegistration kBatchLookupOp(OpDefinition<v1::BatchLookupRequest>{
     .check = CheckBatchLookup,
     .output_type = BatchLookupType,
     .work = BatchLookupWork,
+    .row_fields = {"keys", "weights"},
 });
 
 }  // namespace

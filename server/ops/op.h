@@ -107,6 +107,8 @@ struct OpDefinition {
   Function<Work, const KnownStep> work;
   // Optional, and may give nothing. It comes before `check`, and charges what it keeps.
   Function<absl::StatusOr<PreparedRun>, const KnownStep, Budget&> prepare = {};
+  // The fields that have the same rows, one for each item. Context is repeated there.
+  std::vector<std::string_view> row_fields = {};
 };
 
 // An entry of the table. Its functions take only messages of the type of `request`.
@@ -129,7 +131,7 @@ class OpRegistration {
   explicit OpRegistration(const OpDefinition<Request>& op) {
     Add([]() -> const google::protobuf::Message& { return Request::default_instance(); },
         {op.needs, Untyped(op.run), Untyped(op.check), Untyped(op.output_type), Untyped(op.work),
-         Untyped(op.prepare)});
+         Untyped(op.prepare), op.row_fields});
   }
 
  private:

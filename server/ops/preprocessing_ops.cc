@@ -38,6 +38,7 @@ OpRegistration FeatureOp(absl::StatusOr<Tensor> (*run)(OpCall&, const Request&),
             return Work{step.Elements("input") *
                         (rate.element + rate.string_byte * step.string_bytes())};
           },
+      .row_fields = {"input"},
   });
 }
 

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <memory>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "core/base/status.h"
+#include "core/maps/table_record.h"
+#include "core/pipeline/stored_step.h"
 #include "core/tensor/shape.h"
 #include "server/models/onnx_step.h"
 #include "server/ops/op.h"
@@ -122,6 +125,11 @@ class OpStep final : public StepOp {
   std::span<const ResultField> results() const override { return response_.fields; }
   std::string_view map_name() const override { return map_name_; }
 
+  bool takes_rows(size_t operand) const override {
+    const std::string_view field = bindings()[operand].field;
+    return std::ranges::count(op_.row_fields, field.substr(0, field.find('.'))) != 0;
+  }
+
   absl::Status Check(const StepTypes& types) const override {
     return op_.check(Known(*this, types), request_);
   }
@@ -202,6 +210,62 @@ auto SortedByName(const google::protobuf::Map<std::string, Value>& map) {
   return entries;
 }
 
+absl::Status AddInputs(const v1::Pipeline& message, Pipeline& pipeline) {
+  std::set<std::string_view> context(message.context().begin(), message.context().end());
+  for (const auto* input : SortedByName(message.inputs())) {
+    ASSIGN_OR_RETURN(
+        TensorSpec spec,
+        wire::DecodeTensorSpec("the dtype of input " + Quoted(input->first), input->second));
+    RETURN_IF_ERROR(
+        pipeline.AddInput({input->first, std::move(spec), context.erase(input->first) != 0}));
+  }
+  if (context.empty()) return absl::OkStatus();
+  return InvalidArgument("context has {}, which is not an input", Quoted(*context.begin()));
+}
+
+// By name, but each after its key. Those whose keys lead back to them are left out.
+std::vector<const std::string*> StoredInputsInOrder(const v1::Pipeline& message) {
+  std::vector<const std::string*> order;
+  std::multimap<std::string_view, const std::string*> by_key;
+  for (const auto* input : SortedByName(message.stored())) {
+    if (message.stored().contains(input->second.key())) {
+      by_key.emplace(input->second.key(), &input->first);
+    } else {
+      order.push_back(&input->first);
+    }
+  }
+  for (size_t i = 0; i < order.size(); ++i) {
+    const auto [first, last] = by_key.equal_range(*order[i]);
+    std::for_each(first, last, [&](const auto& entry) { order.push_back(entry.second); });
+  }
+  return order;
+}
+
+absl::Status AddStoredSteps(const v1::Pipeline& message, wire::TensorDecoder& decoder,
+                            Pipeline& pipeline) {
+  RETURN_IF_ERROR(
+      decoder.budget().Charge("stored", message.stored().size(), kStepBytes + kBindingBytes));
+  const std::vector<const std::string*> order = StoredInputsInOrder(message);
+  if (order.size() != message.stored().size()) {
+    return InvalidArgument("the keys of some stored inputs lead back to them");
+  }
+  for (const std::string* name : order) {
+    const std::optional<size_t> input = pipeline.FindInput(*name);
+    if (!input) return InvalidArgument("stored has {}, which is not an input", Quoted(*name));
+    const v1::Pipeline::Stored& stored = message.stored().at(*name);
+    const std::string subject = "stored input " + Quoted(*name);
+    StoredColumn source{stored.table(), stored.column(), std::nullopt};
+    if (stored.has_default_value()) {
+      ASSIGN_OR_RETURN(source.default_value,
+                       decoder.Decode("the default of " + subject, stored.default_value()));
+    }
+    auto op = NewStoredStep(std::move(source), pipeline.inputs()[*input].spec);
+    RETURN_IF_ERROR(WithContext(subject, op.status()));
+    RETURN_IF_ERROR(pipeline.AddStoredStep(*input, *std::move(op), stored.key()));
+  }
+  return absl::OkStatus();
+}
+
 // Gives each of the inputs, or of the outputs, its external name.
 template <typename Part>
 absl::Status RenameParts(std::string_view kind, std::span<const Part> parts,
@@ -250,12 +314,8 @@ absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message, wire::Tens
   }
   Pipeline pipeline;
   pipeline.set_head_digest(message.head_digest());
-  for (const auto* input : SortedByName(message.inputs())) {
-    ASSIGN_OR_RETURN(
-        TensorSpec spec,
-        wire::DecodeTensorSpec("the dtype of input " + Quoted(input->first), input->second));
-    RETURN_IF_ERROR(pipeline.AddInput({input->first, std::move(spec)}));
-  }
+  RETURN_IF_ERROR(AddInputs(message, pipeline));
+  RETURN_IF_ERROR(AddStoredSteps(message, decoder, pipeline));
   for (const v1::Step& step : message.steps())
     RETURN_IF_ERROR(AddStep(step, decoder, models, pipeline));
   for (const auto* output : SortedByName(message.outputs())) {
@@ -273,6 +333,11 @@ absl::StatusOr<Pipeline> CompilePipeline(const v1::Pipeline& message, wire::Tens
 std::vector<std::string> MapNamesOf(const v1::Pipeline& message) {
   std::vector<std::string> names;
   std::set<std::string> seen = {""};
+  for (const std::string* input : StoredInputsInOrder(message)) {
+    const v1::Pipeline::Stored& stored = message.stored().at(*input);
+    std::string name = ColumnMapName(stored.table(), stored.column());
+    if (seen.insert(name).second) names.push_back(std::move(name));
+  }
   for (const v1::Step& step : message.steps()) {
     const Op* const op = OpOf(step);
     if (op == nullptr) continue;

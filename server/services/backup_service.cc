@@ -10,6 +10,7 @@
 #include "server/services/map_requests.h"
 #include "server/services/services.h"
 #include "tensorops/v1/backup.pb.h"
+#include "wire/table_messages.h"
 
 namespace tensorops::server {
 namespace {
@@ -30,6 +31,7 @@ v1::PipelineHistory EncodeHistory(const std::string& name, const PipelineRecord&
       v1::PipelineHistory::Binding& binding = (*message.mutable_maps())[map.alias];
       binding.set_map_name(map.name);
       binding.set_owned(map.owned);
+      binding.set_followed(map.is_followed());
     }
   }
   return history;
@@ -37,7 +39,7 @@ v1::PipelineHistory EncodeHistory(const std::string& name, const PipelineRecord&
 
 // Each version has an empty definition.
 absl::StatusOr<PipelineRecord> DecodeHistory(const v1::PipelineHistory& history,
-                                             const std::map<std::string, uint64_t>& maps) {
+                                             const CatalogContents::Named& maps) {
   PipelineRecord record{.active = history.active_version(), .last_number = history.last_version()};
   for (const v1::PipelineHistory::Version& message : history.versions()) {
     PipelineVersion& version = record.versions.emplace_back(
@@ -47,7 +49,11 @@ absl::StatusOr<PipelineRecord> DecodeHistory(const v1::PipelineHistory& history,
         return InvalidArgument("version {} is bound to {}, which is not among the maps",
                                version.number, Quoted(binding.map_name()));
       }
-      version.maps.push_back({alias, binding.map_name(), 0, binding.owned()});
+      const MapRecord& map = maps.at(binding.map_name());
+      version.maps.push_back(
+          binding.followed()
+              ? MapBinding{.alias = alias, .name = binding.map_name(), .spec = map.spec}
+              : MapBinding{alias, binding.map_name(), map.id, binding.owned()});
     }
   }
   record.previous.assign(history.previous().versions().begin(),
@@ -97,6 +103,9 @@ class BackupHandler final : public Handler {
     for (const auto& [name, record] : *snapshot.pipelines) {
       *contents.add_pipelines() = EncodeHistory(name, record);
       for (const PipelineVersion& one : record.versions) definitions_.push_back(one.definition);
+    }
+    for (const auto& [name, schema] : *snapshot.tables) {
+      (*contents.mutable_tables())[name] = wire::EncodeTableSchema(schema);
     }
     return Action{wire::MessageWriter(response), Then::kContinue};
   }
@@ -201,7 +210,11 @@ class RestoreHandler final : public Handler {
       RETURN_IF_ERROR(WithContext("map " + Quoted(info.name()), Expect(info, stand_ins)));
     }
     for (const v1::PipelineHistory& history : header.contents().pipelines()) {
-      RETURN_IF_ERROR(WithContext("pipeline " + Quoted(history.name()), Expect(call, history)));
+      RETURN_IF_ERROR(
+          WithContext("pipeline " + Quoted(history.name()), Expect(call, history, stand_ins)));
+    }
+    for (const auto& [name, schema] : header.contents().tables()) {
+      RETURN_IF_ERROR(WithContext("table " + Quoted(name), Expect(name, schema)));
     }
     return Rehearse(call, stand_ins);
   }
@@ -217,17 +230,30 @@ class RestoreHandler final : public Handler {
     if (!restoration_.maps.emplace(info.name(), record.id).second) {
       return InvalidArgument("it is listed twice");
     }
-    stand_ins.staged[record.id] = record;
+    stand_ins.staged[record.id] = stand_ins.maps[info.name()] = record;
     maps_.push_back({info.name(), std::move(header), info.size()});
     return absl::OkStatus();
   }
 
-  absl::Status Expect(Call& call, const v1::PipelineHistory& history) {
+  absl::Status Expect(const std::string& name, const v1::TableSchema& message) {
+    RETURN_IF_ERROR(CheckTableName("name", name));
+    ASSIGN_OR_RETURN(TableSchema schema, wire::DecodeTableSchema(message));
+    RETURN_IF_ERROR(CheckTableSchema(schema));
+    for (const TableColumn& column : schema.columns) {
+      if (restoration_.maps.contains(ColumnMapName(name, column.name))) continue;
+      return InvalidArgument("its column {} is not among the maps", Quoted(column.name));
+    }
+    restoration_.tables[name] = std::move(schema);
+    return absl::OkStatus();
+  }
+
+  absl::Status Expect(Call& call, const v1::PipelineHistory& history,
+                      const CatalogContents& stand_ins) {
     RETURN_IF_ERROR(
         history.versions().empty()
             ? CheckMapName("name", history.name())
             : CheckPublishedName(call, history.name(), absl::StatusCode::kAlreadyExists));
-    ASSIGN_OR_RETURN(PipelineRecord record, DecodeHistory(history, restoration_.maps));
+    ASSIGN_OR_RETURN(PipelineRecord record, DecodeHistory(history, stand_ins.maps));
     const auto [entry, is_new] = restoration_.pipelines.emplace(history.name(), std::move(record));
     if (!is_new) return InvalidArgument("it is listed twice");
     for (PipelineVersion& version : entry->second.versions) {
@@ -280,7 +306,7 @@ class RestoreHandler final : public Handler {
     bool have_ended = true;
     for (const auto& [name, record] : restoration_.pipelines) {
       for (PipelineVersion version : record.versions) {
-        for (MapBinding& map : version.maps) map.id = restoration_.maps.at(map.name);
+        restoration_.Bind(version);
         const PipelineModels* const models =
             call.backend().pipelines.LoadModels(*store_, name, version);
         if (models != nullptr && models->IsLoading()) have_ended = false;

@@ -97,6 +97,8 @@ absl::Status HandleModelMetadata(Call& call, const inference::ModelMetadataReque
   for (const int64_t version : versions) response.add_versions(std::to_string(version));
   response.set_platform(kPlatform);
   for (const Pipeline::Input& input : pipeline.inputs()) {
+    // The protocol cannot mark an input as optional.
+    if (input.stored_step) continue;
     RETURN_IF_ERROR(
         WithContext("input " + Quoted(input.name),
                     Describe(input.name, ValueSpec::Of(input.spec), *response.add_inputs())));
@@ -250,7 +252,7 @@ absl::Status Infer(Call& call, const FoundPipeline& model, const ModelInferReque
     }
     return absl::OkStatus();
   };
-  return AnswerPipeline(call, pipeline, std::move(inputs), encode, &wanted);
+  return AnswerPipeline(call, pipeline, inputs, encode, &wanted);
 }
 
 // The most bytes that hold the input's strings, if it has any, without the raw contents.

@@ -47,6 +47,11 @@ void DropStaged(MapStore& store, std::span<const uint64_t> ids) {
   store.Change(OpContext(nullptr, {}, &timeout), drop).IgnoreError();
 }
 
+absl::Status CheckVersionNumber(int64_t number) {
+  if (number > 0) return absl::OkStatus();
+  return InvalidArgument("version is {}, but needs to be 1 or more", number);
+}
+
 absl::Status CheckPublishedName(Call& call, const std::string& name, absl::StatusCode if_a_file) {
   RETURN_IF_ERROR(CheckMapName("pipeline_name", name));
   if (!call.backend().pipelines.IsFile(name)) return absl::OkStatus();

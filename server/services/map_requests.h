@@ -55,6 +55,7 @@ absl::StatusOr<std::optional<wire::MessageWriter>> NextEntriesMessage(Call& call
 // Drops the maps among `ids` that are staged. Any that this misses go when their time is up.
 void DropStaged(MapStore& store, std::span<const uint64_t> ids);
 
+absl::Status CheckVersionNumber(int64_t number);
 // Fails with `if_a_file` for the name of a pipeline of --pipelines.
 absl::Status CheckPublishedName(Call& call, const std::string& name, absl::StatusCode if_a_file);
 

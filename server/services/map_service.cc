@@ -118,6 +118,17 @@ absl::StatusOr<MapChange> DecodeChange(Call& call, const v1::ApplyChangesRequest
   if (message.has_erase_keys()) {
     ASSIGN_OR_RETURN(change.erase_keys, call.decoder().Decode("erase_keys", message.erase_keys()));
   }
+  if (!message.columns().empty()) {
+    if (!message.has_keys() || message.has_values()) {
+      return InvalidArgument("columns need keys, and no values");
+    }
+    ASSIGN_OR_RETURN(change.rows.emplace().keys, call.decoder().Decode("keys", message.keys()));
+    for (const auto& [name, values] : message.columns()) {
+      ASSIGN_OR_RETURN(change.rows->columns[name],
+                       call.decoder().Decode("column " + Quoted(name), values));
+    }
+    return change;
+  }
   if (message.has_keys() != message.has_values()) {
     return InvalidArgument("give both keys and values, or neither");
   }

@@ -77,7 +77,25 @@ absl::Status CheckSameOutput(std::string_view name, const Tensor& given, const T
                differing, given.size(), margin);
 }
 
+absl::StatusOr<PipelineInputs> InputsOfCheck(Call& call, const Pipeline& pipeline,
+                                             const v1::PublishPipelineRequest::Check& check) {
+  PipelineInputs inputs(pipeline);
+  for (const auto& [name, message] : check.inputs()) {
+    ASSIGN_OR_RETURN(Tensor tensor, call.decoder().Decode("input " + Quoted(name), message));
+    RETURN_IF_ERROR(inputs.Add(name, std::move(tensor)));
+  }
+  return inputs;
+}
+
 }  // namespace
+
+absl::Status RunLookupsOfCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
+                               const v1::PublishPipelineRequest::Check& check) {
+  ASSIGN_OR_RETURN(const PipelineInputs inputs, InputsOfCheck(call, pipeline, check));
+  PipelineRun run(pipeline, call.context(), inputs.tensors());
+  RETURN_IF_ERROR(run.Start());
+  return run.RunLookups(maps, call.backend().remote_steps());
+}
 
 absl::Status RunCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
                       const v1::PublishPipelineRequest::Check& check) {
@@ -95,13 +113,8 @@ absl::Status RunCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
       return InvalidArgument("the pipeline has no output {}", Quoted(entry.first));
     }
   }
-  PipelineInputs inputs(pipeline);
-  for (const auto& [name, message] : check.inputs()) {
-    ASSIGN_OR_RETURN(Tensor tensor, call.decoder().Decode("input " + Quoted(name), message));
-    RETURN_IF_ERROR(inputs.Add(name, std::move(tensor)));
-  }
-  ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, std::move(inputs).Finish());
-  PipelineRun run(pipeline, call.context(), tensors);
+  ASSIGN_OR_RETURN(const PipelineInputs inputs, InputsOfCheck(call, pipeline, check));
+  PipelineRun run(pipeline, call.context(), inputs.tensors());
   RETURN_IF_ERROR(run.Start());
   RETURN_IF_ERROR(run.RunLookups(maps, call.backend().remote_steps()));
   ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, run.Finish());

@@ -12,5 +12,8 @@ namespace tensorops::server {
 // differs. Its lookups are not counted.
 absl::Status RunCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
                       const v1::PublishPipelineRequest::Check& check);
+// Only its lookups, and the steps that they depend on.
+absl::Status RunLookupsOfCheck(Call& call, const Pipeline& pipeline, Pipeline::Maps maps,
+                               const v1::PublishPipelineRequest::Check& check);
 
 }  // namespace tensorops::server

@@ -107,12 +107,13 @@ absl::Status Run(Call& call, const FoundPipeline& found, const v1::RunPipelineRe
     ASSIGN_OR_RETURN(Tensor tensor, call.decoder().Decode(field, message));
     RETURN_IF_ERROR(inputs.Add(name, std::move(tensor)));
   }
+  if (request.prefer_stored()) inputs.PreferStored();
   OutputArea* const area = shared_area ? &*shared_area : nullptr;
   const auto encode = [&](const PipelineAnswer& answer) {
     RETURN_IF_ERROR(WriteRunReply(call, found, answer, area, reply));
     return region != nullptr ? region->CheckIntact() : absl::OkStatus();
   };
-  return AnswerPipeline(call, found.pipeline, std::move(inputs), encode, area);
+  return AnswerPipeline(call, found.pipeline, inputs, encode, area);
 }
 
 absl::StatusOr<Work> DeclareRun(Call& call, const v1::RunPipelineRequest& request, double limit) {

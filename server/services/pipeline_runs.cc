@@ -4,8 +4,6 @@
 #include <chrono>
 #include <utility>
 
-#include "core/pipeline/pipeline_run.h"
-
 namespace tensorops::server {
 namespace {
 
@@ -64,16 +62,10 @@ absl::Status PipelineInputs::Add(std::string_view name, Tensor tensor) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Tensor>> PipelineInputs::Finish() && {
-  std::vector<Tensor> inputs;
-  inputs.reserve(given_.size());
-  for (std::optional<Tensor>& given : given_) {
-    if (!given) {
-      return InvalidArgument("input {} is missing", Quoted(pipeline_.inputs()[inputs.size()].name));
-    }
-    inputs.push_back(*std::move(given));
+void PipelineInputs::PreferStored() {
+  for (size_t i = 0; i < given_.size(); ++i) {
+    if (pipeline_.inputs()[i].stored_step) given_[i].reset();
   }
-  return inputs;
 }
 
 absl::StatusOr<std::optional<DeclaredRun>> DeclaredRun::Begin(Call& call, std::string_view name,
@@ -134,11 +126,10 @@ absl::StatusOr<Pipeline::Maps> OpenMaps(Call& call, const Pipeline& pipeline) {
   return Pipeline::Maps(reading.maps);
 }
 
-absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, PipelineInputs inputs,
+absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, const PipelineInputs& inputs,
                             absl::FunctionRef<absl::Status(const PipelineAnswer&)> encode,
                             OutputMemory* memory) {
-  ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, std::move(inputs).Finish());
-  PipelineRun run(pipeline, call.context(), tensors, memory);
+  PipelineRun run(pipeline, call.context(), inputs.tensors(), memory);
   RETURN_IF_ERROR(run.Start());
 
   const MapReading& reading = *call.reading();

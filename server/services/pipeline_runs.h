@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/pipeline/pipeline.h"
+#include "core/pipeline/pipeline_run.h"
 #include "server/calls/call.h"
 #include "server/pipelines/named_pipeline.h"
 
@@ -24,8 +25,9 @@ class PipelineInputs {
 
   // INVALID_ARGUMENT if the pipeline has no such input, or it was given before.
   absl::Status Add(std::string_view name, Tensor tensor);
-  // INVALID_ARGUMENT if one is missing.
-  absl::StatusOr<std::vector<Tensor>> Finish() &&;
+  // Has the stored ones read from their tables, even if they were given.
+  void PreferStored();
+  PipelineRun::Inputs tensors() const { return given_; }
 
  private:
   const Pipeline& pipeline_;
@@ -87,7 +89,7 @@ bool IsPipelineReady(Call& call, std::string_view name, int64_t version);
 absl::StatusOr<Pipeline::Maps> OpenMaps(Call& call, const Pipeline& pipeline);
 
 // Runs the pipeline so that its lookups see each write whole, and has `encode` write the reply.
-absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, PipelineInputs inputs,
+absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, const PipelineInputs& inputs,
                             absl::FunctionRef<absl::Status(const PipelineAnswer&)> encode,
                             OutputMemory* memory = nullptr);
 

@@ -8,8 +8,10 @@ const Methods& AllMethods() {
     AddOps(methods);
     AddMapService(methods);
     AddMapTransfers(methods);
+    AddTableService(methods);
     AddStatusServices(methods);
     AddPipelineRuns(methods);
+    AddPublishing(methods);
     AddPipelineService(methods);
     AddInferenceService(methods);
     AddBackupService(methods);

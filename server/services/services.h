@@ -14,10 +14,13 @@ void AddOps(Methods& methods);
 void AddMapService(Methods& methods);
 // ImportMap, ExportMap and CopyMap.
 void AddMapTransfers(Methods& methods);
+void AddTableService(Methods& methods);
 // Health, reflection and server info.
 void AddStatusServices(Methods& methods);
 // RunPipeline.
 void AddPipelineRuns(Methods& methods);
+// PublishPipeline and FindCheckKeys.
+void AddPublishing(Methods& methods);
 // The rest of that service.
 void AddPipelineService(Methods& methods);
 // Named pipelines as models of the Open Inference Protocol.

@@ -51,7 +51,8 @@ TEST_F(Repeats, OnlyLookupsAndWhatMakesTheirKeysRunAgainAfterAWrite) {
   MapStore& store = **backend_.store();
   OpContext context;
   const Tensor input = KeyRange(0, 3);
-  PipelineRun run(pipeline, context, {&input, 1});
+  const std::optional<Tensor> given = input;
+  PipelineRun run(pipeline, context, {&given, 1});
   const auto reading = store.ReadNames(pipeline.map_names());
   ASSERT_OK(run.Start());
   ASSERT_OK(reading->ReadWhole(context, [&] {

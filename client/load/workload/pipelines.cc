@@ -213,8 +213,16 @@ absl::StatusOr<ByName<InputPool>> MakeStocks(const CallPlan& call, const Version
       }
     }
   }
+  for (auto& [input, name] : maps) {
+    if (info.followed.contains(name)) name = info.followed.at(name);
+  }
+  for (const auto& [input, table] : client_internal::TablesByKeys(pipeline)) {
+    ASSIGN_OR_RETURN(const std::vector<TableInfo> listed, server.ListTables(table));
+    if (!listed.empty()) maps[input] = listed[0].map_names.at(0);
+  }
   ByName<InputPool> pools;
   for (const auto& [name, spec] : pipeline.inputs()) {
+    if (pipeline.is_stored(name) && !call.inputs.contains(name)) continue;
     InputPlan plan = call.inputs.contains(name) ? call.inputs.at(name) : call.DefaultInput();
     if (plan.map.empty() && !plan.range) plan.map = maps[name];
     absl::StatusOr<InputPool> pool =
@@ -253,9 +261,10 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
   ASSIGN_OR_RETURN(ByName<InputPool> pools, MakeStocks(plan, info, server, controls, random));
   // A pipeline from a server's directory is always version 1, and is bound to no maps.
   const bool is_published = !info.maps.empty() || info.version > 1 || info.versions.size() > 1;
+  const bool is_bound = is_published && info.followed.empty();
   KnownAnswers::Rules rules = {.version = plan.version,
-                               .may_change = plan.changes.value_or(!is_published),
-                               .maps_follow_version = is_published,
+                               .may_change = plan.changes.value_or(!is_bound),
+                               .maps_follow_version = is_bound,
                                .runs_model = client_internal::RunsModel(info.pipeline)};
   std::vector<ByName<Tensor>> samples = DrawSamples(pools, random);
   for (const Client& other : servers.subspan(1)) {

@@ -449,7 +449,7 @@ absl::Status DiskJournal::SaveCatalog(const StoredCatalog& catalog) {
         volume_.CheckSpace(WritePurpose::kNewRows, kCopiesOfALoggedWrite * batch.GetDataSize()));
   }
   volume_.TrimBallast();
-  int version = catalog.pipelines.empty() ? 1 : kStoredVersionOfPipelines;
+  int version = StoredVersionOf(catalog.pipelines, catalog.tables);
   for (const StoredMap& map : catalog.maps) {
     version = std::max(version, map.record.stored_version());
     if (map.checkpoint.position != 0) version = std::max(version, kStoredVersionOfChanges);

@@ -94,10 +94,17 @@ absl::Status CheckNamesAndIds(const StoredCatalog& catalog) {
     for (const PipelineVersion& version : record.versions) {
       for (const MapBinding& map : version.maps) {
         const auto bound = ids_by_name.find(map.name);
-        if (bound == ids_by_name.end() || bound->second != map.id) {
+        if (bound == ids_by_name.end() || (bound->second != map.id && !map.is_followed())) {
           return absl::DataLossError("a pipeline's map is missing");
         }
       }
+    }
+  }
+  for (const auto& [name, schema] : catalog.tables) {
+    RETURN_IF_ERROR(CheckTableName("a table's name", name));
+    for (const TableColumn& column : schema.columns) {
+      if (ids_by_name.contains(ColumnMapName(name, column.name))) continue;
+      return absl::DataLossError("a table's map is missing");
     }
   }
   return absl::OkStatus();
@@ -190,8 +197,9 @@ std::string EncodeCatalog(const StoredCatalog& catalog) {
     map["log_start"] = stored.checkpoint.log_start;
     if (stored.checkpoint.position != 0) map["position"] = stored.checkpoint.position;
   }
-  if (catalog.pipelines.empty()) return maps.dump();
-  json whole = {{"maps", std::move(maps)}};
+  if (catalog.pipelines.empty() && catalog.tables.empty()) return maps.dump();
+  json whole = {{"maps", std::move(maps)}, {"pipelines", json::object()}};
+  for (const auto& [name, schema] : catalog.tables) whole["tables"][name] = TableToJson(schema);
   for (const auto& [name, record] : catalog.pipelines) {
     whole["pipelines"][name] = PipelineToJson(record);
   }
@@ -213,6 +221,11 @@ absl::StatusOr<StoredCatalog> DecodeCatalog(std::string_view record) {
     if (whole.is_object()) {
       for (const auto& [name, pipeline] : whole.at("pipelines").get_ref<const json::object_t&>()) {
         ASSIGN_OR_RETURN(catalog.pipelines[name], PipelineFromJson(pipeline));
+      }
+    }
+    if (whole.contains("tables")) {
+      for (const auto& [name, table] : whole.at("tables").get_ref<const json::object_t&>()) {
+        ASSIGN_OR_RETURN(catalog.tables[name], TableFromJson(table));
       }
     }
   } catch (const std::exception& error) {

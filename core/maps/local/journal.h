@@ -13,6 +13,7 @@
 #include "core/maps/health.h"
 #include "core/maps/map.h"
 #include "core/maps/pipeline_record.h"
+#include "core/maps/table_record.h"
 #include "tensorops/map_types.h"
 
 namespace tensorops {
@@ -57,6 +58,7 @@ struct StoredMap {
 struct StoredCatalog {
   std::vector<StoredMap> maps = {};
   PipelineRecords pipelines = {};
+  TableRecords tables = {};
 };
 
 // Writes one snapshot. Dropping it unfinished leaves nothing. Not thread-safe.

@@ -13,6 +13,11 @@ void LocalReading::Add(std::shared_ptr<LocalMap> map) {
   maps.push_back(std::move(map));
 }
 
+void LocalReading::Replace(size_t index, std::shared_ptr<LocalMap> map) {
+  local_maps_[index] = map.get();
+  maps[index] = std::move(map);
+}
+
 void LocalReading::Clear() {
   local_maps_.clear();
   maps.clear();

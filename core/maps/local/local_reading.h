@@ -31,6 +31,7 @@ class LocalReading : public MapReading {
 
   // A subclass adds its maps when it is made, and again in Reopen. Null is for an unused name.
   void Add(std::shared_ptr<LocalMap> map);
+  void Replace(size_t index, std::shared_ptr<LocalMap> map);
   void Clear();
   std::span<LocalMap* const> local_maps() const { return local_maps_; }
 

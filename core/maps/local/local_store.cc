@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/maps/changes.h"
 #include "core/maps/local/local_store_impl.h"
 #include "core/maps/map_rules.h"
 
@@ -57,6 +58,7 @@ absl::Status LocalStore::Recover(const Cancellation& cancellation) {
   {
     Lock lock(catalog_mutex_);
     pipelines_ = std::make_shared<const PipelineRecords>(std::move(catalog.pipelines));
+    tables_ = std::make_shared<const TableRecords>(std::move(catalog.tables));
   }
   // Copies of one table shared its memory, and might not fit otherwise.
   std::map<std::string, std::vector<LocalMap*>> by_digest;
@@ -88,7 +90,12 @@ std::shared_ptr<const PipelineRecords> LocalStore::CurrentPipelines() const {
   return pipelines_;
 }
 
-absl::Status LocalStore::ApplyChanges(const OpContext&, std::span<const RowChanges> changes,
+std::shared_ptr<const TableRecords> LocalStore::CurrentTables() const {
+  ReaderLock lock(catalog_mutex_);
+  return tables_;
+}
+
+absl::Status LocalStore::ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
                                       const StreamPlace& stream) {
   using LocalChanges = std::vector<LocalMap::Change>;
   const auto find_maps = [&]() -> absl::StatusOr<LocalChanges> {
@@ -106,6 +113,9 @@ absl::Status LocalStore::ApplyChanges(const OpContext&, std::span<const RowChang
   return LocalMap::ApplyChanges(local, stream, [&](absl::FunctionRef<absl::Status()> commit) {
     ReaderLock change_lock(change_mutex_);
     RETURN_IF_ERROR(find_maps().status());
+    for (const RowChanges& change : changes) {
+      RETURN_IF_ERROR(CheckRequiredKeys(context, change, *change.map));
+    }
     return commit();
   });
 }
@@ -133,7 +143,7 @@ Catalog LocalStore::CopyCatalog() const {
 }
 
 CatalogContents LocalStore::Contents() const {
-  CatalogContents contents{.pipelines = *pipelines_};
+  CatalogContents contents{.pipelines = *pipelines_, .tables = *tables_};
   for (const auto& [name, entry] : catalog_) contents.maps[name] = entry.map->record();
   for (const auto& [id, staged] : staged_) contents.staged[id] = staged.entry.map->record();
   return contents;
@@ -173,9 +183,11 @@ absl::StatusOr<std::vector<uint64_t>> LocalStore::StoreEdit(CatalogEdit edit, co
     next[name] = entries.at(record.id);
     entries.erase(record.id);
   }
-  if (!SameMaps(before.maps, after.maps) || before.pipelines != after.pipelines) {
-    RETURN_IF_ERROR(
-        Save(std::move(next), std::make_shared<const PipelineRecords>(std::move(after.pipelines))));
+  if (!SameMaps(before.maps, after.maps) || before.pipelines != after.pipelines ||
+      before.tables != after.tables) {
+    RETURN_IF_ERROR(Save(std::move(next),
+                         std::make_shared<const PipelineRecords>(std::move(after.pipelines)),
+                         std::make_shared<const TableRecords>(std::move(after.tables))));
   }
 
   std::vector<uint64_t> dropped;
@@ -193,8 +205,9 @@ absl::StatusOr<std::vector<uint64_t>> LocalStore::StoreEdit(CatalogEdit edit, co
 }
 
 // Stores them, and only then shows them, so a failure changes nothing.
-absl::Status LocalStore::Save(Catalog catalog, std::shared_ptr<const PipelineRecords> pipelines) {
-  StoredCatalog stored{.pipelines = *pipelines};
+absl::Status LocalStore::Save(Catalog catalog, std::shared_ptr<const PipelineRecords> pipelines,
+                              std::shared_ptr<const TableRecords> tables) {
+  StoredCatalog stored{.pipelines = *pipelines, .tables = *tables};
   stored.maps.reserve(catalog.size());
   for (const auto& [name, entry] : catalog) {
     stored.maps.push_back({name, entry.map->record(), entry.checkpoint});
@@ -205,6 +218,7 @@ absl::Status LocalStore::Save(Catalog catalog, std::shared_ptr<const PipelineRec
   ++renamings_;
   catalog_.swap(catalog);
   pipelines_.swap(pipelines);
+  tables_.swap(tables);
   return absl::OkStatus();
 }
 

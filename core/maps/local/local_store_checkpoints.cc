@@ -71,7 +71,7 @@ absl::Status LocalStore::WriteCheckpoint(LocalMap& map, std::atomic<size_t>& wri
     Entry* const entry = EntryOf(catalog, map);
     if (entry == nullptr) return absl::CancelledError();
     entry->checkpoint = next;
-    return Save(std::move(catalog), CurrentPipelines());
+    return Save(std::move(catalog), CurrentPipelines(), CurrentTables());
   };
   absl::Status status = write_snapshot();
   journal_->Discard(map.id(), status.ok() ? next : *current);

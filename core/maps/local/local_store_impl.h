@@ -45,6 +45,9 @@ class LocalStore final : public MapStore {
       const OpContext&) const override {
     return CurrentPipelines();
   }
+  absl::StatusOr<std::shared_ptr<const TableRecords>> Tables(const OpContext&) const override {
+    return CurrentTables();
+  }
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override;
   std::unique_ptr<MapReading> ReadNames(std::span<const std::string> names) const override;
   absl::StatusOr<std::unique_ptr<MapReading>> ReadVersion(std::string_view name,
@@ -78,9 +81,11 @@ class LocalStore final : public MapStore {
   std::map<uint64_t, Entry> EntriesById() const ABSL_SHARED_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status ApplyEdit(CatalogEdit edit, const Entry* import);
   absl::StatusOr<std::vector<uint64_t>> StoreEdit(CatalogEdit edit, const Entry* import);
-  absl::Status Save(Catalog catalog, std::shared_ptr<const PipelineRecords> pipelines)
+  absl::Status Save(Catalog catalog, std::shared_ptr<const PipelineRecords> pipelines,
+                    std::shared_ptr<const TableRecords> tables)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
   std::shared_ptr<const PipelineRecords> CurrentPipelines() const;
+  std::shared_ptr<const TableRecords> CurrentTables() const;
   Catalog CopyCatalog() const;
   CheckpointScheduler::Maps AllMaps() const;
   void AwaitSpace(LocalMap* writer, size_t bytes);
@@ -102,6 +107,7 @@ class LocalStore final : public MapStore {
   mutable SharedMutex catalog_mutex_;
   Catalog catalog_ ABSL_GUARDED_BY(catalog_mutex_);
   std::shared_ptr<const PipelineRecords> pipelines_ ABSL_GUARDED_BY(catalog_mutex_);
+  std::shared_ptr<const TableRecords> tables_ ABSL_GUARDED_BY(catalog_mutex_);
   std::atomic<uint64_t> renamings_ = 0;
   // By id. The stored catalogue lacks them, so a start discards their snapshots.
   std::map<uint64_t, StagedEntry> staged_ ABSL_GUARDED_BY(catalog_mutex_);

@@ -65,7 +65,16 @@ class LocalStore::Reading final : public LocalReading {
 
  private:
   absl::Status Reopen() override {
-    if (open_) OpenMaps();
+    if (open_) {
+      OpenMaps();
+      return absl::OkStatus();
+    }
+    ReaderLock lock(store_.catalog_mutex_);
+    for (size_t i = 0; i < maps.size(); ++i) {
+      if (!version->maps[i].is_followed()) continue;
+      const auto entry = store_.catalog_.find(version->maps[i].name);
+      Replace(i, entry == store_.catalog_.end() ? nullptr : entry->second.map);
+    }
     return absl::OkStatus();
   }
 
@@ -76,7 +85,7 @@ class LocalStore::Reading final : public LocalReading {
   }
 
   const LocalStore& store_;
-  // Null for a version's maps, which are bound by id.
+  // Null for a version's maps, of which only the followed ones are opened again.
   Open open_;
 };
 
@@ -124,7 +133,7 @@ absl::StatusOr<StoreSnapshot> LocalStore::ScanAll(const OpContext&) {
   maps.reserve(catalog.size());
   for (const auto& [name, entry] : catalog) maps.push_back(entry.map.get());
   std::vector<std::unique_ptr<MapCursor>> cursors = LocalMap::ScanTogether(maps);
-  StoreSnapshot snapshot{.pipelines = CurrentPipelines()};
+  StoreSnapshot snapshot{.pipelines = CurrentPipelines(), .tables = CurrentTables()};
   auto cursor = cursors.begin();
   for (const auto& [name, entry] : catalog) snapshot.maps[name] = std::move(*cursor++);
   return snapshot;

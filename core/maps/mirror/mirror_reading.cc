@@ -88,7 +88,20 @@ class MirrorReader::Reading final : public LocalReading {
   }
 
   absl::Status Reopen() override {
-    return !pipeline_.empty() || OpenNames(names_) ? absl::OkStatus() : LoseCopies(std::nullopt);
+    const bool can_serve = pipeline_.empty() ? OpenNames(names_) : ReopenFollowed();
+    return can_serve ? absl::OkStatus() : LoseCopies(std::nullopt);
+  }
+
+  bool ReopenFollowed() {
+    return reader_.mirror_.WithShown([&](const Mirror::Shown& shown, bool) {
+      for (size_t i = 0; i < maps.size(); ++i) {
+        if (!version->maps[i].is_followed()) continue;
+        const auto map = shown.maps.find(version->maps[i].name);
+        if (map == shown.maps.end() || map->second.copy == nullptr) return false;
+        Replace(i, map->second.copy);
+      }
+      return true;
+    });
   }
 
   // Only if the copies went between the call's arrival and its lookups.

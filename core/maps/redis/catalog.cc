@@ -17,6 +17,7 @@ constexpr std::string_view kNamePrefix = "map:";
 constexpr std::string_view kUnnamedPrefix = "unnamed:";
 constexpr std::string_view kPipelinePrefix = "pipeline:";
 constexpr std::string_view kDefinitionPrefix = "definition:";
+constexpr std::string_view kTablePrefix = "table:";
 constexpr std::string_view kStatePrefix = "state:";
 constexpr std::string_view kStampField = "pipelines";
 constexpr std::string_view kHeadField = "head";
@@ -63,7 +64,7 @@ std::map<uint64_t, std::string> UnnamedValues(const CatalogContents& catalog) {
   return values;
 }
 
-// The names that the edit changed, or bound a new version to.
+// The names that the edit changed, bound a new version to, or gave to a table.
 std::set<std::string> NamesTouched(const CatalogContents& before, const CatalogContents& after) {
   std::set<std::string> names;
   for (const auto& [name, record] : before.maps) {
@@ -72,6 +73,9 @@ std::set<std::string> NamesTouched(const CatalogContents& before, const CatalogC
   for (const auto& [name, record] : after.maps) {
     const MapRecord* const old = before.Find(name);
     if (old == nullptr || old->id != record.id) names.insert(name);
+  }
+  for (const auto& [name, schema] : after.tables) {
+    if (!before.tables.contains(name)) names.insert(name);
   }
   const PipelineDefinitions old_versions = DefinitionsOf(before.pipelines);
   for (const auto& [name, record] : after.pipelines) {
@@ -189,6 +193,11 @@ class Catalog::Fields {
           published.pipelines[std::string(name)],
           PipelineFromJson(nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false)));
     }
+    for (const auto& [name, text] : Under(kTablePrefix)) {
+      ASSIGN_OR_RETURN(
+          published.tables[std::string(name)],
+          TableFromJson(nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false)));
+    }
     for (const auto& [id, bytes] : Under(kDefinitionPrefix)) {
       definitions[NumberIn(id)] = std::make_shared<PipelineDefinition>(std::string(bytes));
     }
@@ -196,7 +205,7 @@ class Catalog::Fields {
     for (const auto& [name, record] : published.pipelines) {
       for (const PipelineVersion& version : record.versions) {
         for (const MapBinding& map : version.maps) {
-          if (published.maps.contains(map.id)) continue;
+          if (map.is_followed() || published.maps.contains(map.id)) continue;
           // A record that this server cannot read fails only the versions that need it.
           published.maps[map.id] = RecordFromText(Get(std::string(kNamePrefix) + map.name));
         }
@@ -374,6 +383,7 @@ absl::StatusOr<Catalog::Reading> Catalog::Read(const OpContext& context,
     ASSIGN_OR_RETURN(published, PipelinesAt(context, TextOf(*ElementsOf(*reply).back())));
   }
   contents.pipelines = published->pipelines;
+  contents.tables = published->tables;
   return Reading{std::move(contents), published->stamp};
 }
 
@@ -430,24 +440,32 @@ std::vector<Catalog::Edit> Catalog::MapEdits(std::span<const std::string> names,
 }
 
 // Even a change to maps alone rests on the stamp, since a new version may have bound them.
-void Catalog::AddPipelineEdits(const Reading& before, const PipelineRecords& after,
-                               std::vector<Edit>& edits) {
+void Catalog::AddStampedEdits(const Reading& before, const CatalogContents& after,
+                              std::vector<Edit>& edits) {
   PipelineRecords old_records = before.contents.pipelines;
-  if (old_records == after) {
+  TableRecords old_tables = before.contents.tables;
+  if (old_records == after.pipelines && old_tables == after.tables) {
     edits.push_back({std::string(kStampField), before.stamp, before.stamp});
     return;
   }
-  edits.push_back(
-      {std::string(kStampField), before.stamp, std::to_string(NewId()), kStoredVersionOfPipelines});
+  edits.push_back({std::string(kStampField), before.stamp, std::to_string(NewId()),
+                   StoredVersionOf(after.pipelines, after.tables)});
+  for (const auto& [name, schema] : after.tables) {
+    if (const auto old = old_tables.extract(name); old && old.mapped() == schema) continue;
+    edits.push_back({std::string(kTablePrefix) + name, kAnyValue, TableToJson(schema).dump()});
+  }
+  for (const auto& [name, schema] : old_tables) {
+    edits.push_back({std::string(kTablePrefix) + name, kAnyValue, ""});
+  }
   PipelineDefinitions old_definitions = DefinitionsOf(old_records);
-  for (const auto& [id, definition] : DefinitionsOf(after)) {
+  for (const auto& [id, definition] : DefinitionsOf(after.pipelines)) {
     if (old_definitions.erase(id) != 0) continue;
     edits.push_back({DefinitionField(id), kAnyValue, definition->bytes()});
   }
   for (const auto& [id, definition] : old_definitions) {
     edits.push_back({DefinitionField(id), kAnyValue, ""});
   }
-  for (const auto& [name, record] : after) {
+  for (const auto& [name, record] : after.pipelines) {
     if (const auto old = old_records.extract(name); old && old.mapped() == record) continue;
     edits.push_back(
         {std::string(kPipelinePrefix) + name, kAnyValue, PipelineToJson(record).dump()});
@@ -472,7 +490,7 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
     ASSIGN_OR_RETURN(const CatalogContents after,
                      Edited(before.contents, edit_with_numbers, options_.max_maps));
     std::vector<Edit> edits = MapEdits(names, before.contents, after);
-    AddPipelineEdits(before, after.pipelines, edits);
+    AddStampedEdits(before, after, edits);
     for (const auto& [id, position] : positions) {
       if (position == 0) continue;
       edits.push_back({StateField(id), kAnyValue, PositionText(position), kStoredVersionOfStates});

@@ -35,20 +35,21 @@ std::string PositionText(uint64_t position);
 std::string NewToken();
 absl::Status UnexpectedReply();
 
-// What each name stands for, which maps have rows but no name, and the published pipelines. It is
-// one Redis hash, so each read or change of it is atomic. Changes wait for a replica. Every call
-// refuses a format that it does not know. Thread-safe.
+// What each name stands for, which maps have rows but no name, the tables and the published
+// pipelines. It is one Redis hash, so each read or change of it is atomic. Changes wait for a
+// replica. Every call refuses a format that it does not know. Thread-safe.
 class Catalog {
  public:
   // Names that are in use.
   using Entries = CatalogContents::Named;
 
-  // The published pipelines and their maps' records. They are current for as long as Redis has the
-  // same stamp, since a version's maps cannot change.
+  // The tables, the published pipelines, and the records of the maps that those bind by id. They
+  // are current for as long as Redis has the same stamp.
   struct Published {
-    // Random, and new with each change to a pipeline. Empty before the first.
+    // Random, and new with each change to a pipeline or a table. Empty before the first.
     std::string stamp = {};
     PipelineRecords pipelines = {};
+    TableRecords tables = {};
     // Of all versions, by id.
     std::map<uint64_t, absl::StatusOr<MapRecord>> maps = {};
   };
@@ -172,8 +173,8 @@ class Catalog {
                                  std::shared_ptr<const Published>& published) const;
   static std::vector<Edit> MapEdits(std::span<const std::string> names,
                                     const CatalogContents& before, const CatalogContents& after);
-  static void AddPipelineEdits(const Reading& before, const PipelineRecords& after,
-                               std::vector<Edit>& edits);
+  static void AddStampedEdits(const Reading& before, const CatalogContents& after,
+                              std::vector<Edit>& edits);
   // Edits that add names may leave at most `most_names`.
   Command ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice,
                       size_t most_names = SIZE_MAX) const;

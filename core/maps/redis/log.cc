@@ -35,13 +35,14 @@ return {format, 'done'}
 )";
 
 // Takes the new and the expected position or '', whether it only erases, and the number of maps.
-// Then for each map its id, and its name and record or ''. Then for each entry its token, its body,
-// and for each map a byte for each shard that it writes. Gives 'done' and, for each entry, its
-// LSN followed by its shards' former LSNs. Otherwise it gives why not, and for which map.
+// Then for each map its id, its name and record or '', and its Conditions::last_writes. Then for
+// each entry its token, its body, and for each map a byte for each shard that it writes. Gives
+// 'done' and, for each entry, its LSN followed by its shards' former LSNs. Otherwise it gives why
+// not, and for which map.
 constexpr std::string_view kAppendScript = R"(
 local position, expected, maps, states = ARGV[3], ARGV[4], tonumber(ARGV[6]), {}
 for map = 1, maps do
-  local id, name, record = unpack(ARGV, 4 + 3 * map, 6 + 3 * map)
+  local id, name, record, last = unpack(ARGV, 3 + 4 * map, 6 + 4 * map)
   if name ~= '' and redis.call('HGET', catalog, 'map:' .. name) ~= record then
     return {format, {'renamed', map - 1, ''}}
   end
@@ -51,13 +52,19 @@ for map = 1, maps do
     return {format, {'position', map - 1, at}}
   end
   states[map] = #state > 20 and state or state .. 'l' .. ('\0'):rep(1024)
+  for j = 1, #last, 17 do
+    local at = 21 + 16 * last:byte(j)
+    if states[map]:sub(at + 1, at + 16) ~= last:sub(j + 1, j + 16) then
+      return {format, {'overtaken', map - 1, ''}}
+    end
+  end
 end
 local bytes = tonumber(redis.call('HGET', catalog, 'era_bytes'))
 if bytes and bytes >= era_bytes then return {format, {'full'}} end
 if ARGV[5] == '1' then allow_past_maxmemory() end
 if not bytes then start_log() end
 local answer = {'done'}
-for i = 7 + 3 * maps, #ARGV, 2 + maps do
+for i = 7 + 4 * maps, #ARGV, 2 + maps do
   local lsn, before = next_lsn(ARGV[i]), {}
   for map = 1, maps do
     local state, shards, taken = states[map], ARGV[i + 1 + map], 20
@@ -76,7 +83,7 @@ for i = 7 + 3 * maps, #ARGV, 2 + maps do
   append(lsn, before, ARGV[i + 1])
   answer[#answer + 1] = lsn .. before
 end
-for map = 1, maps do redis.call('HSET', catalog, 'state:' .. ARGV[4 + 3 * map], states[map]) end
+for map = 1, maps do redis.call('HSET', catalog, 'state:' .. ARGV[3 + 4 * map], states[map]) end
 return {format, answer}
 )";
 
@@ -118,9 +125,9 @@ std::vector<Entry> EntriesFor(uint64_t map_id, const Mutation& mutation) {
   return entries;
 }
 
-// `names` is empty, or has the name of each of the entries' maps.
 Command AppendCommand(const Catalog& catalog, std::span<const Entry> entries,
-                      std::span<const RowChanges> names, const StreamPlace& stream) {
+                      const Log::Conditions& conditions) {
+  const auto& [names, last_writes, stream] = conditions;
   static const std::string code = fmt::format("local era_bytes = {}{}{}", LogUpkeep::kEraBytes,
                                               kDefineStartScript, kAppendScript);
   const std::vector<MapWrites>& maps = entries.front().maps;
@@ -134,6 +141,7 @@ Command AppendCommand(const Catalog& catalog, std::span<const Entry> entries,
     script.Add(std::to_string(maps[i].map_id));
     script.Add(names.empty() ? "" : names[i].name);
     script.Add(names.empty() ? "" : RecordToText(names[i].map->record()));
+    script.Add(last_writes.empty() ? "" : last_writes[i]);
   }
   for (const Entry& entry : entries) {
     script.Add(entry.lsn.bytes().substr(sizeof entry.lsn.number));
@@ -164,6 +172,7 @@ absl::Status WhyRefused(std::span<const redisReply* const> answer,
     return UnexpectedReply();
   }
   const std::string& name = names[static_cast<size_t>(answer[1]->integer)].name;
+  if (TextOf(*answer[0]) == "overtaken") return Log::Overtaken();
   if (TextOf(*answer[0]) == "renamed") {
     return Error(Reason::kMapIdMismatch, "map {} was replaced during the call", Quoted(name));
   }
@@ -193,22 +202,35 @@ absl::StatusOr<size_t> Log::Write(const OpContext& context, uint64_t map_id,
                                   const Mutation& mutation) {
   if (mutation.rows.keys.size() == 0) return 0;
   std::vector<Entry> entries = EntriesFor(map_id, mutation);
-  return Commit(context, entries, {}, {});
+  return Commit(context, entries, {});
 }
 
 absl::Status Log::ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                               const StreamPlace& stream) {
+                               const StreamPlace& stream,
+                               const std::map<uint64_t, MapState>& states) {
+  std::vector<std::string> last_writes;
   Entry entry{.kind = Entry::Kind::kChanges, .position = stream.position};
   entry.maps.reserve(changes.size());
   for (const RowChanges& change : changes) {
     entry.maps.push_back({change.map->id(), change.erases, change.inserts});
+    std::string& last = last_writes.emplace_back();
+    if (change.required.size() == 0) continue;
+    for (const size_t shard : Members(MapWrites{0, change.required}.Shards())) {
+      last += static_cast<char>(shard) + states.at(change.map->id()).shards.at(shard).bytes();
+    }
   }
-  return Commit(context, {&entry, 1}, changes, stream).status();
+  return Commit(context, {&entry, 1}, {changes, last_writes, stream}).status();
+}
+
+absl::Status Log::Overtaken() {
+  return Error(
+      Reason::kOverloaded,
+      "other calls kept writing the rows that this one changes in part; nothing was changed");
 }
 
 // The path of every write. The entries are all for the same maps. Gives the count of an erase.
 absl::StatusOr<size_t> Log::Commit(const OpContext& context, std::span<Entry> entries,
-                                   std::span<const RowChanges> names, const StreamPlace& stream) {
+                                   const Conditions& conditions) {
   RETURN_IF_ERROR(cluster_.CheckDurable());
   const uint64_t first_token = NewId();
   size_t ended = 0;
@@ -221,7 +243,7 @@ absl::StatusOr<size_t> Log::Commit(const OpContext& context, std::span<Entry> en
   }
   RETURN_IF_ERROR(upkeep_.RetryIfFull(context, [&] {
     RETURN_IF_ERROR(admission_.Check(context, entries));
-    return Append(context, entries, names, stream);
+    return Append(context, entries, conditions);
   }));
 
   // The log's replica has the write, so the shards' need not. But a large batch would overflow
@@ -241,8 +263,8 @@ absl::StatusOr<size_t> Log::Commit(const OpContext& context, std::span<Entry> en
 
 // Appends all the entries or none, and gives them their LSNs.
 absl::Status Log::Append(const OpContext& context, std::span<Entry> entries,
-                         std::span<const RowChanges> names, const StreamPlace& stream) {
-  const Command script = AppendCommand(catalog_, entries, names, stream);
+                         const Conditions& conditions) {
+  const Command script = AppendCommand(catalog_, entries, conditions);
   const Ack ack = options_.sync_writes ? Ack::kReplica : Ack::kPrimary;
   for (const Clock::time_point give_up = Clock::now() + options_.lease; Clock::now() < give_up;) {
     const Clock::time_point sent = Clock::now();
@@ -254,7 +276,8 @@ absl::Status Log::Append(const OpContext& context, std::span<Entry> entries,
       catalog_.NoteWritten(entries.back().lsn, sent);
       return absl::OkStatus();
     }
-    if (TextOf(*answer[0]) != "full") return WhyRefused(answer, names, stream);
+    if (TextOf(*answer[0]) != "full")
+      return WhyRefused(answer, conditions.names, conditions.stream);
     RETURN_IF_ERROR(WithContext("the log is full", upkeep_.EndFullEra(context)));
   }
   return Error(Reason::kStoreUnavailable, "other calls kept the log full; nothing was changed");

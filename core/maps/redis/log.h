@@ -32,8 +32,21 @@ class Log {
 
   // As Map::Write and MapWriter::ApplyChanges.
   absl::StatusOr<size_t> Write(const OpContext& context, uint64_t map_id, const Mutation& mutation);
+  // `states` has, by id, the state in which each map with required keys was found to have them. It
+  // gives Overtaken, with nothing changed, if the shard of one of those keys has since been
+  // written.
   absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                            const StreamPlace& stream);
+                            const StreamPlace& stream, const std::map<uint64_t, MapState>& states);
+  static absl::Status Overtaken();
+
+  // What must hold for entries to be appended. Each span is empty, or has one for each of their
+  // maps.
+  struct Conditions {
+    std::span<const RowChanges> names = {};
+    // For some shards, the shard's number in a byte and then the LSN that must be its last.
+    std::span<const std::string> last_writes = {};
+    StreamPlace stream = {};
+  };
 
   // These two give the next entries, but not always all. ABORTED as in follower.h.
   // None if there are none for as long as `wait`.
@@ -44,9 +57,9 @@ class Log {
 
  private:
   absl::StatusOr<size_t> Commit(const OpContext& context, std::span<Entry> entries,
-                                std::span<const RowChanges> names, const StreamPlace& stream);
+                                const Conditions& conditions);
   absl::Status Append(const OpContext& context, std::span<Entry> entries,
-                      std::span<const RowChanges> names, const StreamPlace& stream);
+                      const Conditions& conditions);
   absl::StatusOr<size_t> Apply(const OpContext& context, const Entry& entry, Ack ack);
 
   Cluster& cluster_;

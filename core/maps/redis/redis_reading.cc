@@ -97,13 +97,13 @@ class VersionReading final : public RedisReading {
     }
     ASSIGN_OR_RETURN(const PipelineVersion* const found,
                      FindVersion(published->pipelines, name_, number_));
-    std::vector<std::shared_ptr<RedisMap>> pinned;
-    pinned.reserve(found->maps.size());
-    for (const MapBinding& map : found->maps) {
-      const absl::StatusOr<MapRecord>& record = published->maps.at(map.id);
+    std::vector<std::shared_ptr<RedisMap>> pinned(found->maps.size());
+    for (size_t i = 0; i < pinned.size(); ++i) {
+      if (found->maps[i].is_followed()) continue;
+      const absl::StatusOr<MapRecord>& record = published->maps.at(found->maps[i].id);
       RETURN_IF_ERROR(record.status());
       // Not kept between calls, since a handle renews the lease of a map that has been deleted.
-      pinned.push_back(Pinned(*record, states.maps[pinned.size()]));
+      pinned[i] = Pinned(*record, states.maps[i]);
     }
     SetMaps(pinned);
     version = {published, found};
@@ -123,12 +123,33 @@ class VersionReading final : public RedisReading {
 
   absl::Status PinToNow(const OpContext& context) override {
     RETURN_IF_ERROR(AwaitVersion(context));
+    if (version->follows_names()) return PinByName(context);
     if (std::exchange(unread_, false)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Catalog::States states, StatesOf(context, version.get()));
     std::vector<std::shared_ptr<RedisMap>> pinned;
     pinned.reserve(maps.size());
     for (const std::shared_ptr<Map>& map : maps) {
       pinned.push_back(Pinned(map->record(), states.maps[pinned.size()]));
+    }
+    SetMaps(pinned);
+    return absl::OkStatus();
+  }
+
+  // Only one read can give the followed maps and all states as of one moment.
+  absl::Status PinByName(const OpContext& context) {
+    std::vector<std::string> names;
+    for (const MapBinding& map : version->maps) names.push_back(map.name);
+    ASSIGN_OR_RETURN(const auto found, host().catalog.Find(context, names));
+    std::vector<std::shared_ptr<RedisMap>> pinned(names.size());
+    for (size_t i = 0; i < pinned.size(); ++i) {
+      const MapBinding& map = version->maps[i];
+      if (found[i] && (map.is_followed() || found[i]->record.id == map.id)) {
+        pinned[i] = Pinned(found[i]->record, found[i]->state);
+      } else if (!map.is_followed()) {
+        // The version has just been deleted, and its map can no longer change.
+        ASSIGN_OR_RETURN(const MapState state, host().catalog.StateOf(context, map.id));
+        pinned[i] = Pinned(maps[i]->record(), state);
+      }
     }
     SetMaps(pinned);
     return absl::OkStatus();

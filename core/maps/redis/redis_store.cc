@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/maps/changes.h"
 #include "core/maps/map_rules.h"
 #include "core/maps/redis/copier.h"
 #include "core/maps/redis/redis_map.h"
@@ -121,6 +122,11 @@ class RedisStore final : public RedisMapStore {
       const OpContext& context) const override;
   absl::StatusOr<std::shared_ptr<const PipelineRecords>> Pipelines(
       const OpContext& context) const override;
+  absl::StatusOr<std::shared_ptr<const TableRecords>> Tables(
+      const OpContext& context) const override {
+    ASSIGN_OR_RETURN(const auto published, catalog_.Pipelines(context));
+    return std::shared_ptr<const TableRecords>(published, &published->tables);
+  }
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override;
   size_t bytes_in_use() const override { return memory_.used(); }
   std::unique_ptr<MapReading> ReadNames(std::span<const std::string> names) const override {
@@ -134,9 +140,7 @@ class RedisStore final : public RedisMapStore {
     return ScanEveryMap(context, host_);
   }
   absl::Status ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
-                            const StreamPlace& stream) override {
-    return log_.ApplyChanges(context, changes, stream);
-  }
+                            const StreamPlace& stream) override;
   absl::StatusOr<std::unique_ptr<MapImport>> BeginImport(const OpContext& context,
                                                          const ImportHeader& header,
                                                          const MapOptions& options) override;
@@ -155,6 +159,24 @@ class RedisStore final : public RedisMapStore {
   const RedisMap::Host host_;
   const std::unique_ptr<Follower> follower_;
 };
+
+// Required keys are looked up first, and the log then takes the changes only if no write to their
+// shards has come between.
+absl::Status RedisStore::ApplyChanges(const OpContext& context, std::span<const RowChanges> changes,
+                                      const StreamPlace& stream) {
+  const Clock::time_point give_up = Clock::now() + host_.options.timeout;
+  do {
+    std::map<uint64_t, MapState> states;
+    for (const RowChanges& change : changes) {
+      if (change.required.size() == 0) continue;
+      ASSIGN_OR_RETURN(states[change.map->id()], catalog_.StateOf(context, change.map->id()));
+      RETURN_IF_ERROR(CheckRequiredKeys(context, change, *change.map));
+    }
+    absl::Status status = log_.ApplyChanges(context, changes, stream, states);
+    if (status != Log::Overtaken()) return status;
+  } while (Clock::now() < give_up);
+  return Log::Overtaken();
+}
 
 absl::StatusOr<std::shared_ptr<Map>> RedisStore::Open(const OpContext& context,
                                                       std::string_view name) const {

@@ -263,7 +263,8 @@ absl::StatusOr<StoreSnapshot> ScanEveryMap(const OpContext& context, const Redis
   ASSIGN_OR_RETURN(const Catalog::Moment now, host.catalog.Now(context));
   const auto maps = HoldAll(now, host);
   RETURN_IF_ERROR(scanner.StopAt(context, now.head));
-  StoreSnapshot snapshot{.pipelines = {now.published, &now.published->pipelines}};
+  StoreSnapshot snapshot{.pipelines = {now.published, &now.published->pipelines},
+                         .tables = {now.published, &now.published->tables}};
   for (const auto& [name, map] : maps) {
     ASSIGN_OR_RETURN(snapshot.maps[name], scanner.CursorFor(context, map, now.StateOf(map->id())));
   }
