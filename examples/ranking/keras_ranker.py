@@ -18,6 +18,9 @@ COLUMNS = {
     **dict.fromkeys(["user", "movie", "weekday"], np.int64),
     **dict.fromkeys(["genre", "genres", "title"], object),
 }
+# The inputs that describe the user and the moment, and those that describe the movie.
+CONTEXT = ["user", "weekday", "hour"]
+STORED = ["mean_rating", "popularity", "year", "genre", "genres", "title"]
 
 
 def make_batch(ratings: pd.DataFrame) -> Batch:

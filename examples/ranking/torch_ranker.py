@@ -14,6 +14,9 @@ WIDTH = 16
 MAX_GENRES = 10
 WORD_BINS, GENRE_BINS = 2048, 256
 PADDING = 0
+# The inputs that describe the user, and those of the movie's that a table can hold.
+CONTEXT = ["user"]
+STORED = ["dense", "year", "genres"]
 
 
 def make_batch(ratings: pd.DataFrame) -> Batch:

@@ -1,4 +1,4 @@
-"""Trains a ranker, publishes it, replaces it under load, and rolls back."""
+"""Trains a ranker, publishes it, replaces it under load, rolls back, and ranks stored movies."""
 
 import argparse
 import importlib
@@ -61,6 +61,33 @@ class Walkthrough:
         for i in np.argsort(-scores)[:3]:
             print(f"  {scores[i]:.2f}  {movies['title'].iloc[i]}")
 
+    def rank_stored_movies(self, model: Any) -> None:
+        ranker, client = self._ranker, self._client
+        movies = ranker.make_batch(self.ratings.drop_duplicates("movie"))
+        columns = {name: movies[name] for name in ("movie", *ranker.STORED)}
+        print(f"Loaded {client.load_table('movies', columns, key='movie').size:,} movies")
+        examples = ranker.make_batch(self.ratings.sample(256, random_state=0))
+        stored = {"movies": ("movie", ranker.STORED)}
+        bundle = self._convert(model, examples, whole=True, context=ranker.CONTEXT, stored=stored)
+        client.publish("rank", bundle)
+
+        def rank(shown: pd.DataFrame) -> Any:
+            batch = ranker.make_batch(shown)
+            call = {name: rows for name, rows in batch.items() if name not in ranker.STORED}
+            call |= {name: batch[name][:1] for name in ranker.CONTEXT}
+            scores = client.run_pipeline("rank", call).outputs["output"]
+            np.testing.assert_allclose(scores, ranker.predict(model, batch), rtol=1e-4, atol=1e-5)
+            return scores[:, 0]
+
+        shown = candidates(self.ratings, USER, CANDIDATES)
+        before = rank(shown)
+        best = int(before.argmax())
+        shown.loc[shown.index[best], "mean_rating"] = 1.0
+        changed = ranker.make_batch(shown[best : best + 1])
+        client.apply_changes({"movies": {name: changed[name] for name in columns}})
+        title, after = shown["title"].iloc[best], rank(shown)[best]
+        print(f"{title} scored {before[best]:.2f}, and with a mean rating of 1 scores {after:.2f}")
+
     def replace_under_load(self, address: str, old: Release, new: Release) -> None:
         """Publishes and rolls back many times, since once might just be lucky."""
         users = (candidates(self.ratings, user, CANDIDATES) for user in range(1, 9))
@@ -100,6 +127,9 @@ def walk_through(framework: str, address: str) -> None:
 
         print("\n== Publish and roll back under load")
         steps.replace_under_load(address, old, new)
+
+        print("\n== Store the movies, rank their ids for a user, and change one")
+        steps.rank_stored_movies(new.model)
 
 
 @contextmanager

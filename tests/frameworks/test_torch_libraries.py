@@ -4,6 +4,7 @@ import threading
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torchrec
@@ -94,6 +95,31 @@ def rechub_batch(rows):
 def test_torch_rechub(client, name, whole):
     model = rechub_model(name)
     assert_library_converts(client, model, model, rechub_batch, whole)
+
+
+def assert_ranks(client, model, call, draw, context, repeat_context, whole=True):
+    """`repeat_context` gives a batch's rows for the model, and the same as a call."""
+    bundle = from_torch(model.eval(), draw(9), whole=whole, context=context)
+    client.publish("model", bundle)
+    for rows in 2, 300:
+        batch, request = repeat_context(draw(rows), rows)
+        outputs = client.run_pipeline("model", request).outputs
+        scores = outputs["output"] if whole else bundle.head(outputs).detach()
+        np.testing.assert_allclose(scores, call(batch).detach(), rtol=1e-4, atol=1e-5)
+    return bundle
+
+
+@pytest.mark.parametrize("name", ["AutoInt", "BST", "DCN", "DIN", "DeepFM", "MMOE"])
+def test_torch_rechub_with_context(client, name):
+    context = ["user", "age", "seen"]
+
+    def repeat_context(batch, rows):
+        once = {each: batch[each][:1] for each in context}
+        return batch | {k: x.repeat_interleave(rows, 0) for k, x in once.items()}, batch | once
+
+    model = rechub_model(name)
+    bundle = assert_ranks(client, model, model, rechub_batch, context, repeat_context)
+    assert bundle.pipeline._message.steps[-1].onnx.independent_rows
 
 
 def deepctr_model(name):
@@ -188,6 +214,23 @@ def test_torchrec(client, kind, is_weighted, whole):
     parts = {f"sparse_features.{key}.{field}" for key in KEYS for field in fields}
     assert bundle.pipeline.inputs.keys() == {"dense_features", *parts}
     assert len(bundle.maps) == 2 and steps_of(bundle).count("onnx") == 1 + whole
+
+
+@MODES
+def test_torchrec_with_context(client, whole):
+    def repeat_context(batch, rows):
+        bag, others = torch.randint(IDS, (3,)), batch["sparse_features"].split([1, 2])[1]
+        lengths = torch.full([rows], len(bag), dtype=torch.int32)
+        user = torchrec.KeyedJaggedTensor(KEYS[:1], bag.repeat(rows), lengths=lengths)
+        once = {"sparse_features.user.values": bag, "sparse_features.user.lengths": lengths[:1]}
+        every = torchrec.KeyedJaggedTensor.concat([user, others])
+        return batch | {"sparse_features": every}, batch | {"sparse_features": others} | once
+
+    model = redrawn(DLRM(bags(), 3, [6, WIDTH], [6, 1]))
+    context = ["sparse_features.user"]
+    assert_ranks(
+        client, model, lambda x: model(**x), torchrec_batch, context, repeat_context, whole
+    )
 
 
 def test_lengths_that_do_not_add_up_fail_the_call(client):

@@ -1,50 +1,58 @@
-"""examples/training, with each side killed: every reply is the trainer's at its position."""
+"""examples/training, with each side killed: replies are the trainer's at their version and step."""
 
-import hashlib
+import copy
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import tensorops
+import torch
 import train
+from grpc import StatusCode
 from harness import ROOT, server_process
 
 
-def fingerprint(tables):
-    return hashlib.sha256(b"".join(np.asarray(table).tobytes() for table in tables)).digest()
-
-
 class Reader:
-    """Reads both tables in one call, and compares them with a trainer that nothing disturbs."""
+    """Ranks every movie, and compares the scores with a trainer that nothing disturbs."""
 
     def __init__(self, client):
         self.client = client
         self.trainer = train.Trainer()
         self.history = []
-        self.pipeline = tensorops.Pipeline()
-        for name in train.ROWS:
-            ids = self.pipeline.input(name, np.int64, [-1])
-            self.pipeline.output(name, self.pipeline.open_map(name).batch_lookup(ids).values)
+        self.random = np.random.default_rng(0)
+        # The steps of the layers that have been seen with rows of a later step.
+        self.followed = set()
+
+    def model_at(self, step):
+        while len(self.history) <= step:
+            self.history.append(copy.deepcopy(self.trainer.model))
+            self.trainer.train_step()
+        return self.history[step]
 
     def position(self):
-        ids = {name: np.arange(rows) for name, rows in train.ROWS.items()}
-        result = self.client.run_pipeline(self.pipeline, ids)
-        (position,) = {result.positions.get(name, 0) for name in train.ROWS}
-        while len(self.history) <= position:
-            self.history.append(fingerprint(map(self.trainer.weights, train.ROWS)))
-            self.trainer.train_step()
-        assert fingerprint(result.outputs[name] for name in train.ROWS) == self.history[position]
+        user, movies = self.random.integers(train.ROWS["users"]), torch.arange(train.ROWS["movies"])
+        result = self.client.run_pipeline("rank", {"users": [user], "movies": movies})
+        (position,) = {result.positions.get(f"tables_{name}", 0) for name in train.ROWS}
+        (steps,) = set(result.outputs["steps"].tolist())
+        model = copy.deepcopy(self.model_at(position))
+        model.layers = self.model_at(steps).layers
+        expected = model(torch.full_like(movies, user), movies)["score"].detach()
+        np.testing.assert_allclose(result.outputs["score"], expected, rtol=1e-4, atol=1e-5)
+        if position > steps:
+            self.followed.add(steps)
         return position
 
     def read_until(self, condition):
         deadline = time.monotonic() + 120
         while time.monotonic() < deadline:
-            with suppress(tensorops.UnavailableError, tensorops.MapAbsentError):
+            try:
                 if condition(position := self.position()):
                     return position
+            except tensorops.Error as error:
+                assert error.code in (StatusCode.UNAVAILABLE, StatusCode.NOT_FOUND)
         raise AssertionError("the position never got there")
 
 
@@ -54,7 +62,7 @@ def step_of(checkpoint):
     return trainer.step
 
 
-def test_served_rows_are_the_trainers_after_either_side_is_killed(tmp_path):
+def test_served_scores_are_the_trainers_after_either_side_is_killed(tmp_path):
     address, checkpoint = f"unix:{tmp_path}/socket", tmp_path / "checkpoint.pt"
 
     def serving(folder):
@@ -64,6 +72,7 @@ def test_served_rows_are_the_trainers_after_either_side_is_killed(tmp_path):
     def training(steps):
         command = [sys.executable, ROOT / "examples/training/train.py", checkpoint]
         command += ["--address", address, "--checkpoint-every", "10", "--steps", str(steps)]
+        command += ["--publish-every", "30"]
         with subprocess.Popen(command) as process:
             try:
                 yield process
@@ -98,4 +107,6 @@ def test_served_rows_are_the_trainers_after_either_side_is_killed(tmp_path):
                 reader.read_until(lambda _: trainer.poll() is not None)
                 assert trainer.returncode == 0
             assert reader.position() == last
-            assert [info.name for info in client.list_maps()] == sorted(train.ROWS)
+            assert len(reader.followed) > 2
+            uploaded = {info.name for info in client.list_maps() if not info.options.read_only}
+            assert uploaded == set(train.ROWS)

@@ -7,7 +7,7 @@ import onnx
 import pytest
 import tensorops
 from onnx_models import parse
-from tensorops.convert import _onnx_rows, _whole, from_onnx
+from tensorops.convert import _onnx_rows, _onnx_steps, from_onnx
 from tensorops.convert._monotone import move_boundaries
 from tensorops.convert._onnx_graph import Session
 from tensorops.convert._plan import Stays
@@ -203,7 +203,7 @@ def test_rows_are_independent_only_if_the_graph_says_so(client, body, is_indepen
 
 
 def test_the_examples_confirm_that_rows_are_independent(monkeypatch):
-    monkeypatch.setattr(_onnx_rows, "are_independent", lambda *_: True)
+    monkeypatch.setattr(_onnx_rows.Trace, "are_independent", lambda *_: True)
     assert "in one piece" in str(from_onnx(model_of("y = CumSum(x, zero)"), draw(4)))
 
 
@@ -240,12 +240,12 @@ def test_what_cannot_be_exact_is_refused_by_name(body, message):
 
 
 def test_a_step_that_is_right_only_for_the_examples_size_is_refused(monkeypatch):
-    def baked(graph, *arguments):
+    def baked(graph, *arguments, **options):
         graph.producers["n"].CopyFrom(onnx.helper.make_node("Constant", [], ["n"], value_ints=[4]))
-        return make_step(graph, *arguments)
+        return make_step(graph, *arguments, **options)
 
-    make_step = _whole._make_step
-    monkeypatch.setattr(_whole, "_make_step", baked)
+    make_step = _onnx_steps._make_step
+    monkeypatch.setattr(_onnx_steps, "_make_step", baked)
     file = model_of("n = Shape<end = 1>(x)  a = Cast<to = 1>(n)  y = Div(x, a)")
     with pytest.raises(
         ValueError, match=r"for a batch of 1, the output 'y' has .* beyond tolerance"

@@ -45,6 +45,7 @@ from ._types import (
     ServerInfo,
     ShuffleResult,
     SwapPair,
+    TableInfo,
     TensorSpec,
 )
 
@@ -81,6 +82,7 @@ __all__ = [
     "ServerInfo",
     "ShuffleResult",
     "SwapPair",
+    "TableInfo",
     "TensorSpec",
     "Tls",
     "UnavailableError",

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from . import _files
+from . import _files, _tables
 from ._blocking import Client
 from ._channel import run_now
 from ._columns import Choices, Type
@@ -37,6 +37,17 @@ def _type(text: str) -> Type:
         return Type.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _column_type(text: str) -> tuple[str, Type]:
+    name, _, dtype = text.rpartition("=")
+    return name, _type(dtype)
+
+
+def _padding(text: str) -> tuple[str, tuple[int, str]]:
+    if not (parts := re.fullmatch(r"(.*?)=(\d{1,9}),(.*)", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError("it needs COLUMN=WIDTH,FILL")
+    return parts[1], (int(parts[2]), parts[3])
 
 
 def _map_id(text: str) -> int:
@@ -85,10 +96,8 @@ def _parser() -> argparse.ArgumentParser:
         "python -m tensorops",
         description="Loads and exports Parquet. The tensorops command does everything else.",
     )
-    maps = parser.add_subparsers(required=True, metavar="map").add_parser(
-        "map", help="load or export"
-    )
-    commands = maps.add_subparsers(required=True, dest="command")
+    subjects = parser.add_subparsers(required=True, metavar="{map,table}")
+    commands = subjects.add_parser("map", help="load or export").add_subparsers(required=True)
 
     load = commands.add_parser("load", help="build a map from Parquet, and publish it in one step")
     add = load.add_argument
@@ -111,11 +120,29 @@ def _parser() -> argparse.ArgumentParser:
         help="read it all and show the first rows, but change nothing",
     )
     _add_connection(load)
+    load.set_defaults(run=_load)
 
     export = commands.add_parser("export", help="write a map as Parquet, as it is at one moment")
     export.add_argument("name", metavar="NAME")
     export.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
     _add_connection(export)
+    export.set_defaults(run=_export)
+
+    commands = subjects.add_parser("table", help="load").add_subparsers(required=True)
+    table = commands.add_parser("load", help="build a table of features from Parquet")
+    add = table.add_argument
+    add("name", metavar="NAME")
+    add("file", metavar="FILE", type=Path, help="one file, or a folder of parts")
+    add("--key", metavar="COLUMN", required=True, help="the column of ids")
+    add("--column", action="append", help="load only this one; repeat it for more")
+    add("--pad", metavar="COLUMN=WIDTH,FILL", type=_padding, action="append", default=[])
+    add("--type", metavar="COLUMN=DTYPE", type=_column_type, action="append", default=[])
+    add("--position", metavar="N", type=int, default=0, help="of the rows in a stream of changes")
+    add("--replace", action="store_true", help="take the place of a table of this name")
+    add("--allow-empty", action="store_true", help="even with no rows")
+    add("--allow-spec-change", action="store_true", help="even with other types or fewer columns")
+    _add_connection(table)
+    table.set_defaults(run=_load_table)
     return parser
 
 
@@ -183,6 +210,37 @@ def _load(options: argparse.Namespace) -> None:
     print(_files.describe_repeats(rows - info.size), end="")
 
 
+def _load_table(options: argparse.Namespace) -> None:
+    job = _tables.TableLoad(
+        name=options.name,
+        key=options.key,
+        columns=options.column,
+        pad=dict(options.pad),
+        types=dict(options.type),
+        replace=options.replace,
+        allow_empty=options.allow_empty,
+        allow_spec_change=options.allow_spec_change,
+        position=options.position,
+    )
+    # For any other file, the load would hand back to the command.
+    if not _files.is_parquet(options.file):
+        raise ValueError(f"{options.file} is not Parquet, or is cut short")
+    with _connect(options) as client:
+        info = run_now(_tables.load(client._inner, job, options.file, sys.stderr))
+    columns = ", ".join(f"{name}: {Type.parse(spec)}" for name, spec in info.columns.items())
+    rows = _files.counted(info.size, "row", "rows")
+    print(
+        _printable(
+            f"Loaded {info.name}: {rows} by {info.key}: {Type(info.key_dtype)}, with {columns}"
+        )
+    )
+
+
+def _printable(text: str) -> str:
+    """The text may quote a file, so control characters are escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def _export(options: argparse.Namespace) -> None:
     if str(options.output) == "-":
         raise ValueError("Parquet cannot go to standard output; give --output a file")
@@ -194,14 +252,12 @@ def main(arguments: list[str]) -> int:
     """Gives the exit status, which is the tensorops command's."""
     options = _parser().parse_args(arguments)
     try:
-        (_load if options.command == "load" else _export)(options)
-    except (Error, ValueError, OSError, ImportError) as error:
+        options.run(options)
+    except (Error, TypeError, ValueError, OSError, ImportError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        # The message may quote the file, so control characters are escaped.
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
-        print(f"tensorops: {shown}", file=sys.stderr)
+        print(f"tensorops: {_printable(message)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -104,6 +104,19 @@ def to_numpy(
             return _elements(column, dtype).reshape(rows, *shape)
 
 
+def flatten(column: Any) -> tuple[Array, Any]:
+    """The length of each list, and a column of their elements. Raises RowError for a null list."""
+    if isinstance(column, sys.modules["pyarrow"].ChunkedArray):
+        column = column.combine_chunks()
+    while not column.null_count and _is_wrapper(column.type) and column.type.num_fields == 1:
+        column = column.field(0)
+    if column.null_count:
+        raise RowError(_first(column.is_null()), "is null")
+    if not _is_list(column.type):
+        raise TypeError(f"it is {column.type}, but pad needs lists")
+    return _numbers(column.value_lengths().cast("int64"), "i8"), column.flatten()
+
+
 def _is_list(type: Any) -> bool:
     types = sys.modules["pyarrow"].types
     return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))

@@ -19,6 +19,7 @@ from . import (
     _ops,
     _pipeline_calls,
     _publishing,
+    _tables,
 )
 from ._async_channel import AsyncChannel
 from ._async_map import AsyncMap
@@ -26,6 +27,7 @@ from ._channel import Channel
 from ._columns import Choices, ColumnList, Type, TypeLike
 from ._dtypes import Array
 from ._encodings import Encoding
+from ._errors import MapAbsentError
 from ._import_stream import AsyncImportStream
 from ._map_messages import (
     TimeToLive,
@@ -52,6 +54,7 @@ from ._types import (
     ServerInfo,
     ShuffleResult,
     SwapPair,
+    TableInfo,
 )
 
 if TYPE_CHECKING:
@@ -285,7 +288,8 @@ class AsyncClient:
         """Runs a pipeline, or the one that the server has under this name.
 
         `inputs` may be a frame of pandas, polars or any library with Arrow's C stream interface,
-        whose other columns are ignored. Without a `version`, the active one answers.
+        whose other columns are ignored, as are those of stored inputs. A dict's entry overrides a
+        stored input. Without a `version`, the active one answers.
 
         Inputs are converted to the dtypes that it declares. Floats are rounded, but a conversion
         that would change an integer, or make integers of floats, raises ValueError or TypeError.
@@ -315,16 +319,23 @@ class AsyncClient:
         *,
         version: int | None = None,
         activate: bool = True,
+        follow: Mapping[str, str] | None = None,
     ) -> int:
         """Publishes a bundle from tensorops.convert, or its folder, and gives the new version.
 
         Each table becomes a map of its own, named PIPELINE.VERSION.TABLE. Contents that the server
         has already are copied there, and the rest are uploaded. The version exists only if the
         server then gets the bundle's examples right.
+
+        Args:
+            follow: For names from `bundle.maps`, the server's maps to read in their place, as those
+                are at each call. They must match in spec. Only the checks' rows are sent.
         """
         from . import _bundle
 
-        return await _bundle.publish(self, name, bundle, version=version, activate=activate)
+        return await _bundle.publish(
+            self, name, bundle, version=version, activate=activate, follow=dict(follow or {})
+        )
 
     async def publish_pipeline(
         self,
@@ -335,6 +346,7 @@ class AsyncClient:
         tolerance: tuple[float, float] = _publishing.DEFAULT_TOLERANCE,
         maps: Mapping[str, int] | None = None,
         digests: Mapping[str, str] | None = None,
+        follow: Mapping[str, str] | None = None,
         version: int | None = None,
         activate: bool = True,
     ) -> int:
@@ -347,6 +359,8 @@ class AsyncClient:
                 left out is bound to the map that has it now.
             digests: For names in `maps` that are to get maps of their own, the digest that the map
                 in `maps` must have. It is copied unless it is staged. All other maps are shared.
+            follow: For map names in `pipeline`, the names to read as they are at each call. The
+                columns of a table are followed unless `maps` has them.
             version: By default the next. A number is never used twice.
         """
         from . import _bundle
@@ -356,6 +370,7 @@ class AsyncClient:
             **_publishing.encode_version(pipeline, checks, tolerance),
             "maps": given,
             "digests": {**dict.fromkeys(given, ""), **(digests or {})},
+            "follow": dict(follow or {}),
             "version": version,
             "activate": activate,
         }
@@ -571,38 +586,105 @@ class AsyncClient:
 
     async def apply_changes(
         self,
-        changes: Mapping[str, Change | tuple[ArrayLike, ArrayLike]],
+        changes: Mapping[str, Change | tuple[ArrayLike, ArrayLike] | Any],
         *,
         position: int = 0,
         expected_position: int | None = None,
     ) -> None:
-        """Changes several typed maps in one step, which readers and restarts see all or none of.
+        """Changes several typed maps or tables in one step, which readers see all or none of.
 
         After UnavailableError or DeadlineExceededError, a map's position tells whether it happened.
 
         Args:
             changes: By map name, a Change or a pair of keys and values. Arrays and tensors are sent
                 in the dtype that they have. Python values take the map's, which costs a call.
+                By a table's name, a Change or a frame of rows. A frame may leave out columns only
+                for keys that the table has.
             position: Your offset in a stream of changes, stored with the rows. Raises
                 PositionMismatchError unless it is beyond that of each map. 0 leaves theirs alone.
             expected_position: Raises PositionMismatchError unless each map is exactly there.
         """
-        encoded = []
-        for name, change in changes.items():
-            if isinstance(change, tuple) and len(change) == 2:
-                change = Change(*change)
-            if not isinstance(change, Change):
-                raise TypeError(
-                    f"changes[{name!r}] needs to be a Change, or a tuple (keys, values)"
-                )
-            spec = (await self.get_map(name)).spec if needs_spec(change) else None
-            encoded.append(encode_change(name, change, spec))
+        encoded = [await self._encode_change(name, change) for name, change in changes.items()]
         request = {
             "changes": encoded,
             "position": encode_position("position", position),
             "expected_position": encode_position("expected_position", expected_position),
         }
         await self._transport.call(_contract.APPLY_CHANGES, request)
+
+    async def _encode_change(self, name: str, change: Any) -> Mapping[str, Any]:
+        if isinstance(change, tuple) and len(change) == 2:
+            change = Change(*change)
+        elif isinstance(change, Mapping) or _foreign.is_tabular(change):
+            change = Change(rows=change)
+        if not isinstance(change, Change):
+            raise TypeError(
+                f"changes[{name!r}] needs to be a Change, a tuple (keys, values), or a frame"
+            )
+        if change.rows is not None:
+            return await _tables.encode_change(self._transport, name, change)
+        try:
+            spec = (await self.get_map(name)).spec if needs_spec(change) else None
+        except MapAbsentError:
+            if not await _tables.list_tables(self._transport, name):
+                raise
+            return await _tables.encode_change(self._transport, name, change)
+        return encode_change(name, change, spec)
+
+    async def load_table(
+        self,
+        name: str,
+        source: Any,
+        *,
+        key: str,
+        columns: Sequence[str] | None = None,
+        pad: Mapping[str, tuple[int, Any]] | None = None,
+        types: Mapping[str, TypeLike] | None = None,
+        replace: bool = False,
+        allow_empty: bool = False,
+        allow_spec_change: bool = False,
+        position: int = 0,
+        quiet: bool = False,
+    ) -> TableInfo:
+        """Streams a table of features, and names all its columns in one step.
+
+        A null, a list that does not fit or a repeated key raises ValueError, and changes nothing.
+
+        Args:
+            source: A frame, a dict of columns, an Arrow table or reader, or a path. Parquet needs
+                pyarrow. CSV and JSON Lines need the tensorops command on the PATH.
+            key: The column of ids, which are integers or strings.
+            columns: Those to load. By default, all.
+            pad: For a column of lists that differ in length, (width, fill).
+            types: The dtypes of any columns. A replacement keeps the types and the padding that the
+                table has, unless `allow_spec_change`, which also lets it drop columns.
+            allow_empty: Lets a replacement have no rows.
+            quiet: Leaves out the command's progress, which otherwise goes to standard error.
+        """
+        job = _tables.TableLoad(
+            name=name,
+            key=key,
+            columns=[columns] if isinstance(columns, str) else columns,
+            pad=pad or {},
+            types={each: Type.parse(dtype) for each, dtype in (types or {}).items()},
+            replace=replace,
+            allow_empty=allow_empty,
+            allow_spec_change=allow_spec_change,
+            position=position,
+        )
+        return await _tables.load(self, job, source, None if quiet else sys.stderr)
+
+    async def get_table(self, name: str) -> TableInfo:
+        """Describes a table. Raises MapAbsentError if there is none."""
+        return await _tables.get_table(self._transport, name)
+
+    async def list_tables(self) -> list[TableInfo]:
+        """Describes every table, in order of name."""
+        return await _tables.list_tables(self._transport)
+
+    async def delete_table(self, name: str) -> None:
+        """Deletes a table and its maps, unless a published version reads it."""
+        await self._transport.call(_contract.DELETE_TABLE, {"table_name": name})
 
     async def copy_map(self, source_name: str, target_name: str) -> MapInfo:
         """Makes an independent copy under an unused name."""

@@ -242,6 +242,11 @@ class Client:
     list_maps = _blocking(AsyncClient.list_maps)
     delete_map = _blocking(AsyncClient.delete_map)
 
+    load_table = _blocking(AsyncClient.load_table)
+    get_table = _blocking(AsyncClient.get_table)
+    list_tables = _blocking(AsyncClient.list_tables)
+    delete_table = _blocking(AsyncClient.delete_table)
+
     get_server_info = _blocking(AsyncClient.get_server_info)
     is_serving = _blocking(AsyncClient.is_serving)
     close = _blocking(AsyncClient.close)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from . import _publishing, _reply, _wire
+from . import _check_rows, _publishing, _reply, _wire
 from ._contract import enum_number, message_class
 from ._dtypes import STRING, Array
 from ._errors import Error, MapAbsentError
@@ -95,6 +96,17 @@ class Table:
             field = "encoded_values" if self.encoding else "values"
             yield _wire.encode(_PART, {"entries": {"keys": keys, field: self.values[first:last]}})
 
+    def info(self) -> Any:
+        """The MapInfo message of its file."""
+        return _reply.decode(_PART, next(self.parts())).plain.info
+
+    def rows_of(self, keys: Array, _field: str) -> list[tuple[Array, Array]]:
+        """Batches of those of the keys that it has, and of their values."""
+        if self.keys is not None:
+            return [_select(self.keys, self.values, keys)]
+        present = keys[(keys >= 0) & (keys < len(self.values))]
+        return [(present, self.values[present])]
+
     def _cuts(self) -> Iterator[tuple[int, int]]:
         # Eight bytes stand for a key, or for what a string costs besides its text.
         rows = max(1, _PART_BYTES // (8 + self.values[:1].nbytes))
@@ -113,6 +125,14 @@ class Table:
             first += count
 
 
+def _select(keys: Array, values: Array, wanted: Array) -> tuple[Array, Array]:
+    if keys.dtype == STRING:
+        found = np.fromiter(map(set(wanted.tolist()).__contains__, keys), bool, len(keys))
+    else:
+        found = np.isin(keys, wanted)
+    return keys[found], values[found]
+
+
 def model_tables(pipeline: Pipeline) -> dict[str, Table]:
     """The maps that hold the pipeline's ONNX files, as OnnxStep in pipeline.proto describes."""
 
@@ -124,7 +144,7 @@ def model_tables(pipeline: Pipeline) -> dict[str, Table]:
 
 
 @dataclass(frozen=True)
-class _SavedTable:
+class SavedTable:
     path: Path
     digest: str
 
@@ -154,6 +174,15 @@ class _SavedTable:
                 yield part
         self._require(state)
 
+    def info(self) -> Any:
+        return _reply.decode(_PART, next(self.parts())).plain.info
+
+    def rows_of(self, keys: Array, field: str) -> list[tuple[Array, Array]]:
+        """As Table's. `field` is the one of MapEntries that has its values."""
+        parts = itertools.islice(self.parts(), 1, None)
+        batches = (_reply.decode(_PART, part).message("entries") for part in parts)
+        return [_select(each.tensor("keys"), each.tensor(field), keys) for each in batches]
+
     def _require(self, state: Any) -> None:
         if _spell(state) != self.digest:
             raise ValueError(
@@ -175,7 +204,7 @@ class Bundle:
 
     pipeline: Pipeline
     head: Any
-    _tables: Mapping[str, Table | _SavedTable]
+    _tables: Mapping[str, Table | SavedTable]
     _checks: list[Check]
     _tolerance: tuple[float, float]
     _summary: str
@@ -187,7 +216,7 @@ class Bundle:
     def _of(
         cls,
         pipeline: Pipeline,
-        tables: Mapping[str, Table | _SavedTable],
+        tables: Mapping[str, Table | SavedTable],
         checks: Iterable[Check],
         head: Any = None,
         summary: str = "",
@@ -213,7 +242,7 @@ class Bundle:
         folder = Path(folder).absolute()
         manifest = _read_manifest(folder)
         tables = {
-            name: _SavedTable(_map_path(folder, name), digest)
+            name: SavedTable(_map_path(folder, name), digest)
             for name, digest in sorted(manifest.digests.items())
         }
         for table in tables.values():
@@ -292,6 +321,7 @@ async def publish(
     *,
     version: int | None = None,
     activate: bool = True,
+    follow: Mapping[str, str],
 ) -> int:
     """Client.publish."""
     if isinstance(bundle, str | os.PathLike):
@@ -302,8 +332,16 @@ async def publish(
             f"bundle is {type(bundle).__name__}, but needs to be a Bundle from tensorops.convert, "
             "or its folder"
         )
+    if unknown := [each for each in follow if each not in bundle.maps]:
+        raise ValueError(f"follow has {unknown}, but the bundle's maps are {bundle.maps}")
     fields = _publishing.encode_version(bundle.pipeline, bundle._checks, bundle._tolerance)
-    fields |= {"maps": {}, "digests": {}, "version": version, "activate": activate}
+    fields |= {
+        "maps": {},
+        "digests": {},
+        "follow": follow,
+        "version": version,
+        "activate": activate,
+    }
     return await publish_with_tables(client, name, fields, bundle._tables)
 
 
@@ -311,11 +349,16 @@ async def publish_with_tables(
     client: "AsyncClient",
     name: str,
     fields: _wire.Fields,
-    tables: Mapping[str, Table | _SavedTable],
+    tables: Mapping[str, Table | SavedTable],
 ) -> int:
-    """Sends a request to publish, after adding to its `maps` one for each of the tables."""
+    """Sends a request to publish, after adding to its `maps` one for each of the tables.
+
+    Of those that it follows, only the rows that its checks read are sent.
+    """
     if not tables:
         return await _publishing.publish(client._transport, name, fields)
+    followed = {each: table for each, table in tables.items() if each in fields["follow"]}
+    tables = {each: table for each, table in tables.items() if each not in followed}
     digests = await client._offload(lambda: {each: tables[each].digest for each in tables})
     timeout, size = client._transport.timeout, sum(table.nbytes for table in tables.values())
     publisher = client.with_timeout(timeout and timeout * (1 + size / _BYTES_PER_TIMEOUT))
@@ -329,6 +372,8 @@ async def publish_with_tables(
                     staged.append(ids[digest])
             maps = fields["maps"] | {each: ids[digest] for each, digest in digests.items()}
             request = {**fields, "maps": maps, "digests": fields["digests"] | digests}
+            if followed:
+                request["check_rows"] = await _check_rows.find(publisher, name, request, followed)
             return await _publishing.publish(publisher._transport, name, request)
         except BaseException:
             if staged:
@@ -347,7 +392,7 @@ async def publish_with_tables(
     return await attempt({})
 
 
-async def _stage(client: "AsyncClient", table: Table | _SavedTable) -> int:
+async def _stage(client: "AsyncClient", table: Table | SavedTable) -> int:
     parts = (_reply.decode(_PART, part) for part in table.parts())
     info = next(parts).plain.info
     spec = MapSpec(decode_tensor_spec(info.spec.key), decode_tensor_spec(info.spec.value))

@@ -87,10 +87,16 @@ GET_MAP = _method(_MAPS, "GetMap")
 LIST_MAPS = _method(_MAPS, "ListMaps")
 DELETE_MAP = _method(_MAPS, "DeleteMap", writes=True)
 
+_TABLES = "tensorops.v1.TableService"
+LOAD_TABLE = _method(_TABLES, "LoadTable", writes=True)
+LIST_TABLES = _method(_TABLES, "ListTables")
+DELETE_TABLE = _method(_TABLES, "DeleteTable", writes=True)
+
 _PIPELINES = "tensorops.v1.PipelineService"
 RUN_PIPELINE = _method(_PIPELINES, "RunPipeline")
 LIST_PIPELINES = _method(_PIPELINES, "ListPipelines")
 PUBLISH_PIPELINE = _method(_PIPELINES, "PublishPipeline", writes=True)
+FIND_CHECK_KEYS = _method(_PIPELINES, "FindCheckKeys")
 ACTIVATE_PIPELINE = _method(_PIPELINES, "ActivatePipeline", writes=True)
 ROLLBACK_PIPELINE = _method(_PIPELINES, "RollbackPipeline", writes=True)
 DELETE_PIPELINE = _method(_PIPELINES, "DeletePipeline", writes=True)

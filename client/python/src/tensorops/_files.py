@@ -65,11 +65,10 @@ class Load:
 
 
 async def load(client: "AsyncClient", job: Load, command_options: Sequence[str]) -> MapInfo:
-    if not await client._offload(lambda: _is_parquet(job.path)):
+    if not await client._offload(lambda: is_parquet(job.path)):
         await _replaced_spec(client, job)
-        await _run_command(
-            client, [*_flags(job), *command_options, "--", job.name, str(job.path)], job.log
-        )
+        options = [*_flags(job), *command_options]
+        await run_command(client, ["map", "load", *options, "--", job.name, str(job.path)], job.log)
         return await client.get_map(job.name)
     if command_options:
         raise ValueError(f"{job.path} is Parquet, which takes no command_options")
@@ -86,7 +85,7 @@ def describe_repeats(rows: int) -> str:
     return f"{counted(rows, 'row', 'rows')} repeated a key; the last of each was kept.\n"
 
 
-def _is_parquet(path: Path) -> bool:
+def is_parquet(path: Path) -> bool:
     mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
         # The command reads the folder of a safetensors model.
@@ -228,18 +227,18 @@ def _flags(job: Load) -> list[str]:
     ]
 
 
-async def _run_command(client: "AsyncClient", arguments: list[str], log: TextIO | None) -> None:
+async def run_command(client: "AsyncClient", arguments: list[str], log: TextIO | None) -> None:
     if (program := shutil.which("tensorops")) is None:
         raise FileNotFoundError(
             "this format is read by the tensorops command, which is not on the PATH. Install it, "
-            f"or run elsewhere: tensorops map load {shlex.join(arguments)}. Or read the file "
-            "yourself, and give the arrays to load_map"
+            f"or run elsewhere: tensorops {shlex.join(arguments)}. Or read the file yourself, "
+            f"and give its contents to load_{arguments[0]}"
         )
     deadline = client._transport.deadline
     with (
         tempfile.TemporaryDirectory() as secrets,
         subprocess.Popen(
-            [program, "map", "load", *arguments],
+            [program, *arguments],
             env=_environment(client, Path(secrets)),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -7,7 +7,7 @@ to read Arrow's C interface; a caller that holds another library's object has im
 
 import sys
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,21 @@ def _is_pandas_column(value: Any) -> bool:
     return _is(value, "pandas", "Series", "Index") or _is(
         value, "pandas.api.extensions", "ExtensionArray"
     )
+
+
+def is_pandas_frame(value: Any) -> bool:
+    return _is(value, "pandas", "DataFrame")
+
+
+def as_arrow(column: Any) -> Any:
+    """The column as pyarrow's, if it is kept in Arrow's form, and otherwise None."""
+    if _is_pandas_column(column):
+        is_arrow = _is(column.dtype, "pandas", "ArrowDtype")
+        return getattr(column, "array", column).__arrow_array__() if is_arrow else None
+    # polars gives Arrow the addresses of Python objects, which would pass for strings.
+    if not _exports_arrow(column) or (_is(column, "polars", "Series") and column.dtype.is_object()):
+        return None
+    return _import_arrow(column)
 
 
 def is_array(value: Any) -> bool:
@@ -97,13 +112,6 @@ def _jagged_parts(name: str, jagged: Any) -> dict[str, Array]:
     return parts
 
 
-def only_declared(inputs: Mapping[str, Any], declared: Container[str]) -> Mapping[str, Any]:
-    """Drops a frame's undeclared columns. A dict stays whole, so that a typo is refused."""
-    if type(inputs) is not FrameColumns:
-        return inputs
-    return {name: column for name, column in inputs.items() if name in declared}
-
-
 def _frame_columns(value: Any) -> list[tuple[Any, Any]] | None:
     """The names and columns of something tabular, or None if it is one column."""
     if _is(value, "pandas", "DataFrame"):
@@ -149,10 +157,8 @@ def to_numpy(value: Any) -> Array:
         return _from_pandas(value)
     if _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame"):
         return _from_table(columns) if (columns := _frame_columns(value)) else np.asarray(value)
-    # polars gives Arrow the addresses of Python objects, which would pass for strings.
-    if not _exports_arrow(value) or (_is(value, "polars", "Series") and value.dtype.is_object()):
+    if (column := as_arrow(value)) is None:
         return np.asarray(value)
-    column = _import_arrow(value)
     # A struct in one of pyarrow's own columns is a cell, such as Spark's vector.
     if column is not value and (columns := _struct_fields(column)):
         return _from_table(columns)
@@ -162,8 +168,8 @@ def to_numpy(value: Any) -> Array:
 def _from_pandas(column: Any) -> Array:
     if _is(column, "pandas", "MultiIndex"):
         return to_numpy(column.to_frame(index=False))
-    if _is(column.dtype, "pandas", "ArrowDtype"):
-        return to_numpy(getattr(column, "array", column).__arrow_array__())
+    if (arrow := as_arrow(column)) is not None:
+        return to_numpy(arrow)
     # Among floats, pandas does not tell a missing one from NaN.
     if column.dtype.kind not in "fc" and (missing := np.asarray(column.isna())).any():
         row = int(missing.argmax())

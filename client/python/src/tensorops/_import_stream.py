@@ -180,11 +180,12 @@ def _cut(
 
 
 def _size(entries: MapEntries) -> int:
-    return _tensor_size(entries.keys) + _tensor_size(entries.values)
+    return tensor_size(entries.keys) + tensor_size(entries.values)
 
 
-def _tensor_size(array: Array) -> int:
+def tensor_size(array: Array, limit: int = _MESSAGE_BYTES) -> int:
     if array.dtype != STRING:
         return array.nbytes
+    # Past the limit, the text need not be measured.
     overhead = array.size * _STRING_OVERHEAD
-    return overhead if overhead > _MESSAGE_BYTES else overhead + sum(map(len, array.flat))
+    return overhead if overhead > limit else overhead + sum(map(len, array.flat))

@@ -84,7 +84,7 @@ class Reader:
         self.part_count = len(self._paths)
         counts = []
         for each in self._paths:
-            with _Part.open(each) as part:
+            with Part.open(each) as part:
                 counts.append(part.rows)
         self.rows = sum(counts)
         # A part without rows may be without types too.
@@ -92,9 +92,9 @@ class Reader:
             p for p, count in zip(self._paths, counts, strict=True) if count
         ] or self._paths[:1]
         self._partitions = [_parquet_folders.partitions(path, each) for each in self._paths]
-        in_names = _partition_columns(self._partitions)
+        in_names = partition_columns(self._partitions)
 
-        with _Part.open(self._paths[0]) as part:
+        with Part.open(self._paths[0]) as part:
             stored = {column.name for column in part.columns}
             in_names = [column for column in in_names if column.name not in stored]
             has_folders = bool(in_names) or len({each.parent for each in self._paths}) > 1
@@ -104,12 +104,12 @@ class Reader:
             self.value = part.side("value", values, expected_value, choices)
             names = {column.name for column in part.columns if not column.is_index}
         for each in self._paths[1:]:
-            with _Part.open(each) as part:
+            with Part.open(each) as part:
                 self._check_same_columns(part, names, choices)
                 part.check_size([*keys, *values])
         self.spec = MapSpec(self.key.spec, self.value.spec)
 
-    def _check_same_columns(self, part: "_Part", names: set[str], choices: Choices) -> None:
+    def _check_same_columns(self, part: "Part", names: set[str], choices: Choices) -> None:
         first = self._paths[0].name
         own = {column.name: column for column in part.columns}
         for side, chosen in ((self.key, choices.key_type), (self.value, choices.value_type)):
@@ -134,7 +134,7 @@ class Reader:
     def batches(self) -> Generator[MapEntries, None, None]:
         done = 0
         for path, partition in zip(self._paths, self._partitions, strict=True):
-            with _Part.open(path) as part:
+            with Part.open(path) as part:
                 start = 0
                 for batch in part.batches([*self.key.columns, *self.value.columns]):
                     sides = self.key, self.value
@@ -145,7 +145,7 @@ class Reader:
                 done += start
 
 
-def _partition_columns(partitions: Sequence[Partition]) -> list[Column]:
+def partition_columns(partitions: Sequence[Partition]) -> list[Column]:
     """int64 where every folder's value is written as that type would print it, and else strings."""
     columns = []
     for name in dict.fromkeys(itertools.chain(*partitions)):
@@ -159,7 +159,7 @@ def _partition_columns(partitions: Sequence[Partition]) -> list[Column]:
     return columns
 
 
-class _Part:
+class Part:
     """One open file."""
 
     def __init__(self, path: Path, source: Any) -> None:
@@ -170,12 +170,12 @@ class _Part:
         self._allowed_bytes = max(_ALWAYS_ALLOWED_BYTES, _GREATEST_EXPANSION * source.size())
         self._schema = self._file.schema_arrow
         # pandas keeps an index of evenly spaced numbers only as a description.
-        self._ranges: dict[str, range] = {}
+        self.ranges: dict[str, range] = {}
         self.columns = self._find_columns()
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path) -> Iterator["_Part"]:
+    def open(cls, path: Path) -> Iterator["Part"]:
         """Opens a part. An error inside the block becomes a ValueError that names the file."""
         try:
             if not path.is_file():
@@ -214,7 +214,7 @@ class _Part:
                 # Tools that filter rows copy the index's description, although it is then wrong.
                 holds_keys = name is not None or numbers != range(self.rows)
                 if holds_keys and len(numbers) == self.rows and label not in self._schema.names:
-                    self._ranges[label] = numbers
+                    self.ranges[label] = numbers
                     index = {"is_index": True, "is_named": name is not None, "type_name": "int64"}
                     described.append(Column(label, np.dtype(np.int64), **index))
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError):
@@ -274,7 +274,7 @@ class _Part:
             for column in columns
             if column is not ROW_NUMBERS and not column.is_partition
         )
-        return [name for name in dict.fromkeys(names) if name not in self._ranges]
+        return [name for name in dict.fromkeys(names) if name not in self.ranges]
 
     def _decoded_bytes(self, group: int, leaves: list[int]) -> int:
         """A row group's size by the footer, which counts a dictionary's strings only once."""
@@ -349,7 +349,7 @@ class _Part:
                     if side.spec.dtype.kind not in "iuO":
                         value = _columns.convert(value, np.dtype(column.dtype))
                     array = _columns.convert(value, side.spec.dtype).repeat(rows)
-                elif numbers := self._ranges.get(column.name):
+                elif numbers := self.ranges.get(column.name):
                     array = np.arange(start, start + rows) * numbers.step + numbers.start
                 else:
                     array = _arrow.to_numpy(

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from . import _onnx, _op_arguments, _ops, _wire
 from ._contract import fields_of, is_repeated, message_class
+from ._dtypes import wire_dtype
 from ._map_messages import decode_tensor_spec, encode_tensor_spec
 from ._op_arguments import (
     MERGE_SPECS,
@@ -25,6 +26,7 @@ from ._op_arguments import (
 )
 from ._ops import NO_SPECS, Specs, given
 from ._pipeline_values import LookupValues, Operand, Value, ValueList, reference_in, sort_operands
+from ._tensors import cast_tensor
 from ._types import MapSpec, TensorSpec
 
 _Pipeline = message_class("tensorops.v1.Pipeline")
@@ -79,10 +81,25 @@ class Pipeline:
         """Identifies the head that a converter made for these outputs. It is empty for none."""
         return str(self._message.head_digest)
 
-    def input(self, name: str, dtype: DTypeLike, shape: Iterable[int] = ()) -> Value:
+    @property
+    def context(self) -> list[str]:
+        """The inputs that are sent once for all items."""
+        return sorted(map(self._external, self._message.context))
+
+    @property
+    def stored(self) -> dict[str, tuple[str, str]]:
+        """The inputs that need not be passed, each with its table and column."""
+        stored = sorted(self._message.stored.items())
+        return {self._external(name): (each.table, each.column) for name, each in stored}
+
+    def input(
+        self, name: str, dtype: DTypeLike, shape: Iterable[int] = (), *, context: bool = False
+    ) -> Value:
         """Declares a tensor that each run is given. A dimension of -1 takes any size.
 
-        Its name may be any text, and so may an output's.
+        Its name may be any text, and so may an output's. With `context`, it has one row or one
+        ragged bag for all items. What derives from context alone is computed once, and is repeated
+        where it meets items.
         """
         if name in self._inputs:
             raise ValueError(f"the pipeline has an input {name!r} already")
@@ -90,7 +107,37 @@ class Pipeline:
         inner = self._inner_name(name, self._names())
         self._message.inputs[inner].CopyFrom(_TensorSpec(**encode_tensor_spec(spec)))
         self._inputs[name] = spec
+        if context:
+            self._message.context.append(inner)
         return Value(self, inner)
+
+    def stored_input(
+        self,
+        name: str,
+        dtype: DTypeLike,
+        shape: Iterable[int],
+        *,
+        table: str,
+        key: Value,
+        column: str | None = None,
+        default_value: ArrayLike | None = None,
+    ) -> Value:
+        """An input that is read from a table, unless the caller passes it.
+
+        Args:
+            key: The input that holds the ids. If that is context, so is this one.
+            column: By default, `name`.
+            default_value: The row for an id that the table lacks, which otherwise fails the call.
+        """
+        if (keys := reference_in(self, "key", key)) not in self._message.inputs:
+            raise ValueError(f"key is {key!r}, but needs to be an input")
+        fields: dict[str, Any] = {"table": table, "column": column or name, "key": keys}
+        if default_value is not None:
+            fields["default_value"] = cast_tensor("default_value", default_value, wire_dtype(dtype))
+        value = self.input(name, dtype, shape, context=keys in self._message.context)
+        stored = self._message.stored[reference_in(self, name, value)]
+        stored.MergeFromString(_wire.encode("tensorops.v1.Pipeline.Stored", fields))
+        return value
 
     def output(self, name: str, value: Value, spec: TensorSpec | None = None) -> None:
         """Has each run give `value`. The server checks it against `spec`, and publishes that."""

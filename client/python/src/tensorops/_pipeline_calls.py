@@ -30,6 +30,7 @@ _RUN = _contract.RUN_PIPELINE
 _Request = _contract.message_class(_RUN.request_type)
 _Response = _contract.message_class(_RUN.response_type)
 _INPUTS: int = _Request.INPUTS_FIELD_NUMBER
+_PREFER_STORED: bytes = _Request(prefer_stored=True).SerializeToString()
 
 _MAX_PIPELINES = 4096
 _CACHED_PLANS = 256
@@ -45,14 +46,14 @@ async def list_pipelines(transport: Transport) -> dict[str, Pipeline]:
     reply = await transport.call(_contract.LIST_PIPELINES, {})
     pipelines = {info.name: Pipeline._from_message(info.pipeline) for info in reply.plain.pipelines}
     for name, pipeline in pipelines.items():
-        transport.pipeline_inputs[name] = _Caller(pipeline.inputs, pipeline_name=name)
+        transport.pipeline_inputs[name] = _Caller(pipeline, pipeline_name=name)
     return pipelines
 
 
 async def run_inline(
     transport: Transport, pipeline: Pipeline, inputs: Mapping[str, ArrayLike]
 ) -> PipelineResult:
-    return await _Caller(pipeline.inputs, pipeline=pipeline._message).run(transport, inputs)
+    return await _Caller(pipeline, pipeline=pipeline._message).run(transport, inputs)
 
 
 async def run_named(
@@ -75,8 +76,8 @@ async def run_named(
     listed = (await transport.call(_contract.LIST_PIPELINES, source)).plain.pipelines
     found = [Pipeline._from_message(info.pipeline) for info in listed if info.name == name]
     # If there is no such pipeline, the server's refusal of the run says so.
-    caller = _Caller(found[0].inputs if found else {}, **source)
-    if known and refusal and caller.declared == known.declared:
+    caller = _Caller(found[0] if found else Pipeline(), **source)
+    if known and refusal and caller.takes_the_same(known):
         raise refusal
     if found:
         if len(transport.pipeline_inputs) >= _MAX_PIPELINES:
@@ -88,15 +89,24 @@ async def run_named(
 class _Caller:
     """Calls one pipeline. Threads share it without a lock: a race can only lose a plan."""
 
-    def __init__(self, declared: Mapping[str, TensorSpec], **source: Any) -> None:
-        self.declared = declared
+    def __init__(self, pipeline: Pipeline, /, **source: Any) -> None:
+        self.declared = pipeline.inputs
+        self._context, self._stored = pipeline.context, pipeline.stored
         self._prefix = _Request(**source).SerializeToString()
         # Plans by the names, dtypes and shapes of arrays that need no conversion.
         self._plans: dict[Any, _Plan] = {}
 
+    def takes_the_same(self, other: "_Caller") -> bool:
+        ours = self.declared, self._context, self._stored
+        return ours == (other.declared, other._context, other._stored)
+
     async def run(self, transport: Transport, inputs: Mapping[str, ArrayLike]) -> PipelineResult:
-        plan, arrays = self._prepare(_foreign.only_declared(inputs, self.declared))
+        is_frame = type(inputs) is _foreign.FrameColumns
+        plan, arrays = self._prepare(self._from_frame(inputs) if is_frame else inputs)
         strings = plan.take_strings(arrays) if plan.string_inputs else b""
+        # A newer version may store a column that the frame has.
+        if is_frame:
+            strings += _PREFER_STORED
         if (regions := transport.servers.regions) is None:
             request = plan.encode(self._prefix + strings, arrays)
             return _read(await transport.send(_RUN, request), None)
@@ -112,6 +122,16 @@ class _Caller:
             return _read(reply, None)
 
         return await transport.attempt(send, writes=False)
+
+    def _from_frame(self, columns: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        """Only what a caller must pass. A dict is sent whole, so that a typo is refused."""
+        needed = self.declared.keys() - self._stored.keys()
+        inputs = {name: column for name, column in columns.items() if name in needed}
+        # A frame can only repeat the context in each row.
+        for name in inputs.keys() & self._context:
+            rows = _fit(name, inputs[name], self.declared[name])
+            inputs[name] = rows[:1] if (rows == rows[:1]).all() else rows
+        return inputs
 
     def _prepare(self, inputs: Mapping[str, ArrayLike]) -> tuple["_Plan", list[Any]]:
         names = tuple(inputs)

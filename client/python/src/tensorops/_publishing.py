@@ -1,7 +1,7 @@
 """The versions of published pipelines."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from grpc import StatusCode
@@ -29,8 +29,8 @@ class PipelineInfo:
     Attributes:
         versions: All that the name has, in ascending order.
         active_version: The one that answers callers who name none, if any does.
-        maps: The id that each map name in `pipeline` is bound to. It is empty for a pipeline from
-            the server's directory, which follows names.
+        maps: The id that each map name in `pipeline` is bound to.
+        followed: For each of its other map names, the name that it follows.
     """
 
     name: str
@@ -39,6 +39,7 @@ class PipelineInfo:
     versions: tuple[int, ...]
     active_version: int | None
     maps: dict[str, int]
+    followed: dict[str, str] = field(default_factory=dict)
 
 
 async def describe(transport: Transport, name: str, version: int | None = None) -> PipelineInfo:
@@ -52,6 +53,7 @@ async def describe(transport: Transport, name: str, version: int | None = None) 
                 versions=tuple(info.versions),
                 active_version=info.active_version or None,
                 maps=dict(info.maps),
+                followed=dict(info.followed),
             )
     which = f"version {version} of a " if version else ""
     raise Error(f"there is no {which}pipeline {name!r}", StatusCode.NOT_FOUND)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -65,6 +65,24 @@ class MapInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TableInfo:
+    """A table of features. `columns`, `fills` and `maps` go by the names of all but the key.
+
+    `fills` has, as text, what the lists of each padded column are padded with. `maps` has the name
+    of each column's map.
+    """
+
+    name: str
+    key: str
+    key_dtype: DType
+    columns: dict[str, TensorSpec]
+    fills: dict[str, str]
+    maps: dict[str, str]
+    size: int
+    position: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerInfo:
     """The server that answered."""
 
@@ -109,7 +127,8 @@ class PipelineResult:
 class Change:
     """What apply_changes does to one map: it erases `erase_keys`, and then sets `keys` to `values`.
 
-    With no keys at all, it only moves the map's position.
+    With no keys at all, it only moves the map's position. For a table, `rows` takes the place of
+    `keys` and `values`: a frame with the key, and any columns.
     """
 
     keys: ArrayLike | None = None
@@ -117,6 +136,7 @@ class Change:
     _: KW_ONLY
     erase_keys: ArrayLike | None = None
     expected_map_id: int | None = None
+    rows: Any = None
 
 
 class MapEntries(NamedTuple):

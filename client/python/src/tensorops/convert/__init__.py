@@ -13,16 +13,15 @@ A layer then moves only if the server gives its very bytes. `print(bundle)` says
 """
 
 import importlib
-import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _foreign
 from .._bundle import Bundle
 from .._publishing import DEFAULT_TOLERANCE
-from ._plan import Options
+from ._options import Options
 
 __all__ = ["from_keras", "from_onnx", "from_torch"]
 
@@ -36,6 +35,8 @@ def from_keras(
     whole: bool = False,
     tolerance: tuple[float, float] = DEFAULT_TOLERANCE,
     defaults: Mapping[str, Any] | None = None,
+    context: Iterable[str] = (),
+    stored: Mapping[str, tuple[str, Sequence[str]]] | None = None,
 ) -> Bundle:
     """Converts a model or a FeatureSpace, on the TensorFlow backend.
 
@@ -46,10 +47,16 @@ def from_keras(
             unknown tokens and boundary values that the converter makes from it.
         whole: Whether the server runs the dense layers too. There is then no head.
         tolerance: (rtol, atol), by which floats that come from an ONNX step may differ.
-        defaults: By a name from `bundle.maps`, the row for an id that the map lacks. Without one,
-            such an id fails the call.
+        defaults: By a name from `bundle.maps`, or by TABLE.COLUMN, the row for an id that is
+            absent. Without one, such an id fails the call.
+        context: The inputs that are the same for all items of a call, such as the user's. They are
+            sent once, and what depends on them alone is computed once. `examples` still has them
+            in every row, for one user or many.
+        stored: By the name of a table: its key input, and the inputs that are read from its columns
+            of the same names. `examples` has the key even if the model has no use for it.
     """
-    options = _options(whole, tolerance, defaults)
+    examples = _by_name(examples)
+    options = Options.parse(examples, whole, tolerance, defaults, context, stored)
     keras = _require("keras", "from_keras needs the packages keras and tensorflow")
     if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < _OLDEST_KERAS:
         oldest = ".".join(map(str, _OLDEST_KERAS))
@@ -63,10 +70,10 @@ def from_keras(
         _require("tf2onnx", "from_keras needs the package tf2onnx for a whole model")
         from . import _keras_whole
 
-        return _keras_whole.convert(model, _by_name(examples), options)
+        return _keras_whole.convert(model, examples, options)
     from . import _keras
 
-    return _keras.convert(model, _by_name(examples), options)
+    return _keras.convert(model, examples, options)
 
 
 def from_onnx(
@@ -75,6 +82,8 @@ def from_onnx(
     *,
     tolerance: tuple[float, float] = DEFAULT_TOLERANCE,
     defaults: Mapping[str, Any] | None = None,
+    context: Iterable[str] = (),
+    stored: Mapping[str, tuple[str, Sequence[str]]] | None = None,
 ) -> Bundle:
     """Converts an ONNX model whole. The tables that it gathers rows from become maps.
 
@@ -82,10 +91,11 @@ def from_onnx(
         model: A file's path or bytes. One with external data needs to be given by its path.
         examples: A batch, by the model's input names. The other arguments are as for from_keras.
     """
-    options = _options(True, tolerance, defaults)
+    examples = _by_name(examples)
+    options = Options.parse(examples, True, tolerance, defaults, context, stored)
     from . import _onnx_file
 
-    return _onnx_file.convert(model, _by_name(examples), options)
+    return _onnx_file.convert(model, examples, options)
 
 
 def from_torch(
@@ -95,6 +105,8 @@ def from_torch(
     whole: bool = False,
     tolerance: tuple[float, float] = DEFAULT_TOLERANCE,
     defaults: Mapping[str, Any] | None = None,
+    context: Iterable[str] = (),
+    stored: Mapping[str, tuple[str, Sequence[str]]] | None = None,
 ) -> Bundle:
     """Converts an ExportedProgram, or a module on the CPU as it behaves after `eval()`.
 
@@ -104,23 +116,14 @@ def from_torch(
             becomes the inputs `f.KEY.values`, `f.KEY.lengths` and, if it has them, `f.KEY.weights`.
             The other arguments are as for from_keras.
     """
-    options = _options(whole, tolerance, defaults)
+    examples = _by_name(examples)
+    options = Options.parse(examples, whole, tolerance, defaults, context, stored)
     _require("torch", "from_torch needs the package torch")
     if whole:
         _require("onnxscript", "from_torch needs the package onnxscript for a whole model")
     from . import _torch
 
-    return _torch.convert(module, _by_name(examples), options)
-
-
-def _options(whole: bool, tolerance: Any, defaults: Mapping[str, Any] | None) -> Options:
-    try:
-        rtol, atol = map(float, tolerance)
-    except (TypeError, ValueError):
-        rtol = atol = math.nan
-    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
-        raise ValueError(f"tolerance is {tolerance!r}, but needs to be (rtol, atol), each from 0")
-    return Options(whole, (rtol, atol), dict(defaults or {}))
+    return _torch.convert(module, examples, options)
 
 
 def _require(module: str, message: str) -> Any:

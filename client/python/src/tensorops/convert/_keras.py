@@ -21,8 +21,10 @@ from . import _keras_rules
 from ._digest import head_digest
 from ._keras_inputs import Inputs, dtype_of, graph_of, named, shape_of
 from ._keras_state import contents_of, copy_layer
-from ._plan import ANY, NO_SUCH_OP, Options, Plan, Served, Stays, unused
-from ._verify import Batch, Split, verify
+from ._options import Options
+from ._plan import ANY, NO_SUCH_OP, Plan, Served, Stays, unused
+from ._requests import Batch
+from ._verify import Split, verify
 from .keras_layers import Head, MaskZero
 
 

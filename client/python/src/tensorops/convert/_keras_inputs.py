@@ -12,7 +12,8 @@ from keras import tree
 from .._dtypes import STRING, Array, DType, wire_dtype
 from .._tensors import as_tensor, cast_tensor
 from ._plan import ANY, Plan, Shape
-from ._verify import Batch, Resize, row_taker
+from ._requests import Batch, Resize
+from ._verify import row_taker
 
 
 class Inputs:
@@ -35,6 +36,8 @@ class Inputs:
                 f"model is {type(model).__name__}, but needs to be a Keras model or a FeatureSpace"
             )
         if self.graph is None:
+            parameters = inspect.signature(model.call).parameters
+            examples = plan.options.without_unused_keys(examples, parameters)
             self.declared = {name: _like(name, examples[name]) for name in examples}
             self._by_keyword = _takes_keywords(model, list(examples))
         else:

@@ -23,8 +23,9 @@ from ._keras_export import export
 from ._keras_inputs import Inputs, dtype_of, shape_of
 from ._keras_trace import LayerCall, Trace
 from ._monotone import move_boundaries
-from ._plan import ANY, Options, Plan, Served, Stays
-from ._verify import Batch
+from ._options import Options
+from ._plan import ANY, Plan, Served, Stays
+from ._requests import Batch
 from ._whole import Capture, whole_bundle
 
 # ONNX computes these too, so they are steps of ours only where that needs no further ONNX step.

@@ -13,8 +13,10 @@ from .._bundle import Bundle
 from .._dtypes import Array
 from .._tensors import cast_tensor
 from ._onnx_graph import IR_VERSION, NEWEST_OPSET, Session, onnx, opset_of
-from ._plan import ANY, Options, Plan, Shape, computed
-from ._verify import Batch, row_taker
+from ._options import Options
+from ._plan import ANY, Plan, Shape, computed
+from ._requests import Batch
+from ._verify import row_taker
 from ._whole import Capture, require_standard_operators, whole_bundle
 
 

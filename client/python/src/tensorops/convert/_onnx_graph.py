@@ -1,5 +1,7 @@
 """An ONNX graph together with the steps of ours that feed it, or that it feeds."""
 
+import copy
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -45,6 +47,11 @@ class Graph:
         self.model = onnx.inliner.inline_local_functions(model) if model.functions else model
         self.feeds = dict(feeds)
         graph = self.model.graph
+        # For some feeds, the sizes that the model fixes, or else 0.
+        self._sizes = {
+            x.name: [d.dim_value for d in x.type.tensor_type.shape.dim] for x in graph.input
+        }
+        self._names: set[str] = set()
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
         self.producers: dict[str, Any] = {}
         for node in graph.node:
@@ -52,6 +59,51 @@ class Graph:
                 self.constants[node.output[0]] = node.attribute[0].t
             else:
                 self.producers.update({name: node for name in node.output if name})
+
+    def copy(self) -> Self:
+        """One whose nodes and feeds can be replaced without a change to this one."""
+        twin = copy.copy(self)
+        twin.feeds, twin.constants = dict(self.feeds), dict(self.constants)
+        twin.producers = dict(self.producers)
+        return twin
+
+    def new_name(self, hint: str) -> str:
+        taken = self._names, self.producers, self.constants, self.feeds
+        names = (f"{hint}~{number}" for number in itertools.count(len(self._names)))
+        self._names.add(name := next(x for x in names if not any(x in each for each in taken)))
+        return name
+
+    def add(self, op: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        """Adds a node, which takes the place of any that gives `output`, and gives its value."""
+        output = output or self.new_name(op)
+        self.producers[output] = onnx.helper.make_node(op, inputs, [output], **attributes)
+        return output
+
+    def add_like(self, node: Any, inputs: Iterable[str], outputs: Iterable[str]) -> Any:
+        """As `add`, for a copy of the node with other inputs and outputs."""
+        twin = copy.deepcopy(node)
+        twin.input[:], twin.output[:] = inputs, outputs
+        twin.name = node.name and self.new_name(node.name)
+        self.producers.update({name: twin for name in twin.output if name})
+        return twin
+
+    def constant(self, value: Any) -> str:
+        name = self.new_name("constant")
+        self.constants[name] = onnx.numpy_helper.from_array(np.asarray(value))
+        return name
+
+    def feed_one_row(self, x: Served, like: str = "") -> str:
+        """Adds a feed with a first axis of 1, and with the other sizes of the feed `like`."""
+        self.feeds[name := self.new_name(like or "context")] = x
+        fixed = self._sizes.get(like, [])
+        self._sizes[name] = [1, *(fixed[1:] if len(fixed) == x.rank else [0] * (x.rank - 1))]
+        return name
+
+    def sources_of(self, x: Served) -> list[Served]:
+        """Its operands, or for a value of this graph the feeds that it needs."""
+        if x.op != "computed" or "step" in x.fields:
+            return list(x.operands())
+        return [self.feeds[y] for y in self.values_behind([x.fields["name"]]) if y in self.feeds]
 
     def parents(self, key: Key) -> list[Key]:
         if isinstance(key, Served):
@@ -82,7 +134,6 @@ class Graph:
         names = list(names)
         values = self.values_behind(names)
         self._require_size([name for name in values if name in self.constants])
-        declared = {each.name: each.type.tensor_type.shape.dim for each in self.model.graph.input}
         part = onnx.ModelProto(ir_version=IR_VERSION)
         graph = part.graph
         graph.name = "model"
@@ -90,8 +141,8 @@ class Graph:
         for name in values:
             if (feed := self.feeds.get(name)) is not None:
                 shape = feed.shape
-                if len(dims := declared.get(name, ())) == feed.rank:
-                    shape = tuple(d.dim_value or n for d, n in zip(dims, shape, strict=True))
+                if len(fixed := self._sizes.get(name, ())) == feed.rank:
+                    shape = tuple(size or n for size, n in zip(fixed, shape, strict=True))
                 graph.input.append(_declare(name, feed.dtype, shape))
             elif name in self.constants:
                 if (tensor := self.constants[name]).external_data:
@@ -108,7 +159,8 @@ class Graph:
                 graph.output.add(name=output)
         part.opset_import.add(domain="", version=opset_of(self.model))
         if any(node.domain == "ai.onnx.ml" for node in nested_nodes(graph.node)):
-            part.opset_import.extend(x for x in self.model.opset_import if x.domain == "ai.onnx.ml")
+            versions = (x.version for x in self.model.opset_import if x.domain == "ai.onnx.ml")
+            part.opset_import.add(domain="ai.onnx.ml", version=max(versions, default=1))
         return part
 
     def output_name(self, name: str) -> str:

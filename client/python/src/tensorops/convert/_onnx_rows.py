@@ -1,4 +1,4 @@
-"""Decides whether each row of a model's outputs depends only on the same row of its inputs.
+"""Finds the values of a model in which each row depends only on the same row of its inputs.
 
 It runs the model at two batch sizes, which shows the axis that holds the rows in every value. It
 then follows that axis through the graph. An operator that it does not know counts as mixing rows.
@@ -6,14 +6,16 @@ then follows that axis through the graph. An operator that it does not know coun
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .._dtypes import Array
 from ._onnx_graph import Graph, attribute, opset_of, reads
+from ._plan import ANY
 
-_FEW, _MORE = 3, 7
+FEW, _MORE = 3, 7
 # Exporters write "to the end" as a number at least this large.
 _TO_THE_END = 10**9
 
@@ -53,7 +55,7 @@ _SELECTING = ("Gather", "Shape", "Slice", "Split")
 _JOINING = ("Cast", "Concat", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """The rows lie along `axis`, which is `groups` runs of all the rows, each in order."""
 
     axis: int
@@ -64,27 +66,72 @@ class _MixesRows(Exception):
     pass
 
 
-def are_independent(graph: Graph, outputs: list[str], examples: Mapping[str, Array]) -> bool:
-    """`examples` has a value for each feed that the outputs need, with one row for each example."""
-    values = graph.values_behind(outputs)
-    nodes = graph.nodes_of(values)
+@dataclass
+class Trace:
+    """What two runs have shown of some values, and of all that they need.
+
+    Attributes:
+        order: Their names, each after those that it needs.
+        few: Each node's results and each feed, for FEW rows. `more` has them for a larger batch.
+        rows: Where the rows lie, in each value that keeps them apart.
+        mixed: The values that depend on the batch in some other way.
+        row_counts: Those whose one element is the number of rows.
+    """
+
+    order: list[str]
+    few: dict[str, Any]
+    more: dict[str, Any]
+    rows: dict[str, Rows]
+    mixed: set[str] = field(default_factory=set)
+    row_counts: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of_feeds(cls, graph: Graph, outputs: list[str], feeds: Mapping[str, Array]) -> Self:
+        """Knows only that these feeds have rows."""
+        few, more = (_resized(feeds, size) for size in (FEW, _MORE))
+        order = graph.values_behind(outputs)
+        return cls(order, few, more, dict.fromkeys(feeds, Rows(0)), set(order) - set(feeds))
+
+    def are_independent(self, names: list[str]) -> bool:
+        return all(self.rows.get(x) == Rows(0) and len(self.few[x]) == FEW for x in names)
+
+
+def trace(graph: Graph, outputs: list[str], examples: Mapping[str, Array]) -> Trace | None:
+    """`examples` has a value for each feed. None unless those have rows, and other numbers run."""
+    lengths = {x.shape[:1] for x in examples.values()}
+    if len(lengths) != 1 or not lengths.isdisjoint([(), (0,)]):
+        return None
+    order = graph.values_behind(outputs)
+    nodes = graph.nodes_of(order)
     names = [name for node in nodes for name in node.output if name]
-    if any(node.op_type.startswith("Random") for node in nodes):
-        return False
     runs = []
-    for size in _FEW, _MORE:
-        feeds = {name: x[np.arange(size) % len(x)] for name, x in examples.items()}
+    for size in FEW, _MORE:
+        feeds = _resized(examples, size)
         try:
             runs.append({**feeds, **graph.compute(names, feeds)} if names else feeds)
         except ValueError:
-            return False
-    tracker = _Tracker(graph, runs[0], runs[1], dict.fromkeys(examples, _Rows(0)))
-    try:
-        for node in nodes:
+            return None
+    # A node's other results need a place in the order too.
+    order = list(dict.fromkeys([*examples, *(x for x in order if x in graph.constants), *names]))
+    found = Trace(order, runs[0], runs[1], dict.fromkeys(examples, Rows(0)))
+    tracker = _Tracker(graph, found.few, found.more, found.rows)
+    for node in nodes:
+        try:
+            _require(found.mixed.isdisjoint(reads(node)) and not node.op_type.startswith("Random"))
             tracker.visit(node)
-    except _MixesRows:
-        return False
-    return all(tracker.rows.get(x) == _Rows(0) and len(runs[0][x]) == _FEW for x in outputs)
+        except _MixesRows:
+            found.mixed.update(filter(None, node.output))
+            for name in node.output:
+                found.rows.pop(name, None)
+    # The rows times an axis of any size would pass for the rows, if that is 1 in the examples.
+    sizes = (zip(graph.feeds[k].shape[1:], x.shape[1:], strict=False) for k, x in examples.items())
+    if not any((ANY, 1) in pairs for pairs in sizes):
+        found.row_counts = tracker.row_counts() - found.mixed
+    return found
+
+
+def _resized(feeds: Mapping[str, Array], size: int) -> dict[str, Array]:
+    return {name: x[np.arange(size) % len(x)] for name, x in feeds.items()}
 
 
 def _require(condition: object) -> None:
@@ -96,7 +143,7 @@ class _Tracker:
     """A value holds rows, or sizes that depend on their number, or is the same for every batch."""
 
     def __init__(
-        self, graph: Graph, few: dict[str, Any], more: dict[str, Any], rows: dict[str, _Rows]
+        self, graph: Graph, few: dict[str, Any], more: dict[str, Any], rows: dict[str, Rows]
     ) -> None:
         self._graph, self._few, self._more = graph, few, more
         self.rows = rows
@@ -120,7 +167,14 @@ class _Tracker:
         _require(len({self.rows[name].groups for name in with_rows}) == 1)
         for name in outputs:
             axis = self._growing_axis(name)
-            self.rows[name] = _Rows(axis, self._groups(node, with_rows, name, axis))
+            self.rows[name] = Rows(axis, self._groups(node, with_rows, name, axis))
+
+    def row_counts(self) -> set[str]:
+        def is_count(name: str) -> bool:
+            few, more = self._few[name].ravel().tolist(), self._more[name].ravel().tolist()
+            return bool((few, more) == ([FEW], [_MORE]))
+
+        return set(filter(is_count, self._sizes - self._derived))
 
     def _visit_sizes(self, node: Any, outputs: list[str]) -> None:
         op = node.op_type
@@ -135,7 +189,7 @@ class _Tracker:
                 # A constant that is repeated for each row.
                 is_fill = op in ("Expand", "Tile") and node.input[0] not in self._sizes
                 _require(is_fill or op == "ConstantOfShape")
-                self.rows[name] = _Rows(self._growing_axis(name))
+                self.rows[name] = Rows(self._growing_axis(name))
             elif is_derived or op not in _SELECTING or (few != more).any():
                 self._sizes.add(name)
                 self._derived.update([name] if is_derived else [])
@@ -144,7 +198,7 @@ class _Tracker:
         few, more = self._few[name].shape, self._more[name].shape
         _require(len(few) == len(more))
         axes = [axis for axis in range(len(few)) if few[axis] != more[axis]]
-        _require(len(axes) == 1 and few[axes[0]] * _MORE == more[axes[0]] * _FEW)
+        _require(len(axes) == 1 and few[axes[0]] * _MORE == more[axes[0]] * FEW)
         return axes[0]
 
     def _groups(self, node: Any, with_rows: list[str], output: str, axis: int) -> int:
@@ -154,7 +208,7 @@ class _Tracker:
         if op in ("Flatten", "Reshape"):
             outer = math.prod(before[: rows.axis]) * rows.groups
             groups, rest = divmod(outer, math.prod(after[:axis]) or 1)
-            _require(groups and not rest and after[axis] % (groups * _FEW) == 0)
+            _require(groups and not rest and after[axis] % (groups * FEW) == 0)
             return int(groups)
         _require(after[axis] == before[rows.axis])
         if op not in _ELEMENTWISE and op not in _SHOWN_BY_SHAPE:

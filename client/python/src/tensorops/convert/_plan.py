@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import Any
@@ -14,8 +14,8 @@ from .._bundle import Bundle, Check, Table
 from .._dtypes import STRING, Array, DType, wire_dtype
 from .._pipeline import Pipeline
 from .._pipeline_values import Value
-from .._publishing import DEFAULT_TOLERANCE
 from .._tensors import cast_tensor
+from ._options import Options, names_input
 
 Shape = tuple[int, ...]
 # The size of an axis that differs from call to call.
@@ -25,15 +25,6 @@ NO_SUCH_OP = "the server has no such op"
 
 class Stays(Exception):
     """The server cannot match a layer exactly. The message completes "It stayed because ..."."""
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keywords that every converter takes."""
-
-    whole: bool = False
-    tolerance: tuple[float, float] = DEFAULT_TOLERANCE
-    defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -174,6 +165,19 @@ def lookup(table: Table, keys: Served, **options: Any) -> Served:
     return step("batch_lookup", dtype, batch + value.shape, table=table, keys=keys, **options)
 
 
+def _is_ragged(x: Served) -> bool:
+    return "offsets" in x.fields or "row_splits" in x.fields
+
+
+def _behind(roots: Iterable[Served], sources: Callable[[Served], Iterable[Served]]) -> set[Served]:
+    found, pending = set[Served](), list(roots)
+    while pending:
+        if (x := pending.pop()) not in found:
+            found.add(x)
+            pending += sources(x)
+    return found
+
+
 def _total(sizes: Sequence[int]) -> int:
     return ANY if ANY in sizes else sum(sizes)
 
@@ -214,6 +218,25 @@ def same_results(first: Sequence[Array], second: Sequence[Array]) -> bool:
     return len(first) == len(second) and all(map(same_bytes, first, second))
 
 
+def difference(ours: Array, theirs: Array, tolerance: tuple[float, float]) -> str:
+    """How they differ, by the rule of the server's checks. It is empty if they do not."""
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        return (
+            f"is {describe(ours.dtype, ours.shape)}, where the model gives "
+            f"{describe(theirs.dtype, theirs.shape)}"
+        )
+    is_float = ours.dtype.kind in "fV"
+    if is_float:
+        is_close = np.isclose(ours.astype(float), theirs.astype(float), *tolerance, equal_nan=True)
+    else:
+        is_close = np.asarray(ours == theirs)
+    if is_close.all():
+        return ""
+    index = tuple(map(int, np.argwhere(~is_close)[0]))
+    limit = f", which is beyond tolerance={tolerance}" * is_float
+    return f"has {ours[index]} at {list(index)}, where the model gives {theirs[index]}{limit}"
+
+
 class Plan:
     """Gathers a model's inputs, the features that its head needs, and an account of its layers."""
 
@@ -223,6 +246,7 @@ class Plan:
         self._outputs: dict[str, tuple[Served, Array]] = {}
         self._moved: dict[str, None] = {}
         self._stayed: dict[str, dict[str, None]] = {}
+        self._context: set[Served] = set()
 
     @property
     def examples(self) -> dict[str, Array]:
@@ -240,6 +264,32 @@ class Plan:
     def features(self) -> dict[str, Array]:
         """What the framework gave for the examples."""
         return {name: example for name, (_, example) in self._outputs.items()}
+
+    def is_context(self, x: Served) -> bool:
+        """As the server will decide. A value of an ONNX graph is not, until it has its step."""
+        if x.op == "input":
+            return self.options.is_context(x.label)
+        if x.op == "computed" and "step" not in x.fields:
+            return False
+        if x not in self._context:
+            operands = list(
+                x.fields["step"].inputs.values() if "step" in x.fields else x.operands()
+            )
+            if operands and all(map(self.is_context, operands)):
+                self._context.add(x)
+        return x in self._context
+
+    def bag_contents(
+        self,
+        sources: Callable[[Served], Iterable[Served]] = Served.operands,
+        *,
+        with_offsets: bool = False,
+    ) -> set[Served]:
+        """The keys and weights of ragged bags, and the values that they come from."""
+        fields = ["keys", "weights", *(["offsets", "row_splits"] if with_offsets else [])]
+        ragged = [x for x in _behind(self.outputs, sources) if _is_ragged(x)]
+        contents = (x.fields[name] for x in ragged for name in fields if name in x.fields)
+        return _behind(contents, lambda x: () if _is_ragged(x) else sources(x))
 
     def input(self, name: str, shape: Shape, example: Array) -> Served:
         served = Served("input", example.dtype, shape, label=name)
@@ -276,18 +326,54 @@ class Plan:
         self._stayed.setdefault(reason, {})[f"{name} ({kind})"] = None
 
     def bundle(self, head: Any, head_digest: str = "") -> Bundle:
-        writer = _Writer(self.inputs, self.options.defaults)
-        if all(served.op == "input" for served in self.outputs) and not self.options.whole:
+        self.check_names()
+        self._require_whole_bags()
+        writer = _Writer(self._declared_inputs(), self.options)
+        is_idle = all(served.op == "input" for served in self.outputs) and not self.options.stored
+        if is_idle and not self.options.whole:
             raise ValueError("nothing in the model can move to a server.\n" + self._account(writer))
         for name, (served, _) in self._outputs.items():
             writer.pipeline.output(name, writer.value(served))
         tables = {name: table for table, name in writer.map_names.items()}
-        if unknown := [name for name in self.options.defaults if name not in tables]:
-            raise ValueError(f"defaults has {unknown}, but the model's maps are {sorted(tables)}")
+        known = [*sorted(tables), *(f"{x.table}.{name}" for name, x in self.options.stored.items())]
+        if unknown := [name for name in self.options.defaults if name not in known]:
+            raise ValueError(f"defaults has {unknown}, but the model's maps are {known}")
         writer.pipeline._message.head_digest = head_digest
         check = Check(self.examples, self.features)
         account = self._account(writer)
         return Bundle._of(writer.pipeline, tables, [check], head, account, self.options.tolerance)
+
+    def check_names(self) -> None:
+        """Raises ValueError if `context` or `stored` has a name that is no input's."""
+        names = list({**self._inputs, **self.options.keys})
+        for name in self.options.context:
+            if not any(names_input(name, each) for each in names):
+                raise ValueError(f"context has {name!r}, but the inputs are {names}")
+        for name in self.options.stored:
+            if name not in names:
+                raise ValueError(f"stored has {name!r}, but the inputs are {names}")
+
+    def _declared_inputs(self) -> dict[str, tuple[Served, Shape]]:
+        """Also the keys that the model has no use for."""
+        bags = self.bag_contents(with_offsets=True)
+        inputs = self.inputs
+        for name, keys in self.options.keys.items():
+            inputs.setdefault(name, Served("input", keys.dtype, (ANY, *keys.shape[1:]), label=name))
+        return {
+            name: (
+                x,
+                (1, *x.shape[1:]) if self.is_context(x) and x.rank and x not in bags else x.shape,
+            )
+            for name, x in inputs.items()
+        }
+
+    def _require_whole_bags(self) -> None:
+        for x in filter(_is_ragged, _behind(self.outputs, Served.operands)):
+            if len(set(map(self.is_context, x.operands()))) > 1:
+                inputs = sorted(y.label for y in _behind([x], Served.operands) if y.op == "input")
+                raise ValueError(
+                    f"{inputs} make up the bags of {x.label}, so context needs all or none"
+                )
 
     def _account(self, writer: "_Writer") -> str:
         def tensors(named: Mapping[str, tuple[Served, Array]]) -> list[str]:
@@ -301,12 +387,16 @@ class Plan:
             )
 
         def model(step: OnnxStep) -> str:
+            if step.inputs and all(map(self.is_context, step.inputs.values())):
+                return f"{len(step.file):,} bytes, which read only the context"
             rows = "split between threads" if step.independent_rows else "run in one piece"
             return f"{len(step.file):,} bytes, whose rows are {rows}"
 
         outputs = "Outputs" if self.options.whole else "Outputs, which the head takes"
         sections: dict[str, Collection[str]] = {
             "Inputs": tensors(self._inputs),
+            "Context, which is sent once": writer.pipeline.context,
+            "Stored": [f"{k}, from {x.table} by {x.key}" for k, x in self.options.stored.items()],
             "Moved to the server": self._moved,
             "Maps": [f"{name}: {summary(table)}" for table, name in writer.map_names.items()],
             "ONNX steps": [model(step) for step in writer.models],
@@ -332,14 +422,28 @@ def _default_row(name: str, value: Any, table: Table) -> Array:
 class _Writer:
     """Adds to a pipeline the steps that a tensor needs, each once."""
 
-    def __init__(self, inputs: Mapping[str, Served], defaults: Mapping[str, Any]) -> None:
+    def __init__(self, inputs: Mapping[str, tuple[Served, Shape]], options: Options) -> None:
         self.pipeline = Pipeline()
         self.models: dict[OnnxStep, dict[str, Value]] = {}
-        self._defaults = defaults
+        self._inputs, self._options, self._defaults = inputs, options, options.defaults
         self.map_names: dict[Table, str] = {}
-        self._values = {
-            x: self.pipeline.input(name, x.dtype, x.shape) for name, x in inputs.items()
-        }
+        self._values: dict[Served, Value] = {}
+        for x, _ in inputs.values():
+            self.value(x)
+
+    def _declare(self, name: str) -> Value:
+        x, shape = self._inputs[name]
+        if name not in self._options.stored:
+            return self.pipeline.input(name, x.dtype, shape, context=self._options.is_context(name))
+        table, key = self._options.stored[name]
+        return self.pipeline.stored_input(
+            name,
+            x.dtype,
+            shape,
+            table=table,
+            key=self.value(self._inputs[key][0]),
+            default_value=self._defaults.get(f"{table}.{name}"),
+        )
 
     def value(self, x: Served) -> Value:
         if x not in self._values:
@@ -347,6 +451,8 @@ class _Writer:
         return self._values[x]
 
     def _add(self, x: Served) -> Value:
+        if x.op == "input":
+            return self._declare(x.label)
         if x.op == "computed":
             return self._outputs_of(x.fields["step"])[x.fields["name"]]
         fields = {name: self._operand(each) for name, each in x.fields.items()}

@@ -1,5 +1,6 @@
 """Converts a PyTorch model: captures it, splits it, and makes a head or ONNX of what stayed."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch import nn
 
 from .._bundle import Bundle
-from ._plan import Options, Plan
+from .._dtypes import STRING
+from ._options import Options
+from ._plan import Plan
 from ._torch_capture import capture
 from ._torch_head import split_bundle
 from ._torch_inputs import Caller, Program
@@ -17,7 +20,14 @@ from ._torch_split import Splitter
 
 
 def convert(module: Any, examples: Mapping[str, Any], options: Options) -> Bundle:
-    if isinstance(module, torch.export.ExportedProgram):
+    is_program = isinstance(module, torch.export.ExportedProgram)
+    if options.keys and (is_program or isinstance(module, nn.Module)):
+        forward = (module.module() if is_program else module).forward
+        examples = options.without_unused_keys(examples, inspect.signature(forward).parameters)
+        # PyTorch has no strings.
+        texts = {name for name, keys in options.keys.items() if keys.dtype == STRING}
+        examples = {name: x for name, x in examples.items() if name not in texts}
+    if is_program:
         module = Program(module, examples)
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise TypeError(

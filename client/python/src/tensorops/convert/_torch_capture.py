@@ -29,10 +29,10 @@ from torch import fx, nn
 from torch.export.graph_signature import InputKind
 
 from ._plan import ANY, Shape
+from ._requests import Batch, Resize
 from ._torch_calls import WholeCalls, is_whole_call, setting
 from ._torch_inputs import Caller, Program, leaves, tensors
 from ._torch_rules import find_module, is_lookup
-from ._verify import Batch, Resize
 from .torch_layers import row_splits
 
 aten = torch.ops.aten

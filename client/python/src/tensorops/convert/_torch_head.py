@@ -10,11 +10,12 @@ from torch import fx, nn
 from .._bundle import Bundle
 from ._digest import head_digest
 from ._plan import unused
+from ._requests import Batch, Resize
 from ._torch_capture import changes_its_input
 from ._torch_inputs import Caller, arrays
 from ._torch_rules import snapshot
 from ._torch_split import Rest, Splitter
-from ._verify import Batch, Resize, Split, verify
+from ._verify import Split, verify
 from .torch_layers import check_features, to_tensor
 
 # Their names say all about them.

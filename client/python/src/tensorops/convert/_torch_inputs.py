@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 from .. import _foreign
 from .._dtypes import STRING, Array
 from .._tensors import as_tensor
+from ._requests import Batch
 from ._torch_rules import snapshot
-from ._verify import Batch
 
 aten = torch.ops.aten
 

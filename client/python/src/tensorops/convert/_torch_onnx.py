@@ -13,12 +13,12 @@ from .._bundle import Bundle
 from .._dtypes import Array
 from ._onnx_graph import OPSET, onnx
 from ._plan import ANY, Served, onnx_step, output_names
+from ._requests import Batch, Resize
 from ._torch_capture import changes_its_input, location, quietly, reason_of
 from ._torch_inputs import Caller, leaves, plain, tensors
 from ._torch_rewrites import rewrite
 from ._torch_rules import is_lookup
 from ._torch_split import Rest, Splitter
-from ._verify import Batch, Resize
 from ._whole import Capture, whole_bundle
 
 aten = torch.ops.aten

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._dtypes import Array
+from ._requests import Batch, Resize
 from ._torch_inputs import Caller, leaves, tensors
-from ._verify import Batch, Resize
 
 
 class _Bags(NamedTuple):

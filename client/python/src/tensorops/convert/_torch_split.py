@@ -15,6 +15,7 @@ from torch import fx
 from .._dtypes import Array
 from ._monotone import move_boundaries
 from ._plan import ANY, NO_SUCH_OP, Plan, Served, Stays, cast, computed
+from ._requests import Batch
 from ._torch_capture import Captured, changes_its_input, expression, is_size, location
 from ._torch_inputs import tensors
 from ._torch_rules import (
@@ -29,7 +30,6 @@ from ._torch_rules import (
     find_module,
     snapshot,
 )
-from ._verify import Batch
 from .torch_layers import row_splits
 
 aten = torch.ops.aten
@@ -279,11 +279,16 @@ class Splitter(fx.Interpreter):  # type: ignore[misc]
 
     @cached_property
     def _row_splits(self) -> Mapping[str, Served]:
-        """One step for all the keys of all the KeyedJaggedTensors, by the name of their lengths."""
+        """By the name of their lengths: one step for the context's keys, and one for the others."""
         from ._torch_onnx import row_splits_step
 
         nodes = [x.args[0] for x in self.graph.find_nodes(op="call_function", target=row_splits)]
-        return row_splits_step({self.label(x): self.served[x] for x in nodes})
+        groups: dict[bool, dict[str, Served]] = {}
+        for x in nodes:
+            groups.setdefault(self.plan.is_context(self.served[x]), {})[self.label(x)] = (
+                self.served[x]
+            )
+        return {name: x for each in groups.values() for name, x in row_splits_step(each).items()}
 
     def _is_plain(self, node: Any) -> bool:
         """Whether it holds only the model's inputs, rearranged."""

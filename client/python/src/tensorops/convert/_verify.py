@@ -1,6 +1,6 @@
 """Checks a conversion against its model: on the examples, at other sizes, and on probes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 
@@ -10,15 +10,13 @@ from .._bundle import Bundle, Check
 from .._dtypes import Array
 from . import _probes
 from ._plan import Plan, same_results
-
-Batch = Mapping[str, Array]
-# Makes a new batch of the examples that have these numbers, which wrap around.
-Resize = Callable[[Array], Batch]
+from ._requests import Batch, Requests, Resize
 
 # These bound a conversion's time, and what probes add to a publish's message.
 _MOST_RUNS = 256
 _MOST_STORED_BYTES = 4 << 20
 _MOST_RESIZED_ROWS = 256
+_MOST_CONTEXT_PROBES = 64
 
 PROBED_ROWS = "rows with padding, unknown tokens or boundary values"
 
@@ -44,20 +42,23 @@ def row_taker(examples: Batch) -> Resize | None:
 def verify(plan: Plan, bundle: Bundle, split: Split) -> None:
     """Raises ValueError if the head differs from the model. Adds the probes to the checks."""
 
-    def compare(batch: Batch, features: Batch, expected: list[Array], rows: str) -> None:
+    requests = Requests(plan, split.resize)
+
+    def checked(batch: Batch, expected: list[Array], rows: str) -> Check:
+        features = split.features(batch)
         is_equal = same_results(split.head(features), expected)
         # A model that draws random numbers does not even equal itself.
         if not is_equal and same_results(split.model(batch), expected):
             raise ValueError(f"the head does not give the model's results for {rows}.\n{bundle}")
+        return requests.check(batch, features)
 
-    compare(plan.examples, plan.features, split.model(plan.examples), "the examples")
+    by_user = [checked(*each, "the examples") for each in requests.examples(split.model)]
     # A head runs in the model's own framework, so it may refuse the sizes that the model does.
-    resized, _ = other_sizes(plan, split.model, split.resize)
-    probed = ((*each, PROBED_ROWS) for each in probe_batches(plan, split.model, split.resize))
-    for batch, expected, subject in chain(resized, probed):
-        features = split.features(batch)
-        compare(batch, features, expected, subject)
-        add_check(bundle, Check(batch, features))
+    resized, _ = other_sizes(plan, split.model, requests.resize)
+    probed = ((*each, PROBED_ROWS) for each in probe_batches(plan, split.model, requests.resize))
+    for each in chain(resized, probed):
+        add_check(bundle, checked(*each))
+    bundle._checks[:1] = by_user
 
 
 def add_check(bundle: Bundle, check: Check) -> None:
@@ -114,7 +115,12 @@ def probe_batches(
         return probe.row // (_MOST_RESIZED_ROWS if resize else rows)
 
     probes = sorted(_probes.choose(plan.outputs), key=batch_number)
+    of_context = [probe for probe in probes if plan.options.is_context(probe.input)]
+    probes = [probe for probe in probes if not plan.options.is_context(probe.input)]
     pending = [list(group) for _, group in groupby(probes, batch_number)]
+    # All rows have the same context, so each of its probes needs a batch.
+    spread = of_context[:: 1 + len(of_context) // _MOST_CONTEXT_PROBES]
+    pending += [[probe._replace(row=1)] for probe in spread]
     for _ in range(_MOST_RUNS):
         if not pending:
             return
@@ -125,7 +131,9 @@ def probe_batches(
             batch = resize(np.arange(1 + max(probe.row for probe in probes)))
         batch = {name: array.copy() for name, array in batch.items()}
         for probe in probes:
-            probe.write(batch)
+            is_context = plan.options.is_context(probe.input)
+            for row in range(len(batch[probe.input])) if is_context else [probe.row]:
+                probe._replace(row=row).write(batch)
         try:
             expected = model(batch)
         # A layer in the head may refuse a probe, in any way. The other probes are still tried.
