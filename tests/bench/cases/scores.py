@@ -128,12 +128,7 @@ def din_batches(candidates: int) -> Iterator[Batch]:
         yield {name: each.draw(candidates) for name, each in keys.items()} | seen
 
 
-@case("pytorch", "converters", "rankers")
-def scores_din() -> None:
-    """The scores of torch-rechub's DIN, beside PyTorch and ONNX Runtime in the caller's process.
-
-    Users, items and shops have rows of 16 floats, and each candidate has 50 items and shops seen.
-    """
+def din_model() -> Any:
     from torch_rechub.basic.features import SequenceFeature, SparseFeature
     from torch_rechub.models.ranking import DIN
 
@@ -147,6 +142,16 @@ def scores_din() -> None:
     for table in model.embedding.embed_dict.values():
         # The library's spread of 1e-4 would hide a wrong lookup.
         torch.nn.init.normal_(table.weight, std=0.3)
+    return model
+
+
+@case("pytorch", "converters", "rankers")
+def scores_din() -> None:
+    """The scores of torch-rechub's DIN, beside PyTorch and ONNX Runtime in the caller's process.
+
+    Users, items and shops have rows of 16 floats, and each candidate has 50 items and shops seen.
+    """
+    model = din_model()
     example = rankers.as_tensors(next(din_batches(2)))
     exported = rankers.export(model, (example,), list(example))
     peers = whole_model_peers(model, exported.SerializeToString())
