@@ -13,7 +13,8 @@
 namespace tensorops::onnx {
 namespace {
 
-// A row multiplies each weight once, and does a little with each byte of its inputs.
+// A row multiplies each weight once, and does a little with each byte of its own and of the
+// shared inputs.
 constexpr double kNanosecondsPerModelByte = 0.0025;
 constexpr double kNanosecondsPerInputByte = 0.25;
 // A smaller piece saves less than waking a thread costs, or cannot fill a matrix kernel's tiles.
@@ -138,10 +139,11 @@ size_t CountPieces(const Model& model, const Signature& signature, std::span<con
   const size_t rows = CommonRows(inputs, signature);
   double nanoseconds = kNanosecondsPerModelByte * static_cast<double>(model.file_bytes()) *
                        static_cast<double>(rows);
-  for (const Tensor& input : inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
     // Rows without elements cost a caller nothing, so there could be any number of pieces.
-    if (input.size() == 0) return 1;
-    nanoseconds += kNanosecondsPerInputByte * static_cast<double>(input.bytes().size());
+    if (inputs[i].size() == 0) return 1;
+    nanoseconds += kNanosecondsPerInputByte * static_cast<double>(inputs[i].bytes().size()) *
+                   static_cast<double>(signature.IsShared(i) ? rows : 1);
   }
   const size_t wanted = RoundUp(DivideRoundingUp(rows, kMostPieceRows), threads);
   const auto worthwhile = static_cast<size_t>(nanoseconds / kLeastPieceNanoseconds);
