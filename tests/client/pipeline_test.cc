@@ -108,6 +108,32 @@ class PipelineClientTest : public testing::Test {
   const Tensor ids_ = Shaped<int64_t>({2, 2}, {1, 3, kLargeId, 1});
 };
 
+TEST_F(PipelineClientTest, LoadsChangesAndDeletesATable) {
+  const TableSchema schema = {"id", DType::kInt64, {{"price", {DType::kFloat}}}};
+  TableStream load = Must(client_.LoadTable({"shop", schema}));
+  ASSERT_OK(load.Write({Vec<int32_t>({1, 2}), {{"price", Vec<double>({1.5, 2.5})}}}));
+  EXPECT_THAT(Must(client_.ListTables()), testing::IsEmpty());
+  EXPECT_EQ(Must(load.Commit()).schema, schema);
+
+  const TableRows rows = {Vec<int64_t>({kLargeId}), {{"price", Vec<float>({9})}}};
+  ASSERT_OK(
+      client_.ApplyChanges({{.map_name = "shop", .erase_keys = Vec<int64_t>({1}), .rows = rows}}));
+  const PipelineSpec prices = Must(PipelineSpec::Parse(R"({
+      "inputs": {"id": {"dtype": "DT_INT64", "shape": [-1]},
+                 "price": {"dtype": "DT_FLOAT", "shape": [-1]}},
+      "stored": {"price": {"table": "shop", "column": "price", "key": "id"}},
+      "outputs": {"price": {"reference": "price"}}})",
+                                                       PipelineSpec::Format::kJson));
+  const auto price_of = [&](const Tensor& ids) {
+    return client_.RunPipeline(prices, {{"id", ids}});
+  };
+  EXPECT_EQ(Must(price_of(Vec<int64_t>({kLargeId, 2}))).outputs.at("price"), Vec<float>({9, 2.5}));
+  EXPECT_EQ(ReasonOf(price_of(Vec<int64_t>({1})).status()), Reason::kKeyAbsent);
+
+  ASSERT_OK(client_.DeleteTable("shop"));
+  EXPECT_THAT(Must(client_.ListTables()), testing::IsEmpty());
+}
+
 TEST_F(PipelineClientTest, PoolsLookups) {
   EXPECT_EQ(Must(client_.BatchLookup("items", ids_, {.pooling = Pooling{}})).values,
             Vec<float>({11, 101}));

@@ -7,6 +7,7 @@
 
 #include "client/formats/files.h"
 #include "client/formats/safetensors_shards.h"
+#include "client/formats/table_file.h"
 #include "client/io/literal.h"
 #include "core/tensor/shape.h"
 
@@ -42,6 +43,20 @@ class CheckingSink final : public MapSink {
   bool begun_ = false;
 };
 
+void ReadAsTable(std::string_view bytes, const ReadOptions& options) {
+  TableSelection selection = {.key = "id"};
+  selection.choices["tags"].type.expected_shape = Shape{3};
+  selection.choices["tags"].fill = "0";
+  Input input = Input::FromBytes("table", bytes);
+  ReadTable(input, options, selection, [](const NamedTensors& batch) {
+    for (const auto& [name, rows] : batch) {
+      CheckTensor(rows);
+      Require(rows.rank() > 0 && rows.shape()[0] == batch[0].second.shape()[0]);
+    }
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
 // Each may be refused; none may crash.
 void ReadEveryWay(std::string_view bytes, const ReadOptions& options) {
   Input tensor_input = Input::FromBytes("tensor", bytes);
@@ -51,6 +66,7 @@ void ReadEveryWay(std::string_view bytes, const ReadOptions& options) {
   Input map_input = Input::FromBytes("map", bytes);
   CheckingSink sink;
   ReadMap(map_input, options, selection, sink).IgnoreError();
+  ReadAsTable(bytes, options);
 
   if (options.format != &kJson) return;
   Input index = Input::FromBytes("index", bytes);
