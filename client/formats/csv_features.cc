@@ -103,9 +103,8 @@ class FeatureColumn {
           IsUtf8(text) ? SplitListCell(text, cells, storage) : std::nullopt;
       if (!shape) {
         return InvalidArgument(
-            "{} is {}, but needs to be a list in UTF-8 without nulls, such as [1, 2], ['a', 'b'] "
-            "or "
-            "a|b",
+            "{} is {}, but needs to be a list in UTF-8 without nulls, such as [1, 2], "
+            "['a', 'b'] or a|b",
             lists_->Location(row.line), Quoted(text));
       }
       RETURN_IF_ERROR(lists_->Add(cells, *shape, row.line));
