@@ -287,9 +287,9 @@ TEST_F(Pipelines, ARunsThreadFollowsFromItsInputsAndItsMaps) {
   ASSERT_OK(LoadPipeline("sum.txtpb", pipeline));
   size_t looked_up = 0;
   const auto placement = [&](int64_t keys) {
-    EXPECT_EQ(
-        Must(Call("pipeline_name: 'sum'", {{"k", KeyRange(0, keys)}}))["y"].values<float>()[0],
-        2 * static_cast<float>(keys));
+    const Tensor zeros = Vec(std::vector<int64_t>(static_cast<size_t>(keys)));
+    EXPECT_EQ(Must(Call("pipeline_name: 'sum'", {{"k", zeros}}))["y"].values<float>()[0],
+              2 * static_cast<float>(keys));
     EXPECT_EQ(backend_.map_counters.Get("m").hits, looked_up += static_cast<size_t>(keys));
     EXPECT_EQ(backend_.inflight_bytes.used(), 0u);
     return placement_;
@@ -300,7 +300,7 @@ TEST_F(Pipelines, ARunsThreadFollowsFromItsInputsAndItsMaps) {
   is_alone_ = true;
   EXPECT_EQ(placement(10), Placement::kInline);
   EXPECT_EQ(placement(1000), Placement::kInlineWithHelp);
-  EXPECT_EQ(placement(8000), Placement::kCompute);
+  EXPECT_EQ(placement(16000), Placement::kCompute);
 
   LoadMap("m", KeyRange(0, 8000), Filled(0, 8000, 2, 2).values);
   EXPECT_EQ(placement(8000), Placement::kInline) << "narrow rows are less work";

@@ -48,10 +48,10 @@ class Access : public ::testing::Test {
 
 TEST_F(Access, EveryMethodButHealthNeedsARoleAndWritesNeedTheHigherOne) {
   const std::set<std::string> writes = {
-      "EmptyTensorMap",  "TensorMapInsert",  "TensorMapErase", "BatchInsert", "BatchErase",
-      "ImportMap",       "CopyMap",          "SwapMaps",       "DeleteMap",   "ApplyChanges",
-      "PublishPipeline", "ActivatePipeline", "DeletePipeline", "Restore",     "RollbackPipeline",
-      "PrunePipeline",   "DiscardStagedMaps"};
+      "EmptyTensorMap",  "TensorMapInsert",   "TensorMapErase", "BatchInsert", "BatchErase",
+      "ImportMap",       "CopyMap",           "SwapMaps",       "DeleteMap",   "ApplyChanges",
+      "PublishPipeline", "ActivatePipeline",  "DeletePipeline", "Restore",     "RollbackPipeline",
+      "PrunePipeline",   "DiscardStagedMaps", "LoadTable",      "DeleteTable", "FindCheckKeys"};
   const std::set<std::string> health = {"Check", "Watch", "ServerLive", "ServerReady"};
   const TestServer server(
       {TokensFlag("read-only secret-r\nread-write secret-w\n"), "--log-level=debug"});

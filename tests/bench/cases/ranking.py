@@ -122,7 +122,9 @@ def with_user_once(model: rankers.Ranker) -> Contender:
 @contextlib.contextmanager
 def from_redis(model: Any, catalogue: Catalogue) -> Iterator[Contender]:
     """Each item is one packed value, and a call makes one MGET."""
-    import redis
+    from redis.backoff import ConstantBackoff
+    from redis.client import Redis
+    from redis.retry import Retry
 
     layout = np.dtype([(name, x.dtype, x.shape[1:]) for name, x in catalogue.items.items()])
     packed = np.empty(catalogue.count, layout)
@@ -137,8 +139,7 @@ def from_redis(model: Any, catalogue: Catalogue) -> Iterator[Contender]:
         return [model(rankers.as_tensors(batch))]
 
     with tempfile.TemporaryDirectory() as folder, new_store("redis", Path(folder)) as store:
-        retry = redis.retry.Retry(redis.backoff.ConstantBackoff(0.1), 100)
-        connection = redis.Redis.from_url(store, retry=retry)
+        connection = Redis.from_url(store, retry=Retry(ConstantBackoff(0.1), 100))
         connection.mset({number: row.tobytes() for number, row in enumerate(packed)})
         yield Contender(run, catalogue.request, scores.inference)
 

@@ -39,6 +39,10 @@ def is_pandas_frame(value: Any) -> bool:
     return _is(value, "pandas", "DataFrame")
 
 
+def is_arrow_stream(value: Any) -> bool:
+    return _is(value, "pyarrow", "RecordBatchReader")
+
+
 def as_arrow(column: Any) -> Any:
     """The column as pyarrow's, if it is kept in Arrow's form, and otherwise None."""
     if _is_pandas_column(column):

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -49,7 +48,7 @@ def frame_columns(frame: Any, key: str) -> dict[str, Any]:
 
 def frame_batches(frame: Any, key: str) -> Iterator[dict[str, Any]]:
     """At least one, unless `frame` is an empty stream of Arrow's batches."""
-    if isinstance(frame, getattr(sys.modules.get("pyarrow"), "RecordBatchReader", ())):
+    if _foreign.is_arrow_stream(frame):
         for batch in frame:
             yield from frame_batches(batch, key)
         return
