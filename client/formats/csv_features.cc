@@ -24,8 +24,9 @@ std::optional<std::string> TakeQuotedItem(std::string_view& text) {
       text.remove_prefix(i + 1);
       return item;
     }
-    if (text[i] == '\\' && (++i == text.size() || text.substr(i, 1).find_first_of("\\'\"") != 0)) {
-      break;
+    if (text[i] == '\\') {
+      ++i;
+      if (text.substr(i, 1).find_first_of("\\'\"") != 0) break;
     }
     item += text[i];
   }
