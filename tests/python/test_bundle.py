@@ -11,7 +11,7 @@ import pytest
 import tensorops
 from harness import ROOT, assert_same, real_server
 from tensorops import Bundle, _bundle
-from tensorops._bundle import Table
+from tensorops._pipelines._bundle import Table
 from tensorops.convert import _plan
 
 # What `make_bundle().save` wrote in format 1. It stands for users' folders, so it never changes.

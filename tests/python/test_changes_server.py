@@ -20,8 +20,8 @@ import pytest
 import tensorops
 import tritonclient.grpc as triton
 from harness import FIXTURES, ROOT, new_store, server_process
-from tensorops import _wire
 from tensorops._contract import message_class
+from tensorops._messages import _wire
 
 TABLES = ("users", "items", "tags")
 ROWS, WIDTH = 4_000, 64

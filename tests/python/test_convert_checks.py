@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tensorops
-from tensorops._bundle import Table
+from tensorops._pipelines._bundle import Table
 from tensorops.convert import _plan, _probes
 from tensorops.convert._verify import Split, row_taker, verify
 

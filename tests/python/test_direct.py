@@ -17,9 +17,11 @@ import pytest
 import tensorops
 from grpc import StatusCode
 from harness import assert_same, real_server, scripted_server, server_process, wait_until
-from tensorops import _contract, _direct, _http2, _wire
-from tensorops._http2 import encode_header
-from tensorops._options import ChannelSettings
+from tensorops import _contract
+from tensorops._messages import _wire
+from tensorops._transport import _direct, _http2
+from tensorops._transport._http2 import encode_header
+from tensorops._transport._options import ChannelSettings
 
 RUN = _contract.RUN_PIPELINE
 ECHO = tensorops.Pipeline()
@@ -325,7 +327,7 @@ def test_only_a_lone_caller_of_a_quick_server_waits_awake(monkeypatch):
 def test_a_forked_child_is_told_if_grpcio_hangs(address):
     program = f"""if True:
         import os, threading, tensorops
-        from tensorops import _fork
+        from tensorops._transport import _fork
         client = tensorops.Client({address!r})
         client.list_maps()
         _fork._try_a_call, _fork._TRIAL_JOIN_TIMEOUT = lambda _: threading.Event().wait(), 0.01

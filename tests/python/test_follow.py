@@ -5,7 +5,7 @@ import pytest
 import tensorops
 from harness import command, real_server
 from onnx_models import parse
-from tensorops._bundle import Bundle, Check, Table
+from tensorops._pipelines._bundle import Bundle, Check, Table
 from tensorops.convert import from_onnx
 
 RANDOM = np.random.default_rng(0)

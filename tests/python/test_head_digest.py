@@ -9,8 +9,8 @@ import pytest
 import tensorops
 import tritonclient.grpc as triton
 from harness import assert_same, command, real_server
-from tensorops._bundle import Table
 from tensorops._head_digest import check_head_digest
+from tensorops._pipelines._bundle import Table
 from tensorops.convert import _plan
 
 PREFIX = f"/tensorops-test-{secrets.token_hex(4)}"

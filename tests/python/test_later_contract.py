@@ -57,7 +57,7 @@ def test_a_new_op_is_called_and_is_a_step(later):
         requests.append(
             later._contract.message_class("tensorops.v1.ProbeRequest").FromString(request)
         )
-        return later._wire.encode("tensorops.v1.ProbeResponse", {"output": np.int64([7])})
+        return later._messages._wire.encode("tensorops.v1.ProbeResponse", {"output": np.int64([7])})
 
     with (
         scripted_server(Probe=grpc.unary_unary_rpc_method_handler(probe)) as address,

@@ -8,7 +8,7 @@ import tensorops
 import tritonclient.grpc as triton
 from harness import assert_same, command, real_server
 from onnx_models import counter, dense, parse, pipeline_of, scaler, trees
-from tensorops._bundle import Bundle, Check, Table
+from tensorops._pipelines._bundle import Bundle, Check, Table
 
 PIECES = tensorops.MapSpec(tensorops.TensorSpec(np.int64), tensorops.TensorSpec(object))
 X = np.float32([1, 2, np.nan, np.inf])

@@ -10,8 +10,8 @@ import tensorops
 from google.protobuf import text_format
 from harness import command as run_command
 from harness import real_server
-from tensorops._bundle import _BUNDLE, _CHECK, _PART, _varint, message_class
-from tensorops._wire import encode
+from tensorops._messages._wire import encode
+from tensorops._pipelines._bundle import _BUNDLE, _CHECK, _PART, _varint, message_class
 
 PIPELINE = """
     inputs { key: "id" value { dtype: DT_INT64 shape: [-1] } }

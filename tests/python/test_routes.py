@@ -12,7 +12,7 @@ import pytest
 import tensorops
 from harness import ROOT, command, real_server
 from relays import http_proxy
-from tensorops._address import proxy_variable
+from tensorops._transport._address import proxy_variable
 
 REMOTE = "server.test:50051"
 UNENCRYPTED = f"the token would go to {REMOTE} unencrypted"

@@ -16,7 +16,7 @@ import pytest
 import tensorops
 import tritonclient.grpc as triton
 from harness import assert_same, server_process, wait_until
-from tensorops import _shared_memory
+from tensorops._transport import _shared_memory
 from test_transport import make_certificate
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 from tritonclient.utils import shared_memory as triton_memory

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 import tensorops
 from harness import assert_same
-from tensorops._tensors import as_tensor
+from tensorops._values._tensors import as_tensor
 
 ROWS = np.arange(6, dtype=np.float32).reshape(3, 2)
 IDS = np.array([2**62 + 1, 7, 9])
@@ -153,7 +153,7 @@ def test_a_frame_that_needs_pyarrow_says_so(monkeypatch):
 
 def test_the_package_imports_none_of_these_libraries():
     program = (
-        "import sys, tensorops; tensorops.convert; tensorops._tensors.as_tensor('x', [[1]]); "
+        "import sys, tensorops; tensorops.convert; tensorops._values._tensors.as_tensor('x', [[1]]); "
         "print({'pandas', 'polars', 'pyarrow', 'torch', 'tensorflow', 'keras'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import tensorops
 from harness import FIXTURES, command, new_store, wait_until
-from tensorops import _bundle, _contract
+from tensorops import _contract
+from tensorops._pipelines import _bundle
 from tensorops.convert import _plan
 from test_published_server import server
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import tensorops
 from harness import assert_same
-from tensorops import _contract, _reply, _wire
+from tensorops import _contract
 from tensorops._dtypes import NUMBER_OF_DTYPE
+from tensorops._messages import _reply, _wire
 
 RESPONSE = _contract.BATCH_LOOKUP.response_type
 RUN = _contract.RUN_PIPELINE

@@ -19,7 +19,7 @@ import tensorops
 from measure import Figures, Ratio, case, compare, paced
 from options import seconds, size
 from servers import SPAWN, Server, tensorops_server
-from tensorops import _wire
+from tensorops._messages import _wire
 
 from cases import dlrm
 

@@ -22,7 +22,7 @@ import numpy as np
 from measure import Array, Figures, Ratio, case, compare, is_close, paced
 from options import BUILD, CORES, ROOT, seconds, size
 from servers import LOOPBACK, Server, free_port, load_test, running, tensorops_server
-from tensorops import _wire
+from tensorops._messages import _wire
 
 from cases import dlrm, rankers
 from cases.dlrm import CANDIDATES, Batch

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING
 
 from . import _keras_hook
 from ._async_client import AsyncClient
-from ._async_map import AsyncMap
 from ._blocking import Client, ImportStream, Map
-from ._bundle import Bundle
 from ._errors import (
     AccessDeniedError,
     DeadlineExceededError,
@@ -28,11 +26,13 @@ from ._errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from ._import_stream import AsyncImportStream
-from ._options import Tls
-from ._pipeline import Pipeline, PipelineMap
-from ._pipeline_values import LookupValues, Value
-from ._publishing import PipelineInfo
+from ._maps._async_map import AsyncMap
+from ._maps._import_stream import AsyncImportStream
+from ._messages._pipeline_values import LookupValues, Value
+from ._pipelines._bundle import Bundle
+from ._pipelines._pipeline import Pipeline, PipelineMap
+from ._pipelines._publishing import PipelineInfo
+from ._transport._options import Tls
 from ._types import (
     Change,
     DedupVectors,

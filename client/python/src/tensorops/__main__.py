@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from . import _files, _tables
 from ._blocking import Client
-from ._channel import run_now
-from ._columns import Choices, Type
-from ._encodings import Encoding
 from ._errors import Error
-from ._map_messages import TimeToLive
-from ._options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Tls
+from ._loading import _files, _tables
+from ._loading._columns import Choices, Type
+from ._messages._encodings import Encoding
+from ._messages._map_messages import TimeToLive
+from ._transport._channel import run_now
+from ._transport._options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Tls
 from ._types import MapInfo
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}

@@ -11,25 +11,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import (
-    _contract,
-    _files,
-    _foreign,
-    _op_arguments,
-    _ops,
-    _pipeline_calls,
-    _publishing,
-    _tables,
-)
-from ._async_channel import AsyncChannel
-from ._async_map import AsyncMap
-from ._channel import Channel
-from ._columns import Choices, ColumnList, Type, TypeLike
+from . import _contract
 from ._dtypes import Array
-from ._encodings import Encoding
 from ._errors import MapAbsentError
-from ._import_stream import AsyncImportStream
-from ._map_messages import (
+from ._loading import _files, _tables
+from ._loading._columns import Choices, ColumnList, Type, TypeLike
+from ._maps._async_map import AsyncMap
+from ._maps._import_stream import AsyncImportStream
+from ._messages import _op_arguments, _ops
+from ._messages._encodings import Encoding
+from ._messages._map_messages import (
     TimeToLive,
     decode_info,
     encode_change,
@@ -39,12 +30,21 @@ from ._map_messages import (
     needs_spec,
     prepare_load,
 )
-from ._op_arguments import MERGE_SPECS, EncodeMode, RngAlgorithm, TextSplit
-from ._ops import given
-from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, ChannelSettings, Tls
-from ._pipeline import Pipeline
-from ._publishing import Check, PipelineInfo
-from ._transport import Transport
+from ._messages._op_arguments import MERGE_SPECS, EncodeMode, RngAlgorithm, TextSplit
+from ._messages._ops import given
+from ._pipelines import _pipeline_calls, _publishing
+from ._pipelines._pipeline import Pipeline
+from ._pipelines._publishing import Check, PipelineInfo
+from ._transport._async_channel import AsyncChannel
+from ._transport._channel import Channel
+from ._transport._options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_MAX_ATTEMPTS,
+    DEFAULT_TIMEOUT,
+    ChannelSettings,
+    Tls,
+)
+from ._transport._transport import Transport
 from ._types import (
     Change,
     DedupVectors,
@@ -56,9 +56,10 @@ from ._types import (
     SwapPair,
     TableInfo,
 )
+from ._values import _foreign
 
 if TYPE_CHECKING:
-    from ._bundle import Bundle
+    from ._pipelines._bundle import Bundle
 
 T = TypeVar("T")
 
@@ -331,7 +332,7 @@ class AsyncClient:
             follow: For names from `bundle.maps`, the server's maps to read in their place, as those
                 are at each call. They must match in spec. Only the checks' rows are sent.
         """
-        from . import _bundle
+        from ._pipelines import _bundle
 
         return await _bundle.publish(
             self, name, bundle, version=version, activate=activate, follow=dict(follow or {})
@@ -363,7 +364,7 @@ class AsyncClient:
                 columns of a table are followed unless `maps` has them.
             version: By default the next. A number is never used twice.
         """
-        from . import _bundle
+        from ._pipelines import _bundle
 
         given = dict(maps or {})
         fields = {

@@ -18,13 +18,19 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from numpy.typing import ArrayLike
 
 from ._async_client import AsyncClient
-from ._async_map import AsyncMap
-from ._blocking_channel import BlockingChannel
-from ._channel import run_now
-from ._encodings import Encoding
-from ._import_stream import AsyncImportStream
-from ._map_messages import TimeToLive
-from ._options import DEFAULT_ADDRESS, DEFAULT_MAX_ATTEMPTS, DEFAULT_TIMEOUT, ChannelSettings, Tls
+from ._maps._async_map import AsyncMap
+from ._maps._import_stream import AsyncImportStream
+from ._messages._encodings import Encoding
+from ._messages._map_messages import TimeToLive
+from ._transport._blocking_channel import BlockingChannel
+from ._transport._channel import run_now
+from ._transport._options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_MAX_ATTEMPTS,
+    DEFAULT_TIMEOUT,
+    ChannelSettings,
+    Tls,
+)
 from ._types import MapEntries, MapInfo, MapSpec
 
 P = ParamSpec("P")

@@ -5,7 +5,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from ._address import proxy_variable
+from ._transport._address import proxy_variable
 
 
 class Error(Exception):

@@ -18,9 +18,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import _foreign
-from .._bundle import Bundle
-from .._publishing import DEFAULT_TOLERANCE
+from .._pipelines._bundle import Bundle
+from .._pipelines._publishing import DEFAULT_TOLERANCE
+from .._values import _foreign
 from ._options import Options
 
 __all__ = ["from_keras", "from_onnx", "from_torch"]

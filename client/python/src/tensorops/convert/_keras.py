@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from .._bundle import Bundle, Table
 from .._dtypes import Array
+from .._pipelines._bundle import Bundle, Table
 from . import _keras_rules
 from ._digest import head_digest
 from ._keras_inputs import Inputs, dtype_of, graph_of, named, shape_of

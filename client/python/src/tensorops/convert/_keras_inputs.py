@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import tree
 
 from .._dtypes import STRING, Array, DType, wire_dtype
-from .._tensors import as_tensor, cast_tensor
+from .._values._tensors import as_tensor, cast_tensor
 from ._plan import ANY, Plan, Shape
 from ._requests import Batch, Resize
 from ._verify import row_taker

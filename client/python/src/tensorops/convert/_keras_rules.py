@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from .._bundle import Table
 from .._dtypes import STRING, Array, DType
-from .._tensors import as_tensor
+from .._pipelines._bundle import Table
+from .._values._tensors import as_tensor
 from . import _plan
 from ._plan import ANY, Served, Shape, Stays, cast, lookup, step
 

@@ -16,8 +16,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from .._bundle import Bundle, Table
 from .._dtypes import Array
+from .._pipelines._bundle import Bundle, Table
 from . import _keras_rules, _plan
 from ._keras_export import export
 from ._keras_inputs import Inputs, dtype_of, shape_of

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._bundle import Table
 from .._dtypes import Array
+from .._pipelines._bundle import Table
 from ._plan import Served, Stays, lookup, step
 
 # float32 values are numbered in ascending order, from -_INFINITY to _INFINITY.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from .._bundle import Bundle
 from .._dtypes import Array
-from .._tensors import cast_tensor
+from .._pipelines._bundle import Bundle
+from .._values._tensors import cast_tensor
 from ._onnx_graph import IR_VERSION, NEWEST_OPSET, Session, onnx, opset_of
 from ._options import Options
 from ._plan import ANY, Plan, Shape, computed

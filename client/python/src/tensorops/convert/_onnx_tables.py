@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._bundle import Table
 from .._dtypes import Array, DType
+from .._pipelines._bundle import Table
 from . import _plan
 from ._onnx_graph import Graph, Key, attribute, bytes_of, onnx, subgraphs
 from ._plan import ANY, Served, Stays

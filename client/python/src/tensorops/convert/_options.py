@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from .._dtypes import Array
-from .._publishing import DEFAULT_TOLERANCE
-from .._tensors import as_tensor
+from .._pipelines._publishing import DEFAULT_TOLERANCE
+from .._values._tensors import as_tensor
 
 _JAGGED_PARTS = (".values", ".lengths", ".weights")
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._bundle import Bundle, Check, Table
 from .._dtypes import STRING, Array, DType, wire_dtype
-from .._pipeline import Pipeline
-from .._pipeline_values import Value
-from .._tensors import cast_tensor
+from .._messages._pipeline_values import Value
+from .._pipelines._bundle import Bundle, Check, Table
+from .._pipelines._pipeline import Pipeline
+from .._values._tensors import cast_tensor
 from ._options import Options, names_input
 
 Shape = tuple[int, ...]

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from .._bundle import Check
 from .._dtypes import Array
+from .._pipelines._bundle import Check
 from ._plan import Plan, Served
 
 Batch = Mapping[str, Array]

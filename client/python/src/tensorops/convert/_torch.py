@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._bundle import Bundle
 from .._dtypes import STRING
+from .._pipelines._bundle import Bundle
 from ._options import Options
 from ._plan import Plan
 from ._torch_capture import capture

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .._bundle import Bundle
+from .._pipelines._bundle import Bundle
 from ._digest import head_digest
 from ._plan import unused
 from ._requests import Batch, Resize

@@ -12,9 +12,9 @@ from torch import fx, nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from .. import _foreign
 from .._dtypes import STRING, Array
-from .._tensors import as_tensor
+from .._values import _foreign
+from .._values._tensors import as_tensor
 from ._requests import Batch
 from ._torch_rules import snapshot
 

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from torch import fx
 
-from .._bundle import Bundle
 from .._dtypes import Array
+from .._pipelines._bundle import Bundle
 from ._onnx_graph import OPSET, onnx
 from ._plan import ANY, Served, onnx_step, output_names
 from ._requests import Batch, Resize

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .._bundle import Table
 from .._dtypes import Array, DType
+from .._pipelines._bundle import Table
 from . import _plan
 from ._plan import Served, Shape, Stays, cast, lookup, step
 

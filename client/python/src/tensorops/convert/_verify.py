@@ -6,8 +6,8 @@ from itertools import chain, groupby
 
 import numpy as np
 
-from .._bundle import Bundle, Check
 from .._dtypes import Array
+from .._pipelines._bundle import Bundle, Check
 from . import _probes
 from ._plan import Plan, same_results
 from ._requests import Batch, Requests, Resize

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._bundle import Bundle, Check
 from .._dtypes import Array
+from .._pipelines._bundle import Bundle, Check
 from ._onnx_exact import require_exact_decisions
 from ._onnx_graph import DOMAINS, Graph, Session, describe_node, nested_nodes, onnx
 from ._onnx_steps import make_steps

@@ -1,0 +1,1 @@
+"""Maps and tables from files and frames."""

@@ -1,0 +1,1 @@
+"""The calls and streams of one map."""

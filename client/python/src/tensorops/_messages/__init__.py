@@ -1,0 +1,1 @@
+"""Requests from Python values, and Python values from replies."""

@@ -1,0 +1,1 @@
+"""What callers pass, as arrays that the wire can carry."""
