@@ -10,6 +10,8 @@ option(TENSOROPS_INSTALL "Add the install and package rules" ${PROJECT_IS_TOP_LE
 option(TENSOROPS_WERROR "Treat warnings as errors" OFF)
 option(TENSOROPS_FUZZ "Instrument for libFuzzer, and build its targets (Clang)" OFF)
 set(TENSOROPS_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
+set(TENSOROPS_PYTHON_PREFIX "" CACHE PATH
+    "Build the Python package's native module with this Python, which has NumPy and nanobind")
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)

@@ -11,7 +11,7 @@ WORKDIR /src
 COPY scripts/lib/common.sh scripts/lib/conda_install.py scripts/lib/install.sh \
      scripts/lib/toolchain.sh scripts/lib/
 COPY scripts/requirements/conda*.txt scripts/requirements/
-RUN source scripts/lib/common.sh; ensure_toolchain
+RUN source scripts/lib/common.sh; ensure_packages ccache; ensure_toolchain
 
 # NVIDIA's wheels hold the compiler and the static runtime. The links give them the layout of a
 # toolkit, which is what nvcc expects.

@@ -71,6 +71,11 @@ void AddServingFlags(CLI::App& app, Config& config) {
   app.add_option("--metrics-listen", config.metrics_listen, "Prometheus address: IP:PORT, or off");
   app.add_option("--address-file", config.address_file,
                  "Write the bound addresses here when ready");
+  app.add_option("--parent-pid", config.parent_pid,
+                 "Stop once this process, which starts the server, has ended")
+      ->check(CLI::PositiveNumber.description(""))
+      ->type_name("PID")
+      ->default_str("");
   app.add_option("--store", config.store,
                  "Where maps are kept: dir:PATH, memory or redis[s]://[USER@]HOST:PORT");
   app.add_option("--sync-writes", config.sync_writes,

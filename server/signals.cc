@@ -3,6 +3,7 @@
 #include <absl/time/time.h>
 #include <pthread.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -49,9 +50,10 @@ int Signals::Await(Seconds timeout, bool or_hangup) {
 
 void Signals::Watch() {
   const auto now = [] { return Seconds(std::chrono::steady_clock::now().time_since_epoch()); };
+  const bool has_parent = config_.parent_pid != 0;
   std::optional<Seconds> deadline;
   while (!leaving_) {
-    const Seconds left = deadline ? *deadline - now() : Seconds(3600);
+    const Seconds left = deadline ? *deadline - now() : Seconds(has_parent ? 0.1 : 3600);
     if (left <= Seconds(0)) {
       if (exit_status_ != 0) {
         spdlog::error(
@@ -61,7 +63,9 @@ void Signals::Watch() {
       std::_Exit(exit_status_);
     }
     const timespec limit = absl::ToTimespec(absl::Seconds(left.count()));
-    const int signal = sigtimedwait(&taken_, nullptr, &limit);
+    // The kernel's own signal for this comes when the starting thread ends, which may be early.
+    const bool is_orphan = has_parent && !deadline && getppid() != config_.parent_pid;
+    const int signal = is_orphan ? SIGINT : sigtimedwait(&taken_, nullptr, &limit);
     if (signal <= 0) continue;
     const std::lock_guard lock(mutex_);
     if (signal == SIGHUP) {

@@ -35,6 +35,8 @@ class MessageWriter {
   explicit MessageWriter(const google::protobuf::MessageLite& fields) { AddFields(fields); }
 
   void AddFields(const google::protobuf::MessageLite& fields);
+  // Adds fields that are encoded already.
+  void AddEncoded(std::string_view fields) { open_.append(fields); }
   // Adds a Tensor field, or one more element of a repeated one.
   void AddTensor(int field_number, const Tensor& tensor);
   // As the AddTensor above, but first charges `budget` for the encoded size, and adds nothing if

@@ -160,9 +160,8 @@ CommandLine::Outcome CommandLine::Parse(int argc, const char* const* argv) {
   } catch (const CLI::Success& request) {
     return {nullptr, app.exit(request)};
   } catch (const CLI::ParseError& error) {
-    std::cerr << "tensorops: " << Printable(error.what()) << "\nFor help: " << CommandPath(app)
-              << " --help\n";
-    return {nullptr, kUsageExitStatus};
+    return {nullptr, kUsageExitStatus,
+            Printable(error.what()) + "\nFor help: " + CommandPath(app) + " --help"};
   }
   if (shared_->chosen) return {shared_->chosen};
   std::cerr << app.help();

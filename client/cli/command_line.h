@@ -88,10 +88,11 @@ class Command {
 
 class CommandLine {
  public:
-  // Either what to do, or the status to exit with, because help or a mistake has been printed.
+  // Either what to do, or the status to exit with, because of a mistake or of printed help.
   struct Outcome {
     Action action;
     int exit_status = 0;
+    std::string mistake = {};
   };
 
   CommandLine(const std::string& version, Help help);

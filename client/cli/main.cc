@@ -4,6 +4,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/connection.h"
+#include "client/cli/parquet.h"
 #include "client/io/text.h"
 #include "core/base/status.h"
 #include "wire/grpc_bridge.h"
@@ -44,16 +45,19 @@ int Run(int argc, const char* const* argv) {
   CommandLine command_line(TENSOROPS_VERSION, {kSummary, kExamples});
   const Command root = command_line.root();
   const ConnectionOptions connection{root.Section("Connection")};
+  const RunParquet run_parquet = [&](const std::vector<std::string>& arguments) {
+    return HandOverToPython(connection, arguments);
+  };
   AddOpCommands(root);
   const Command map = root.AddChild("map", {"Load, read and manage maps",
                                             "tensorops map load items items.csv\n"
                                             "tensorops map lookup items 3,1,99 --default 0"});
-  AddTransferCommands(map, connection);
+  AddTransferCommands(map, run_parquet);
   AddEntryCommands(map);
   AddMapCommands(map);
   AddTableCommands(root.AddChild("table", {"Load and manage tables of features",
                                            "tensorops table load items items.csv --key item"}),
-                   connection);
+                   run_parquet);
   AddPipelineCommands(
       root.AddChild("pipeline", {"Run several ops in one call",
                                  "tensorops pipeline list\n"
@@ -63,6 +67,7 @@ int Run(int argc, const char* const* argv) {
   AddLoadCommand(root, connection);
 
   const CommandLine::Outcome outcome = command_line.Parse(argc, argv);
+  if (!outcome.mistake.empty()) std::fprintf(stderr, "tensorops: %s\n", outcome.mistake.c_str());
   if (!outcome.action) return outcome.exit_status;
   const absl::StatusOr<Client> client = connection.Connect();
   const absl::Status status = client.ok() ? outcome.action(*client) : client.status();

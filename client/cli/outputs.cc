@@ -59,6 +59,8 @@ absl::Status WriteTogether(const NamedOutputOptions& options, const NamedTensors
                   "; --select takes one, and --output-dir writes a file for each");
 }
 
+thread_local const Redirection* redirection = nullptr;
+
 // Line wrapping is off while the text is drawn, since a carriage return cannot go back up a row.
 void RewriteLine(const std::string& text) {
   std::fprintf(stderr, "\r\x1b[?7l%s\x1b[K\x1b[?7h", text.c_str());
@@ -134,13 +136,27 @@ absl::Status NamedOutputOptions::Write(NamedTensors tensors) const {
   return outputs.Commit();
 }
 
+Redirection::Redirection(std::function<void(std::string_view)> sink)
+    : sink(std::move(sink)), outer_(std::exchange(redirection, this)) {}
+
+Redirection::~Redirection() { redirection = outer_; }
+
+void PrintNote(std::string_view text) {
+  if (redirection != nullptr) return redirection->sink(text);
+  std::fwrite(text.data(), 1, text.size(), stderr);
+}
+
 absl::Status Print(std::string_view text) {
+  if (redirection != nullptr) {
+    redirection->sink(text);
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<Output> output, Output::Open("-"));
   RETURN_IF_ERROR(output->Write(text));
   return output->Commit();
 }
 
-StatusLine::StatusLine() : on_terminal_(isatty(STDERR_FILENO) == 1) {}
+StatusLine::StatusLine() : on_terminal_(redirection == nullptr && isatty(STDERR_FILENO) == 1) {}
 
 StatusLine::~StatusLine() {
   if (on_terminal_ && shown_) RewriteLine("");
@@ -152,7 +168,7 @@ void StatusLine::Show(const std::string& text) {
   last_ = now;
   shown_ = true;
   if (on_terminal_) return RewriteLine(text);
-  std::fprintf(stderr, "%s\n", text.c_str());
+  PrintNote(text + "\n");
 }
 
 }  // namespace tensorops::cli

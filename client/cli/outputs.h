@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -62,6 +63,21 @@ struct NamedOutputOptions {
 
 // Writes to standard output.
 absl::Status Print(std::string_view text);
+// Writes to standard error.
+void PrintNote(std::string_view text);
+
+// While it lives, it takes what this thread would give to Print, PrintNote and a StatusLine.
+class Redirection {
+ public:
+  explicit Redirection(std::function<void(std::string_view)> sink);
+  Redirection(const Redirection&) = delete;
+  ~Redirection();
+
+  const std::function<void(std::string_view)> sink;
+
+ private:
+  const Redirection* const outer_;
+};
 
 // Live progress on standard error. A terminal gets one line that is rewritten and at last erased; a
 // log gets a line every few seconds. Short work shows nothing.

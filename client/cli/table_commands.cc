@@ -89,7 +89,7 @@ absl::Status AddPadding(const std::string& text, TableSelection& selection) {
 
 struct LoadTable {
   Command command;
-  const ConnectionOptions& connection;
+  const RunParquet& run_parquet;
   const Parameter& name = command.Argument("NAME", "The table");
   const Parameter& file = command.Argument("FILE", "CSV, TSV, JSON Lines or Parquet");
   const Parameter& key = command.RequiredOption("--key COLUMN", "The column of ids");
@@ -110,7 +110,7 @@ struct LoadTable {
 
   absl::Status Run(const Client& client) const {
     if (files.format.given ? files.format.text == "parquet" : IsParquetPath(file.text)) {
-      return HandOverToPython(connection, PythonArguments());
+      return run_parquet(PythonArguments());
     }
     ASSIGN_OR_RETURN(const ReadOptions options, files.Parse());
     ASSIGN_OR_RETURN(const TableHeader header, Header(client));
@@ -214,12 +214,12 @@ struct DeleteTable {
 
 }  // namespace
 
-void AddTableCommands(const Command& table, const ConnectionOptions& connection) {
+void AddTableCommands(const Command& table, const RunParquet& run_parquet) {
   table.Add<LoadTable>("load",
                        {"Build a table from a file, and replace all its columns in one step",
                         "tensorops table load items items.csv --key item --pad tags=8,0\n"
                         "tensorops table load items items.parquet --key item --replace"},
-                       connection);
+                       run_parquet);
   table.Add<ListTables>("list", {"Give the tables, with their columns", "tensorops table list"});
   table.Add<DeleteTable>("delete", {"Remove a table and its maps", "tensorops table delete items"});
 }

@@ -50,7 +50,7 @@ class ReportingSink final : public MapSink {
                       summary_->layout.empty() ? "" : " as ", summary_->layout,
                       spec ? NameOf(spec->key) : "any", summary_->keys,
                       spec ? NameOf(spec->value) : "any", summary_->values);
-      std::fputs(Printable(text, "\n").c_str(), stderr);
+      PrintNote(Printable(text, "\n"));
     }
     return sink_.Begin(spec);
   }
@@ -126,7 +126,7 @@ std::optional<TensorSpec> KnownSpec(const TypeChoice& type) {
 
 struct Load {
   Command command;
-  const ConnectionOptions& connection;
+  const RunParquet& run_parquet;
   const Parameter& name = command.Argument("NAME", "The map");
   const Parameter& file = command.OptionalArgument(
       "FILE", "A table, Parquet, JSON, arrays, word vectors, a vocabulary or an export");
@@ -155,7 +155,7 @@ struct Load {
     const std::string& path = (file.given ? file : values.given ? values : keys).text;
     const bool is_parquet = files.format.given ? files.format.text == "parquet"
                                                : IsParquetPath(path) && !IsShardedModel(path);
-    if (is_parquet && !keys.given) return HandOverToPython(connection, PythonArguments(path));
+    if (is_parquet && !keys.given) return run_parquet(PythonArguments(path));
     ASSIGN_OR_RETURN(const ReadOptions options, files.Parse());
     ImportHeader header = {.map_name = name.text,
                            .replace = replace.given,
@@ -266,7 +266,7 @@ struct Load {
 
 struct Export {
   Command command;
-  const ConnectionOptions& connection;
+  const RunParquet& run_parquet;
   const Parameter& name = command.Argument("NAME", "The map");
   const Parameter& keys = command.Option("--keys FILE", "In place of --output: the keys");
   const Parameter& values = command.Option("--values FILE", "And their values, in the same order");
@@ -281,8 +281,7 @@ struct Export {
     if (output.format.given ? output.format.text == "parquet"
                             : absl::AsciiStrToLower(output.path.text).ends_with(".parquet")) {
       if (!has_file) return InvalidArgument("Parquet needs --output and a file");
-      return HandOverToPython(connection,
-                              {"map", "export", "--output=" + output.path.text, "--", name.text});
+      return run_parquet({"map", "export", "--output=" + output.path.text, "--", name.text});
     }
     const Format* const format = output.format.given ? FindFormat(output.format.text, IsWritable)
                                                      : FormatOfExtension(output.path.text);
@@ -320,7 +319,7 @@ struct Export {
 
 }  // namespace
 
-void AddTransferCommands(const Command& map, const ConnectionOptions& connection) {
+void AddTransferCommands(const Command& map, const RunParquet& run_parquet) {
   map.Add<Load>("load",
                 {"Build a map from files, and publish it in one step",
                  "tensorops map load items items.parquet --dry-run\n"
@@ -329,12 +328,12 @@ void AddTransferCommands(const Command& map, const ConnectionOptions& connection
                  "tensorops map load words glove.6B.100d.txt --encoding int8\n"
                  "tensorops map load tokens --keys vocab.txt --values model.safetensors "
                  "--value-columns embeddings.word_embeddings.weight"},
-                connection);
+                run_parquet);
   map.Add<Export>("export",
                   {"Write out a map as it is at one moment, also as .parquet",
                    "tensorops map export items -o items.safetensors\n"
                    "tensorops map export items --keys ids.npy --values vectors.npy"},
-                  connection);
+                  run_parquet);
 }
 
 }  // namespace tensorops::cli

@@ -17,8 +17,8 @@ static_assert(int{v1::RestoreRequest::kEntriesFieldNumber} ==
 
 absl::StatusOr<std::unique_ptr<Stream>> Backups::OpenBackup(const Client& client,
                                                             v1::BackupContents& contents) {
-  return OpenWithRetries(client.route_, [&]() -> absl::StatusOr<std::unique_ptr<Stream>> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(client.route_, kBackup));
+  return OpenWithRetries(Routes::Of(client), [&]() -> absl::StatusOr<std::unique_ptr<Stream>> {
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(Routes::Of(client), kBackup));
     RETURN_IF_ERROR(stream->WriteLast({}));
     v1::BackupResponse first;
     RETURN_IF_ERROR(stream->Read(first).status());
@@ -35,8 +35,8 @@ absl::StatusOr<std::unique_ptr<Stream>> Backups::OpenRestore(const Client& clien
   *request.mutable_header()->mutable_contents() = contents;
   request.mutable_header()->set_replace(replace);
   const wire::MessageWriter first(request);
-  return OpenWithRetries(client.route_, [&]() -> absl::StatusOr<std::unique_ptr<Stream>> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(client.route_, kRestore));
+  return OpenWithRetries(Routes::Of(client), [&]() -> absl::StatusOr<std::unique_ptr<Stream>> {
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, OpenStream(Routes::Of(client), kRestore));
     RETURN_IF_ERROR(stream->Write(first));
     return stream;
   });

@@ -92,15 +92,17 @@ absl::Status CheckOptions(const ClientOptions& options) {
 
 }  // namespace
 
+client_internal::Route client_internal::Routes::Open(const ClientOptions& options) {
+  return {.transport = Connect(options),
+          .declared_inputs = MakeDeclaredInputs(),
+          .timeout = options.timeout,
+          .shared_regions =
+              options.shared_memory.empty() ? nullptr : MakeSharedRegions(options.shared_memory)};
+}
+
 absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
   RETURN_IF_ERROR(CheckOptions(options));
-  return Client(
-      {.transport = client_internal::Connect(options),
-       .declared_inputs = client_internal::MakeDeclaredInputs(),
-       .timeout = options.timeout,
-       .shared_regions = options.shared_memory.empty()
-                             ? nullptr
-                             : client_internal::MakeSharedRegions(options.shared_memory)});
+  return Client(client_internal::Routes::Open(options));
 }
 
 Client Client::WithTimeout(absl::Duration timeout) const {

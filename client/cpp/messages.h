@@ -1,8 +1,12 @@
 #pragma once
 
 #include <absl/status/status.h>
+#include <google/protobuf/io/zero_copy_stream_impl.h>
 
+#include <deque>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "wire/message_writer.h"
 #include "wire/received_bytes.h"
@@ -18,6 +22,20 @@ class Reply {
   wire::ReceivedBytes bytes = {};
   // The request's shared-memory region, if the call succeeded.
   std::shared_ptr<const RegionLoan> loan = {};
+};
+
+// A reply's bytes, for protobuf to read. The reply must outlive it.
+class ReplyStream {
+ public:
+  explicit ReplyStream(const Reply& reply);
+
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the constructor sets it.
+  google::protobuf::io::ZeroCopyInputStream& input() { return *all_; }
+
+ private:
+  std::deque<google::protobuf::io::ArrayInputStream> arrays_;
+  std::vector<google::protobuf::io::ZeroCopyInputStream*> streams_;
+  std::optional<google::protobuf::io::ConcatenatingInputStream> all_;
 };
 
 // Returns the call's failure, or else an error if the reply is not a well-formed `message`.

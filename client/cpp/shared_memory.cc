@@ -4,11 +4,13 @@
 #include <fcntl.h>
 #include <google/protobuf/empty.pb.h>
 #include <google/protobuf/unknown_field_set.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cerrno>
 #include <random>
@@ -21,6 +23,7 @@
 #include "core/base/status.h"
 #include "core/tensor/shape.h"
 #include "tensorops/v1/pipeline.pb.h"
+#include "wire/shared_tensors.h"
 #include "wire/tensor_decoder.h"
 
 namespace tensorops::client_internal {
@@ -35,6 +38,13 @@ constexpr size_t kLargestRegion = 1024 * kMiB;
 constexpr size_t kMaxRegions = 32;
 constexpr absl::Duration kPauseWhenFull = absl::Seconds(5);
 
+// How often this process, or the one that it was forked from, has forked.
+uint64_t CountForks() {
+  static std::atomic<uint64_t> forks = 0;
+  [[maybe_unused]] static const int registered = pthread_atfork([] { ++forks; }, nullptr, nullptr);
+  return forks;
+}
+
 // The server keeps a region while this process holds its file lock, which ends with the process.
 struct Region {
   Region() = default;
@@ -42,14 +52,19 @@ struct Region {
   ~Region() {
     if (memory != MAP_FAILED) munmap(memory, size);
     if (descriptor == -1) return;
-    if (!is_registered) shm_unlink(key.c_str());
+    // A forked child shares the lock, and would keep it held.
+    if (getpid() == owner) {
+      if (!is_registered) shm_unlink(key.c_str());
+      flock(descriptor, LOCK_UN);
+    }
     close(descriptor);
   }
 
   // Returns an errno, or zero on success.
   int Open(const std::string& prefix, size_t bytes) {
     std::random_device entropy;
-    key = fmt::format("{}-{:08x}{:08x}{:08x}", prefix, entropy(), entropy(), entropy());
+    key = fmt::format("{}-{:08x}{:08x}{:08x}{}", prefix, entropy(), entropy(), entropy(),
+                      wire::kLockedRegionSuffix);
     size = bytes;
     descriptor = shm_open(key.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
     if (descriptor == -1 || flock(descriptor, LOCK_SH) != 0) return errno;
@@ -59,6 +74,7 @@ struct Region {
     return memory == MAP_FAILED ? errno : 0;
   }
 
+  const pid_t owner = getpid();
   std::string key;
   size_t size = 0;
   int descriptor = -1;
@@ -108,7 +124,7 @@ class SharedRegions {
       return Error(absl::StatusCode::kFailedPrecondition, "cannot make the shared memory {}: {}",
                    region->key, std::generic_category().message(error));
     }
-    NoteFull();
+    NoteFull(fmt::format("/dev/shm has no space for {} bytes", size));
     return std::unique_ptr<Region>();
   }
 
@@ -124,9 +140,15 @@ class SharedRegions {
     output_bytes_ = std::max(output_bytes_, bytes);
   }
 
-  void NoteFull() {
+  void NoteFull(std::string_view cause) {
     const Lock lock(mutex_);
     full_until_ = absl::Now() + kPauseWhenFull;
+    shortage_ = cause;
+  }
+
+  std::string TakeShortage() {
+    const Lock lock(mutex_);
+    return std::exchange(shortage_, {});
   }
 
   // A server that has lost one region has most likely lost them all.
@@ -143,15 +165,21 @@ class SharedRegions {
   // The largest size that a call's outputs have needed.
   size_t output_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time full_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  std::string shortage_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Holds a region for one call, and then for as long as its result lives.
 class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
  public:
-  RegionLoan(std::shared_ptr<SharedRegions> regions, std::unique_ptr<Region> region)
-      : regions_(std::move(regions)), region_(std::move(region)) {}
+  RegionLoan(const std::shared_ptr<SharedRegions>& regions, std::unique_ptr<Region> region)
+      : regions_(regions), region_(std::move(region)) {}
   RegionLoan(const RegionLoan&) = delete;
-  ~RegionLoan() { regions_->GiveBack(is_reusable_ ? std::move(region_) : nullptr); }
+  ~RegionLoan() {
+    const std::shared_ptr<SharedRegions> regions = regions_.lock();
+    if (regions == nullptr || getpid() != region_->owner) return;
+    // A child that was forked meanwhile has the result too, in the same memory.
+    regions->GiveBack(is_reusable_ && CountForks() == forks_ ? std::move(region_) : nullptr);
+  }
 
   Request Begin(Request run, ByName<Tensor> inputs) {
     run_ = std::move(run);
@@ -187,7 +215,7 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
                             memory.substr(output.offset(), count * ElementBytes(dtype)),
                             shared_from_this()));
     }
-    regions_->NoteOutputs(RegionBytesFor(outputs));
+    if (const auto regions = regions_.lock()) regions->NoteOutputs(RegionBytesFor(outputs));
     return absl::OkStatus();
   }
 
@@ -197,26 +225,23 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
   Request Run() {
     // Retried only as a write would be, since a lost attempt could still be writing to the region.
     Request request = {{run_.method.path, Effect::kWrite}, run_.message};
-    v1::RunPipelineRequest fields;
-    v1::SharedInputs& shared = *fields.mutable_shared();
-    shared.set_region(region_->key);
+    // Field by field, which is quicker than building a message for each input.
+    wire::MessageWriter shared;
+    shared.AddText(v1::SharedInputs::kRegionFieldNumber, region_->key);
     size_t offset = 0;
     for (const auto& [name, tensor] : inputs_) {
       if (tensor.dtype() == DType::kString) {
         request.message.AddTensorEntry(v1::RunPipelineRequest::kInputsFieldNumber, name, tensor);
         continue;
       }
-      v1::SharedTensor& input = *shared.add_inputs();
-      input.set_name(name);
-      input.set_dtype(static_cast<v1::DataType>(tensor.dtype()));
-      input.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
-      input.set_offset(offset);
+      shared.AddMessage(v1::SharedInputs::kInputsFieldNumber,
+                        wire::DescribeShared(name, tensor, offset));
       const std::string_view bytes = tensor.bytes();
       bytes.copy(static_cast<char*>(region_->memory) + offset, bytes.size());
       offset += RoundUp(bytes.size(), kSharedAlignment);
     }
-    shared.set_outputs_offset(offset);
-    request.message.AddFields(fields);
+    shared.AddNumber(v1::SharedInputs::kOutputsOffsetFieldNumber, offset);
+    request.message.AddMessage(v1::RunPipelineRequest::kSharedFieldNumber, std::move(shared));
     request.loan = shared_from_this();
     request.follow_up = [self = shared_from_this()](const Reply& reply) {
       return self->AfterRunning(reply);
@@ -225,7 +250,8 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
   }
 
   Next AfterRegistering(const absl::Status& status) {
-    if (absl::IsResourceExhausted(status)) regions_->NoteFull();
+    if (const auto regions = regions_.lock(); regions && absl::IsResourceExhausted(status))
+      regions->NoteFull(MessageOf(status));
     if (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)) return BySocket();
     RETURN_IF_ERROR(WithContext("shared_memory", status));
     shm_unlink(region_->key.c_str());
@@ -236,7 +262,7 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
   Next AfterRunning(const Reply& reply) {
     const absl::Status& status = reply.status;
     if (ReasonOf(status) == Reason::kRegionAbsent) {
-      regions_->NoteLost();
+      if (const auto regions = regions_.lock()) regions->NoteLost();
       return BySocket();
     }
     // After these statuses the server is sure to have finished with the region.
@@ -254,7 +280,9 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
     return std::optional(std::move(request));
   }
 
-  const std::shared_ptr<SharedRegions> regions_;
+  // A result that outlives its client keeps only its own region.
+  const std::weak_ptr<SharedRegions> regions_;
+  const uint64_t forks_ = CountForks();
   std::unique_ptr<Region> region_;
   Request run_ = {};
   ByName<Tensor> inputs_;
@@ -264,6 +292,8 @@ class RegionLoan : public std::enable_shared_from_this<RegionLoan> {
 std::shared_ptr<SharedRegions> MakeSharedRegions(std::string prefix) {
   return std::make_shared<SharedRegions>(std::move(prefix));
 }
+
+std::string TakeShortage(SharedRegions& regions) { return regions.TakeShortage(); }
 
 absl::StatusOr<Request> WithInputs(Request run, const ByName<Tensor>& inputs,
                                    const std::shared_ptr<SharedRegions>& regions) {

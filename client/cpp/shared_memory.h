@@ -18,6 +18,9 @@ namespace tensorops::client_internal {
 // `prefix` is the server's --shared-memory-prefix.
 std::shared_ptr<SharedRegions> MakeSharedRegions(std::string prefix);
 
+// Why calls have gone by the socket for lack of memory since this was last asked, or empty.
+std::string TakeShortage(SharedRegions& regions);
+
 // Adds `inputs` to `run`, a RunPipeline request: in a region if `regions` is not null and has one
 // available, and otherwise in the message. The result may take several RPCs; run's follow_up sees
 // only the last reply.

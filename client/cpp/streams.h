@@ -2,6 +2,7 @@
 
 #include <absl/time/clock.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "client/cpp/transport.h"
@@ -21,7 +22,10 @@ auto OpenWithRetries(const Route& route, Open open) {
     auto opened = open();
     const std::optional<absl::Time> next = retries.NextAttempt(opened.status(), absl::Now());
     if (!next) return opened;
-    absl::SleepFor(*next - absl::Now());
+    while (absl::Now() < *next) {
+      if (IsInterrupted(route)) return opened;
+      absl::SleepFor(std::min(*next - absl::Now(), kInterruptInterval));
+    }
   }
 }
 

@@ -47,11 +47,29 @@ class Stream {
   virtual absl::Status Write(wire::MessageWriter message) = 0;
   // Also tells the server that no message follows. Read and End report whether it arrived.
   virtual absl::Status WriteLast(wire::MessageWriter message) = 0;
-  // Returns false if the call has ended successfully, with no more messages.
-  virtual absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) = 0;
+  // Gives nothing if the call has ended successfully, with no more messages.
+  virtual absl::StatusOr<std::optional<Reply>> Next() = 0;
+  // As Next, but parses the message, and gives false for nothing.
+  absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
   // Waits for the call's status, and drops any messages that come before it.
   virtual absl::Status End() = 0;
 };
+
+// For the parts of the project that make calls of their own on a Client's connections.
+class Routes {
+ public:
+  // `options` must have been checked.
+  static Route Open(const ClientOptions& options);
+  static const Route& Of(const Client& client) { return client.route_; }
+  static Client ClientOn(Route route) { return Client(std::move(route)); }
+};
+
+// How often a thread that blocks in a call asks Route::is_interrupted.
+constexpr absl::Duration kInterruptInterval = absl::Milliseconds(50);
+
+inline bool IsInterrupted(const Route& route) {
+  return route.is_interrupted && route.is_interrupted();
+}
 
 // `options` must have been checked.
 std::shared_ptr<Transport> Connect(const ClientOptions& options);
@@ -59,8 +77,10 @@ std::shared_ptr<Transport> Connect(const ClientOptions& options);
 // For a call on `route` that starts now.
 RetrySchedule ScheduleRetries(const Route& route, Effect effect);
 
-// Runs the call to its end on the calling thread, which saves two thread switches.
-std::shared_ptr<PendingCall> RunCall(const Route& route, Request request);
+// Runs the call to its end on the calling thread, which saves two thread switches. The thread stays
+// awake for the first `busy_wait` of it, which saves the time that a processor takes to wake.
+std::shared_ptr<PendingCall> RunCall(const Route& route, Request request,
+                                     absl::Duration busy_wait = {});
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request);
 // Returns a call that has ended with `failure`, without having been sent.
 std::shared_ptr<PendingCall> FailedCall(absl::Status failure);

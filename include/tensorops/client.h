@@ -85,8 +85,8 @@ struct OpResult {
 
 namespace client_internal {
 
-class Backups;
 class DeclaredInputs;
+class Routes;
 class SharedRegions;
 class Transport;
 struct Request;
@@ -98,6 +98,8 @@ struct Route {
   absl::Time deadline = absl::InfiniteFuture();
   // Null without ClientOptions::shared_memory.
   std::shared_ptr<SharedRegions> shared_regions = {};
+  // If set, a thread that blocks in a call asks this now and then. True cancels the call.
+  std::function<bool()> is_interrupted = {};
 };
 
 }  // namespace client_internal
@@ -277,7 +279,7 @@ class Client : public Calls<false> {
 
  private:
   friend class AsyncClient;
-  friend class client_internal::Backups;
+  friend class client_internal::Routes;
   explicit Client(client_internal::Route route) : Calls(std::move(route)) {}
 };
 

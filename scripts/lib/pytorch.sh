@@ -1,13 +1,11 @@
 # shellcheck shell=bash disable=SC2154  # common.sh sets $root.
-# Sourced after common.sh: provides $server, and a $python that has PyTorch and the client.
+# Sourced after common.sh: provides $server, and a $python that has PyTorch and the wheel.
 
 # Settings meant for a real server must reach neither this one nor its client.
 unset "${!TENSOROPS_@}"
 
 server=$root/build/bin/tensorops-server
-[[ -x $server ]] || "$root/scripts/build"
 # PyPI's PyTorch would bring gigabytes of CUDA libraries.
 ensure_conda "$root/build/tools/pytorch" python=3.11 pytorch-cpu=2.13 numpy grpcio protobuf pip
 python=$root/build/tools/pytorch/bin/python
-# pip reinstalls a directory every time, and leaves its dependencies as they are.
-"$python" -m pip install --quiet --root-user-action=ignore "$root/client/python"
+install_wheel "$python"

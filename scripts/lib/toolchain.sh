@@ -10,7 +10,7 @@ ensure_toolchain() {
     return 1
   fi
   mapfile -t pinned < <(grep -v '^#' "$root/scripts/requirements/conda.txt")
-  ensure_packages ca-certificates ccache python3 python3-venv
+  ensure_packages ca-certificates python3
   ensure_conda "$toolchain/env" "${pinned[@]}"
   # conda-forge lacks these. In a prefix of their own, they do not bring Debian's gRPC into view.
   unpack_packages "$toolchain/debian" civetweb libcivetweb-dev libcivetweb1 libcsv-dev libcsv3 \
@@ -33,9 +33,19 @@ configure() {
   # A package's files keep their old dates, so without its log Ninja compiles everything again.
   is_configured "$1" || rm -rf "$directory"/{CMakeCache.txt,CMakeFiles,.ninja_log}
   pinned cmake -S "$root" -B "$directory" -G Ninja --log-level=WARNING \
-    -DCMAKE_TOOLCHAIN_FILE="$root/cmake/Pinned.cmake" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
+    -DCMAKE_TOOLCHAIN_FILE="$root/cmake/Pinned.cmake" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache)" \
     -DTENSOROPS_WERROR="${CI:-false}" "${@:2}" >&2
   toolchain_settings >"$directory/toolchain.txt"
+}
+
+# configure_with_module VERSION [CMAKE_ARGUMENT...]: configures build/ to make the native module too,
+# for that version of Python. The headers are conda-forge's, so the system needs none.
+configure_with_module() {
+  local python=$toolchain/python-$1
+  ensure_conda "$python" "python=$1" nanobind=2.12.0 'numpy>=2'
+  is_configured build || configure build -DTENSOROPS_TESTS=OFF
+  configure build -DTENSOROPS_PYTHON_PREFIX="$python" "${@:2}"
 }
 
 # compile DIRECTORY [TARGET...]: runs $JOBS compilers at a time, or one for each core.
@@ -48,6 +58,22 @@ compile() {
 # run_tests DIRECTORY [CTEST_ARGUMENT...]
 run_tests() {
   pinned ctest --test-dir "$root/$1" --output-on-failure --no-tests=error -j "${JOBS:-$(nproc)}" "${@:2}"
+}
+
+# install_wheel PYTHON: installs the Linux wheel, which it builds in build/wheel if that is stale.
+install_wheel() {
+  local wheel=("$root"/build/wheel/*.whl)
+  configure_with_module 3.11 >/dev/null
+  compile build tensorops-server tensorops_cli tensorops_native
+  if [[ ! -f ${wheel[0]} || $(cd "$root" && find build/bin build/client/native/*.so client/python \
+    pyproject.toml scripts/lib -type f -newer "${wheel[0]}") ]]; then
+    ensure_venv python
+    rm -rf "$root/build/wheel"
+    (cd "$root" && build/venv/python/bin/python -m hatchling build -t wheel -d build/wheel >&2)
+    wheel=("$root"/build/wheel/*.whl)
+  fi
+  local pip=("$1" -m pip install --quiet --root-user-action=ignore "${wheel[0]}")
+  "${pip[@]}" --force-reinstall --no-deps && "${pip[@]}"
 }
 
 # Builds the client library alone in build-debian, with Debian's own compiler, CMake and gRPC.

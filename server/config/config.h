@@ -28,6 +28,7 @@ struct Config {
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";
   std::string address_file;
+  int parent_pid = 0;
   std::string store = "dir:tensorops-data";
   bool sync_writes = true;
   std::string redis_password_file;

@@ -46,6 +46,7 @@ void Executor::SweepRegions(std::future<void> stopped) {
   pthread_setname_np(pthread_self(), "regions");
   while (stopped.wait_for(kRegionSweepInterval) == std::future_status::timeout) {
     backend_.regions.Sweep();
+    backend_.regions.RemoveOrphans();
   }
 }
 

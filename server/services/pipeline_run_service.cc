@@ -8,6 +8,7 @@
 #include "server/services/pipeline_runs.h"
 #include "server/services/services.h"
 #include "server/shared_memory/output_area.h"
+#include "wire/shared_tensors.h"
 
 namespace tensorops::server {
 namespace {
@@ -47,18 +48,6 @@ absl::StatusOr<std::shared_ptr<Region>> ReadSharedInputs(Call& call, const v1::S
   return region;
 }
 
-MessageWriter DescribeShared(std::string_view name, const Tensor& tensor, size_t offset) {
-  using v1::SharedTensor;
-  MessageWriter message;
-  message.AddText(SharedTensor::kNameFieldNumber, name);
-  message.AddNumber(SharedTensor::kDtypeFieldNumber, static_cast<uint64_t>(tensor.dtype()));
-  for (const int64_t size : tensor.shape()) {
-    message.AddNumber(SharedTensor::kShapeFieldNumber, static_cast<uint64_t>(size));
-  }
-  message.AddNumber(SharedTensor::kOffsetFieldNumber, offset);
-  return message;
-}
-
 // Field by field and in a fixed order, which is quicker than protobuf's maps, and lets a client see
 // that all but the tensors' contents is as it was in the last reply.
 absl::Status WriteRunReply(Call& call, const FoundPipeline& found, const PipelineAnswer& answer,
@@ -82,7 +71,8 @@ absl::Status WriteRunReply(Call& call, const FoundPipeline& found, const Pipelin
     const std::string& name = pipeline.outputs()[i].name;
     const Tensor& output = answer.outputs[i];
     if (const auto offset = area != nullptr ? area->Store(i, output) : std::nullopt) {
-      reply.AddMessage(Response::kSharedOutputsFieldNumber, DescribeShared(name, output, *offset));
+      reply.AddMessage(Response::kSharedOutputsFieldNumber,
+                       wire::DescribeShared(name, output, *offset));
     } else {
       RETURN_IF_ERROR(reply.AddTensorEntry(Response::kOutputsFieldNumber, name, output,
                                            call.encoding(), call.reply_budget()));

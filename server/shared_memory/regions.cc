@@ -1,9 +1,16 @@
 #include "server/shared_memory/regions.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "core/base/status.h"
+#include "wire/shared_tensors.h"
 
 namespace tensorops::server {
 namespace {
@@ -75,6 +82,27 @@ void Regions::Sweep() {
   RemoveIf([](const Key&, const Region& region) {
     return !region.CheckIntact().ok() || region.IsAbandoned();
   });
+}
+
+void Regions::RemoveOrphans() {
+  // The probe of a lock must not be taken for its owner's by Region::Open.
+  Lock probing(probe_mutex_);
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/dev/shm", error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (!name.starts_with(WithoutLeadingSlashes(config_.shared_memory_prefix)) ||
+        !name.ends_with(wire::kLockedRegionSuffix)) {
+      continue;
+    }
+    const int file = open(entry->path().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (file == -1) continue;
+    struct stat status {};
+    if (fstat(file, &status) == 0 && status.st_size > 0 && flock(file, LOCK_EX | LOCK_NB) == 0) {
+      unlink(entry->path().c_str());
+    }
+    close(file);
+  }
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Region>>> Regions::EvictFor(size_t size) {

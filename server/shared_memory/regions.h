@@ -53,6 +53,8 @@ class Regions {
 
   // Frees those that are abandoned or broken.
   void Sweep();
+  // Removes the files of clients that died between making a region and registering it.
+  void RemoveOrphans();
 
  private:
   using Key = std::pair<std::string, std::string>;

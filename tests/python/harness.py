@@ -3,7 +3,9 @@
 import inspect
 import socket
 import subprocess
+import sys
 import tempfile
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -11,10 +13,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
+import pytest
 import tensorops
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/core/maps/fixtures"
+IS_WHEEL = any(Path(tensorops.__file__).parent.glob("_native.*.so"))
+wheel_only = pytest.mark.skipif(not IS_WHEEL, reason="the pure package has no native module")
 
 
 def wait_until(condition):
@@ -75,8 +80,14 @@ def command(address, *arguments, status=0):
     return done.stderr if status else done.stdout
 
 
+def python(program, **options):
+    """Runs a program in a new interpreter, and gives its output."""
+    arguments = [sys.executable, "-c", textwrap.dedent(program)]
+    return subprocess.check_output(arguments, text=True, timeout=120, **options)
+
+
 @contextmanager
-def scripted_server(**handlers):
+def scripted_server(options=(), **handlers):
     """Serves grpcio method handlers by RPC name, for faults that the real server does not have."""
 
     class Router(grpc.GenericRpcHandler):
@@ -84,7 +95,7 @@ def scripted_server(**handlers):
             return handlers.get(details.method.rpartition("/")[2])
 
     with ThreadPoolExecutor(4) as pool:
-        server = grpc.server(pool, [Router()])
+        server = grpc.server(pool, [Router()], options=options)
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tensorops
 from harness import ROOT, assert_same, real_server
-from tensorops import Bundle, _bundle
+from tensorops import Bundle
+from tensorops._pipelines import _bundle, _publish_bundle
 from tensorops._pipelines._bundle import Table
 from tensorops.convert import _plan
 
@@ -56,13 +57,13 @@ def folder(tmp_path):
 @pytest.fixture
 def staged(monkeypatch):
     """The ids of the maps that publishes have uploaded."""
-    ids, stage = [], _bundle._stage
+    ids, stage = [], _publish_bundle._stage
 
     async def record(client, table):
         ids.append(await stage(client, table))
         return ids[-1]
 
-    monkeypatch.setattr(_bundle, "_stage", record)
+    monkeypatch.setattr(_publish_bundle, "_stage", record)
     return ids
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorops
 import tritonclient.grpc as triton
-from harness import assert_same, command, real_server
+from harness import assert_same, command, real_server, wheel_only
 from tensorops._head_digest import check_head_digest
 from tensorops._pipelines._bundle import Table
 from tensorops.convert import _plan
@@ -34,7 +34,7 @@ def address():
         yield address
 
 
-@pytest.mark.parametrize("shared_memory", [None, PREFIX])
+@pytest.mark.parametrize("shared_memory", [None, pytest.param(PREFIX, marks=wheel_only)])
 def test_each_reply_has_its_versions_digest(connect, address, shared_memory):
     client = connect(address, shared_memory=shared_memory)
     digests = ["first", "other", ""]

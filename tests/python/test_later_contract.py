@@ -38,7 +38,9 @@ def later(tmp_path_factory):
         for opening, addition in ADDITIONS.items():
             text = text.replace(opening, opening + addition)
         source.write_text(text + PROBE * ("service OpService" in text))
-    package = shutil.copytree(Path(tensorops.__file__).parent, directory / "later")
+    # A process can hold only one copy of the native module.
+    binaries = shutil.ignore_patterns("*.so", "_bundled")
+    package = shutil.copytree(Path(tensorops.__file__).parent, directory / "later", ignore=binaries)
     paths = [f"-I{proto}", f"-I{resources.files('grpc_tools') / '_proto'}"]
     output = ["--include_imports", f"-o{package}/contract.binpb"]
     assert protoc.main(["protoc", *paths, *output, *map(str, sources)]) == 0

@@ -1,21 +1,17 @@
 """What `load_file` and `tensorops map load` do with a file, beyond reading its rows."""
 
 import json
-import os
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import ROOT, assert_same, command
+from harness import assert_same, command
 
 IDS = np.arange(2)
 ROWS = np.float32([[0.5, 1.5], [2.5, 3.5]])
 
-
-@pytest.fixture(autouse=True)
-def command_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", str(ROOT / "build/bin"), prepend=os.pathsep)
+pytestmark = pytest.mark.usefixtures("command_on_path")
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [(None, 41), (0, 0), (7, 7)])

@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 import tensorops
 from harness import ROOT, assert_same, real_server
-from tensorops import MapSpec, TensorSpec, _files, _parquet
+from tensorops import MapSpec, TensorSpec
 from tensorops.__main__ import main
+from tensorops._loading import _files, _parquet
 
 IDS = np.array([101, 7, 2**62 + 1])
 ROWS = np.array([[0.5, 1.5], [2.5, np.nan], [-0.0, 5.5]], np.float32)

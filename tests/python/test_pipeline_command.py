@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from harness import command as run_command
 from harness import real_server
 from tensorops._messages._wire import encode
-from tensorops._pipelines._bundle import _BUNDLE, _CHECK, _PART, _varint, message_class
+from tensorops._pipelines._bundle import _BUNDLE, _CHECK, PART, _varint, message_class
 
 PIPELINE = """
     inputs { key: "id" value { dtype: DT_INT64 shape: [-1] } }
@@ -40,11 +40,11 @@ def save(folder, a, b, *, expected=None, fields=""):
     check = {"inputs": {"item-id": np.array([0])}, "outputs": outputs}
     manifest.checks.add().ParseFromString(encode(_CHECK, check))
     for name, value in {"a": a, "b": b}.items():
-        parts = [encode(_PART, {"info": {"spec": spec, "size": 1, "options": {"encoding": 1}}})]
+        parts = [encode(PART, {"info": {"spec": spec, "size": 1, "options": {"encoding": 1}}})]
         if value is not None:
             rows = np.array([[value]], np.float16).view(np.uint8)
             entries = {"keys": np.array([0]), "encoded_values": rows}
-            parts.append(encode(_PART, {"entries": entries}))
+            parts.append(encode(PART, {"entries": entries}))
         data = b"".join(_varint(len(part)) + part for part in parts)
         (folder / f"maps/{name}.pb").write_bytes(data)
         manifest.digests[name] = f"sha256:{hashlib.sha256(data).hexdigest()}"

@@ -8,7 +8,8 @@ import pytest
 import tensorops
 from harness import assert_same, real_server, scripted_server, server_process, wait_until
 from ml_dtypes import bfloat16
-from tensorops import MapSpec, Pipeline, TensorSpec, _contract, _wire
+from tensorops import MapSpec, Pipeline, TensorSpec, _contract
+from tensorops._messages import _wire
 
 MASK = [[0, 2], [1, 2], [0, 2]]
 INPUTS = {

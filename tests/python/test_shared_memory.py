@@ -11,12 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import tensorops
 import tritonclient.grpc as triton
-from harness import assert_same, server_process, wait_until
-from tensorops._transport import _shared_memory
+from harness import (
+    IS_WHEEL,
+    assert_same,
+    python,
+    scripted_server,
+    server_process,
+    wait_until,
+    wheel_only,
+)
 from test_transport import make_certificate
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 from tritonclient.utils import shared_memory as triton_memory
@@ -182,15 +190,17 @@ def test_there_are_no_cuda_regions_whether_shared_memory_is_on_or_off(models, ad
             assert refusal(client.get_cuda_shared_memory_status, "r").startswith("NOT_FOUND")
 
 
+@wheel_only
 def test_it_is_off_by_default(connect, address, new_file):
     with triton.InferenceServerClient(address) as models:
         message = refusal(models.register_system_shared_memory, "r", new_file(64)[0], 64)
         assert message.startswith("UNIMPLEMENTED") and "--shared-memory-prefix" in message
     with pytest.raises(tensorops.Error, match="--shared-memory-prefix"):
         connect(address, shared_memory=PREFIX).run_pipeline("any", {})
-    assert not list(Path("/dev/shm").glob(f"{PREFIX[1:]}-{'?' * 24}"))
+    assert not list(Path("/dev/shm").glob(f"{PREFIX[1:]}-*.locked"))
 
 
+@wheel_only
 def test_a_region_belongs_to_its_credential_and_limits_hold(flags, new_file, tmp_path):
     (tmp_path / "tokens").write_text("read-only one\nread-write two\n")
     one, two = ({"authorization": f"Bearer {token}"} for token in ("one", "two"))
@@ -307,6 +317,7 @@ def is_shared(array):
     return False
 
 
+@wheel_only
 def test_our_client_shares_tensors_of_changing_sizes(connect, served, models):
     client = connect(served, shared_memory=PREFIX)
     for seed, count in enumerate([1, 0, 20_000, 7, 20_000, 19_999, 300, 300]):
@@ -325,20 +336,24 @@ def test_our_client_shares_tensors_of_changing_sizes(connect, served, models):
 
     assert 0 < len(names(models)) <= 4
     client.close()
-    wait_until(lambda: names(models) == [])
+    wait_until(lambda: len(names(models)) == 1)
     assert_same(sums, ROWS[random_keys(300, 7)].sum(1))
+    del sums
+    wait_until(lambda: names(models) == [])
 
 
+@wheel_only
 def test_results_that_are_held_are_never_overwritten(connect, served, models):
     client = connect(served, shared_memory=PREFIX)
     held = [memoryview(check_pool(client, 5, seed)[1:]) for seed in range(40)]
     for seed, view in enumerate(held):
         assert_same(np.asarray(view), ROWS[random_keys(5, seed)].sum(1)[1:])
-    assert len(names(models)) == _shared_memory._MAX_REGIONS
+    assert len(names(models)) == 32
     del held[0]
     assert is_shared(check_pool(client, 5))
 
 
+@wheel_only
 def test_threads_and_tasks_share_a_client(served):
     with tensorops.Client(served, shared_memory=PREFIX) as client, ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda seed: check_pool(client, 1 + seed * 7, seed).size, range(200)))
@@ -353,14 +368,17 @@ def test_threads_and_tasks_share_a_client(served):
     asyncio.run(run())
 
 
+@wheel_only
 def test_our_client_registers_again_after_a_restart(connect, flags, tmp_path):
     address = f"unix:{tmp_path}/socket"
     client = connect(address, shared_memory=PREFIX, max_attempts=20)
     for seed in range(2):
         with loaded_server(*flags, listen=address):
+            check_pool(client, 5, seed)
             assert is_shared(check_pool(client, 5, seed))
 
 
+@wheel_only
 def test_a_call_that_timed_out_leaves_its_region_to_the_server(flags):
     with (
         loaded_server(*flags) as (address, process),
@@ -378,6 +396,7 @@ def test_a_call_that_timed_out_leaves_its_region_to_the_server(flags):
         wait_until(lambda: first not in names(models))
 
 
+@wheel_only
 def test_the_regions_of_a_killed_client_are_freed(served, models):
     program = f"""if True:
         import tensorops
@@ -393,6 +412,7 @@ def test_the_regions_of_a_killed_client_are_freed(served, models):
     assert not list(Path("/dev/shm").glob(f"{PREFIX[1:]}*"))
 
 
+@wheel_only
 def test_a_forked_child_keeps_its_results_and_makes_its_own_calls(served):
     program = f"""if True:
         import asyncio, os, tensorops
@@ -405,10 +425,7 @@ def test_a_forked_child_keeps_its_results_and_makes_its_own_calls(served):
         if (child := os.fork()) == 0:
             os.read(parent_is_done, 1)
             print(held, first(3), client.bucketize([5], [0]), flush=True)
-            try:
-                asyncio.run(looped.list_maps())
-            except RuntimeError as error:
-                print("spawn" in str(error), flush=True)
+            print(len(asyncio.run(looped.list_maps())), flush=True)
             os._exit(0)
         del held
         print(first(2), flush=True)
@@ -419,7 +436,56 @@ def test_a_forked_child_keeps_its_results_and_makes_its_own_calls(served):
     # Without grpcio's own care for forks, as conda-forge builds it.
     environment = os.environ | {"GRPC_ENABLE_FORK_SUPPORT": "0"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=60)
-    assert printed.decode().splitlines() == ["[2]", "[1] [3] [1]", "True", "[4]"]
+    assert printed.decode().splitlines() == ["[2]", "[1] [3] [1]", "1", "[4]"]
+
+
+@wheel_only
+def test_a_client_killed_before_its_registration_is_answered_leaves_no_file(flags):
+    def files():
+        return list(Path("/dev/shm").glob(f"{PREFIX[1:]}*.locked"))
+
+    with loaded_server(*flags) as (address, process):
+        program = f"""if True:
+            import os, signal, tensorops
+            client = tensorops.Client({address!r}, shared_memory={PREFIX!r})
+            client.list_pipelines()
+            os.kill({process.pid}, signal.SIGSTOP)
+            client.run_pipeline("pool", {{"keys": [[1, 2]]}})"""
+        with subprocess.Popen([sys.executable, "-c", program]) as child:
+            wait_until(lambda: any(file.stat().st_size for file in files()))
+            child.kill()
+        process.send_signal(signal.SIGCONT)
+        wait_until(lambda: not files())
+
+
+@wheel_only
+def test_a_registration_is_never_sent_twice(connect):
+    registrations = []
+
+    def register(request, context):
+        registrations.append(request)
+        context.abort(grpc.StatusCode.UNAVAILABLE, "its answer was lost")
+
+    handlers = {"SystemSharedMemoryRegister": register, "RunPipeline": lambda *_: b""}
+    handlers = {name: grpc.unary_unary_rpc_method_handler(each) for name, each in handlers.items()}
+    with scripted_server(**handlers) as address:
+        assert (
+            connect(address, shared_memory=PREFIX).run_pipeline(tensorops.Pipeline(), {}).outputs
+            == {}
+        )
+    assert len(registrations) == 1
+
+
+@pytest.mark.skipif(IS_WHEEL, reason="the wheel has shared memory")
+def test_the_pure_package_uses_the_socket_and_says_so_once(served):
+    program = f"""
+        import tensorops, warnings
+        warnings.simplefilter("always")
+        for key in range(2):
+            with tensorops.Client({served!r}, shared_memory={PREFIX!r}) as client:
+                print(client.run_pipeline("pool", {{"keys": [[key, 0]]}}).outputs["first"])"""
+    printed = python(program, stderr=subprocess.STDOUT)
+    assert printed.count("using the socket") == 1 and printed.endswith("[0]\n[1]\n")
 
 
 @pytest.mark.parametrize(

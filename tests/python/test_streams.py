@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tensorops
 from harness import assert_same, real_server, scripted_server, wait_until
-from tensorops import MapSpec, TensorSpec, _contract, _wire
+from tensorops import MapSpec, TensorSpec, _contract
+from tensorops._messages import _wire
 
 SPEC = MapSpec(TensorSpec(np.int64), TensorSpec(np.float32, [64]))
 KEYS = np.arange(40_000) + 2**62

@@ -153,7 +153,8 @@ def test_a_frame_that_needs_pyarrow_says_so(monkeypatch):
 
 def test_the_package_imports_none_of_these_libraries():
     program = (
-        "import sys, tensorops; tensorops.convert; tensorops._values._tensors.as_tensor('x', [[1]]); "
+        "import sys, tensorops; tensorops.convert; "
+        "tensorops._values._tensors.as_tensor('x', [[1]]); "
         "print({'pandas', 'polars', 'pyarrow', 'torch', 'tensorflow', 'keras'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from harness import assert_same
+from harness import assert_same, wheel_only
 from ml_dtypes import bfloat16
 
 NUMERIC = [*"?bhiqBHIQefdFD", bfloat16]
@@ -106,19 +106,16 @@ def test_what_no_tensor_holds_is_refused_by_name(echo, value, error, message):
         echo(value)
 
 
-def test_a_large_call_makes_no_copies_beyond_grpcios(blocking):
+@wheel_only
+def test_a_large_call_makes_no_copy_in_python(blocking):
     values = np.zeros(2**20, np.float32)
-    # The first call of a size also reserves a block that it never touches.
-    blocking.bucketize(values, [0])
     tracemalloc.start()
     try:
         output = blocking.bucketize(values, [0])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    # The request, and the reply twice: grpcio gathers its pieces and then joins them.
-    assert peak < 3.2 * values.nbytes
-    assert isinstance(output.base, bytes)
+    assert output.nbytes == values.nbytes > 10 * peak
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's malloc")

@@ -10,7 +10,7 @@ import pytest
 import tensorops
 from harness import FIXTURES, command, new_store, wait_until
 from tensorops import _contract
-from tensorops._pipelines import _bundle
+from tensorops._pipelines import _bundle, _publish_bundle
 from tensorops.convert import _plan
 from test_published_server import server
 
@@ -104,17 +104,17 @@ def test_equal_tables_are_uploaded_once_and_stay_apart(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_table_that_is_written_during_a_publish_is_uploaded(kind, tmp_path, monkeypatch):
-    list_maps = tensorops.AsyncClient.list_maps
+    list_maps = _publish_bundle.list_maps
 
-    async def list_and_write(client):
-        maps = await list_maps(client)
+    async def list_and_write(transport):
+        maps = await list_maps(transport)
         for info in maps:
-            await (await client.open_map(info.name)).batch_insert([7], [[5.0]])
+            client.open_map(info.name).batch_insert([7], [[5.0]])
         return maps
 
     with opened(kind, tmp_path) as (_, client):
         client.publish("rank", zero_biases())
-        monkeypatch.setattr(tensorops.AsyncClient, "list_maps", list_and_write)
+        monkeypatch.setattr(_publish_bundle, "list_maps", list_and_write)
         client.publish("rank", zero_biases())
         assert [client.get_map(f"rank.{n}.user_bias").size for n in (1, 2)] == [4, 3]
 

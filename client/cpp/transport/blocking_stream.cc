@@ -26,6 +26,7 @@ class BlockingStream final : public Stream {
     const absl::Time deadline = StepDeadline(route_);
     // No event is pending, but gRPC makes progress on connections only while a queue is polled.
     while ((server_ = route_.transport->Pick(deadline)) == nullptr) {
+      if (IsInterrupted(route_)) return CancelledCall();
       NextEvent(absl::Now() + kConnectPollInterval);
     }
     route_.transport->Prepare(context_, route_.deadline);
@@ -45,14 +46,11 @@ class BlockingStream final : public Stream {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<bool> Read(google::protobuf::MessageLite& message) override {
+  absl::StatusOr<std::optional<Reply>> Next() override {
     grpc::ByteBuffer bytes;
-    if (!outcome_ && Receive(bytes)) {
-      RETURN_IF_ERROR(ParseReply(ToReply(bytes), message));
-      return true;
-    }
+    if (!outcome_ && Receive(bytes)) return std::optional(ToReply(bytes));
     RETURN_IF_ERROR(End());
-    return false;
+    return std::optional<Reply>();
   }
 
   absl::Status End() override {
@@ -89,8 +87,12 @@ class BlockingStream final : public Stream {
   }
 
   bool Await() {
-    if (const std::optional<bool> ok = NextEvent(absl::Now() + route_.timeout)) return *ok;
-    stalled_ = true;
+    const absl::Time deadline = absl::Now() + route_.timeout;
+    while (!IsInterrupted(route_)) {
+      if (const std::optional<bool> ok = NextEvent(NextWakeup(route_, deadline))) return *ok;
+      stalled_ |= absl::Now() >= deadline;
+      if (stalled_) break;
+    }
     context_.TryCancel();
     NextEvent(absl::InfiniteFuture());
     return false;
@@ -113,6 +115,12 @@ class BlockingStream final : public Stream {
 };
 
 }  // namespace
+
+absl::StatusOr<bool> Stream::Read(google::protobuf::MessageLite& message) {
+  ASSIGN_OR_RETURN(const std::optional<Reply> reply, Next());
+  if (reply) RETURN_IF_ERROR(ParseReply(*reply, message));
+  return reply.has_value();
+}
 
 absl::StatusOr<std::unique_ptr<Stream>> OpenStream(const Route& route, Method method) {
   auto stream = std::make_unique<BlockingStream>(route, method);

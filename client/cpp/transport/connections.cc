@@ -1,5 +1,6 @@
 #include "client/cpp/transport/connections.h"
 
+#include <absl/strings/cord.h>
 #include <absl/time/clock.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
@@ -18,7 +19,7 @@ namespace {
 constexpr int kPingIntervalMs = 10'000;
 constexpr int kAnswerTimeoutMs = 5'000;
 
-// The Python client's _options.py has the same settings.
+// The pure Python client has the same settings.
 std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
                                            const ClientOptions& options) {
   grpc::ChannelArguments arguments;
@@ -42,6 +43,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kAnswerTimeoutMs);
   // By default all the clients of a process share one connection to each server.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // A proxy would connect to its own machine's loopback, and could read the token.
   if (IsLocalAddress(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (!options.tls) {
@@ -76,6 +78,10 @@ absl::Time StepDeadline(const Route& route) {
   return std::min(route.deadline, absl::Now() + route.timeout);
 }
 
+absl::Time NextWakeup(const Route& route, absl::Time deadline) {
+  return route.is_interrupted ? std::min(deadline, absl::Now() + kInterruptInterval) : deadline;
+}
+
 Server::Server(const std::string& address, const ClientOptions& options)
     : address(address),
       proxy_variable(ProxyVariableFor(address)),
@@ -85,20 +91,25 @@ Server::Server(const std::string& address, const ClientOptions& options)
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
                             const Server& server) {
   if (status.ok()) return absl::OkStatus();
-  Reason reason = Reason::kUnspecified;
   const auto& trailers = context.GetServerTrailingMetadata();
-  if (const auto found = trailers.find(wire::kReasonMetadata); found != trailers.end()) {
-    reason = ReasonFromName({found->second.data(), found->second.size()});
-  }
+  const auto reason = trailers.find(wire::kReasonMetadata);
   const auto code = static_cast<absl::StatusCode>(status.error_code());
   std::string message = status.error_message();
-  if (code != absl::StatusCode::kUnavailable) return MakeStatus(code, reason, message);
-  // A reason comes from the server, so a call that has one got through.
-  if (reason == Reason::kUnspecified && !server.proxy_variable.empty()) {
-    message += fmt::format(". Calls go through the proxy in {}, unless no_proxy lists the host",
-                           server.proxy_variable);
+  if (code == absl::StatusCode::kUnavailable) {
+    message = fmt::format("{}: {}", server.address, message);
+    // A reason comes from the server, so a call that has one got through.
+    if (reason == trailers.end() && !server.proxy_variable.empty()) {
+      message += fmt::format(". Calls go through the proxy in {}, unless no_proxy lists the host",
+                             server.proxy_variable);
+    }
   }
-  return WithContext(server.address, MakeStatus(code, reason, message));
+  absl::Status failure(code, message);
+  // ReasonOf reads this. As text, it also holds a reason that only a newer server has.
+  if (reason != trailers.end()) {
+    failure.SetPayload(wire::kReasonMetadata,
+                       absl::Cord(std::string(reason->second.begin(), reason->second.end())));
+  }
+  return failure;
 }
 
 Reply ToReply(grpc::ByteBuffer& message) {
@@ -107,12 +118,39 @@ Reply ToReply(grpc::ByteBuffer& message) {
   return {absl::OkStatus(), *std::move(bytes)};
 }
 
-bool DeliverNext(grpc::CompletionQueue& queue) {
+bool DeliverNext(grpc::CompletionQueue& queue, absl::Time deadline) {
   void* tag = nullptr;
   bool ok = false;
-  if (!queue.Next(&tag, &ok)) return false;
+  if (queue.AsyncNext(&tag, &ok, ToGrpcTime(deadline)) != grpc::CompletionQueue::GOT_EVENT)
+    return false;
   static_cast<Waiter*>(tag)->Resume();
   return true;
+}
+
+void AsyncQueue::Run() {
+  // Calls that follow each other within this time find the thread still there.
+  constexpr absl::Duration kLinger = absl::Milliseconds(10);
+  for (bool closed = false; !closed;) {
+    if (DeliverNext(events, absl::Now() + kLinger)) continue;
+    const Lock lock(mutex_);
+    while (calls_ == 0 && !closed_) changed_.Wait(mutex_);
+    closed = closed_;
+  }
+  events.Shutdown();
+  while (DeliverNext(events)) {
+  }
+}
+
+void AsyncQueue::Close() {
+  const Lock lock(mutex_);
+  closed_ = true;
+  changed_.WakeAll();
+}
+
+void AsyncQueue::OnCallStarted() {
+  if (calls_++ != 0) return;
+  const Lock lock(mutex_);
+  changed_.WakeAll();
 }
 
 Transport::Transport(const ClientOptions& options)
@@ -129,7 +167,7 @@ Transport::~Transport() {
   closing_.set_value();
   idle_reader_.join();
   if (!async_queue_) return;
-  async_queue_->Shutdown();
+  async_queue_->Close();
   // The last call to end may destroy the transport on the asynchronous thread itself.
   if (async_thread_.get_id() == std::this_thread::get_id()) {
     async_thread_.detach();
@@ -158,15 +196,12 @@ void Transport::Prepare(grpc::ClientContext& context, absl::Time deadline) const
   if (needs_shared_store_) context.AddMetadata(wire::kSharedStoreMetadata, "required");
 }
 
-grpc::CompletionQueue& Transport::async_queue() {
+const std::shared_ptr<AsyncQueue>& Transport::async_queue() {
   std::call_once(async_started_, [this] {
-    async_queue_ = std::make_shared<grpc::CompletionQueue>();
-    async_thread_ = std::thread([queue = async_queue_] {
-      while (DeliverNext(*queue)) {
-      }
-    });
+    async_queue_ = std::make_shared<AsyncQueue>();
+    async_thread_ = std::thread(&AsyncQueue::Run, async_queue_);
   });
-  return *async_queue_;
+  return async_queue_;
 }
 
 std::shared_ptr<Transport> Connect(const ClientOptions& options) {

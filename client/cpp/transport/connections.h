@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "client/cpp/messages.h"
+#include "core/base/mutex.h"
 #include "tensorops/client.h"
 
 namespace tensorops::client_internal {
@@ -25,6 +26,11 @@ constexpr absl::Duration kConnectPollInterval = absl::Milliseconds(2);
 std::chrono::system_clock::time_point ToGrpcTime(absl::Time time);
 
 absl::Time StepDeadline(const Route& route);
+
+// When a thread that waits until `deadline` has to look up from its queue.
+absl::Time NextWakeup(const Route& route, absl::Time deadline);
+
+inline absl::Status CancelledCall() { return absl::CancelledError("the call was cancelled"); }
 
 struct Server {
   Server(const std::string& address, const ClientOptions& options);
@@ -49,8 +55,31 @@ class Waiter {
   virtual void Resume() = 0;
 };
 
-// Waits for one event and delivers it. False once the queue has been shut down and is empty.
-bool DeliverNext(grpc::CompletionQueue& queue);
+// Waits for one event and delivers it. False if `deadline` passes, or once the queue has been shut
+// down and is empty.
+bool DeliverNext(grpc::CompletionQueue& queue, absl::Time deadline = absl::InfiniteFuture());
+
+// The queue of a client's asynchronous calls. Thread-safe.
+//
+// Of the threads that wait on any of gRPC's queues, the first reads every socket, and has to wake
+// the others for their replies. So this queue's thread leaves it while it has no calls.
+class AsyncQueue {
+ public:
+  // Delivers events until Close.
+  void Run();
+  void Close();
+
+  void OnCallStarted();
+  void OnCallEnded() { --calls_; }
+
+  grpc::CompletionQueue events;
+
+ private:
+  std::atomic<int> calls_ = 0;
+  Mutex mutex_;
+  Condition changed_;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+};
 
 // The connections that a client and its copies share. Thread-safe.
 class Transport {
@@ -67,7 +96,7 @@ class Transport {
   void Prepare(grpc::ClientContext& context, absl::Time deadline) const;
 
   // The queue's thread starts on first use, so a client that only blocks never has it.
-  grpc::CompletionQueue& async_queue();
+  const std::shared_ptr<AsyncQueue>& async_queue();
 
  private:
   const std::string authorization_;
@@ -81,7 +110,7 @@ class Transport {
   std::thread idle_reader_;
 
   std::once_flag async_started_;
-  std::shared_ptr<grpc::CompletionQueue> async_queue_;
+  std::shared_ptr<AsyncQueue> async_queue_;
   std::thread async_thread_;
 };
 

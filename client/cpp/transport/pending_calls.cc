@@ -182,7 +182,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
   }
 
   bool GoesOn() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (cancelled_) reply_.status = absl::CancelledError("the call was cancelled");
+    if (cancelled_) reply_.status = CancelledCall();
     return !cancelled_;
   }
 
@@ -216,15 +216,31 @@ class UnaryCall final : public AwaitedCall, public Waiter {
 
 }  // namespace
 
-std::shared_ptr<PendingCall> RunCall(const Route& route, Request request) {
+std::shared_ptr<PendingCall> RunCall(const Route& route, Request request,
+                                     absl::Duration busy_wait) {
   grpc::CompletionQueue queue;
   const std::shared_ptr<UnaryCall> call = UnaryCall::Start(route, std::move(request), queue);
-  while (!call->ended()) DeliverNext(queue);
+  if (busy_wait > absl::ZeroDuration()) {
+    for (const absl::Time end = absl::Now() + busy_wait; !call->ended() && absl::Now() < end;) {
+      // The server may need this very processor.
+      std::this_thread::yield();
+      DeliverNext(queue, absl::InfinitePast());
+    }
+  }
+  while (!call->ended()) {
+    if (IsInterrupted(route)) call->Cancel();
+    DeliverNext(queue, NextWakeup(route, absl::InfiniteFuture()));
+  }
   return call;
 }
 
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request) {
-  return UnaryCall::Start(route, std::move(request), route.transport->async_queue());
+  const std::shared_ptr<AsyncQueue>& queue = route.transport->async_queue();
+  const std::shared_ptr<UnaryCall> call =
+      UnaryCall::Start(route, std::move(request), queue->events);
+  queue->OnCallStarted();
+  call->OnDone([queue](const Reply&) { queue->OnCallEnded(); });
+  return call;
 }
 
 std::shared_ptr<PendingCall> FailedCall(absl::Status failure) {

@@ -17,9 +17,8 @@ def callers(server: Server, pipeline: str) -> Iterator[dict[str, Contender]]:
             lambda batch: [client.run_pipeline(pipeline, batch).outputs["output"]], server=server
         )
 
-    # The client would treat a bare "localhost" as an IP address, which has a faster transport.
     with (
-        tensorops.Client(f"dns:///localhost:{server.port}") as by_name,
+        tensorops.Client(f"localhost:{server.port}") as by_name,
         tensorops.Client(server.address) as by_address,
     ):
         yield {BY_NAME: calling(by_name), BY_ADDRESS: calling(by_address)}

@@ -22,7 +22,7 @@ import numpy as np
 from measure import Array, Figures, Ratio, case, compare, is_close, paced
 from options import BUILD, CORES, ROOT, seconds, size
 from servers import LOOPBACK, Server, free_port, load_test, running, tensorops_server
-from tensorops._messages import _wire
+from tritonclient.grpc import service_pb2
 
 from cases import dlrm, rankers
 from cases.dlrm import CANDIDATES, Batch
@@ -35,19 +35,15 @@ DATATYPES = {"float32": "FP32", "int64": "INT64"}
 
 
 def encode_request(batch: Batch) -> bytes:
-    """A ModelInferRequest: model_name, inputs (name, datatype, shape) and raw_input_contents."""
-    fields = [_wire.delimited(1, NAME.encode())]
+    request = service_pb2.ModelInferRequest(model_name=NAME)
     for name, array in batch.items():
-        tensor = [_wire.delimited(1, name.encode())]
-        tensor += [_wire.delimited(2, DATATYPES[array.dtype.name].encode())]
-        tensor += [_wire.unsigned(3, length) for length in array.shape]
-        fields += [_wire.delimited(5, b"".join(tensor)), _wire.delimited(7, array.tobytes())]
-    return b"".join(fields)
+        request.inputs.add(name=name, datatype=DATATYPES[array.dtype.name], shape=array.shape)
+        request.raw_input_contents.append(array.tobytes())
+    return bytes(request.SerializeToString())
 
 
 def decode_scores(reply: bytes) -> Array:
-    """The one raw_output_contents of a ModelInferResponse."""
-    (raw,) = (reply[a:b] for field, _, a, b in _wire.scan(reply, 0, len(reply)) if field == 6)
+    (raw,) = service_pb2.ModelInferResponse.FromString(reply).raw_output_contents
     return np.frombuffer(raw, np.float32).reshape(-1, 1)
 
 
@@ -56,7 +52,8 @@ def is_ready(address: str) -> bool:
     with grpc.insecure_channel(address) as channel:
         ask: Any = channel.unary_unary(f"{SERVICE}/ModelReady")
         try:
-            return bool(ask(_wire.delimited(1, NAME.encode()), timeout=5) == _wire.unsigned(1, 1))
+            reply = ask(service_pb2.ModelReadyRequest(name=NAME).SerializeToString(), timeout=5)
+            return bool(service_pb2.ModelReadyResponse.FromString(reply).ready)
         except grpc.RpcError:
             return False
 
@@ -174,13 +171,13 @@ def compare_servers(head: type[Any]) -> None:
         compare(f"{CALLERS} callers, {CANDIDATES} candidates", sides, ratios, rounds=3, best=max)
 
 
-@case("pytorch", "converters", "serving", "libpython3.11")
+@case("pytorch", "converters", "serving", "tritonclient", "libpython3.11")
 def serving_dlrm() -> None:
     """A DLRM's scores for 8 callers, beside Triton and MLServer."""
     compare_servers(rankers.DlrmHead)
 
 
-@case("pytorch", "converters", "serving", "libpython3.11")
+@case("pytorch", "converters", "serving", "tritonclient", "libpython3.11")
 def serving_mlp() -> None:
     """An MLP ranker's scores for 8 callers, beside Triton and MLServer."""
     compare_servers(rankers.MlpHead)

@@ -1,6 +1,6 @@
 """The client of a tensorops server.
 
->>> with tensorops.Client("127.0.0.1:50051") as client:
+>>> with tensorops.serve() as server, tensorops.Client(server.address) as client:
 ...     client.bucketize([-5.0, 150.0], [0, 10, 100])
 array([0, 3], dtype=int32)
 
@@ -32,6 +32,7 @@ from ._messages._pipeline_values import LookupValues, Value
 from ._pipelines._bundle import Bundle
 from ._pipelines._pipeline import Pipeline, PipelineMap
 from ._pipelines._publishing import PipelineInfo
+from ._serve import Server, serve
 from ._transport._options import Tls
 from ._types import (
     Change,
@@ -79,6 +80,7 @@ __all__ = [
     "PipelineResult",
     "PositionMismatchError",
     "ResourceExhaustedError",
+    "Server",
     "ServerInfo",
     "ShuffleResult",
     "SwapPair",
@@ -87,6 +89,7 @@ __all__ = [
     "Tls",
     "UnavailableError",
     "Value",
+    "serve",
 ]
 
 # Tracebacks and pickles then carry the public names, which leaves the modules free to move.

@@ -14,7 +14,7 @@ from ._loading import _files, _tables
 from ._loading._columns import Choices, Type
 from ._messages._encodings import Encoding
 from ._messages._map_messages import TimeToLive
-from ._transport._channel import run_now
+from ._transport._connection import run_now
 from ._transport._options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Tls
 from ._types import MapInfo
 
@@ -203,9 +203,9 @@ def _load(options: argparse.Namespace) -> None:
     )
     with _connect(options) as client:
         if options.dry_run:
-            print(run_now(_files.preview(client._inner, job)))
+            print(run_now(_files.preview(client._inner._transport, job)))
             return
-        info, rows = run_now(_files.load_parquet(client._inner, job))
+        info, rows = run_now(_files.load_parquet(client._inner._transport, job))
     print(f"Loaded {_synopsis(info)}")
     print(_files.describe_repeats(rows - info.size), end="")
 
@@ -226,7 +226,7 @@ def _load_table(options: argparse.Namespace) -> None:
     if not _files.is_parquet(options.file):
         raise ValueError(f"{options.file} is not Parquet, or is cut short")
     with _connect(options) as client:
-        info = run_now(_tables.load(client._inner, job, options.file, sys.stderr))
+        info = run_now(_tables.load(client._inner._transport, job, options.file, sys.stderr))
     columns = ", ".join(f"{name}: {Type.parse(spec)}" for name, spec in info.columns.items())
     rows = _files.counted(info.size, "row", "rows")
     print(
@@ -245,7 +245,11 @@ def _export(options: argparse.Namespace) -> None:
     if str(options.output) == "-":
         raise ValueError("Parquet cannot go to standard output; give --output a file")
     with _connect(options) as client:
-        run_now(_files.export_parquet(client._inner, options.name, options.output, sys.stderr))
+        run_now(
+            _files.export_parquet(
+                client._inner._transport, options.name, options.output, sys.stderr
+            )
+        )
 
 
 def main(arguments: list[str]) -> int:

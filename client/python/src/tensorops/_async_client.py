@@ -1,13 +1,11 @@
 """Every call of the client. The blocking Client is made from these."""
 
-import asyncio
-import copy
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -16,8 +14,9 @@ from ._dtypes import Array
 from ._errors import MapAbsentError
 from ._loading import _files, _tables
 from ._loading._columns import Choices, ColumnList, Type, TypeLike
+from ._maps import _catalogue
 from ._maps._async_map import AsyncMap
-from ._maps._import_stream import AsyncImportStream
+from ._maps._import_stream import AsyncImportStream, import_map, stage_map
 from ._messages import _op_arguments, _ops
 from ._messages._encodings import Encoding
 from ._messages._map_messages import (
@@ -32,11 +31,10 @@ from ._messages._map_messages import (
 )
 from ._messages._op_arguments import MERGE_SPECS, EncodeMode, RngAlgorithm, TextSplit
 from ._messages._ops import given
-from ._pipelines import _pipeline_calls, _publishing
+from ._pipelines import _pipeline_calls, _publish_bundle, _publishing
+from ._pipelines._bundle import Bundle, model_tables
 from ._pipelines._pipeline import Pipeline
 from ._pipelines._publishing import Check, PipelineInfo
-from ._transport._async_channel import AsyncChannel
-from ._transport._channel import Channel
 from ._transport._options import (
     DEFAULT_ADDRESS,
     DEFAULT_MAX_ATTEMPTS,
@@ -44,7 +42,7 @@ from ._transport._options import (
     ChannelSettings,
     Tls,
 )
-from ._transport._transport import Transport
+from ._transport._transport import Servers, Transport
 from ._types import (
     Change,
     DedupVectors,
@@ -58,17 +56,12 @@ from ._types import (
 )
 from ._values import _foreign
 
-if TYPE_CHECKING:
-    from ._pipelines._bundle import Bundle
-
-T = TypeVar("T")
-
 
 class AsyncClient:
     """Client's calls as coroutines, with the same arguments.
 
     It belongs to the event loop of its first call. Cancelling a task cancels its call, though a
-    write may still take effect.
+    write may still take effect. Leave a call's arrays unchanged until it has ended.
     """
 
     def __init__(
@@ -82,33 +75,16 @@ class AsyncClient:
         shared_memory: str | None = None,
         allow_plaintext_tokens: bool = False,
     ) -> None:
-        settings = ChannelSettings(tls, token, allow_plaintext_tokens)
-        self._connect(AsyncChannel, addresses, settings, timeout, max_attempts, shared_memory)
-
-    def _connect(
-        self,
-        channel: Callable[[str, ChannelSettings], Channel],
-        addresses: str | Sequence[str],
-        settings: ChannelSettings,
-        timeout: float | None,
-        max_attempts: int,
-        shared_memory: str | None,
-    ) -> None:
-        self._transport = Transport.create(
-            channel, addresses, settings, timeout, max_attempts, shared_memory
+        settings = ChannelSettings(
+            addresses, tls, token, max_attempts, shared_memory, allow_plaintext_tokens
         )
-        self._addresses = [addresses] if isinstance(addresses, str) else list(addresses)
-        self._settings = settings
-        self._blocks = channel is not AsyncChannel
+        self._transport = Transport(Servers(settings, blocks=False), timeout)
 
-    def _over(self, transport: Transport) -> Self:
-        client = copy.copy(self)
+    @classmethod
+    def _over(cls, transport: Transport) -> Self:
+        client = object.__new__(cls)
         client._transport = transport
         return client
-
-    async def _offload(self, work: Callable[[], T]) -> T:
-        """Runs something slow, such as reading a file, without holding up an event loop."""
-        return work() if self._blocks else await asyncio.to_thread(work)
 
     def with_timeout(self, timeout: float | None) -> Self:
         """A client on the same connections with another `timeout`."""
@@ -316,7 +292,7 @@ class AsyncClient:
     async def publish(
         self,
         name: str,
-        bundle: "Bundle | str | os.PathLike[str]",
+        bundle: Bundle | str | os.PathLike[str],
         *,
         version: int | None = None,
         activate: bool = True,
@@ -332,10 +308,13 @@ class AsyncClient:
             follow: For names from `bundle.maps`, the server's maps to read in their place, as those
                 are at each call. They must match in spec. Only the checks' rows are sent.
         """
-        from ._pipelines import _bundle
-
-        return await _bundle.publish(
-            self, name, bundle, version=version, activate=activate, follow=dict(follow or {})
+        return await _publish_bundle.publish(
+            self._transport,
+            name,
+            bundle,
+            version=version,
+            activate=activate,
+            follow=dict(follow or {}),
         )
 
     async def publish_pipeline(
@@ -364,8 +343,6 @@ class AsyncClient:
                 columns of a table are followed unless `maps` has them.
             version: By default the next. A number is never used twice.
         """
-        from ._pipelines import _bundle
-
         given = dict(maps or {})
         fields = {
             **_publishing.encode_version(pipeline, checks, tolerance),
@@ -375,9 +352,9 @@ class AsyncClient:
             "version": version,
             "activate": activate,
         }
-        models = _bundle.model_tables(pipeline)
+        models = model_tables(pipeline)
         missing = {each: table for each, table in models.items() if each not in given}
-        return await _bundle.publish_with_tables(self, name, fields, missing)
+        return await _publish_bundle.publish_with_tables(self._transport, name, fields, missing)
 
     async def activate_pipeline(
         self, name: str, version: int, *, expected_active_version: int | None = None
@@ -407,7 +384,7 @@ class AsyncClient:
 
     async def discard_staged_maps(self, map_ids: Iterable[int]) -> None:
         """Frees staged maps that no publish will take. Other ids are passed over."""
-        await self._transport.call(_contract.DISCARD_STAGED_MAPS, {"map_ids": list(map_ids)})
+        await _publishing.discard_staged(self._transport, map_ids)
 
     async def open_map(self, name: str) -> AsyncMap:
         """The map of this name, to read and write. Raises MapAbsentError if there is none."""
@@ -487,7 +464,8 @@ class AsyncClient:
         """Streams a file into a typed map, as `tensorops map load` does. A failure changes nothing.
 
         Parquet, as one file or a folder of parts, needs pyarrow, and raises ValueError if it cannot
-        be read in just one way. Any other format needs the tensorops command on the PATH.
+        be read in just one way. For any other format, the pure package needs the tensorops
+        command on the PATH.
 
         Args:
             key_columns: Names, numbers from 1, or ranges such as "2-5". 0 numbers the rows.
@@ -517,7 +495,7 @@ class AsyncClient:
             allow_spec_change=allow_spec_change,
             log=None if quiet else sys.stderr,
         )
-        return await _files.load(self, job, command_options)
+        return await _files.load(self._transport, job, command_options)
 
     async def export_parquet(
         self, name: str, path: str | os.PathLike[str], *, quiet: bool = False
@@ -526,7 +504,9 @@ class AsyncClient:
 
         The file appears whole or not at all. It needs pyarrow.
         """
-        return await _files.export_parquet(self, name, Path(path), None if quiet else sys.stderr)
+        return await _files.export_parquet(
+            self._transport, name, Path(path), None if quiet else sys.stderr
+        )
 
     def import_map(
         self,
@@ -553,13 +533,17 @@ class AsyncClient:
                 Without it, a replacement keeps the old map's, which "none" drops.
             position: Where the rows stand in a stream of changes. See apply_changes.
         """
-        options = {
-            "replace": replace,
-            "expected_map_id": expected_map_id,
-            "allow_spec_change": allow_spec_change,
-            "position": encode_position("position", position),
-        }
-        return AsyncImportStream(self._transport, name, spec, options, encoding, time_to_live)
+        return import_map(
+            self._transport,
+            name,
+            spec,
+            replace=replace,
+            expected_map_id=expected_map_id,
+            allow_spec_change=allow_spec_change,
+            encoding=encoding,
+            time_to_live=time_to_live,
+            position=position,
+        )
 
     def stage_map(
         self,
@@ -576,13 +560,14 @@ class AsyncClient:
         `digest` is your hash of the contents, which MapInfo shows until the map is written to.
         A map that is `read_only` refuses every later write.
         """
-        options = {
-            "staged": True,
-            "digest": digest,
-            "position": encode_position("position", position),
-        }
-        return AsyncImportStream(
-            self._transport, "", spec, options, encoding, time_to_live, read_only
+        return stage_map(
+            self._transport,
+            spec,
+            encoding=encoding,
+            time_to_live=time_to_live,
+            position=position,
+            digest=digest,
+            read_only=read_only,
         )
 
     async def apply_changes(
@@ -653,14 +638,14 @@ class AsyncClient:
 
         Args:
             source: A frame, a dict of columns, an Arrow table or reader, or a path. Parquet needs
-                pyarrow. CSV and JSON Lines need the tensorops command on the PATH.
+                pyarrow. For CSV and JSON Lines, the pure package needs the command on the PATH.
             key: The column of ids, which are integers or strings.
             columns: Those to load. By default, all.
             pad: For a column of lists that differ in length, (width, fill).
             types: The dtypes of any columns. A replacement keeps the types and the padding that the
                 table has, unless `allow_spec_change`, which also lets it drop columns.
             allow_empty: Lets a replacement have no rows.
-            quiet: Leaves out the command's progress, which otherwise goes to standard error.
+            quiet: Leaves out a file's progress, which otherwise goes to standard error.
         """
         job = _tables.TableLoad(
             name=name,
@@ -673,7 +658,7 @@ class AsyncClient:
             allow_spec_change=allow_spec_change,
             position=position,
         )
-        return await _tables.load(self, job, source, None if quiet else sys.stderr)
+        return await _tables.load(self._transport, job, source, None if quiet else sys.stderr)
 
     async def get_table(self, name: str) -> TableInfo:
         """Describes a table. Raises MapAbsentError if there is none."""
@@ -707,12 +692,11 @@ class AsyncClient:
 
     async def get_map(self, name: str) -> MapInfo:
         """Describes a map. Raises MapAbsentError if there is none."""
-        return await AsyncMap(self._transport, name, None).info()
+        return await _catalogue.get_map(self._transport, name)
 
     async def list_maps(self) -> list[MapInfo]:
         """Describes every map, in order of name."""
-        reply = await self._transport.call(_contract.LIST_MAPS, {})
-        return [decode_info(info) for info in reply.plain.maps]
+        return await _catalogue.list_maps(self._transport)
 
     async def delete_map(self, name: str, *, expected_map_id: int | None = None) -> None:
         """Deletes a map, if it has the expected id. Raises MapAbsentError if there is none."""

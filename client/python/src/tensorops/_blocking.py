@@ -1,4 +1,4 @@
-"""The blocking classes, which run the asynchronous ones over channels that never suspend."""
+"""The blocking classes, which run the asynchronous ones over connections that never suspend."""
 
 import functools
 from collections.abc import (
@@ -22,8 +22,7 @@ from ._maps._async_map import AsyncMap
 from ._maps._import_stream import AsyncImportStream
 from ._messages._encodings import Encoding
 from ._messages._map_messages import TimeToLive
-from ._transport._blocking_channel import BlockingChannel
-from ._transport._channel import run_now
+from ._transport._connection import run_now
 from ._transport._options import (
     DEFAULT_ADDRESS,
     DEFAULT_MAX_ATTEMPTS,
@@ -31,6 +30,7 @@ from ._transport._options import (
     ChannelSettings,
     Tls,
 )
+from ._transport._transport import Servers, Transport
 from ._types import MapEntries, MapInfo, MapSpec
 
 P = ParamSpec("P")
@@ -188,7 +188,8 @@ class Client:
         max_attempts: How often a call may be sent. A read is repeated after any UnavailableError; a
             write only if the server was overloaded, which proves that it had no effect.
         shared_memory: The --shared-memory-prefix of the server, such as "/rank". run_pipeline then
-            passes its tensors through shared memory. It needs one address, on this machine.
+            passes its tensors through shared memory. It needs the Linux wheel, and one address,
+            on this machine.
         allow_plaintext_tokens: Sends the token to other machines without TLS. For when a service
             mesh or a tunnel encrypts.
     """
@@ -204,11 +205,10 @@ class Client:
         shared_memory: str | None = None,
         allow_plaintext_tokens: bool = False,
     ) -> None:
-        settings = ChannelSettings(tls, token, allow_plaintext_tokens)
-        self._inner = object.__new__(AsyncClient)
-        self._inner._connect(
-            BlockingChannel, addresses, settings, timeout, max_attempts, shared_memory
+        settings = ChannelSettings(
+            addresses, tls, token, max_attempts, shared_memory, allow_plaintext_tokens
         )
+        self._inner = AsyncClient._over(Transport(Servers(settings, blocks=True), timeout))
 
     op = _blocking(AsyncClient.op)
     bucketize = _blocking(AsyncClient.bucketize)

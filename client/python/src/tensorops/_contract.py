@@ -40,7 +40,7 @@ def enum_number(enum: str, name: str) -> int:
     return int(_POOL.FindEnumTypeByName(f"tensorops.v1.{enum}").values_by_name[name].number)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Method:
     path: str
     request_type: str

@@ -1,11 +1,8 @@
 """The exceptions for failed calls."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from grpc import StatusCode
-
-from ._transport._address import proxy_variable
 
 
 class Error(Exception):
@@ -98,19 +95,12 @@ _BY_CODE: dict[StatusCode, type[Error]] = {
 }
 
 
-def error_from_status(
-    address: str, code: StatusCode, details: str | None, trailers: Iterable[Any] | None
-) -> Error:
-    reason = next((value for key, value in trailers or () if key == "tensorops-reason"), None)
-    message = details or code.name
-    if code == StatusCode.UNAVAILABLE:
-        message = f"{address}: {message}"
-        if "failed to connect" in message or "all backends failing" in message:
-            message += ". Check that a server listens there, and that both use TLS or neither does"
-        # A reason comes from the server, so a call that has one got through.
-        if reason is None and (variable := proxy_variable(address)):
-            message += f". Calls go through the proxy in {variable}, unless no_proxy lists the host"
-    return (_BY_REASON.get(reason) or _BY_CODE.get(code, Error))(message, code, reason)
+def error_from_status(code: StatusCode, message: str, reason: str | None) -> Error:
+    is_unreached = "failed to connect" in message or "all backends failing" in message
+    if code == StatusCode.UNAVAILABLE and is_unreached:
+        message += ". Check that a server listens there, and that both use TLS or neither does"
+    kind = _BY_REASON.get(reason) or _BY_CODE.get(code, Error)
+    return kind(message or code.name, code, reason)
 
 
 def stalled(timeout: float | None) -> DeadlineExceededError:

@@ -1,14 +1,10 @@
-"""Loads a map from a file, and exports one. Parquet is read here, and all else by the command."""
+"""Loads a map from a file, and exports one. Parquet is read here, and all else in C++."""
 
 import functools
 import math
 import os
-import shlex
 import shutil
 import stat
-import subprocess
-import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,24 +16,25 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self, TextIO
 
 from grpc import StatusCode
 
+from .._contract import GET_SERVER_INFO
 from .._dtypes import STRING
 from .._errors import (
-    DeadlineExceededError,
-    Error,
     MapAbsentError,
     MapExistsError,
     ResourceExhaustedError,
 )
+from .._maps._catalogue import get_map
 from .._maps._export_stream import ExportStream
+from .._maps._import_stream import import_map
 from .._messages import _encodings
 from .._messages._encodings import Encoding
 from .._messages._map_messages import TimeToLive, encode_options, encode_position
+from .._transport._transport import Transport
 from .._types import MapInfo, MapSpec
 from .._values._tensors import FLOAT32
 from ._columns import Choices, Type, show
 
 if TYPE_CHECKING:
-    from .._async_client import AsyncClient
     from ._parquet import Reader
 
 _PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -64,15 +61,15 @@ class Load:
     log: TextIO | None
 
 
-async def load(client: "AsyncClient", job: Load, command_options: Sequence[str]) -> MapInfo:
-    if not await client._offload(lambda: is_parquet(job.path)):
-        await _replaced_spec(client, job)
+async def load(transport: Transport, job: Load, command_options: Sequence[str]) -> MapInfo:
+    if not await transport.offload(lambda: is_parquet(job.path)):
+        await _replaced_spec(transport, job)
         options = [*_flags(job), *command_options]
-        await run_command(client, ["map", "load", *options, "--", job.name, str(job.path)], job.log)
-        return await client.get_map(job.name)
+        await transport.load(["map", "load", *options, "--", job.name, str(job.path)], job.log)
+        return await get_map(transport, job.name)
     if command_options:
         raise ValueError(f"{job.path} is Parquet, which takes no command_options")
-    info, rows = await load_parquet(client, job)
+    info, rows = await load_parquet(transport, job)
     if job.log:
         job.log.write(describe_repeats(rows - info.size))
     return info
@@ -101,20 +98,21 @@ def is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1" and file.seek(-4, os.SEEK_END) > 0 and file.read() == b"PAR1"
 
 
-async def load_parquet(client: "AsyncClient", job: Load) -> tuple[MapInfo, int]:
+async def load_parquet(transport: Transport, job: Load) -> tuple[MapInfo, int]:
     """Gives the map, and the number of rows read, which includes those that repeated a key."""
-    old = await _replaced_spec(client, job)
-    reader = await client._offload(lambda: _open(job, old))
+    old = await _replaced_spec(transport, job)
+    reader = await transport.offload(lambda: _open(job, old))
     if not reader.rows and job.replace and not job.allow_empty:
         option = job.choices.option("allow_empty", True)
         raise ValueError(f"{job.path} has no entries; give {option} to replace a map with none")
     # No encoding, and no likely share of repeated keys, shrinks a map to a tenth of its rows.
-    capacity = (await client.get_server_info()).max_map_bytes
+    capacity = (await transport.call(GET_SERVER_INFO, {})).plain.max_map_bytes
     if capacity and (size := reader.rows * _least_row_bytes(reader.spec)) // 10 > capacity:
         message = f"{job.path} has {size} bytes of entries, but the server holds at most {capacity}"
         raise ResourceExhaustedError(message, StatusCode.RESOURCE_EXHAUSTED, "STORE_FULL")
 
-    stream = client.import_map(
+    stream = import_map(
+        transport,
         job.name,
         reader.spec,
         replace=job.replace,
@@ -132,16 +130,16 @@ async def load_parquet(client: "AsyncClient", job: Load) -> tuple[MapInfo, int]:
     ):
         coming = ahead.submit(next, batches, None)
         async with stream:
-            while entries := await client._offload(coming.result):
+            while entries := await transport.offload(coming.result):
                 coming = ahead.submit(next, batches, None)
                 await stream.write(*entries)
                 progress.add(len(entries.keys))
     return stream.info, reader.rows
 
 
-async def preview(client: "AsyncClient", job: Load) -> str:
+async def preview(transport: Transport, job: Load) -> str:
     """Reads all of a Parquet file as a load would, and gives its first entries."""
-    reader = _open(job, await _replaced_spec(client, job) if job.replace else None)
+    reader = _open(job, await _replaced_spec(transport, job) if job.replace else None)
     with closing(reader.batches()) as batches:
         keys, values = next(batches, ((), ()))
         for _ in batches:
@@ -152,10 +150,10 @@ async def preview(client: "AsyncClient", job: Load) -> str:
     return "\n".join(f"{key:{width}}  {value}" for key, value in rows)
 
 
-async def _replaced_spec(client: "AsyncClient", job: Load) -> MapSpec | None:
+async def _replaced_spec(transport: Transport, job: Load) -> MapSpec | None:
     """The types that the file has to take. It refuses an existing map before any upload."""
     try:
-        old = await client.get_map(job.name)
+        old = await get_map(transport, job.name)
     except MapAbsentError:
         return None
     if not job.replace:
@@ -227,79 +225,8 @@ def _flags(job: Load) -> list[str]:
     ]
 
 
-async def run_command(client: "AsyncClient", arguments: list[str], log: TextIO | None) -> None:
-    if (program := shutil.which("tensorops")) is None:
-        raise FileNotFoundError(
-            "this format is read by the tensorops command, which is not on the PATH. Install it, "
-            f"or run elsewhere: tensorops {shlex.join(arguments)}. Or read the file yourself, "
-            f"and give its contents to load_{arguments[0]}"
-        )
-    deadline = client._transport.deadline
-    with (
-        tempfile.TemporaryDirectory() as secrets,
-        subprocess.Popen(
-            [program, *arguments],
-            env=_environment(client, Path(secrets)),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        ) as process,
-    ):
-        watchdog = threading.Timer(
-            min(deadline - time.monotonic(), threading.TIMEOUT_MAX), process.kill
-        )
-        watchdog.start()
-        try:
-            message = await client._offload(lambda: _relay(process, log))
-        finally:
-            watchdog.cancel()
-            process.kill()
-    if process.returncode and time.monotonic() >= deadline:
-        raise DeadlineExceededError(
-            "the deadline passed during the load", StatusCode.DEADLINE_EXCEEDED
-        )
-    if process.returncode:
-        raise Error(message or f"{program} ended with {process.returncode}", StatusCode.UNKNOWN)
-
-
-def _relay(process: "subprocess.Popen[str]", log: TextIO | None) -> str:
-    """Copies the command's output to `log` until it ends, and gives its error message."""
-    message = ""
-    for line in process.stdout or ():
-        if message or line.startswith("tensorops: "):
-            message += line
-        elif log:
-            print(line, end="", file=log, flush=True)
-    process.wait()
-    return message.removeprefix("tensorops: ").strip()
-
-
-def _environment(client: "AsyncClient", folder: Path) -> dict[str, str]:
-    """The connection's settings for the command. Other users could read them on a command line."""
-    settings = {
-        "ADDRESS": ",".join(client._addresses),
-        "TIMEOUT": f"{client._transport.timeout or 1e9:f}s",
-        "TOKEN": client._settings.token,
-        "ALLOW_PLAINTEXT_TOKENS": "1" if client._settings.allow_plaintext_tokens else None,
-    }
-    if tls := client._settings.tls:
-        settings |= {"TLS": "1", "SERVER_NAME": tls.server_name}
-        pems = {
-            "CA_CERT": tls.root_certificates,
-            "CLIENT_CERT": tls.certificate_chain,
-            "CLIENT_KEY": tls.private_key,
-        }
-        for name, pem in pems.items():
-            if pem:
-                (folder / name).write_bytes(pem)
-                settings[name] = str(folder / name)
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TENSOROPS_")}
-    return inherited | {f"TENSOROPS_{name}": value for name, value in settings.items() if value}
-
-
 async def export_parquet(
-    client: "AsyncClient", name: str, path: Path, log: TextIO | None
+    transport: Transport, name: str, path: Path, log: TextIO | None
 ) -> MapInfo:
     """Writes a temporary file and renames it, so that `path` is never incomplete."""
     from ._parquet import NotText
@@ -313,7 +240,7 @@ async def export_parquet(
         while True:
             try:
                 with temporary.open("wb") as file:
-                    info = await _write(client, name, file, binary, log)
+                    info = await _write(transport, name, file, binary, log)
                 break
             # A column is text unless some string is not, which may show only in the last row.
             except NotText as error:
@@ -331,11 +258,11 @@ async def export_parquet(
 
 
 async def _write(
-    client: "AsyncClient", name: str, file: BinaryIO, binary: set[str], log: TextIO | None
+    transport: Transport, name: str, file: BinaryIO, binary: set[str], log: TextIO | None
 ) -> MapInfo:
     from ._parquet import Writer
 
-    with closing(await ExportStream.open(client._transport, name)) as stream:
+    with closing(await ExportStream.open(transport, name)) as stream:
         if stream.info.spec is None:
             raise ValueError(f'Parquet needs a typed map; export "{name}" as .pb with the command')
         with (
@@ -343,11 +270,11 @@ async def _write(
             _Progress(log, stream.info.size) as progress,
         ):
             while entries := await stream.read():
-                await client._offload(functools.partial(writer.write, entries))
+                await transport.offload(functools.partial(writer.write, entries))
                 progress.add(len(entries.keys))
-            await client._offload(writer.flush)
+            await transport.offload(writer.flush)
     file.flush()
-    await client._offload(lambda: os.fsync(file.fileno()))
+    await transport.offload(lambda: os.fsync(file.fileno()))
     return stream.info
 
 

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 import numpy as np
 from grpc import StatusCode
@@ -15,17 +15,14 @@ from .. import _contract
 from .._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, Array
 from .._errors import MapAbsentError, MapExistsError
 from .._maps._import_stream import tensor_size
-from .._messages import _reply, _wire
+from .._messages import _wire
 from .._messages._map_messages import decode_tensor_spec, encode_position, encode_tensor_spec
-from .._transport._channel import Upload
+from .._transport._connection import Upload
 from .._transport._transport import Transport
 from .._types import Change, TableInfo, TensorSpec
 from . import _files, _table_columns
 from ._columns import Type, quoted
 from ._table_columns import Wanted, as_column, naming_column
-
-if TYPE_CHECKING:
-    from .._async_client import AsyncClient
 
 # Each column's part of a message is large enough to hide the cost of adding it to its map.
 _MESSAGE_BYTES = 2 << 20
@@ -84,25 +81,25 @@ async def get_table(transport: Transport, name: str) -> TableInfo:
     raise MapAbsentError(f"there is no table named {name!r}", StatusCode.NOT_FOUND, "MAP_ABSENT")
 
 
-async def load(client: "AsyncClient", job: TableLoad, source: Any, log: TextIO | None) -> TableInfo:
-    old = next(iter(await list_tables(client._transport, job.name or " ")), None)
+async def load(transport: Transport, job: TableLoad, source: Any, log: TextIO | None) -> TableInfo:
+    old = next(iter(await list_tables(transport, job.name or " ")), None)
     if old and not job.replace:
         message = f'table "{job.name}" exists; give replace=True to replace it'
         raise MapExistsError(message, StatusCode.ALREADY_EXISTS)
     batches: Iterator[Mapping[str, Any]]
     if not isinstance(source, str | os.PathLike):
         batches = _table_columns.frame_batches(source, job.key)
-    elif await client._offload(lambda: _files.is_parquet(Path(source))):
+    elif await transport.offload(lambda: _files.is_parquet(Path(source))):
         from ._parquet_tables import table_batches
 
         batches = table_batches(Path(source), job.key, job.columns)
     else:
         arguments = ["table", "load", *job.flags(), "--", job.name, os.fspath(source)]
-        await _files.run_command(client, arguments, log)
-        return await get_table(client._transport, job.name)
+        await transport.load(arguments, log)
+        return await get_table(transport, job.name)
     wanted = _wanted(job, None if job.allow_spec_change else old)
     with closing(_converted(batches, job, wanted)) as converted:
-        return await _upload(client, job, converted, wanted)
+        return await _upload(transport, job, converted, wanted)
 
 
 async def encode_change(transport: Transport, name: str, change: Change) -> _wire.Fields:
@@ -193,12 +190,12 @@ def _converted(
 
 
 async def _upload(
-    client: "AsyncClient",
+    transport: Transport,
     job: TableLoad,
     batches: Iterator[dict[str, Array]],
     wanted: Mapping[str, Wanted],
 ) -> TableInfo:
-    if (batch := await client._offload(lambda: next(batches, None))) is None:
+    if (batch := await transport.offload(lambda: next(batches, None))) is None:
         raise ValueError("there are no rows to infer types from")
     columns = [
         {"name": name, "spec": _spec_of(array), "fill": wanted[name].fill}
@@ -216,15 +213,14 @@ async def _upload(
         "allow_empty": job.allow_empty,
         "position": encode_position("position", job.position),
     }
-    upload = await client._transport.upload(_contract.LOAD_TABLE, _request(header=header))
+    upload = await transport.upload(_contract.LOAD_TABLE, {"header": header})
     try:
         rows = 0
         while batch is not None:
             await _send(upload, list(batch.values()))
             rows += len(batch[job.key])
-            batch = await client._offload(lambda: next(batches, None))
-        await upload.write(_request(commit={"row_count": rows}))
-        reply = _reply.decode(_contract.LOAD_TABLE.response_type, await upload.finish())
+            batch = await transport.offload(lambda: next(batches, None))
+        reply = await upload.finish({"commit": {"row_count": rows}})
     finally:
         upload.cancel()
     return _decode_info(reply.plain.info)
@@ -234,10 +230,6 @@ def _spec_of(rows: Array) -> _wire.Fields:
     return encode_tensor_spec(TensorSpec(rows.dtype, rows.shape[1:]))
 
 
-def _request(**fields: Any) -> bytes:
-    return _wire.encode(_contract.LOAD_TABLE.request_type, fields)
-
-
 async def _send(upload: Upload, arrays: list[Array]) -> None:
     """Halves the rows until their message is small."""
     size = sum(tensor_size(array, _MESSAGE_BYTES) for array in arrays)
@@ -245,4 +237,4 @@ async def _send(upload: Upload, arrays: list[Array]) -> None:
         await _send(upload, [array[:middle] for array in arrays])
         await _send(upload, [array[middle:] for array in arrays])
     else:
-        await upload.write(_request(rows={"keys": arrays[0], "columns": arrays[1:]}))
+        await upload.write({"rows": {"keys": arrays[0], "columns": arrays[1:]}})

@@ -17,15 +17,14 @@ from .._messages._map_messages import (
     as_entries,
     as_keys,
     as_values,
-    decode_info,
-    encode_position,
 )
 from .._messages._op_arguments import Arithmetic, Combiner, lookup_specs
 from .._messages._reply import Reply
 from .._transport._transport import Transport
 from .._types import LookupResult, MapEntries, MapInfo, MapSpec, TensorSpec
+from ._catalogue import get_map
 from ._export_stream import ExportStream
-from ._import_stream import AsyncImportStream
+from ._import_stream import AsyncImportStream, import_map
 
 
 class AsyncMap:
@@ -63,7 +62,7 @@ class AsyncMap:
 
     async def info(self) -> MapInfo:
         """The map's present id, size and bytes."""
-        return decode_info((await self._call(_contract.GET_MAP)).plain.info)
+        return await get_map(self._transport, self._name)
 
     async def size(self) -> int:
         """The number of entries."""
@@ -246,13 +245,15 @@ class AsyncMap:
         time_to_live: TimeToLive | None = None,
         position: int = 0,
     ) -> AsyncImportStream:
-        options = {
-            "replace": True,
-            "expected_map_id": expected_map_id,
-            "position": encode_position("position", position),
-        }
-        return AsyncImportStream(
-            self._transport, self._name, self._spec, options, encoding, time_to_live
+        return import_map(
+            self._transport,
+            self._name,
+            self._spec,
+            replace=True,
+            expected_map_id=expected_map_id,
+            encoding=encoding,
+            time_to_live=time_to_live,
+            position=position,
         )
 
     def _untyped(self, method: str, alternative: str) -> TypeError:

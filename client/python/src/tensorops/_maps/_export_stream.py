@@ -6,9 +6,9 @@ import grpc
 
 from .._contract import EXPORT_MAP
 from .._errors import Error
-from .._messages import _reply, _wire
+from .._messages import _reply
 from .._messages._map_messages import count_entries, decode_info
-from .._transport._channel import Download
+from .._transport._connection import Download
 from .._transport._transport import Transport
 from .._types import MapEntries, MapInfo
 
@@ -25,10 +25,10 @@ class ExportStream:
     @classmethod
     async def open(cls, transport: Transport, name: str, *, encoded: bool = False) -> Self:
         """With `encoded`, the values are the rows as they are stored, instead of floats."""
-        request = _wire.encode(EXPORT_MAP.request_type, {"map_name": name, "encoded": encoded})
+        request = {"map_name": name, "encoded": encoded}
         download, first = await transport.download(EXPORT_MAP, request)
         try:
-            reply = _reply.decode(EXPORT_MAP.response_type, first or b"")
+            reply = first or _reply.decode(EXPORT_MAP.response_type, b"")
             info = decode_info(reply.plain.info)
             if encoded and not info.options.encoding:
                 raise TypeError(f"encoded=True needs a map with an encoding, but {name!r} has none")
@@ -39,11 +39,11 @@ class ExportStream:
 
     async def read(self) -> MapEntries | None:
         """The next batch, or None once all `info.size` entries have come."""
-        if (data := await self._download.read()) is None:
+        if (reply := await self._download.read()) is None:
             if self._entry_count == self.info.size:
                 return None
         else:
-            part = _reply.decode(EXPORT_MAP.response_type, data).message("entries")
+            part = reply.message("entries")
             entries = MapEntries(part.tensor("keys"), part.tensor(self._values_field))
             self._entry_count += count_entries(entries.keys, self.info.spec)
             if self._entry_count <= self.info.size:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from .._contract import GET_MAP, IMPORT_MAP
 from .._dtypes import STRING, Array
 from .._errors import MapAbsentError
-from .._messages import _encodings, _reply, _wire
+from .._messages import _encodings, _wire
 from .._messages._map_messages import (
     TimeToLive,
     as_encoded_entries,
@@ -18,9 +18,10 @@ from .._messages._map_messages import (
     count_entries,
     decode_info,
     encode_options,
+    encode_position,
     encode_spec,
 )
-from .._transport._channel import Upload
+from .._transport._connection import Upload
 from .._transport._transport import Transport
 from .._types import MapEntries, MapInfo, MapSpec
 from .._values._tensors import FLOAT32, as_tensor, is_float
@@ -116,8 +117,7 @@ class AsyncImportStream:
             raise ValueError("an import stream serves one `with` block")
         self._used = True
         header = {**self._header, "options": await self._options()}
-        request = _wire.encode(IMPORT_MAP.request_type, {"header": header})
-        self._upload = await self._transport.upload(IMPORT_MAP, request)
+        self._upload = await self._transport.upload(IMPORT_MAP, {"header": header})
         return self
 
     async def _options(self) -> _wire.Fields | None:
@@ -142,8 +142,9 @@ class AsyncImportStream:
         upload = self._open_upload()
         try:
             if error is None:
-                await self._send({"commit": {"entry_count": self._entry_count}})
-                reply = _reply.decode(IMPORT_MAP.response_type, await upload.finish())
+                if self._failure:
+                    raise self._failure
+                reply = await upload.finish({"commit": {"entry_count": self._entry_count}})
                 self._info = decode_info(reply.plain.info)
         finally:
             self._upload = None
@@ -152,12 +153,51 @@ class AsyncImportStream:
     async def _send(self, fields: _wire.Fields) -> None:
         if self._failure:
             raise self._failure
-        await self._open_upload().write(_wire.encode(IMPORT_MAP.request_type, fields))
+        await self._open_upload().write(fields)
 
     def _open_upload(self) -> Upload:
         if self._upload is None:
             raise ValueError("an import stream is open only inside its `with` block")
         return self._upload
+
+
+def import_map(
+    transport: Transport,
+    name: str,
+    spec: MapSpec | None,
+    *,
+    replace: bool,
+    expected_map_id: int | None,
+    allow_spec_change: bool = False,
+    encoding: str | None,
+    time_to_live: TimeToLive | None,
+    position: int,
+) -> AsyncImportStream:
+    options = {
+        "replace": replace,
+        "expected_map_id": expected_map_id,
+        "allow_spec_change": allow_spec_change,
+        "position": encode_position("position", position),
+    }
+    return AsyncImportStream(transport, name, spec, options, encoding, time_to_live)
+
+
+def stage_map(
+    transport: Transport,
+    spec: MapSpec | None,
+    *,
+    encoding: str | None,
+    time_to_live: TimeToLive | None,
+    position: int = 0,
+    digest: str,
+    read_only: bool,
+) -> AsyncImportStream:
+    options = {
+        "staged": True,
+        "digest": digest,
+        "position": encode_position("position", position),
+    }
+    return AsyncImportStream(transport, "", spec, options, encoding, time_to_live, read_only)
 
 
 def _cut(

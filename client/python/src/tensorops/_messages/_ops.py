@@ -79,7 +79,7 @@ def _encode(type_name: str, prefix: str, arguments: Fields, specs: Specs) -> Fie
         if (field := known.get(name)) is None:
             raise TypeError(f"there is no field {path!r}; there are {', '.join(known)}")
         if name in specs:
-            encoded[name] = as_rows(path, value, specs[name])
+            encoded[name] = as_rows(path, value, specs[name], keep_str=True)
         elif field.is_list:
             encoded[name] = [field.encode(f"{path}[{i}]", item) for i, item in enumerate(value)]
         else:
@@ -97,7 +97,11 @@ def _describe(field: Any) -> Field:
     if message := field.message_type:
         if message.full_name == TENSOR:
             as_floats = partial(as_setting, dtype=FLOAT32)
-            convert = as_floats if field.full_name in _FLOAT_TENSORS else as_tensor
+            convert = (
+                as_floats
+                if field.full_name in _FLOAT_TENSORS
+                else partial(as_tensor, keep_str=True)
+            )
             return Field(convert, repeated, can_bind=True)
         if repeated and len(message.fields) == 1:
             # This message exists only because protobuf has no lists of lists.

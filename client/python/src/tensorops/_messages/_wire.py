@@ -1,202 +1,109 @@
-"""Encodes messages, with their tensors as arrays, and finds the fields of encoded ones.
+"""Encodes messages whose tensors are arrays."""
 
-Protobuf would copy a tensor's content three times on the way out and twice on the way in. So the
-client frames the tensors itself and leaves every other field to protobuf, which is sound because
-the fields of a message may come in any order. A request's arrays are copied once, into the `bytes`
-that grpcio insists on.
-"""
-
-import math
-from collections.abc import Iterator, Mapping
-from functools import cache, lru_cache
+from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from .._contract import message_class
-from .._dtypes import NUMBER_OF_DTYPE, STRING, Array, DType
+from .._dtypes import NUMBER_OF_DTYPE, Array
 
 # By field name. A Tensor is an array, any other message a mapping, and None leaves a field unset.
-# A map of Tensors is a mapping too.
+# A map of Tensors is a mapping too. An array of strings may hold `str` or `bytes`.
 Fields: TypeAlias = Mapping[str, Any]
-# A list of `bytes` and C-contiguous arrays, both of which `bytes.join` takes.
-_Pieces: TypeAlias = list[Any]
+# A request for the native module: the encoded fields that hold no tensor, and the others by number.
+# Each of those is an array, a dict of arrays, or the Parts of a message.
+Parts: TypeAlias = tuple[bytes, list[tuple[int, Any]]]
+# A reply: the encoded fields that hold no tensor, and a value for each field of its layout. That is
+# a dict of arrays, a list of arrays, or a list of ReplyParts.
+ReplyParts: TypeAlias = tuple[bytes, list[Any]]
 
 TENSOR = "tensorops.v1.Tensor"
-TensorMessage = message_class(TENSOR)
-CONTENT: int = TensorMessage.TENSOR_CONTENT_FIELD_NUMBER
-# A Pipeline's tensors are small constants, so protobuf encodes all of it.
+# A Pipeline's tensors are small constants, so it counts as holding none.
 _PIPELINE = "tensorops.v1.Pipeline"
-# The fields of a map's entry.
-KEY, VALUE = 1, 2
-# The size of the header caches. A model repeats the same few names, dtypes and shapes.
-CACHED_HEADERS = 4096
-
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
 class TensorField(NamedTuple):
-    """A field that is a Tensor, or a message with one inside."""
+    """A field that is a Tensor, a map of them, or a message with one inside."""
 
     name: str
     number: int
     type_name: str
     repeated: bool
     is_map: bool
+    # Those of the message, if it is one.
+    inner: "tuple[TensorField, ...] | None"
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     message_class: Any
-    tensor_fields: dict[int, TensorField]
+    tensor_fields: tuple[TensorField, ...]
 
 
 @cache
-def layout_of(type_name: str) -> _Layout:
+def layout_of(type_name: str) -> Layout:
     message = message_class(type_name)()
-    tensor_fields = {
-        field.number: TensorField(
-            field.name,
-            field.number,
-            field.message_type.full_name,
-            repeated=not field.has_presence,
-            is_map=field.message_type.GetOptions().map_entry,
-        )
-        for field in message.DESCRIPTOR.fields
-        if field.message_type and _holds_tensors(field.message_type.full_name)
-    }
-    return _Layout(type(message), tensor_fields)
+    tensor_fields = []
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type is None or (name := field.message_type.full_name) == _PIPELINE:
+            continue
+        inner = None if name == TENSOR else layout_of(name).tensor_fields
+        if inner != ():
+            is_map = field.message_type.GetOptions().map_entry
+            repeated = not field.has_presence
+            tensor_fields.append(
+                TensorField(
+                    field.name, field.number, name, repeated, is_map, None if is_map else inner
+                )
+            )
+    return Layout(type(message), tuple(tensor_fields))
 
 
-def _holds_tensors(type_name: str) -> bool:
-    if type_name == _PIPELINE:
-        return False
-    return type_name == TENSOR or bool(layout_of(type_name).tensor_fields)
+def split(type_name: str, fields: Fields) -> Parts:
+    layout = layout_of(type_name)
+    plain = dict(fields)
+    others: list[tuple[int, Any]] = []
+    for name, number, inner_type, repeated, is_map, inner in layout.tensor_fields:
+        if (value := plain.pop(name, None)) is None:
+            continue
+        if is_map:
+            others.append((number, dict(value)))
+        else:
+            for item in value if repeated else [value]:
+                others.append((number, split(inner_type, item) if inner else item))
+    return layout.message_class(**plain).SerializeToString(), others
 
 
 def encode(type_name: str, fields: Fields) -> bytes:
-    return b"".join(_encode_message(type_name, fields))
+    """Equal fields give equal bytes."""
+    message = layout_of(type_name).message_class()
+    _fill(message, split(type_name, fields))
+    encoded: bytes = message.SerializeToString(deterministic=True)
+    return encoded
 
 
-def _encode_message(type_name: str, fields: Fields) -> _Pieces:
-    layout = layout_of(type_name)
-    plain = dict(fields)
-    pieces: _Pieces = []
-    for field in layout.tensor_fields.values():
-        if (value := plain.pop(field.name, None)) is None:
+def _fill(message: Any, parts: Parts) -> None:
+    plain, others = parts
+    message.MergeFromString(plain)
+    for number, value in others:
+        field = message.DESCRIPTOR.fields_by_number[number]
+        target = getattr(message, field.name)
+        if isinstance(value, dict):
+            for name, array in value.items():
+                _fill_tensor(target[name], array)
             continue
-        if field.is_map:
-            for key, array in value.items():
-                if (dtype := array.dtype).hasobject:
-                    items = array.ravel().tolist()
-                    pieces.append(strings_entry(field.number, key, array.shape, items))
-                else:
-                    header = entry_header(field.number, key, dtype, array.shape)
-                    pieces += header, np.ascontiguousarray(array)
-            continue
-        for item in value if field.repeated else [value]:
-            is_tensor = field.type_name == TENSOR
-            body = _encode_tensor(item) if is_tensor else _encode_message(field.type_name, item)
-            pieces += [_prefix(field.number, _size(body)), *body]
-    return [layout.message_class(**plain).SerializeToString(), *pieces]
-
-
-def _size(pieces: _Pieces) -> int:
-    return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
-
-
-@lru_cache(CACHED_HEADERS)
-def entry_header(field_number: int, key: str, dtype: DType, shape: tuple[int, ...]) -> bytes:
-    """The bytes of a protobuf map's entry that come before its tensor's elements."""
-    header = _encode_header(dtype, shape)
-    value_length = len(header) + dtype.itemsize * math.prod(shape)
-    return _entry_prefix(field_number, key, value_length) + header
-
-
-def strings_entry(field_number: int, key: str, shape: tuple[int, ...], items: list[bytes]) -> bytes:
-    """Encodes a protobuf map's entry for a tensor of strings."""
-    header = _encode_header(STRING, shape)
-    strings = TensorMessage(string_val=items).SerializeToString()
-    return b"".join([_entry_prefix(field_number, key, len(header) + len(strings)), header, strings])
-
-
-@lru_cache(CACHED_HEADERS)
-def _entry_prefix(field_number: int, key: str, value_length: int) -> bytes:
-    start = delimited(KEY, str.encode(key)) + _prefix(VALUE, value_length)
-    return _prefix(field_number, len(start) + value_length) + start
-
-
-def _encode_tensor(array: Array) -> _Pieces:
-    header = _encode_header(array.dtype, array.shape)
-    if array.dtype.hasobject:
-        return [header, TensorMessage(string_val=array.ravel().tolist()).SerializeToString()]
-    return [header, np.ascontiguousarray(array)]
-
-
-@lru_cache(CACHED_HEADERS)
-def _encode_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
-    """The bytes of a Tensor message that come before its elements."""
-    header = TensorMessage(dtype=NUMBER_OF_DTYPE[dtype])
-    for size in shape:
-        header.tensor_shape.dim.add(size=size)
-    encoded: bytes = header.SerializeToString()
-    if dtype == STRING:
-        return encoded
-    return encoded + _prefix(CONTENT, dtype.itemsize * math.prod(shape))
-
-
-def delimited(field_number: int, data: bytes) -> bytes:
-    return _prefix(field_number, len(data)) + data
-
-
-def unsigned(field_number: int, value: int) -> bytes:
-    return _varints(field_number << 3 | _VARINT, value)
-
-
-def _prefix(field_number: int, length: int) -> bytes:
-    return _varints(field_number << 3 | _DELIMITED, length)
-
-
-def _varints(*values: int) -> bytes:
-    encoded = bytearray()
-    for value in values:
-        while value > 0x7F:
-            encoded.append(value & 0x7F | 0x80)
-            value >>= 7
-        encoded.append(value)
-    return bytes(encoded)
-
-
-def scan(data: bytes, first: int, last: int) -> Iterator[tuple[int, int, int, int]]:
-    """For each field in data[first:last], its number and the offsets of its tag, value and end."""
-    end = first
-    while (start := end) < last:
-        # Most tags and lengths take one byte, and a call for each would be most of the cost.
-        tag, body = data[start], start + 1
-        if tag > 0x7F:
-            tag, body = _read_varint(data, start)
-        wire_type = tag & 7
-        if wire_type == _DELIMITED:
-            length, body = data[body], body + 1
-            if length > 0x7F:
-                length, body = _read_varint(data, body - 1)
-            end = body + length
-        elif wire_type == _VARINT:
-            _, end = _read_varint(data, body)
-        elif wire_type in (_FIXED32, _FIXED64):
-            end = body + (4 if wire_type == _FIXED32 else 8)
+        if field.has_presence:
+            target.SetInParent()
         else:
-            raise ValueError(f"field {tag >> 3} has wire type {wire_type}")
-        if end > last:
-            raise ValueError(f"field {tag >> 3} is cut short")
-        yield tag >> 3, start, body, end
+            target = target.add()
+        (_fill if isinstance(value, tuple) else _fill_tensor)(target, value)
 
 
-def _read_varint(data: bytes, offset: int) -> tuple[int, int]:
-    value = shift = 0
-    while (byte := data[offset]) > 0x7F:
-        if shift > 56:
-            raise ValueError("a varint is over 64 bits long")
-        value |= (byte & 0x7F) << shift
-        shift += 7
-        offset += 1
-    return value | byte << shift, offset + 1
+def _fill_tensor(tensor: Any, array: Array) -> None:
+    tensor.dtype = NUMBER_OF_DTYPE[array.dtype]
+    for size in array.shape:
+        tensor.tensor_shape.dim.add(size=size)
+    if array.dtype.hasobject:
+        items = array.ravel().tolist()
+        tensor.string_val.extend([each.encode() if type(each) is str else each for each in items])
+    else:
+        tensor.tensor_content = array.tobytes()

@@ -1,4 +1,4 @@
-"""A model's features in the form that a server takes: in memory, in a folder, and published."""
+"""A model's features in the form that a server takes: in memory, and in a folder."""
 
 import contextlib
 import hashlib
@@ -6,37 +6,32 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from .._contract import enum_number, message_class
 from .._dtypes import STRING, Array
-from .._errors import Error, MapAbsentError
+from .._errors import Error
 from .._messages import _reply, _wire
-from .._messages._map_messages import decode_options, decode_tensor_spec, encode_spec
+from .._messages._map_messages import encode_spec
 from .._types import MapSpec, TensorSpec
-from . import _check_rows, _publishing
+from . import _publishing
 from ._pipeline import Pipeline
-
-if TYPE_CHECKING:
-    from .._async_client import AsyncClient
 
 _FORMAT = 1
 _MANIFEST, _SUMMARY, _MAPS = "bundle.pb", "account.txt", "maps"
 _BUNDLE = "tensorops.v1.Bundle"
 _CHECK = "tensorops.v1.PublishPipelineRequest.Check"
 # A map's file is a sequence of these, each after its length as a varint.
-_PART = "tensorops.v1.ExportMapResponse"
+PART = "tensorops.v1.ExportMapResponse"
 # Where the parts are cut decides the digest, so another size would have every table sent again.
 _PART_BYTES = 256 * 1024
 _MODEL_PIECE_BYTES = 1 << 20
-# A publish gets the client's timeout once more for this much that the server may copy or load.
-_BYTES_PER_TIMEOUT = 256 << 20
 _MAP_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
 
 
@@ -89,17 +84,17 @@ class Table:
             info["options"] = {"encoding": number}
         if self.read_only:
             info.setdefault("options", {})["read_only"] = True
-        yield _wire.encode(_PART, {"info": info})
+        yield _wire.encode(PART, {"info": info})
         for first, last in self._cuts():
             keys = (
                 np.arange(first, last, dtype="<i8") if self.keys is None else self.keys[first:last]
             )
             field = "encoded_values" if self.encoding else "values"
-            yield _wire.encode(_PART, {"entries": {"keys": keys, field: self.values[first:last]}})
+            yield _wire.encode(PART, {"entries": {"keys": keys, field: self.values[first:last]}})
 
     def info(self) -> Any:
         """The MapInfo message of its file."""
-        return _reply.decode(_PART, next(self.parts())).plain.info
+        return _reply.decode(PART, next(self.parts())).plain.info
 
     def rows_of(self, keys: Array, _field: str) -> list[tuple[Array, Array]]:
         """Batches of those of the keys that it has, and of their values."""
@@ -176,12 +171,12 @@ class SavedTable:
         self._require(state)
 
     def info(self) -> Any:
-        return _reply.decode(_PART, next(self.parts())).plain.info
+        return _reply.decode(PART, next(self.parts())).plain.info
 
     def rows_of(self, keys: Array, field: str) -> list[tuple[Array, Array]]:
         """As Table's. `field` is the one of MapEntries that has its values."""
         parts = itertools.islice(self.parts(), 1, None)
-        batches = (_reply.decode(_PART, part).message("entries") for part in parts)
+        batches = (_reply.decode(PART, part).message("entries") for part in parts)
         return [_select(each.tensor("keys"), each.tensor(field), keys) for each in batches]
 
     def _require(self, state: Any) -> None:
@@ -313,101 +308,6 @@ class Bundle:
             yield _wire.encode(_BUNDLE, {"checks": [{**fields, **tolerance}]})
         # It comes last, because a message that is cut between two fields still parses.
         yield message(format=_FORMAT).SerializeToString()
-
-
-async def publish(
-    client: "AsyncClient",
-    name: str,
-    bundle: Bundle | str | os.PathLike[str],
-    *,
-    version: int | None = None,
-    activate: bool = True,
-    follow: Mapping[str, str],
-) -> int:
-    """Client.publish."""
-    if isinstance(bundle, str | os.PathLike):
-        folder = bundle
-        bundle = await client._offload(lambda: Bundle.load(folder))
-    if not isinstance(bundle, Bundle):
-        raise TypeError(
-            f"bundle is {type(bundle).__name__}, but needs to be a Bundle from tensorops.convert, "
-            "or its folder"
-        )
-    if unknown := [each for each in follow if each not in bundle.maps]:
-        raise ValueError(f"follow has {unknown}, but the bundle's maps are {bundle.maps}")
-    fields = _publishing.encode_version(bundle.pipeline, bundle._checks, bundle._tolerance)
-    fields |= {
-        "maps": {},
-        "digests": {},
-        "follow": follow,
-        "version": version,
-        "activate": activate,
-    }
-    return await publish_with_tables(client, name, fields, bundle._tables)
-
-
-async def publish_with_tables(
-    client: "AsyncClient",
-    name: str,
-    fields: _wire.Fields,
-    tables: Mapping[str, Table | SavedTable],
-) -> int:
-    """Sends a request to publish, after adding to its `maps` one for each of the tables.
-
-    Of those that it follows, only the rows that its checks read are sent.
-    """
-    if not tables:
-        return await _publishing.publish(client._transport, name, fields)
-    followed = {each: table for each, table in tables.items() if each in fields["follow"]}
-    tables = {each: table for each, table in tables.items() if each not in followed}
-    digests = await client._offload(lambda: {each: tables[each].digest for each in tables})
-    timeout, size = client._transport.timeout, sum(table.nbytes for table in tables.values())
-    publisher = client.with_timeout(timeout and timeout * (1 + size / _BYTES_PER_TIMEOUT))
-
-    async def attempt(ids: dict[str, int]) -> int:
-        staged: list[int] = []
-        try:
-            for map_name, digest in digests.items():
-                if digest not in ids:
-                    ids[digest] = await _stage(client, tables[map_name])
-                    staged.append(ids[digest])
-            maps = fields["maps"] | {each: ids[digest] for each, digest in digests.items()}
-            request = {**fields, "maps": maps, "digests": fields["digests"] | digests}
-            if followed:
-                request["check_rows"] = await _check_rows.find(publisher, name, request, followed)
-            return await _publishing.publish(publisher._transport, name, request)
-        except BaseException:
-            if staged:
-                # If this fails too, the maps go when their time is up.
-                with contextlib.suppress(Error, ValueError):
-                    await client.with_timeout(2).discard_staged_maps(staged)
-            raise
-
-    present = {info.digest: info.map_id for info in await client.list_maps() if info.digest}
-    try:
-        return await attempt(dict(present))
-    except MapAbsentError:
-        if present.keys().isdisjoint(digests.values()):
-            raise
-    # A map that was to be copied has been deleted or written to meanwhile.
-    return await attempt({})
-
-
-async def _stage(client: "AsyncClient", table: Table | SavedTable) -> int:
-    parts = (_reply.decode(_PART, part) for part in table.parts())
-    info = next(parts).plain.info
-    spec = MapSpec(decode_tensor_spec(info.spec.key), decode_tensor_spec(info.spec.value))
-    options = asdict(decode_options(info.options))
-    async with client.stage_map(spec, digest=table.digest, **options) as stream:
-        for part in parts:
-            entries = part.message("entries")
-            keys, times = entries.tensor("keys"), next(iter(entries.tensors("write_times")), None)
-            if options["encoding"]:
-                rows = entries.tensor("encoded_values")
-                await stream.write_encoded(keys, rows, write_times=times)
-            else:
-                await stream.write(keys, entries.tensor("values"), write_times=times)
-    return stream.info.map_id
 
 
 def _read_manifest(folder: Path) -> Any:

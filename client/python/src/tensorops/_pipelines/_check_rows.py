@@ -1,25 +1,23 @@
 """The rows that a bundle's checks read from its tables, for a version that follows other maps."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .. import _contract
 from .._dtypes import Array
 from .._messages import _wire
+from .._transport._transport import Transport
 from . import _publishing
-
-if TYPE_CHECKING:
-    from .._async_client import AsyncClient
-    from ._bundle import SavedTable, Table
+from ._bundle import SavedTable, Table
 
 
 async def find(
-    client: "AsyncClient",
+    transport: Transport,
     name: str,
     request: _wire.Fields,
-    tables: Mapping[str, "Table | SavedTable"],
+    tables: Mapping[str, Table | SavedTable],
 ) -> list[_wire.Fields]:
     """The `check_rows` for a request to publish. Only the server knows the keys of its steps."""
     asked: dict[str, Array] = {}
@@ -33,14 +31,14 @@ async def find(
             rows[each] = {"map_name": each, **_rows_of(tables[each], wanted[each])}
         return bool(new)
 
-    while await client._offload(read_new):
+    while await transport.offload(read_new):
         fields = {**request, "check_rows": list(rows.values())}
-        reply = await _publishing.change(client._transport, _contract.FIND_CHECK_KEYS, name, fields)
+        reply = await _publishing.change(transport, _contract.FIND_CHECK_KEYS, name, fields)
         wanted = reply.named_tensors("keys")
     return list(rows.values())
 
 
-def _rows_of(table: "Table | SavedTable", keys: Array) -> dict[str, Any]:
+def _rows_of(table: Table | SavedTable, keys: Array) -> dict[str, Any]:
     info = table.info()
     field = "encoded_values" if info.options.encoding else "values"
     found = table.rows_of(keys, field) if len(keys) else []

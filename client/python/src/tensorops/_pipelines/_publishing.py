@@ -92,6 +92,10 @@ async def prune(transport: Transport, name: str, keep: int) -> list[int]:
     return list(reply.plain.deleted_versions)
 
 
+async def discard_staged(transport: Transport, map_ids: Iterable[int]) -> None:
+    await transport.call(_contract.DISCARD_STAGED_MAPS, {"map_ids": list(map_ids)})
+
+
 async def change(
     transport: Transport, method: _contract.Method, name: str, fields: Fields
 ) -> Reply:

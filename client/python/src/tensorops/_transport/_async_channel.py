@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import grpc
 
-from .._errors import Error, error_from_status, stalled
+from .._errors import Error, stalled
 from . import _fork
-from ._channel import run_now
+from ._channel import failure
+from ._connection import run_now
 from ._options import ChannelSettings
 
 T = TypeVar("T")
@@ -19,32 +20,23 @@ _STATUS_POLL_INTERVAL = 0.002
 
 
 class AsyncChannel:
+    """It belongs to the event loop that makes it."""
+
     def __init__(self, address: str, settings: ChannelSettings) -> None:
         self._address = address
         self._settings = settings
         self._stubs: dict[str, Any] = {}
-        self._opened: grpc.aio.Channel | None = None
-        self._generation = -1
-
-    # A channel belongs to the event loop that creates it, so it is created at the first call.
-    @property
-    def _channel(self) -> grpc.aio.Channel:
-        if self._opened is not None and self._generation == _fork.generation:
-            return self._opened
-        _fork.require_grpc(partial(self._settings.open_channel, self._address))
-        credentials, arguments = self._settings.credentials, self._settings.arguments(self._address)
+        _fork.require_grpc(partial(settings.open_channel, address))
+        credentials, arguments = settings.credentials, settings.arguments(address)
         if credentials is None:
-            self._opened = grpc.aio.insecure_channel(self._address, arguments)
+            self._channel = grpc.aio.insecure_channel(address, arguments)
         else:
-            self._opened = grpc.aio.secure_channel(self._address, credentials, arguments)
-        self._generation = _fork.generation
+            self._channel = grpc.aio.secure_channel(address, credentials, arguments)
         _fork.open_async_channels.add(self)
-        return self._opened
 
     async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
-        channel = self._channel
         if (stub := self._stubs.get(path)) is None:
-            stub = self._stubs[path] = channel.unary_unary(path)
+            stub = self._stubs[path] = self._channel.unary_unary(path)
         call = stub(request, timeout=timeout, metadata=self._settings.metadata)
         try:
             reply: bytes = await call
@@ -71,14 +63,13 @@ class AsyncChannel:
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
-        if self._opened is not None and self._generation == _fork.generation:
-            await self._opened.close(None)
-            _fork.open_async_channels.discard(self)
+        await self._channel.close(None)
+        _fork.open_async_channels.discard(self)
 
 
 async def _failure(address: str, call: Any) -> Error:
     status = await call.code(), await call.details(), await call.trailing_metadata()
-    return error_from_status(address, *status)
+    return failure(address, *status)
 
 
 class _Stream:
@@ -117,13 +108,13 @@ class _Stream:
     # When a write meets the server's refusal, grpc.aio makes up an INTERNAL status, either just
     # before the true one arrives or just after, and keeps whichever came last.
     async def _true_failure(self) -> Error:
-        failure = self._first_status or await _failure(self._address, self._call)
+        error = self._first_status or await _failure(self._address, self._call)
         for _ in range(_STATUS_POLLS):
-            if failure.code != grpc.StatusCode.INTERNAL:
+            if error.code != grpc.StatusCode.INTERNAL:
                 break
             await asyncio.sleep(_STATUS_POLL_INTERVAL)
-            failure = await _failure(self._address, self._call)
-        return failure
+            error = await _failure(self._address, self._call)
+        return error
 
     def _keep_first_status(self, call: Any) -> None:
         self._first_status = self._first_status or run_now(_failure(self._address, call))

@@ -1,25 +1,19 @@
-"""A Channel on grpcio's blocking API, and on plain sockets. Its coroutines never suspend."""
+"""A Channel on grpcio's blocking API. Its coroutines never suspend."""
 
 import functools
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
-from .._contract import HEALTH_CHECK, LIST_PIPELINES, RUN_PIPELINE
-from .._errors import Error, error_from_status, stalled
+from .._errors import Error, stalled
 from . import _fork
-from ._direct import DirectCalls
-from ._http2 import ForeignPeerError
+from ._channel import failure
 from ._options import ChannelSettings
-from ._shared_memory import REGISTER
 
-# The RPCs that running a pipeline needs. Each is safe to send again.
-_DIRECT_PATHS = frozenset([RUN_PIPELINE.path, LIST_PIPELINES.path, REGISTER])
 _STATES = {state.value[0]: state for state in grpc.ChannelConnectivity}
 
 
@@ -27,40 +21,14 @@ class BlockingChannel:
     def __init__(self, address: str, settings: ChannelSettings) -> None:
         self._address = address
         self._metadata = settings.metadata
-        self._settings = settings
-        self._direct = DirectCalls.create(address, settings)
-        if self._direct:
-            # Its thread would otherwise keep its connections open.
-            weakref.finalize(self, self._direct.close).atexit = False
-        self._use_direct = True
-        # By generation: a forked child must neither use nor free its parent's.
-        self._links: dict[int, _Link] = {}
-
-    def _link(self) -> "_Link":
-        if link := self._links.get(_fork.generation):
-            return link
-        open_channel = functools.partial(self._settings.open_channel, self._address)
+        open_channel = functools.partial(settings.open_channel, address)
         _fork.require_grpc(open_channel)
-        return self._links.setdefault(_fork.generation, _Link(open_channel()))
+        self._channel = open_channel()
+        self._stubs: dict[str, Any] = {}
 
     async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
-        # grpcio may not have survived a fork.
-        if self._direct and self._use_direct and (path in _DIRECT_PATHS or _fork.generation):
-            start = time.monotonic()
-            try:
-                # This finds out about the peer before it is sent what cannot be repeated.
-                if path not in _DIRECT_PATHS and not self._direct.has_answered:
-                    self._direct.call(HEALTH_CHECK.path, b"", timeout)
-                return self._direct.call(path, request, timeout)
-            except ForeignPeerError:
-                self._use_direct = False
-                if path not in _DIRECT_PATHS and self._direct.has_answered:
-                    code, message = grpc.StatusCode.UNAVAILABLE, "its reply could not be read"
-                    raise error_from_status(self._address, code, message, None) from None
-            timeout = timeout and timeout - (time.monotonic() - start)
-        link = self._link()
-        if (stub := link.stubs.get(path)) is None:
-            stub = link.stubs[path] = link.channel.unary_unary(path)
+        if (stub := self._stubs.get(path)) is None:
+            stub = self._stubs[path] = self._channel.unary_unary(path)
         try:
             reply: bytes = stub(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as call:
@@ -69,21 +37,21 @@ class BlockingChannel:
 
     def upload(self, path: str, timeout: float | None, step_timeout: float | None) -> "_Upload":
         outbox = _Outbox()
-        stub: Any = self._link().channel.stream_unary(path)
+        stub: Any = self._channel.stream_unary(path)
         call = stub.future(iter(outbox), timeout=timeout, metadata=self._metadata)
         return _Upload(self._address, call, outbox, step_timeout)
 
     def download(
         self, path: str, request: bytes, timeout: float | None, step_timeout: float | None
     ) -> "_Download":
-        stub: Any = self._link().channel.unary_stream(path)
+        stub: Any = self._channel.unary_stream(path)
         call = stub(request, timeout=timeout, metadata=self._metadata)
         return _Download(self._address, call, step_timeout)
 
     def state(self) -> grpc.ChannelConnectivity:
         # grpcio's public way, subscribe(), keeps a thread inside gRPC for good. That hangs the
         # interpreter's exit, and makes gRPC skip its fork handlers, which crashes forked children.
-        core = self._link().channel._channel  # type: ignore[attr-defined]
+        core = self._channel._channel  # type: ignore[attr-defined]
         code = core.check_connectivity_state(True)
         if _STATES[code] == grpc.ChannelConnectivity.CONNECTING:
             # Some releases of grpcio go on with a handshake only while a thread waits on them.
@@ -94,20 +62,11 @@ class BlockingChannel:
         time.sleep(seconds)
 
     async def close(self) -> None:
-        if self._direct:
-            self._direct.close()
-        if link := self._links.get(_fork.generation):
-            link.channel.close()
-
-
-class _Link:
-    def __init__(self, channel: grpc.Channel) -> None:
-        self.channel = channel
-        self.stubs: dict[str, Any] = {}
+        self._channel.close()
 
 
 def _failure(address: str, call: Any) -> Error:
-    return error_from_status(address, call.code(), call.details(), call.trailing_metadata())
+    return failure(address, call.code(), call.details(), call.trailing_metadata())
 
 
 class _Outbox:

@@ -1,29 +1,31 @@
-"""The seam between the client's logic, which is written once as coroutines, and grpcio's two APIs.
+"""One face for grpcio's two APIs.
 
-The coroutines of a blocking channel block where they would suspend, so whatever is built on one
-runs to its end in a single step, with no event loop. Timeouts are in seconds, or None for no limit.
-Failures are raised as Error.
+Timeouts are in seconds, or None for no limit. Failures are raised as Error.
 """
 
-from collections.abc import Coroutine
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import grpc
 
-T = TypeVar("T")
+from .._errors import Error, error_from_status
+from ._address import proxy_variable
 
 
-def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that never suspends."""
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        result: T = end.value
-        return result
-    raise AssertionError("the coroutine tried to suspend")
+def failure(
+    address: str, code: grpc.StatusCode, details: str | None, trailers: Iterable[Any] | None
+) -> Error:
+    reason = next((value for key, value in trailers or () if key == "tensorops-reason"), None)
+    message = details or ""
+    if code == grpc.StatusCode.UNAVAILABLE:
+        message = f"{address}: {message}"
+        # A reason comes from the server, so a call that has one got through.
+        if reason is None and (variable := proxy_variable(address)):
+            message += f". Calls go through the proxy in {variable}, unless no_proxy lists the host"
+    return error_from_status(code, message, reason)
 
 
-class Upload(Protocol):
+class ByteUpload(Protocol):
     async def write(self, request: bytes) -> None:
         """Returns once gRPC has taken the message. A refusal may show only at a later step."""
 
@@ -33,7 +35,7 @@ class Upload(Protocol):
     def cancel(self) -> None: ...
 
 
-class Download(Protocol):
+class ByteDownload(Protocol):
     async def read(self) -> bytes | None:
         """The next reply, or None once the call has ended successfully."""
 
@@ -43,14 +45,15 @@ class Download(Protocol):
 class Channel(Protocol):
     """The connections to one address. A stream's `step_timeout` bounds each read or write."""
 
-    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
-        """Gives the reply. A long one may be a read-only memoryview instead of bytes."""
+    async def call(self, path: str, request: bytes, timeout: float | None) -> bytes: ...
 
-    def upload(self, path: str, timeout: float | None, step_timeout: float | None) -> Upload: ...
+    def upload(
+        self, path: str, timeout: float | None, step_timeout: float | None
+    ) -> ByteUpload: ...
 
     def download(
         self, path: str, request: bytes, timeout: float | None, step_timeout: float | None
-    ) -> Download: ...
+    ) -> ByteDownload: ...
 
     def state(self) -> grpc.ChannelConnectivity:
         """Gives the connectivity state, and starts to connect if the channel is idle."""

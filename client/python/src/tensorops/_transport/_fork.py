@@ -19,7 +19,6 @@ generation = 0
 # grpc.aio has a thread while any of these is open, and no build of grpcio survives a fork then.
 open_async_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 
-_used = False
 _in_doubt = False
 _broken = False
 
@@ -27,18 +26,12 @@ _broken = False
 def _on_fork() -> None:
     global generation, _in_doubt, _broken
     generation += 1
-    _in_doubt = _used
+    _in_doubt = True
     _broken = _broken or bool(open_async_channels)
 
 
-def after_fork(
-    *, in_child: Callable[[], None], in_parent: Callable[[], None] = lambda: None
-) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=in_child, after_in_parent=in_parent)
-
-
-after_fork(in_child=_on_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_on_fork)
 
 
 def require_grpc(open_channel: Callable[[], grpc.Channel]) -> None:
@@ -46,8 +39,7 @@ def require_grpc(open_channel: Callable[[], grpc.Channel]) -> None:
 
     Some builds of it survive a fork, and others then ignore timeouts. Only a trial can tell.
     """
-    global _used, _in_doubt, _broken
-    _used = True
+    global _in_doubt, _broken
     if _in_doubt and not _broken:
         trial = threading.Thread(target=_try_a_call, args=[open_channel], daemon=True)
         trial.start()
