@@ -4,6 +4,7 @@
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/wire_format_lite.h>
 #include <nanobind/stl/string_view.h>
+#include <utf8_validity.h>
 
 #include <algorithm>
 
@@ -54,6 +55,7 @@ absl::Status ReadEntry(io::CodedInputStream& input, ByName<Tensor>& entries) {
                                              : WireFormatLite::SkipField(&input, tag)));
     }
   }
+  if (!utf8_range::IsStructurallyValid(name)) return InvalidArgument("{} is not UTF-8", Quoted(name));
   if (!value) return InvalidArgument("{} has no tensor", Quoted(name));
   entries.insert_or_assign(entries.end(), std::move(name), *std::move(value));
   return absl::OkStatus();

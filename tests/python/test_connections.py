@@ -239,6 +239,8 @@ def test_ctrl_c_ends_a_load_that_is_under_way(blocking, tmp_path, command_on_pat
     assert blocking.list_maps() == []
 
 
+# An interrupt may fall between the making of a coroutine and its start.
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @wheel_only
 def test_a_thousand_interrupts_leak_no_connection():
     with real_server() as address, tensorops.Client(address) as client:

@@ -92,7 +92,7 @@ def test_a_type_checker_sees_through_the_blocking_methods(tmp_path):
     assert "Success" in run(sys.executable, "-m", "mypy", "--strict", "user.py", cwd=tmp_path)
 
 
-def test_the_documented_examples_run(address):
+def test_the_documented_examples_run(address, command_on_path):
     page = (ROOT / "docs/python.md").read_text().replace("127.0.0.1:50051", address)
     examples = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     printed = re.findall(r"^ *print\(.*\)  # (.*)$", "".join(examples), re.MULTILINE)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorops
-from harness import ROOT, assert_same, real_server
+from harness import IS_WHEEL, ROOT, assert_same, real_server
 from tensorops import MapSpec, TensorSpec
 from tensorops.__main__ import main
 from tensorops._loading import _files, _parquet
@@ -598,14 +598,14 @@ def test_progress_is_shown(blocking, tmp_path, capsys, monkeypatch):
     assert [line.partition(",")[0] for line in lines] == [" 67%  2 entries", "100%  3 entries"]
 
 
-def test_other_formats_go_to_the_command(client, tmp_path, monkeypatch):
+def test_other_formats_are_read_as_by_the_command(client, tmp_path, monkeypatch):
     path = tmp_path / "t.csv"
     path.write_text("1,a,0.5\n2,b,1.5\n")
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(FileNotFoundError, match=f"tensorops map load --replace -- m {path}"):
-        client.load_file("m", path, replace=True)
-
-    monkeypatch.setenv("PATH", str(ROOT / "build/bin"))
+    if not IS_WHEEL:
+        with pytest.raises(FileNotFoundError, match=f"tensorops map load --replace -- m {path}"):
+            client.load_file("m", path, replace=True)
+        monkeypatch.setenv("PATH", str(ROOT / "build/bin"))
     monkeypatch.setenv("TENSOROPS_TLS", "1")
     options = {"key_columns": [2], "value_type": np.float16, "command_options": ["--no-header"]}
     assert client.load_file("m", path, value_columns=3, **options).size == 2

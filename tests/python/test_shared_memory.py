@@ -335,6 +335,7 @@ def test_our_client_shares_tensors_of_changing_sizes(connect, served, models):
         client.run_pipeline("pool", {"keys": [[0, 100]]})
 
     assert 0 < len(names(models)) <= 4
+    del echoed
     client.close()
     wait_until(lambda: len(names(models)) == 1)
     assert_same(sums, ROWS[random_keys(300, 7)].sum(1))

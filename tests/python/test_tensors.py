@@ -109,6 +109,8 @@ def test_what_no_tensor_holds_is_refused_by_name(echo, value, error, message):
 @wheel_only
 def test_a_large_call_makes_no_copy_in_python(blocking):
     values = np.zeros(2**20, np.float32)
+    # Connecting reserves a block that it never touches.
+    blocking.is_serving()
     tracemalloc.start()
     try:
         output = blocking.bucketize(values, [0])
