@@ -46,11 +46,12 @@ RUN tensorops-server --version && tensorops --version \
 USER 10001:10001
 WORKDIR /var/lib/tensorops
 VOLUME /var/lib/tensorops
-# The server will not start on this address without tokens, client certificates or --allow-anonymous.
+# The server will not start on these addresses without tokens, client certificates or --allow-anonymous.
 ENV TENSOROPS_LISTEN=0.0.0.0:50051 \
+    TENSOROPS_HTTP_LISTEN=0.0.0.0:8000 \
     TENSOROPS_METRICS_LISTEN=0.0.0.0:9464 \
     TENSOROPS_STORE=dir:/var/lib/tensorops/maps
-EXPOSE 50051 9464
+EXPOSE 50051 8000 9464
 # Loading large maps takes minutes.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m \
   CMD ["tensorops", "health", "--timeout", "4s"]

@@ -8,7 +8,7 @@ services:
     build: ..
     image: tensorops
     command: [--allow-anonymous]
-    ports: ["127.0.0.1:50051:50051"]
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
     volumes: ["maps:/var/lib/tensorops"]
     read_only: true
     cap_drop: [ALL]

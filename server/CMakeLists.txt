@@ -12,7 +12,7 @@ tensorops_sources(sources calls pipelines services shared_memory)
 add_library(tensorops_services STATIC ${sources})
 target_link_libraries(tensorops_services
   PUBLIC "$<LINK_LIBRARY:WHOLE_ARCHIVE,tensorops_op_table>" tensorops_models tensorops_standard_proto
-         prometheus-cpp::core spdlog::spdlog)
+         tensorops_http prometheus-cpp::core spdlog::spdlog)
 
 # How calls are admitted, scheduled and measured, whichever transport carries them.
 tensorops_sources(sources admission config executor metrics)
@@ -21,7 +21,7 @@ target_link_libraries(tensorops_executor
   PUBLIC tensorops_services
   PRIVATE civetweb::civetweb OpenSSL::Crypto)
 
-tensorops_sources(sources transport)
+tensorops_sources(sources http transport)
 add_library(tensorops_transport STATIC ${sources})
 target_link_libraries(tensorops_transport
   PUBLIC tensorops_executor tensorops_grpc_bridge

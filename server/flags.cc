@@ -68,6 +68,8 @@ std::string CheckMapPattern(std::string pattern) {
 void AddServingFlags(CLI::App& app, Config& config) {
   app.option_defaults()->group("Serving");
   app.add_option("--listen", config.listen, "gRPC address: HOST:PORT or unix:PATH");
+  app.add_option("--http-listen", config.http_listen,
+                 "Address of the Open Inference Protocol over HTTP: the same, or off");
   app.add_option("--metrics-listen", config.metrics_listen, "Prometheus address: IP:PORT, or off");
   app.add_option("--address-file", config.address_file,
                  "Write the bound addresses here when ready");
@@ -125,6 +127,8 @@ void AddServingFlags(CLI::App& app, Config& config) {
   AddSeconds(app, "--drain-delay", config.drain_delay, 0, "Keep serving this long after SIGTERM");
   AddSeconds(app, "--drain-timeout", config.drain_timeout, 0,
              "Then wait this long for calls in flight");
+  AddSeconds(app, "--slow-call-threshold", config.slow_call_threshold, 0,
+             "Log where the time went in calls that take this long; 0 for none");
   app.add_option("--log-format", config.log_format)->check(CLI::IsMember({"text", "json"}));
   app.add_option("--log-level", config.log_level)
       ->check(CLI::IsMember({"debug", "info", "warn", "error"}));
@@ -168,11 +172,11 @@ void AddAccessFlags(CLI::App& app, Config& config) {
                  "Require client certificates from this CA")
       ->needs(certificate);
   const auto store_role = [&config](const std::string& role) {
-    config.client_cert_role = role == "read-write" ? Role::kReadWrite : Role::kReadOnly;
+    config.client_cert_role = RoleNamed(role);
   };
   app.add_option_function<std::string>("--client-cert-role", store_role,
                                        "The role of a client certificate without a token")
-      ->check(CLI::IsMember({"read-only", "read-write"}))
+      ->check(CLI::IsMember(std::vector<std::string>(kRoleNames.begin(), kRoleNames.end())))
       ->default_str("read-only");
   app.add_option("--tokens", config.tokens, "File of bearer tokens: ROLE TOKEN on each line");
   app.add_flag("--allow-anonymous", config.allow_anonymous,

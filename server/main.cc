@@ -14,6 +14,7 @@
 #include "core/maps/sweeper.h"
 #include "server/config/address.h"
 #include "server/flags.h"
+#include "server/http/http_server.h"
 #include "server/logging.h"
 #include "server/metrics/metrics_endpoint.h"
 #include "server/models/trial.h"
@@ -98,7 +99,7 @@ int RunUntilStopped(Signals& signals, AccessControl& access, Tls& tls, Executor&
 // Gives the exit status, unless it cannot start.
 absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   ASSIGN_OR_RETURN(const std::unique_ptr<AccessControl> access, AccessControl::Create(config));
-  RETURN_IF_ERROR(CheckListenAddress(config));
+  RETURN_IF_ERROR(CheckListenAddresses(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<Tls> tls, Tls::Create(config.tls));
   Backend backend(config);
   RETURN_IF_ERROR(LoadPipelines(backend));
@@ -111,6 +112,10 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
     ASSIGN_OR_RETURN(endpoint, MetricsEndpoint::Start(config.metrics_listen, metrics));
   }
   ASSIGN_OR_RETURN(std::unique_ptr<RpcServer> server, RpcServer::Start(executor, *tls));
+  std::unique_ptr<HttpServer> http_server;
+  if (config.serves_http()) {
+    ASSIGN_OR_RETURN(http_server, HttpServer::Start(executor, *tls));
+  }
   // However this function ends, health watches must end before the server waits for its calls.
   absl::Cleanup close = [&] { backend.phase = Backend::Phase::kClosing; };
 
@@ -124,11 +129,12 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   auto sweeper = std::make_unique<Sweeper>(**backend.store());
   backend.phase = Backend::Phase::kServing;
   const std::string metrics_address = endpoint ? endpoint->address() : "off";
-  spdlog::info("tensorops {} serves on {}, metrics on {}; {} threads, {}; {}", TENSOROPS_VERSION,
-               server->address(), metrics_address, config.threads, cpu::SimdTargetName(), maps);
-  RETURN_IF_ERROR(WriteAddressFile(
-      config.address_file, fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address),
-      0666 & ~user_mask));
+  std::string addresses = fmt::format("grpc {}\nmetrics {}\n", server->address(), metrics_address);
+  if (http_server) addresses += fmt::format("http {}\n", http_server->address());
+  spdlog::info("tensorops {} serves on {}, {}metrics on {}; {} threads, {}; {}", TENSOROPS_VERSION,
+               server->address(), http_server ? "HTTP on " + http_server->address() + ", " : "",
+               metrics_address, config.threads, cpu::SimdTargetName(), maps);
+  RETURN_IF_ERROR(WriteAddressFile(config.address_file, addresses, 0666 & ~user_mask));
 
   const int signal = RunUntilStopped(signals, *access, *tls, executor);
   backend.phase = Backend::Phase::kDraining;
@@ -139,7 +145,9 @@ absl::StatusOr<int> Run(const Config& config, Signals& signals) {
   }
   spdlog::info("finishing the calls in flight");
   std::move(close).Invoke();
+  if (http_server) http_server->BeginClosing();
   server.reset();
+  http_server.reset();
   sweeper.reset();
   backend.pipelines.model_loader().Stop();
   const absl::Status closed = (*backend.store())->Close();

@@ -37,6 +37,8 @@ class MessageWriter {
   void AddFields(const google::protobuf::MessageLite& fields);
   // Adds fields that are encoded already.
   void AddEncoded(std::string_view fields) { open_.append(fields); }
+  // The same, with no copy.
+  void AddShared(Piece piece);
   // Adds a Tensor field, or one more element of a repeated one.
   void AddTensor(int field_number, const Tensor& tensor);
   // As the AddTensor above, but first charges `budget` for the encoded size, and adds nothing if
@@ -75,7 +77,6 @@ class MessageWriter {
   absl::Status AwaitSpace(size_t bytes, bool shared, Budget& budget);
   void AddVarint(uint64_t value);
   void AddLengthPrefix(int field_number, size_t length);
-  void AddShared(Piece piece);
   void AddTensorBody(const Tensor& tensor, const TensorLayout& layout);
   void Seal();
 

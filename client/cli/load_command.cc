@@ -193,6 +193,8 @@ struct LoadCommand {
   const Parameter& shared_memory =
       command.Option("--shared-memory PREFIX",
                      "The server's --shared-memory-prefix, for the tensors of pipelines");
+  const Parameter& http =
+      command.Option("--http ADDRESS", "Send the pipelines' calls to its --http-listen, as JSON");
   LoadOptions load{command.Section("Load")};
   ThresholdOptions thresholds{command.Section("Thresholds, past which it exits with 1")};
   cli::Command reports = command.Section("Reports");
@@ -201,6 +203,7 @@ struct LoadCommand {
 
   absl::StatusOr<Plan> MakePlan() const {
     Plan plan;
+    plan.http_address = http.text;
     RETURN_IF_ERROR(load.Fill(plan));
     RETURN_IF_ERROR(thresholds.Fill(plan.thresholds));
     if (plan.searches() && !plan.thresholds.max_p99) {

@@ -92,6 +92,8 @@ struct RunOnce {
   const Parameter& inputs = command.OptionalArguments(
       "INPUTS", "Each is NAME=TENSOR, or NAME:COLUMNS=FILE for some columns of a table");
   VersionOption version{command, "Of a named pipeline [the active one]"};
+  const Parameter& profile =
+      command.Flag("--profile", "Show on standard error where the server's time went");
   InputOptions files{command};
   NamedOutputOptions results{command};
 
@@ -104,11 +106,14 @@ struct RunOnce {
     ASSIGN_OR_RETURN(const ByName<Tensor> tensors, ReadInputs(inputs.texts, pipeline, files));
     PipelineResult result;
     if (format) {
-      ASSIGN_OR_RETURN(result, client.RunPipeline(pipeline, tensors));
+      ASSIGN_OR_RETURN(result, client.RunPipeline(pipeline, tensors, {profile.given}));
     } else {
-      ASSIGN_OR_RETURN(result, client.RunPipelineVersion(source.text, number, tensors));
+      ASSIGN_OR_RETURN(result,
+                       client.RunPipelineVersion(source.text, number, tensors, {profile.given}));
     }
-    return results.Write({result.outputs.begin(), result.outputs.end()});
+    RETURN_IF_ERROR(results.Write({result.outputs.begin(), result.outputs.end()}));
+    if (profile.given) PrintNote(ProfileTable(result.profile));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<PipelineSpec> Find(const Client& client,

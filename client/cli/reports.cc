@@ -3,6 +3,9 @@
 #include <absl/strings/ascii.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include "client/cli/outputs.h"
 #include "client/formats/display.h"
 #include "client/io/literal.h"
@@ -210,6 +213,24 @@ std::string Synopsis(const TableInfo& table) {
                      Counted(static_cast<size_t>(table.size), "row", "rows"),
                      Printable(table.schema.key), NameOf(table.schema.key_dtype),
                      Columns(table.schema).text);
+}
+
+std::string ProfileTable(const std::vector<ProfileEntry>& profile) {
+  constexpr double kLongestBar = 40;
+  size_t width = 4;
+  double longest = 0;
+  for (const ProfileEntry& entry : profile) {
+    width = std::max(width, Printable(entry.name).size());
+    longest = std::max(longest, entry.seconds);
+  }
+  std::string table = fmt::format("{:{}}  {:>9}\n", "PART", width, "MS");
+  for (const ProfileEntry& entry : profile) {
+    const double share = entry.seconds > 0 ? entry.seconds / longest : 0;
+    const std::string bar(static_cast<size_t>(std::lround(kLongestBar * share)), '#');
+    table += fmt::format("{:{}}  {:9.3f}{}{}\n", Printable(entry.name), width, entry.seconds * 1e3,
+                         bar.empty() ? "" : "  ", bar);
+  }
+  return table;
 }
 
 std::string InputsText(const ByName<TensorSpec>& inputs) {

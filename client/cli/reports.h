@@ -26,6 +26,9 @@ std::string Synopsis(const MapInfo& map);
 // "items: 3 rows by id: int64, with price: float32, tags: int64[8]", on a line.
 std::string Synopsis(const TableInfo& table);
 
+// A line for each entry, with its time and a bar.
+std::string ProfileTable(const std::vector<ProfileEntry>& profile);
+
 // "ids: int64[-1,8], price: float32[-1]", or "nothing".
 std::string InputsText(const ByName<TensorSpec>& inputs);
 

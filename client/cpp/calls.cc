@@ -654,25 +654,28 @@ auto Calls<kAsync>::DeleteTable(std::string_view table_name) const -> Returns<vo
 }
 
 template <bool kAsync>
-auto Calls<kAsync>::RunPipeline(std::string_view pipeline_name, const ByName<Tensor>& inputs) const
-    -> Returns<PipelineResult> {
-  return Send<PipelineResult>(NamedPipelineRequest(route_, pipeline_name, 0, inputs),
+auto Calls<kAsync>::RunPipeline(std::string_view pipeline_name, const ByName<Tensor>& inputs,
+                                const RunOptions& options) const -> Returns<PipelineResult> {
+  return Send<PipelineResult>(NamedPipelineRequest(route_, pipeline_name, 0, inputs, options),
                               client_internal::DecodePipelineResult);
 }
 
 template <bool kAsync>
 auto Calls<kAsync>::RunPipelineVersion(std::string_view pipeline_name, int64_t version,
-                                       const ByName<Tensor>& inputs) const
+                                       const ByName<Tensor>& inputs,
+                                       const RunOptions& options) const
     -> Returns<VersionedResult> {
-  return Send<VersionedResult>(NamedPipelineRequest(route_, pipeline_name, version, inputs),
-                               client_internal::DecodePipelineResult);
+  return Send<VersionedResult>(
+      NamedPipelineRequest(route_, pipeline_name, version, inputs, options),
+      client_internal::DecodePipelineResult);
 }
 
 template <bool kAsync>
-auto Calls<kAsync>::RunPipeline(const PipelineSpec& pipeline, const ByName<Tensor>& inputs) const
-    -> Returns<PipelineResult> {
-  return Send<PipelineResult>(client_internal::InlinePipelineRequest(route_, pipeline, inputs),
-                              client_internal::DecodePipelineResult);
+auto Calls<kAsync>::RunPipeline(const PipelineSpec& pipeline, const ByName<Tensor>& inputs,
+                                const RunOptions& options) const -> Returns<PipelineResult> {
+  return Send<PipelineResult>(
+      client_internal::InlinePipelineRequest(route_, pipeline, inputs, options),
+      client_internal::DecodePipelineResult);
 }
 
 template <bool kAsync>

@@ -107,17 +107,27 @@ absl::StatusOr<ByName<Tensor>> ConvertInputs(const Specs* declared, ByName<Tenso
   return inputs;
 }
 
-Request RunWithoutInputs(wire::MessageWriter source) { return {kRunPipeline, std::move(source)}; }
+Request RunWithoutInputs(wire::MessageWriter source, const RunOptions& options) {
+  using Message = v1::RunPipelineRequest;
+  if (options.profile) source.AddNumber(Message::kProfileFieldNumber, 1);
+  if (!options.request_id.empty())
+    source.AddText(Message::kRequestIdFieldNumber, options.request_id);
+  if (!options.traceparent.empty())
+    source.AddText(Message::kTraceparentFieldNumber, options.traceparent);
+  return {kRunPipeline, std::move(source)};
+}
 
 // One call of a named pipeline, which may take several RPCs.
 class NamedRun : public std::enable_shared_from_this<NamedRun> {
  public:
-  NamedRun(const Route& route, std::string_view name, int64_t version, ByName<Tensor> inputs)
+  NamedRun(const Route& route, std::string_view name, int64_t version, ByName<Tensor> inputs,
+           RunOptions options)
       : declared_(route.declared_inputs),
         regions_(route.shared_regions),
         name_(name),
         version_(version),
-        inputs_(std::move(inputs)) {}
+        inputs_(std::move(inputs)),
+        options_(std::move(options)) {}
 
   absl::StatusOr<Request> Begin() {
     assumed_ = declared_->Find(name_, version_);
@@ -139,7 +149,7 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
     v1::RunPipelineRequest source;
     source.set_pipeline_name(name_);
     source.set_version(version_);
-    return RunWithoutInputs(wire::MessageWriter(source));
+    return RunWithoutInputs(wire::MessageWriter(source), options_);
   }
 
   NextRequest AfterRun(const Reply& reply) {
@@ -172,6 +182,7 @@ class NamedRun : public std::enable_shared_from_this<NamedRun> {
   const std::string name_;
   const int64_t version_;
   const ByName<Tensor> inputs_;
+  const RunOptions options_;
   // The declaration that the first request's inputs were converted to, or null if they were not.
   std::shared_ptr<const Specs> assumed_;
   absl::Status refusal_;
@@ -209,17 +220,19 @@ absl::StatusOr<PipelineSpec> WrapPipeline(v1::Pipeline message) {
 }
 
 absl::StatusOr<Request> InlinePipelineRequest(const Route& route, const PipelineSpec& pipeline,
-                                              const ByName<Tensor>& inputs) {
+                                              const ByName<Tensor>& inputs,
+                                              const RunOptions& options) {
   const PipelineDefinition& definition = PipelineDefinition::Of(pipeline);
   wire::MessageWriter source;
   source.AddMessage(v1::RunPipelineRequest::kPipelineFieldNumber, definition.encoded);
   ASSIGN_OR_RETURN(const ByName<Tensor> converted, ConvertInputs(&definition.inputs, inputs));
-  return WithInputs(RunWithoutInputs(std::move(source)), converted, route.shared_regions);
+  return WithInputs(RunWithoutInputs(std::move(source), options), converted, route.shared_regions);
 }
 
 absl::StatusOr<Request> NamedPipelineRequest(const Route& route, std::string_view name,
-                                             int64_t version, const ByName<Tensor>& inputs) {
-  return std::make_shared<NamedRun>(route, name, version, inputs)->Begin();
+                                             int64_t version, const ByName<Tensor>& inputs,
+                                             const RunOptions& options) {
+  return std::make_shared<NamedRun>(route, name, version, inputs, options)->Begin();
 }
 
 Request ListPipelinesRequest(const std::shared_ptr<DeclaredInputs>& declared, std::string_view name,
@@ -351,6 +364,8 @@ absl::StatusOr<VersionedResult> DecodePipelineResult(const Reply& reply) {
     return MalformedReply(added);
   }
   for (const auto& [name, id] : response->map_ids()) result.map_ids.emplace(name, id);
+  for (const auto& timing : response->profile())
+    result.profile.push_back({timing.name(), timing.seconds()});
   result.positions.insert(response->positions().begin(), response->positions().end());
   return result;
 }

@@ -22,12 +22,14 @@ absl::StatusOr<PipelineSpec> WrapPipeline(v1::Pipeline message);
 
 // Fails if an input does not convert to the dtype that `pipeline` declares.
 absl::StatusOr<Request> InlinePipelineRequest(const Route& route, const PipelineSpec& pipeline,
-                                              const ByName<Tensor>& inputs);
+                                              const ByName<Tensor>& inputs,
+                                              const RunOptions& options);
 
 // Converts the inputs to the pipeline's cached declaration, if there is one. If the server refuses
 // them, the call fetches the pipeline, and runs once more if it declares other dtypes.
 absl::StatusOr<Request> NamedPipelineRequest(const Route& route, std::string_view name,
-                                             int64_t version, const ByName<Tensor>& inputs);
+                                             int64_t version, const ByName<Tensor>& inputs,
+                                             const RunOptions& options);
 
 // Its reply also brings `declared` up to date.
 Request ListPipelinesRequest(const std::shared_ptr<DeclaredInputs>& declared, std::string_view name,

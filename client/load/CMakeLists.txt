@@ -1,12 +1,13 @@
 add_library(tensorops_load_calls STATIC
   generator.cc
+  http_calls.cc
   workload/maps.cc
   workload/pipelines.cc
   workload/scenario.cc
   workload/workload.cc)
 target_link_libraries(tensorops_load_calls
   PUBLIC tensorops_client tensorops_formats
-  PRIVATE tensorops_ops nlohmann_json::nlohmann_json)
+  PRIVATE tensorops_http tensorops_ops nlohmann_json::nlohmann_json OpenSSL::SSL)
 
 add_library(tensorops_load STATIC
   report/chart.cc

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "client/load/generator.h"
+#include "client/load/http_calls.h"
 #include "client/load/measures/step.h"
 #include "client/load/rate_search.h"
 #include "client/load/workload/maps.h"
@@ -110,14 +111,14 @@ class Runner {
 };
 
 absl::Status Measure(Maps& maps, std::span<const Client> servers,
-                     std::span<const Client> connections, const Controls& controls,
-                     Report& report) {
+                     std::span<const Client> connections, const RunNamed& run,
+                     const Controls& controls, Report& report) {
   std::vector<TargetMap> targets;
   for (const MapPlan& plan : report.plan.scenario.maps) {
     ASSIGN_OR_RETURN(targets.emplace_back(), maps.Provide(plan, controls));
   }
   ASSIGN_OR_RETURN(const Workload workload,
-                   Workload::Create(report.plan.scenario, targets, servers, controls));
+                   Workload::Create(report.plan.scenario, targets, servers, run, controls));
   Runner(workload, connections, controls, report).Run();
   return report.steps.empty() ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
@@ -180,6 +181,17 @@ void SetVerdict(Report& report) {
 absl::StatusOr<Report> RunLoadTest(const ClientOptions& options, const Plan& plan,
                                    const Controls& controls) {
   Report report{.plan = plan, .addresses = options.addresses, .start_time = absl::Now()};
+  RunNamed run = RunByGrpc;
+  if (!plan.http_address.empty()) {
+    const auto is_named = [](const CallPlan& call) { return call.op == Op::kPipeline; };
+    if (!std::ranges::all_of(plan.scenario.calls, is_named) || !options.shared_memory.empty()) {
+      return InvalidArgument(
+          "--http runs only the server's own pipelines, and without --shared-memory; give "
+          "--pipeline");
+    }
+    ASSIGN_OR_RETURN(run, RunByHttp(plan.http_address, options));
+    report.addresses = {(options.tls ? "https://" : "http://") + plan.http_address};
+  }
   ASSIGN_OR_RETURN(const std::vector<Client> connections,
                    OpenConnections(options, plan.connections));
   ASSIGN_OR_RETURN(const std::vector<Client> servers, ConnectToEachServer(options));
@@ -189,7 +201,7 @@ absl::StatusOr<Report> RunLoadTest(const ClientOptions& options, const Plan& pla
   }
 
   Maps maps(servers);
-  absl::Status status = Measure(maps, servers, connections, controls, report);
+  absl::Status status = Measure(maps, servers, connections, run, controls, report);
   const bool stopped = controls.stop;
   report.problems = maps.RemoveMade();
   if (!status.ok()) {

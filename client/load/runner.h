@@ -31,6 +31,8 @@ struct Plan {
   // The number of connections to each server.
   int connections = 2;
   Thresholds thresholds = {};
+  // If not empty, the calls go there by HTTP, and must all be of named pipelines.
+  std::string http_address = {};
 
   bool searches() const { return loads.empty(); }
 };

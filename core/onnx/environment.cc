@@ -26,7 +26,6 @@ void* AllocateTensor(OrtAllocator*, size_t size) {
       RoundUp(std::min(size, SIZE_MAX / 2), kTensorAlignment) + 2 * kTensorAlignment;
   if (MemoryMeter* const meter = MemoryMeter::current()) meter->AdmitTensor(bytes);
   void* block = nullptr;
-  // Not aligned_alloc: conda-forge's jemalloc does not replace that, but it does replace free.
   if (posix_memalign(&block, kTensorAlignment, bytes) != 0) throw std::bad_alloc();
   std::memcpy(block, &bytes, sizeof(bytes));
   return static_cast<char*>(block) + kTensorAlignment;

@@ -3,6 +3,7 @@
 #include <absl/time/clock.h>
 
 #include <algorithm>
+#include <chrono>
 #include <set>
 #include <utility>
 
@@ -151,7 +152,27 @@ absl::Status PipelineRun::RunStages(bool leading_to_lookups, const OpContext& st
   return absl::OkStatus();
 }
 
+std::vector<std::pair<std::string_view, double>> PipelineRun::step_seconds() const {
+  std::vector<std::pair<std::string_view, double>> seconds;
+  seconds.reserve(step_seconds_.size());
+  for (size_t i = 0; i < step_seconds_.size(); ++i) {
+    const Pipeline::Step& step = pipeline_.steps_[i];
+    seconds.emplace_back(step.input ? pipeline_.inputs_[*step.input].name : step.name,
+                         step_seconds_[i]);
+  }
+  return seconds;
+}
+
 absl::Status PipelineRun::RunStep(size_t index) {
+  if (step_seconds_.empty()) return RunUntimedStep(index);
+  const auto start = std::chrono::steady_clock::now();
+  absl::Status status = RunUntimedStep(index);
+  step_seconds_[index] +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return status;
+}
+
+absl::Status PipelineRun::RunUntimedStep(size_t index) {
   RETURN_IF_ERROR(context_.CheckWanted());
   const Pipeline::Step& step = pipeline_.steps_[index];
   StepRun& run = steps_[index];

@@ -24,6 +24,11 @@ class PipelineRun {
               OutputMemory* memory = nullptr)
       : pipeline_(pipeline), context_(context), inputs_(inputs), memory_(memory) {}
 
+  // Has the steps timed. Call it before Start.
+  void TimeSteps() { step_seconds_.resize(pipeline_.steps_.size()); }
+  // Each step's name and its time so far, if they are timed.
+  std::vector<std::pair<std::string_view, double>> step_seconds() const;
+
   // Checks the inputs against their declarations.
   absl::Status Start();
   // Runs the lookups, and the steps that they depend on. It may be repeated on other maps, and then
@@ -43,6 +48,7 @@ class PipelineRun {
   void OfferOutputMemory();
   absl::Status RunStages(bool leading_to_lookups, const OpContext& step_threads);
   absl::Status RunStep(size_t index);
+  absl::Status RunUntimedStep(size_t index);
   absl::StatusOr<Tensors> Fetch(const Pipeline::Source& source, Budget& budget) const;
   absl::Status RepeatContext(const Pipeline::Step& step, StepRun& run) const;
   absl::StatusOr<int64_t> CountItems() const;
@@ -55,6 +61,7 @@ class PipelineRun {
   std::vector<OutputBuffer> output_buffers_;
   Mutex budget_mutex_;
   std::vector<StepRun> steps_;
+  std::vector<double> step_seconds_;
   // Counted for the first output that is context.
   std::optional<int64_t> items_;
 };

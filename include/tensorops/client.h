@@ -182,14 +182,15 @@ class Calls {
   // The client learns a named pipeline's dtypes from ListPipelines, or when the server refuses
   // those that were sent, and then sends the call again. So only the first call, or the first after
   // a reload, can take more than one round trip to succeed.
-  Returns<PipelineResult> RunPipeline(std::string_view pipeline_name,
-                                      const ByName<Tensor>& inputs) const;
+  Returns<PipelineResult> RunPipeline(std::string_view pipeline_name, const ByName<Tensor>& inputs,
+                                      const RunOptions& options = {}) const;
   // The same for one version, where 0 means the active one. The result names the version that ran.
   Returns<VersionedResult> RunPipelineVersion(std::string_view pipeline_name, int64_t version,
-                                              const ByName<Tensor>& inputs) const;
+                                              const ByName<Tensor>& inputs,
+                                              const RunOptions& options = {}) const;
   // Sends the pipeline along, for the server to check and prepare on every call.
-  Returns<PipelineResult> RunPipeline(const PipelineSpec& pipeline,
-                                      const ByName<Tensor>& inputs) const;
+  Returns<PipelineResult> RunPipeline(const PipelineSpec& pipeline, const ByName<Tensor>& inputs,
+                                      const RunOptions& options = {}) const;
   // Lists every pipeline, or only the one called `pipeline_name` if that is not empty.
   Returns<std::vector<PipelineInfo>> ListPipelines(std::string_view pipeline_name = {}) const;
   // The same with their versions. Each describes its active one, unless `version` names another.

@@ -58,12 +58,27 @@ struct PipelineInfo {
   PipelineSpec pipeline;
 };
 
+struct RunOptions {
+  // Asks for PipelineResult::profile.
+  bool profile = false;
+  // For the server's log of slow calls. The second is W3C's header of that name.
+  std::string request_id = {};
+  std::string traceparent = {};
+};
+
+struct ProfileEntry {
+  std::string name;
+  double seconds = 0;
+};
+
 struct PipelineResult {
   ByName<Tensor> outputs;
   // For each map that was read, its id at the time.
   ByName<uint64_t> map_ids;
   // Identifies the head that the outputs are meant for. Empty if the pipeline names none.
   std::string head_digest = {};
+  // If it was asked for: "wait", each step, and "encoding". Steps may run side by side.
+  std::vector<ProfileEntry> profile = {};
 };
 
 struct VersionedResult : PipelineResult {

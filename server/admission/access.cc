@@ -54,15 +54,15 @@ absl::StatusOr<std::vector<AccessControl::Token>> AccessControl::ReadTokens() co
     const std::vector<absl::string_view> words =
         absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
     if (words.empty() || words[0][0] == '#') continue;
-    const bool writes = words[0] == "read-write";
-    if ((!writes && words[0] != "read-only") || words.size() < 2 ||
-        (words.size() > 2 && words[2][0] != '#') ||
+    const Role role = RoleNamed(words[0]);
+    if (role == Role::kNone || words.size() < 2 || (words.size() > 2 && words[2][0] != '#') ||
         !std::all_of(words[1].begin(), words[1].end(), absl::ascii_isgraph)) {
       return InvalidArgument(
-          "{} line {} needs to be \"read-only TOKEN\" or \"read-write TOKEN\", in plain ASCII",
+          "{} line {} needs to be \"predict TOKEN\", \"read-only TOKEN\" or \"read-write TOKEN\", "
+          "in plain ASCII",
           path_, number);
     }
-    const Token token{Digest(words[1]), writes ? Role::kReadWrite : Role::kReadOnly};
+    const Token token{Digest(words[1]), role};
     for (const Token& earlier : tokens) {
       if (earlier.digest == token.digest && earlier.role != token.role) {
         return InvalidArgument("{} line {} gives an earlier token a second role", path_, number);
@@ -104,19 +104,20 @@ Role AccessControl::RoleOf(std::string_view authorization) const {
   return static_cast<Role>(role);
 }
 
-absl::Status AccessControl::Check(Role needed,
-                                  std::optional<std::string_view> authorization) const {
-  if (needed == Role::kNone) return absl::OkStatus();
+absl::StatusOr<Role> AccessControl::Check(Role needed,
+                                          std::optional<std::string_view> authorization) const {
+  if (needed == Role::kNone) return needed;
   const bool by_token = authorization && !path_.empty();
   const Role role = by_token ? RoleOf(*authorization) : role_without_token_;
-  if (role >= needed) return absl::OkStatus();
+  if (role >= needed) return role;
   if (role != Role::kNone) {
-    return absl::PermissionDeniedError(
-        "this call needs the role read-write, but yours is read-only");
+    return Error(absl::StatusCode::kPermissionDenied,
+                 "this call needs the role {}, but yours is {}", NameOfRole(needed),
+                 NameOfRole(role));
   }
   return absl::UnauthenticatedError(
       by_token ? "the bearer token is not valid"
-               : "this server needs the metadata \"authorization: Bearer TOKEN\"");
+               : "this server needs the header or metadata \"authorization: Bearer TOKEN\"");
 }
 
 }  // namespace tensorops::server

@@ -21,7 +21,8 @@ class AccessControl {
   static absl::StatusOr<std::unique_ptr<AccessControl>> Create(const Config& config);
 
   // `authorization` is the call's metadata of that name. UNAUTHENTICATED or PERMISSION_DENIED.
-  absl::Status Check(Role needed, std::optional<std::string_view> authorization) const;
+  // Gives the caller's role, unless none is needed.
+  absl::StatusOr<Role> Check(Role needed, std::optional<std::string_view> authorization) const;
 
   // Takes up a changed token file, even one without tokens. A bad one is logged, and the present
   // tokens stay. One thread.

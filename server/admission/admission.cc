@@ -22,10 +22,10 @@ Quota* Admission::SlotsFor(const Method& method) {
 absl::StatusOr<Admission::Ticket> Admission::Admit(const Method& method, const std::string& peer,
                                                    std::optional<std::string_view> authorization,
                                                    Clock::time_point now) {
-  RETURN_IF_ERROR(access_.Check(method.needs.role, authorization));
+  ASSIGN_OR_RETURN(const Role role, access_.Check(method.needs.role, authorization));
   Quota* const slots = SlotsFor(method);
-  if (slots == nullptr) return Ticket{Reservation(watches_)};
-  Ticket ticket{Reservation(*slots)};
+  if (slots == nullptr) return Ticket{role, Reservation(watches_)};
+  Ticket ticket{role, Reservation(*slots)};
   if (!backend_.slow_clients.Grow(ticket.slot, 1, peer)) {
     return Error(Reason::kOverloaded, "the server is busy: it has {} such calls in flight ({})",
                  slots->limit(),

@@ -22,6 +22,7 @@ class Admission {
 
   // What an admitted call holds until it ends.
   struct Ticket {
+    Role role;
     // Empty for a call that is not counted.
     Reservation slot;
     Congestion::Slot connection_slot = {};

@@ -26,7 +26,8 @@ absl::Status Call::Receive(wire::ReceivedBytes bytes) {
                  limit, open ? "" : " (--max-message-bytes); send smaller batches");
   }
   RETURN_IF_ERROR(memory_.Admit(bytes.size));
-  request_.emplace(std::move(bytes), memory_, backend_.config.max_message_bytes);
+  request_.emplace(std::move(bytes), memory_, backend_.config.max_message_bytes,
+                   caller_.translator);
   return absl::OkStatus();
 }
 
@@ -51,6 +52,11 @@ absl::StatusOr<Action> Call::Run(bool parallel) {
   reading_.reset();
   request_.reset();
   return action;
+}
+
+absl::StatusOr<wire::MessageWriter> Call::Translate(wire::MessageWriter reply) {
+  Budget budget(backend_.config.max_message_bytes, &memory_);
+  return caller_.translator->FromReply(AsReceived(std::move(reply)), budget);
 }
 
 void Call::ReleaseMemory() {

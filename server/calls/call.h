@@ -14,6 +14,7 @@
 #include "server/calls/call_memory.h"
 #include "server/calls/method.h"
 #include "server/calls/request.h"
+#include "server/calls/trace.h"
 #include "wire/tensor_decoder.h"
 
 namespace tensorops::server {
@@ -25,6 +26,10 @@ struct Caller {
   wire::Encoding encoding = wire::Encoding::kPacked;
   // Gives bytes that tell its token or certificate from any other. Few calls need them.
   std::function<std::string()> credential = [] { return std::string(); };
+  Role role = Role::kReadWrite;
+  std::chrono::steady_clock::time_point arrival = {};
+  // Null if its messages are protobuf's. It must outlive the call.
+  Translator* translator = nullptr;
 };
 
 // One call's handler, with all that it may use. Each message has its own budgets, for its tensors,
@@ -44,6 +49,8 @@ class Call {
   // Runs the handler once: on the message received, or else to continue. Its kernels spread over
   // the compute pool if `parallel`.
   absl::StatusOr<Action> Run(bool parallel);
+  // For a caller that has a translator: what Run gave, in the caller's format.
+  absl::StatusOr<wire::MessageWriter> Translate(wire::MessageWriter reply);
   // Frees the memory of the last Receive and Run. Call it once their reply has been sent.
   void ReleaseMemory();
   absl::Status EndRequests() { return handler_->OnRequestsEnded(); }
@@ -61,6 +68,10 @@ class Call {
   // Sets reading() to one of these names, which the call keeps.
   absl::Status BeginReading(std::vector<std::string> names);
   wire::Encoding encoding() const { return caller_.encoding; }
+  Role role() const { return caller_.role; }
+  std::chrono::steady_clock::time_point arrival() const { return caller_.arrival; }
+  // A pipeline's run fills it in, if it is set by then.
+  std::optional<Trace>& trace() { return trace_; }
 
   // For the handler, in Run.
 
@@ -102,6 +113,7 @@ class Call {
   std::optional<wire::TensorDecoder> decoder_;
   OpContext context_;
   Budget reply_budget_;
+  std::optional<Trace> trace_;
 };
 
 }  // namespace tensorops::server

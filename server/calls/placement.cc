@@ -57,6 +57,10 @@ absl::StatusOr<Placement> PlaceAfterParsing(Call& call) {
   return ReadsFromMemory(call) ? Placement::kCompute : Placement::kRemoteReads;
 }
 
+bool MayTranslateInline(size_t reply_bytes) {
+  return Translator::kReplyNanoseconds * static_cast<double>(reply_bytes) <= kInlineWork;
+}
+
 absl::StatusOr<Action> RunPlaced(Call& call, Placement placement) {
   std::optional<ThreadPool::Guest> guest;
   if (placement == Placement::kInlineWithHelp) guest.emplace(call.backend().compute);

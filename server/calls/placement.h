@@ -33,6 +33,9 @@ absl::StatusOr<Placement> ChoosePlacement(Call& call, bool alone);
 // For kParseFirst. Gives kCompute or kRemoteReads, and keeps what it has parsed.
 absl::StatusOr<Placement> PlaceAfterParsing(Call& call);
 
+// For Call::Translate, after a handler that ran inline: whether it may follow on that thread.
+bool MayTranslateInline(size_t reply_bytes);
+
 // Call::Run, on a thread of that placement.
 absl::StatusOr<Action> RunPlaced(Call& call, Placement placement);
 

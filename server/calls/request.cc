@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <utility>
 
 #include "core/base/status.h"
@@ -38,9 +39,25 @@ std::shared_ptr<google::protobuf::Message> NewMessage(const google::protobuf::Me
 
 }  // namespace
 
+absl::Status ReceivedRequest::Translate() {
+  const CallMemory::Usage before = memory_.usage();
+  // Only the server's bytes in flight limit the scratch memory.
+  Budget budget(std::numeric_limits<int64_t>::max(), &memory_);
+  ASSIGN_OR_RETURN(wire::MessageWriter message,
+                   std::exchange(translator_, nullptr)->ToRequest(bytes_, budget));
+  memory_.RollBackTo(before);
+  memory_.Release(bytes_.size);
+  bytes_ = AsReceived(std::move(message));
+  return memory_.Admit(bytes_.size);
+}
+
 absl::StatusOr<const google::protobuf::Message*> ReceivedRequest::ParseWithin(
     const google::protobuf::Message& type, double limit) {
   if (parsed_ != nullptr) return parsed_.get();
+  if (translator_ != nullptr) {
+    if (Translator::kRequestNanoseconds * static_cast<double>(bytes_.size) > limit) return nullptr;
+    RETURN_IF_ERROR(Translate());
+  }
   const size_t most = max_message_bytes_ + kParseSlackBytes;
   const auto most_in_time =
       static_cast<size_t>(std::min(limit / kParseNanosecondsPerByte, static_cast<double>(most)));

@@ -7,6 +7,7 @@
 #include "core/runtime/work.h"
 #include "server/calls/call_memory.h"
 #include "server/calls/request_bytes.h"
+#include "server/calls/translator.h"
 
 namespace tensorops::server {
 
@@ -14,9 +15,14 @@ namespace tensorops::server {
 // before it is allocated. Not thread-safe.
 class ReceivedRequest {
  public:
-  // The bytes must have been charged to `memory`, which must outlive this.
-  ReceivedRequest(wire::ReceivedBytes bytes, CallMemory& memory, size_t max_message_bytes)
-      : bytes_(std::move(bytes)), memory_(memory), max_message_bytes_(max_message_bytes) {}
+  // The bytes must have been charged to `memory`, which must outlive this. So must `translator`,
+  // unless it is null.
+  ReceivedRequest(wire::ReceivedBytes bytes, CallMemory& memory, size_t max_message_bytes,
+                  Translator* translator)
+      : bytes_(std::move(bytes)),
+        memory_(memory),
+        max_message_bytes_(max_message_bytes),
+        translator_(translator) {}
 
   // Only the first call that succeeds parses, and all must name the same type. It fails as
   // MeasureParsed does, or for lack of memory.
@@ -33,9 +39,13 @@ class ReceivedRequest {
   Work work_of_parsing() const { return work_of_parsing_; }
 
  private:
+  absl::Status Translate();
+
   wire::ReceivedBytes bytes_;
   CallMemory& memory_;
   const size_t max_message_bytes_;
+  // Null once the bytes are protobuf's.
+  Translator* translator_;
   std::shared_ptr<google::protobuf::Message> parsed_;
   Work work_of_parsing_;
 };

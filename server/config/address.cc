@@ -64,26 +64,36 @@ absl::StatusOr<std::string> HostOf(std::string_view flag, std::string_view addre
   return std::string(address.substr(0, colon));
 }
 
-absl::Status CheckListenAddress(const Config& config) {
-  if (IsUnixAddress(config.listen)) {
-    if (!HasListener(UnixPathOf(config.listen))) return absl::OkStatus();
-    return Error(absl::StatusCode::kUnavailable, "another server listens on {}", config.listen);
+static absl::Status CheckListenAddress(const Config& config, std::string_view flag,
+                                       const std::string& address) {
+  if (IsUnixAddress(address)) {
+    if (!HasListener(UnixPathOf(address))) return absl::OkStatus();
+    return Error(absl::StatusCode::kUnavailable, "another server listens on {}", address);
   }
-  ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", config.listen));
+  ASSIGN_OR_RETURN(const std::string host, HostOf(flag, address));
   if (IsLoopbackHost(host)) return absl::OkStatus();
   if (config.tokens.empty() && config.tls.client_ca.empty() && !config.allow_anonymous) {
     return InvalidArgument(
-        "--listen {} would let anyone who can reach it read and change the maps; give --tokens or "
+        "{} {} would let anyone who can reach it use the server; give --tokens or "
         "--tls-client-ca, or else --allow-anonymous",
-        config.listen);
+        flag, address);
   }
   if (!config.tokens.empty() && config.tls.certificate.empty() && !config.allow_plaintext_tokens) {
     return InvalidArgument(
-        "--listen {} would have tokens cross the network unencrypted; give --tls-cert and "
+        "{} {} would have tokens cross the network unencrypted; give --tls-cert and "
         "--tls-key, or --allow-plaintext-tokens if a service mesh or a proxy encrypts",
-        config.listen);
+        flag, address);
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckListenAddresses(const Config& config) {
+  RETURN_IF_ERROR(CheckListenAddress(config, "--listen", config.listen));
+  if (!config.serves_http()) return absl::OkStatus();
+  if (IsUnixAddress(config.listen) && config.http_listen == config.listen) {
+    return InvalidArgument("--http-listen needs another socket than --listen");
+  }
+  return CheckListenAddress(config, "--http-listen", config.http_listen);
 }
 
 }  // namespace tensorops::server

@@ -22,8 +22,8 @@ absl::StatusOr<std::string> HostOf(std::string_view flag, std::string_view addre
 
 std::string WithoutBrackets(const std::string& host);
 
-// Refuses a gRPC address that would let other machines in unchecked or take their tokens
+// Refuses an address that would let other machines in unchecked or take their tokens
 // unencrypted, and a socket file on which another server listens, which would be taken over.
-absl::Status CheckListenAddress(const Config& config);
+absl::Status CheckListenAddresses(const Config& config);
 
 }  // namespace tensorops::server

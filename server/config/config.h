@@ -25,7 +25,10 @@ struct Config {
     return store.starts_with("redis:") || store.starts_with("rediss:");
   }
 
+  bool serves_http() const { return http_listen != "off"; }
+
   std::string listen = "127.0.0.1:50051";
+  std::string http_listen = "off";
   std::string metrics_listen = "127.0.0.1:9464";
   std::string address_file;
   int parent_pid = 0;
@@ -67,6 +70,8 @@ struct Config {
   bool allow_anonymous = false;
   bool allow_plaintext_tokens = false;
 
+  // Zero for none.
+  Seconds slow_call_threshold{0};
   std::string log_format = "text";
   std::string log_level = "info";
 };

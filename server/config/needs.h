@@ -1,10 +1,28 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <string_view>
+
 // What a method needs of the server. Its access check, its limits and its threads follow from this.
 namespace tensorops::server {
 
 // Each role may do all that the ones before it may.
-enum class Role { kNone, kReadOnly, kReadWrite };
+enum class Role { kNone, kPredict, kReadOnly, kReadWrite };
+
+// What users call the roles after kNone, in their order.
+constexpr std::array<std::string_view, 3> kRoleNames = {"predict", "read-only", "read-write"};
+
+constexpr std::string_view NameOfRole(Role role) {
+  return kRoleNames[static_cast<size_t>(role) - 1];
+}
+
+// kNone if there is no such role.
+constexpr Role RoleNamed(std::string_view name) {
+  const auto* const found = std::ranges::find(kRoleNames, name);
+  return found == kRoleNames.end() ? Role::kNone
+                                   : static_cast<Role>(found - kRoleNames.begin() + 1);
+}
 
 enum class Cost {
   // Always handled on the thread that the request arrives on. Only for open methods, whose requests
@@ -36,6 +54,8 @@ struct Needs {
 constexpr Needs kOpenToAll(Role::kNone, Cost::kNegligible, StoreUse::kNone);
 constexpr Needs kStateless(Role::kReadOnly, Cost::kDeclared, StoreUse::kNone);
 constexpr Needs kLargeStateless(Role::kReadOnly, Cost::kLarge, StoreUse::kNone);
+constexpr Needs kPrediction(Role::kPredict, Cost::kDeclared, StoreUse::kReads);
+constexpr Needs kPipelineMetadata(Role::kPredict, Cost::kLarge, StoreUse::kReads);
 constexpr Needs kSmallRead(Role::kReadOnly, Cost::kDeclared, StoreUse::kReads);
 constexpr Needs kLargeRead(Role::kReadOnly, Cost::kLarge, StoreUse::kReads);
 constexpr Needs kBulkRead(Role::kReadOnly, Cost::kBulk, StoreUse::kReads);

@@ -8,6 +8,7 @@
 
 #include "server/admission/admission.h"
 #include "server/calls/placement.h"
+#include "server/executor/slow_calls.h"
 #include "server/executor/task_queue.h"
 #include "server/metrics/metrics.h"
 
@@ -29,6 +30,7 @@ class Executor {
 
   Backend& backend() { return backend_; }
   Admission& admission() { return admission_; }
+  SlowCallLog& slow_calls() { return slow_calls_; }
   // `path` is as Method::path() gives it.
   const Route& Find(std::string_view path) const;
   // Null for the inline placements.
@@ -42,6 +44,7 @@ class Executor {
   std::map<std::string, Route, std::less<>> routes_;
   const Route unknown_;
   Admission admission_;
+  SlowCallLog slow_calls_;
 
   ThreadPool remote_read_threads_;
   ThreadPool write_threads_;

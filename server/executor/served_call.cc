@@ -120,6 +120,12 @@ ServedCall::Coroutine ServedCall::Serve() {
     absl::StatusOr<Action> next = Run(*placement);
     status = next.status();
     if (next.ok()) action = *std::move(next);
+    if (!status.ok() || !action.reply || headers_.translator == nullptr) continue;
+    if (executor_.QueueFor(*placement) == nullptr && !MayTranslateInline(action.reply->size())) {
+      const Stopwatch stopwatch(record_.queue);
+      co_await MoveTo(executor_.QueueFor(Placement::kCompute));
+    }
+    status = Translate(action.reply);
   }
 
   // Before the status, so that a client who hears of a failed import finds its memory free.
@@ -147,7 +153,8 @@ absl::Status ServedCall::Admit() {
   }
   ticket_.emplace(std::move(ticket));
   call_.emplace(executor_.backend(), *route_.method,
-                Caller{headers_.peer, encoding, [this] { return Credential(); }});
+                Caller{headers_.peer, encoding, [this] { return Credential(); }, ticket_->role,
+                       arrival_, headers_.translator});
   call_->cancellation().set_deadline(headers_.deadline);
   return absl::OkStatus();
 }
@@ -182,6 +189,12 @@ absl::StatusOr<Placement> ServedCall::ChooseThread(bool after_parsing) {
 absl::StatusOr<Action> ServedCall::Run(Placement placement) {
   const Stopwatch stopwatch(record_.compute);
   return RunPlaced(*call_, placement);
+}
+
+absl::Status ServedCall::Translate(std::optional<wire::MessageWriter>& reply) {
+  const Stopwatch stopwatch(record_.compute);
+  ASSIGN_OR_RETURN(reply, call_->Translate(*std::exchange(reply, {})));
+  return absl::OkStatus();
 }
 
 // Another thread may destroy the call as soon as the stream has been told.
@@ -255,6 +268,16 @@ void ServedCall::End() {
   route_.metrics->End(record_);
   if (call_ && ExpiredInTransit()) {
     executor_.admission().OnExpiredInTransit(*route_.method, headers_.peer, arrival_);
+  }
+
+  const Seconds threshold = executor_.backend().config.slow_call_threshold;
+  // A stream lasts as long as its client likes.
+  if (threshold.count() > 0 && record_.total >= threshold && call_ && !route_.method->streaming) {
+    const std::optional<Trace>& trace = call_->trace();
+    executor_.slow_calls().Add(
+        {route_.method->name, headers_.peer, record_, trace ? &*trace : nullptr,
+         stream_.Header("x-request-id"), stream_.Header("traceparent")},
+        arrival_ + record_.total);
   }
 
   const bool our_fault = absl::IsInternal(record_.status) || absl::IsDataLoss(record_.status);

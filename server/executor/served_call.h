@@ -71,6 +71,7 @@ class ServedCall {
   absl::Status Receive();
   absl::StatusOr<Placement> ChooseThread(bool after_parsing = false);
   absl::StatusOr<Action> Run(Placement placement);
+  absl::Status Translate(std::optional<wire::MessageWriter>& reply);
   void Finish(const absl::Status& status, std::optional<wire::MessageWriter> last_reply);
   bool ExpiredInTransit() const;
   Seconds stall_timeout() const;

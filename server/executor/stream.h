@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/runtime/cancellation.h"
+#include "server/calls/translator.h"
 #include "wire/message_writer.h"
 #include "wire/received_bytes.h"
 
@@ -37,6 +38,8 @@ struct CallHeaders {
   // Whether calls are arriving one at a time, so that this thread can be spared for a few
   // milliseconds.
   bool transport_is_quiet = false;
+  // Null if the messages are protobuf's.
+  Translator* translator = nullptr;
 };
 
 // Any thread may begin an operation, and only one is in flight at a time. It completes later, on
@@ -57,6 +60,8 @@ class Stream {
   virtual void Cancel() = 0;
   // The one that the client has proved to be its own, or else empty.
   virtual std::string ClientCertificate() const = 0;
+  // For the headers that few calls need. `name` is in lower case.
+  virtual std::optional<std::string_view> Header(const char* name) const = 0;
 
  protected:
   ~Stream() = default;

@@ -217,9 +217,19 @@ void CollectMaps(Backend& backend, const OpContext& context, std::vector<MetricF
   families.insert(families.end(), {rows, bytes, hits, misses, refusals});
 }
 
-using MetricsByPipeline = std::map<std::string, std::shared_ptr<PipelineMetrics>>;
+void AddRuns(const RunMetrics& metrics, const std::vector<prometheus::ClientMetric::Label>& labels,
+             MetricFamily& runs, MetricFamily& seconds) {
+  for (size_t code = 0; code < RunMetrics::kStatusCodes; ++code) {
+    const size_t count = metrics.runs_by_code[code];
+    if (count == 0 && code != 0) continue;
+    AddSample(runs, count, labels);
+    runs.metric.back().label.push_back(
+        {"status", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))});
+  }
+  seconds.metric.emplace_back(metrics.seconds.Collect()).label = labels;
+}
 
-void CollectFiles(PipelineRegistry& pipelines, MetricsByPipeline& served,
+void CollectFiles(PipelineRegistry& pipelines, PipelineRecords& served,
                   std::vector<MetricFamily>& families) {
   const std::shared_ptr<const PipelineFiles> files = pipelines.files();
   MetricFamily loaded = NewFamily("pipelines_loaded", MetricType::Gauge, "Files of --pipelines.");
@@ -234,12 +244,12 @@ void CollectFiles(PipelineRegistry& pipelines, MetricsByPipeline& served,
   for (const auto& [name, record] : files->records) {
     AddSample(ready, !files->unready.contains(name), {{"pipeline", name}});
     AddSample(skipped, files->skipped.contains(name), {{"pipeline", name}});
-    served.emplace(name, pipelines.MetricsOf(name));
+    if (!files->skipped.contains(name)) served.emplace(name, record);
   }
   families.insert(families.end(), {loaded, reload_ok, ready, skipped});
 }
 
-void CollectPublished(Backend& backend, const OpContext& context, MetricsByPipeline& served,
+void CollectPublished(Backend& backend, const OpContext& context, PipelineRecords& served,
                       std::vector<MetricFamily>& families) {
   const absl::StatusOr<MapStore*> store = backend.store();
   if (!store.ok()) return;
@@ -252,7 +262,7 @@ void CollectPublished(Backend& backend, const OpContext& context, MetricsByPipel
     if (record.versions.empty()) continue;
     AddSample(active, record.active, {{"pipeline", name}});
     AddSample(versions, record.versions.size(), {{"pipeline", name}});
-    served.emplace(name, backend.pipelines.MetricsOf(name));
+    served.emplace(name, record);
   }
   families.insert(families.end(), {active, versions});
 }
@@ -260,23 +270,35 @@ void CollectPublished(Backend& backend, const OpContext& context, MetricsByPipel
 // Reads the pipelines at each scrape, so that a pipeline's series come and go with it.
 void CollectPipelines(Backend& backend, const OpContext& context,
                       std::vector<MetricFamily>& families) {
-  MetricsByPipeline served;
+  PipelineRecords served;
   CollectFiles(backend.pipelines, served, families);
   CollectPublished(backend, context, served, families);
   MetricFamily runs = NewFamily("pipeline_runs_total", MetricType::Counter,
                                 "Runs of a named pipeline, by gRPC status.");
   MetricFamily seconds = NewFamily("pipeline_seconds", MetricType::Histogram,
                                    "Time that a run took, from decoding to encoding.");
-  for (const auto& [name, metrics] : served) {
-    for (size_t code = 0; code < PipelineMetrics::kStatusCodes; ++code) {
-      const size_t count = metrics->runs_by_code[code];
-      if (count == 0 && code != 0) continue;
-      const std::string status = absl::StatusCodeToString(static_cast<absl::StatusCode>(code));
-      AddSample(runs, count, {{"pipeline", name}, {"status", status}});
+  MetricFamily rows = NewFamily("pipeline_rows", MetricType::Histogram, "Rows of a run's outputs.");
+  MetricFamily info = NewFamily("pipeline_version_info", MetricType::Gauge,
+                                "1 for each version, by whether it is active.");
+  MetricFamily version_runs = NewFamily("pipeline_version_runs_total", MetricType::Counter,
+                                        "Runs of one version, by gRPC status.");
+  MetricFamily version_seconds = NewFamily("pipeline_version_seconds", MetricType::Histogram,
+                                           "Time that a run of one version took.");
+  for (const auto& [name, record] : served) {
+    const std::shared_ptr<PipelineMetrics> metrics = backend.pipelines.MetricsOf(name);
+    AddRuns(metrics->all, {{"pipeline", name}}, runs, seconds);
+    rows.metric.emplace_back(metrics->rows.Collect()).label = {{"pipeline", name}};
+    for (const PipelineVersion& version : record.versions) {
+      const std::string number = std::to_string(version.number);
+      AddSample(info, 1,
+                {{"pipeline", name},
+                 {"version", number},
+                 {"state", version.number == record.active ? "active" : "inactive"}});
+      AddRuns(*metrics->OfVersion(version.number), {{"pipeline", name}, {"version", number}},
+              version_runs, version_seconds);
     }
-    seconds.metric.emplace_back(metrics->seconds.Collect()).label = {{"pipeline", name}};
   }
-  families.insert(families.end(), {runs, seconds});
+  families.insert(families.end(), {runs, seconds, rows, info, version_runs, version_seconds});
 }
 
 }  // namespace

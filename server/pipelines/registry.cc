@@ -104,7 +104,11 @@ void PipelineRegistry::ReviewAndServe(MapStore& store, PipelineFiles files) {
   const auto published = store.Pipelines(context);
   if (published.ok()) ReviewFiles(context, store, **published, files).IgnoreError();
   Serve(std::move(files));
-  if (published.ok()) LoadAllModels(store, **published);
+  if (!published.ok()) return;
+  LoadAllModels(store, **published);
+  for (const auto& [name, record] : **published) {
+    if (!record.versions.empty()) MetricsOf(name)->Retain(record);
+  }
 }
 
 const PipelineModels* PipelineRegistry::LoadModels(MapStore& store, std::string_view name,

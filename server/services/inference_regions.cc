@@ -108,7 +108,7 @@ void NameRegionPart(const RegionPart& part, InferParameters& parameters) {
 
 void AddRegionMethods(ServiceBuilder& service) {
   // Mapping and unmapping take too long for an RPC thread.
-  constexpr Needs kMapping(Role::kReadOnly, Cost::kLarge, StoreUse::kNone);
+  constexpr Needs kMapping(Role::kPredict, Cost::kLarge, StoreUse::kNone);
   service.Unary("SystemSharedMemoryRegister", kMapping, HandleRegister);
   service.Unary("SystemSharedMemoryUnregister", kMapping, HandleUnregister);
   service.Unary("SystemSharedMemoryStatus", kMapping, HandleRegionStatus);

@@ -10,6 +10,7 @@
 #include "server/services/inference_tensors.h"
 #include "server/services/pipeline_runs.h"
 #include "server/services/services.h"
+#include "wire/inference_types.h"
 
 namespace tensorops::server {
 namespace {
@@ -82,7 +83,7 @@ absl::Status Describe(const std::string& name, const ValueSpec& spec,
                  "its dtype and shape cannot be inferred; give it a spec in the pipeline");
   }
   metadata.set_name(name);
-  ASSIGN_OR_RETURN(*metadata.mutable_datatype(), InferenceTypeName(*spec.dtype));
+  ASSIGN_OR_RETURN(*metadata.mutable_datatype(), wire::InferenceTypeName(*spec.dtype));
   metadata.mutable_shape()->Assign(spec.shape->begin(), spec.shape->end());
   return absl::OkStatus();
 }
@@ -216,6 +217,11 @@ struct WantedOutputs final : OutputMemory {
   std::vector<RegionPart> buffers;
 };
 
+bool WantsProfile(const ModelInferRequest& request) {
+  const auto parameter = request.parameters().find("profile");
+  return parameter != request.parameters().end() && parameter->second.bool_param();
+}
+
 absl::Status Infer(Call& call, const FoundPipeline& model, const ModelInferRequest& request,
                    MessageWriter& reply) {
   if (request.id().size() > kMostIdBytes) {
@@ -252,7 +258,17 @@ absl::Status Infer(Call& call, const FoundPipeline& model, const ModelInferReque
     }
     return absl::OkStatus();
   };
-  return AnswerPipeline(call, pipeline, inputs, encode, &wanted);
+  RETURN_IF_ERROR(AnswerPipeline(call, model, inputs, encode, &wanted));
+  if (const std::optional<Trace>& trace = call.trace(); trace && WantsProfile(request)) {
+    std::string text;
+    for (const auto& [name, seconds] : trace->Profile()) {
+      text += fmt::format("{}{}={:.6f}", text.empty() ? "" : " ", name, seconds);
+    }
+    inference::ModelInferResponse fields;
+    (*fields.mutable_parameters())["profile"].set_string_param(text);
+    reply.AddFields(fields);
+  }
+  return absl::OkStatus();
 }
 
 // The most bytes that hold the input's strings, if it has any, without the raw contents.
@@ -282,6 +298,7 @@ absl::StatusOr<Work> DeclareInfer(Call& call, const ModelInferRequest& request, 
 
 absl::Status HandleInfer(Call& call, const ModelInferRequest& request, MessageWriter& reply) {
   ASSIGN_OR_RETURN(const int64_t version, ParseModelVersion(request.model_version()));
+  BeginTrace(call, WantsProfile(request), request.id());
   return WithNamedPipeline(call, request.model_name(), version, [&](const FoundPipeline& model) {
     return Infer(call, model, request, reply);
   });
@@ -294,10 +311,10 @@ void AddInferenceService(Methods& methods) {
   service.Unary("ServerLive", kOpenToAll, HandleLive);
   service.Unary("ServerReady", kOpenToAll, HandleReady);
   service.Unary("ServerMetadata", kStateless, HandleServerMetadata);
-  service.Unary("ModelReady", kLargeRead, HandleModelReady);
-  service.Unary("ModelMetadata", kLargeRead, HandleModelMetadata);
-  service.Unary("ModelConfig", kLargeRead, HandleModelConfig);
-  service.Unary("ModelInfer", kSmallRead, HandleInfer, DeclareInfer);
+  service.Unary("ModelReady", kPipelineMetadata, HandleModelReady);
+  service.Unary("ModelMetadata", kPipelineMetadata, HandleModelMetadata);
+  service.Unary("ModelConfig", kPipelineMetadata, HandleModelConfig);
+  service.Unary("ModelInfer", kPrediction, HandleInfer, DeclareInfer);
   AddRegionMethods(service);
 }
 

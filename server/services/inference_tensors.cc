@@ -1,7 +1,6 @@
 #include "server/services/inference_tensors.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -11,36 +10,12 @@
 #include "core/tensor/packed_strings.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
+#include "wire/inference_types.h"
 
 namespace tensorops::server {
 namespace {
 
 using inference::InferTensorContents;
-
-constexpr std::array<std::pair<std::string_view, DType>, 14> kTypeNames = {{
-    {"BOOL", DType::kBool},
-    {"UINT8", DType::kUint8},
-    {"UINT16", DType::kUint16},
-    {"UINT32", DType::kUint32},
-    {"UINT64", DType::kUint64},
-    {"INT8", DType::kInt8},
-    {"INT16", DType::kInt16},
-    {"INT32", DType::kInt32},
-    {"INT64", DType::kInt64},
-    {"FP16", DType::kHalf},
-    {"BF16", DType::kBfloat16},
-    {"FP32", DType::kFloat},
-    {"FP64", DType::kDouble},
-    {"BYTES", DType::kString},
-}};
-
-absl::StatusOr<DType> DTypeNamed(std::string_view datatype) {
-  for (const auto& [name, dtype] : kTypeNames) {
-    if (name == datatype) return dtype;
-  }
-  return InvalidArgument("datatype is {}, but needs to be one such as FP32, INT64 or BYTES",
-                         Quoted(datatype));
-}
 
 size_t ValuesIn(const InferTensorContents& contents) {
   size_t values = 0;
@@ -129,24 +104,15 @@ absl::StatusOr<Tensor> DecodeRaw(const PrivateCopy& contents, DType dtype, Shape
 
 }  // namespace
 
-absl::StatusOr<std::string> InferenceTypeName(DType dtype) {
-  for (const auto& [name, candidate] : kTypeNames) {
-    if (candidate == dtype) return std::string(name);
-  }
-  return Error(absl::StatusCode::kFailedPrecondition,
-               "it is {}, which the Open Inference Protocol cannot carry; use RunPipeline",
-               DTypeName(dtype));
-}
-
 ValueSpec SpecOf(const inference::ModelInferRequest::InferInputTensor& input) {
-  const absl::StatusOr<DType> dtype = DTypeNamed(input.datatype());
+  const absl::StatusOr<DType> dtype = wire::DTypeOfInferenceName(input.datatype());
   if (!dtype.ok()) return {};
   return {*dtype, Shape(input.shape().begin(), input.shape().end())};
 }
 
 absl::StatusOr<Tensor> DecodeInferInput(const inference::ModelInferRequest::InferInputTensor& input,
                                         const PrivateCopy* raw, wire::TensorDecoder& decoder) {
-  ASSIGN_OR_RETURN(const DType dtype, DTypeNamed(input.datatype()));
+  ASSIGN_OR_RETURN(const DType dtype, wire::DTypeOfInferenceName(input.datatype()));
   ASSIGN_OR_RETURN(Shape shape, wire::DecodeSizes(input.shape()));
   ASSIGN_OR_RETURN(const size_t size, CountElements(shape));
   if (raw == nullptr) {
@@ -166,7 +132,7 @@ absl::Status EncodeInferOutput(const std::string& name, const Tensor& tensor,
   using Response = inference::ModelInferResponse;
   Response::InferOutputTensor output;
   output.set_name(name);
-  ASSIGN_OR_RETURN(*output.mutable_datatype(), InferenceTypeName(tensor.dtype()));
+  ASSIGN_OR_RETURN(*output.mutable_datatype(), wire::InferenceTypeName(tensor.dtype()));
   output.mutable_shape()->Assign(tensor.shape().begin(), tensor.shape().end());
 
   const size_t bytes = PackedBytes(tensor);

@@ -13,9 +13,6 @@
 // Tensors as the Open Inference Protocol carries them.
 namespace tensorops::server {
 
-// Such as "FP32". FAILED_PRECONDITION for the complex dtypes, which the protocol lacks.
-absl::StatusOr<std::string> InferenceTypeName(DType dtype);
-
 // For estimates of work: what the input claims to be, before it is checked.
 ValueSpec SpecOf(const inference::ModelInferRequest::InferInputTensor& input);
 

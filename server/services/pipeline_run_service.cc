@@ -103,7 +103,17 @@ absl::Status Run(Call& call, const FoundPipeline& found, const v1::RunPipelineRe
     RETURN_IF_ERROR(WriteRunReply(call, found, answer, area, reply));
     return region != nullptr ? region->CheckIntact() : absl::OkStatus();
   };
-  return AnswerPipeline(call, found.pipeline, inputs, encode, area);
+  RETURN_IF_ERROR(AnswerPipeline(call, found, inputs, encode, area));
+  if (const std::optional<Trace>& trace = call.trace(); trace && request.profile()) {
+    v1::RunPipelineResponse fields;
+    for (const Trace::Timing& timing : trace->Profile()) {
+      v1::RunPipelineResponse::Timing& added = *fields.add_profile();
+      added.set_name(timing.name);
+      added.set_seconds(timing.seconds);
+    }
+    reply.AddFields(fields);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Work> DeclareRun(Call& call, const v1::RunPipelineRequest& request, double limit) {
@@ -125,7 +135,12 @@ absl::StatusOr<Work> DeclareRun(Call& call, const v1::RunPipelineRequest& reques
 }
 
 absl::Status HandleRun(Call& call, const v1::RunPipelineRequest& request, MessageWriter& reply) {
+  BeginTrace(call, request.profile(), request.request_id(), request.traceparent());
   if (request.has_pipeline()) {
+    if (call.role() < Role::kReadOnly) {
+      return absl::PermissionDeniedError(
+          "the role predict may run only named pipelines; one of your own needs read-only");
+    }
     if (request.version() != 0) return InvalidArgument("version needs a pipeline_name");
     ASSIGN_OR_RETURN(const Pipeline pipeline, CompilePipeline(request.pipeline(), call.decoder()));
     if (call.reading() == nullptr) {
@@ -144,7 +159,8 @@ absl::Status HandleRun(Call& call, const v1::RunPipelineRequest& request, Messag
 }  // namespace
 
 void AddPipelineRuns(Methods& methods) {
-  ServiceBuilder(methods, kPipelineService).Unary("RunPipeline", kSmallRead, HandleRun, DeclareRun);
+  ServiceBuilder(methods, kPipelineService)
+      .Unary("RunPipeline", kPrediction, HandleRun, DeclareRun);
 }
 
 }  // namespace tensorops::server

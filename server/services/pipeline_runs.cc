@@ -1,5 +1,7 @@
 #include "server/services/pipeline_runs.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <chrono>
 #include <utility>
@@ -46,6 +48,27 @@ bool IsPrepared(Call& call, std::string_view name, const PipelineDefinition& def
   const NamedPipeline* const compiled =
       call.backend().pipelines.Compile(name, definition).value_or(nullptr);
   return compiled == nullptr || compiled->models == nullptr || compiled->models->AllLoaded();
+}
+
+// The first axis of the first output that has one.
+std::optional<int64_t> CountRowsOf(std::span<const Tensor> outputs) {
+  const auto output = std::ranges::find_if(outputs, &Tensor::rank);
+  return output == outputs.end() ? std::nullopt : std::optional(output->shape()[0]);
+}
+
+// For a run that has no outputs. The values of a ragged input are usually more than its rows.
+std::optional<int64_t> GuessRows(const Pipeline& pipeline, PipelineRun::Inputs inputs) {
+  std::optional<int64_t> rows;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const std::optional<Tensor>& input = inputs[i];
+    if (pipeline.inputs()[i].is_context || !input || input->rank() == 0) continue;
+    rows = std::min(input->shape()[0], rows.value_or(INT64_MAX));
+  }
+  return rows;
+}
+
+double SecondsSince(std::chrono::steady_clock::time_point start) {
+  return Seconds(std::chrono::steady_clock::now() - start).count();
 }
 
 }  // namespace
@@ -126,10 +149,31 @@ absl::StatusOr<Pipeline::Maps> OpenMaps(Call& call, const Pipeline& pipeline) {
   return Pipeline::Maps(reading.maps);
 }
 
-absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, const PipelineInputs& inputs,
+void BeginTrace(Call& call, bool wants_profile, std::string_view request_id,
+                std::string_view traceparent) {
+  constexpr size_t kMostKept = kKiB;
+  if (!wants_profile && call.backend().config.slow_call_threshold.count() == 0) return;
+  call.trace() = {.request_id = std::string(request_id.substr(0, kMostKept)),
+                  .traceparent = std::string(traceparent.substr(0, kMostKept))};
+}
+
+absl::Status AnswerPipeline(Call& call, const FoundPipeline& found, const PipelineInputs& inputs,
                             absl::FunctionRef<absl::Status(const PipelineAnswer&)> encode,
                             OutputMemory* memory) {
+  const Pipeline& pipeline = found.pipeline;
   PipelineRun run(pipeline, call.context(), inputs.tensors(), memory);
+  std::optional<Trace>& trace = call.trace();
+  if (trace) {
+    trace->wait_seconds = SecondsSince(call.arrival());
+    trace->rows = GuessRows(pipeline, inputs.tensors());
+    run.TimeSteps();
+  }
+  // Also after a failure: a call that has run out of time is the slowest kind.
+  const absl::Cleanup note_steps = [&] {
+    if (!trace) return;
+    for (const auto& [name, seconds] : run.step_seconds())
+      trace->steps.push_back({std::string(name), seconds});
+  };
   RETURN_IF_ERROR(run.Start());
 
   const MapReading& reading = *call.reading();
@@ -146,16 +190,27 @@ absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, const Pipeline
   RETURN_IF_ERROR(looked_up);
 
   ASSIGN_OR_RETURN(std::vector<Tensor> outputs, run.Finish());
-  return encode({reading.maps, reading.positions, std::move(outputs)});
+  if (const std::optional<int64_t> rows = CountRowsOf(outputs)) {
+    if (found.metrics != nullptr) found.metrics->rows.Observe(static_cast<double>(*rows));
+    if (trace) trace->rows = rows;
+  }
+  if (!trace) return encode({reading.maps, reading.positions, std::move(outputs)});
+  const auto start = std::chrono::steady_clock::now();
+  absl::Status encoded = encode({reading.maps, reading.positions, std::move(outputs)});
+  trace->encoding_seconds = SecondsSince(start);
+  return encoded;
 }
 
 absl::Status WithNamedPipeline(Call& call, std::string_view name, int64_t version,
                                absl::FunctionRef<absl::Status(const FoundPipeline&)> serve) {
   ASSIGN_OR_RETURN(const FoundPipeline found, FindPipeline(call, name, version));
+  if (std::optional<Trace>& trace = call.trace()) {
+    trace->pipeline = name;
+    trace->version = found.version;
+  }
   const auto start = std::chrono::steady_clock::now();
   absl::Status status = serve(found);
-  found.metrics->seconds.Observe(Seconds(std::chrono::steady_clock::now() - start).count());
-  ++found.metrics->runs_by_code[static_cast<size_t>(status.code())];
+  found.metrics->Record(found.version, status.code(), SecondsSince(start));
   return status;
 }
 

@@ -88,8 +88,13 @@ bool IsPipelineReady(Call& call, std::string_view name, int64_t version);
 // missing.
 absl::StatusOr<Pipeline::Maps> OpenMaps(Call& call, const Pipeline& pipeline);
 
+// Has AnswerPipeline and WithNamedPipeline fill in the call's trace, if the caller wants its
+// profile or slow calls are logged.
+void BeginTrace(Call& call, bool wants_profile, std::string_view request_id,
+                std::string_view traceparent = {});
+
 // Runs the pipeline so that its lookups see each write whole, and has `encode` write the reply.
-absl::Status AnswerPipeline(Call& call, const Pipeline& pipeline, const PipelineInputs& inputs,
+absl::Status AnswerPipeline(Call& call, const FoundPipeline& found, const PipelineInputs& inputs,
                             absl::FunctionRef<absl::Status(const PipelineAnswer&)> encode,
                             OutputMemory* memory = nullptr);
 

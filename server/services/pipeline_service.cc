@@ -32,6 +32,17 @@ absl::Status ListVersion(Call& call, const std::string& name, const PipelineReco
   info.set_name(name);
   info.set_version(number);
   for (const PipelineVersion& one : record.versions) info.add_versions(one.number);
+  info.set_active_version(record.active);
+  if (call.role() < Role::kReadOnly) {
+    // How to call it, and nothing of what it does.
+    v1::Pipeline signature;
+    if (!signature.ParseFromString(version->definition->bytes())) {
+      return absl::DataLossError("its definition is malformed");
+    }
+    signature.clear_steps();
+    for (auto& [input, stored] : *signature.mutable_stored()) stored.clear_default_value();
+    return AddListEntry(call, info, signature.SerializeAsString(), reply);
+  }
   for (const MapBinding& map : version->maps) {
     if (map.is_followed()) {
       (*info.mutable_followed())[map.alias] = map.name;
@@ -39,7 +50,6 @@ absl::Status ListVersion(Call& call, const std::string& name, const PipelineReco
       (*info.mutable_maps())[map.alias] = map.id;
     }
   }
-  info.set_active_version(record.active);
   return AddListEntry(call, info, version->definition->bytes(), reply);
 }
 
@@ -137,7 +147,7 @@ absl::Status HandleDiscardStaged(Call& call, const v1::DiscardStagedMapsRequest&
 
 void AddPipelineService(Methods& methods) {
   ServiceBuilder service(methods, kPipelineService);
-  service.Unary("ListPipelines", kLargeRead, HandleListPipelines);
+  service.Unary("ListPipelines", kPipelineMetadata, HandleListPipelines);
   service.Unary("ActivatePipeline", kWrite, HandleActivate);
   service.Unary("RollbackPipeline", kWrite, HandleRollback);
   service.Unary("DeletePipeline", kWrite, HandleDeletePipeline);

@@ -60,6 +60,15 @@ void SetCongestionControl(int socket, std::string_view name) {
   setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), static_cast<socklen_t>(name.size()));
 }
 
+// The process's listeners draw on the same descriptors, and so share their limits.
+std::shared_ptr<OpenConnections> ConnectionsOfProcess(size_t descriptors) {
+  static std::weak_ptr<OpenConnections> present;
+  std::shared_ptr<OpenConnections> connections = present.lock();
+  if (connections == nullptr)
+    present = connections = std::make_shared<OpenConnections>(descriptors);
+  return connections;
+}
+
 class SocketListener final : public Listener {
  public:
   explicit SocketListener(std::atomic<size_t>& refused) : refused_(refused) {}
@@ -76,7 +85,7 @@ class SocketListener final : public Listener {
   }
 
   void AwaitClosed(SteadyClock::time_point deadline) override {
-    connections_.AwaitClosed(deadline);
+    connections_->AwaitClosed(deadline);
   }
 
   // These give an errno, or zero.
@@ -179,7 +188,7 @@ class SocketListener final : public Listener {
     if (!IsLoopback(*name)) SetCongestionControl(accepted, system_control_);
     std::array<char, NI_MAXHOST> host{};
     getnameinfo(name, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-    const int connection = connections_.Add(accepted, host.data());
+    const int connection = connections_->Add(accepted, host.data());
     if (connection >= 0) return adopt_(listening, connection);
     ++refused_;
     if (SteadyClock::now() < next_warning_) return;
@@ -195,7 +204,7 @@ class SocketListener final : public Listener {
   std::string system_control_;
   std::vector<pollfd> sockets_;
   Adopt adopt_;
-  OpenConnections connections_{descriptors_};
+  const std::shared_ptr<OpenConnections> connections_ = ConnectionsOfProcess(descriptors_);
   SteadyClock::time_point next_warning_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
@@ -204,14 +213,15 @@ class SocketListener final : public Listener {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const std::string& address,
-                                                         std::atomic<size_t>& refused) {
+                                                         std::atomic<size_t>& refused,
+                                                         std::string_view flag) {
   auto listener = std::make_unique<SocketListener>(refused);
   const int error =
       IsUnixAddress(address) ? listener->BindUnix(address) : listener->BindTcp(address);
   if (error == 0) return listener;
   return Error(absl::StatusCode::kUnavailable,
-               "cannot listen on {}: {}; choose another address with --listen", address,
-               std::strerror(error));
+               "cannot listen on {}: {}; choose another address with {}", address,
+               std::strerror(error), flag);
 }
 
 }  // namespace tensorops::server

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
 namespace tensorops::server {
 
@@ -19,9 +20,11 @@ class Listener {
   // Takes over a non-blocking socket. It is called on the listener's thread.
   using Adopt = std::function<void(int listening, int connection)>;
 
-  // `address` must have passed CheckListenAddress. `refused` counts, and must outlive the listener.
+  // `address` must have passed CheckListenAddresses. `refused` counts, and must outlive the
+  // listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::string& address,
-                                                        std::atomic<size_t>& refused);
+                                                        std::atomic<size_t>& refused,
+                                                        std::string_view flag = "--listen");
   virtual ~Listener() = default;
 
   // Call it only once.

@@ -76,6 +76,10 @@ void Rpc::Finish(const absl::Status& status, std::optional<wire::MessageWriter> 
                  tag);
 }
 
+std::optional<std::string_view> Rpc::Header(const char* name) const {
+  return Metadata(context_, name);
+}
+
 std::string Rpc::ClientCertificate() const {
   const auto identity = context_.auth_context();
   const auto certificates = identity->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME);

@@ -51,6 +51,7 @@ class Rpc final : private Stream {
   void Finish(const absl::Status& status, std::optional<wire::MessageWriter> message) override;
   void Cancel() override { context_.TryCancel(); }
   std::string ClientCertificate() const override;
+  std::optional<std::string_view> Header(const char* name) const override;
 
   Executor& executor_;
   PollerGroup& pollers_;

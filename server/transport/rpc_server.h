@@ -11,7 +11,7 @@
 namespace tensorops::server {
 
 // The gRPC listener and its threads. Destroying it refuses new calls, gives those in flight the
-// drain timeout to finish, and cancels the rest. Its address must have passed CheckListenAddress.
+// drain timeout to finish, and cancels the rest. Its address must have passed CheckListenAddresses.
 class RpcServer {
  public:
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Executor& executor, const Tls& tls);

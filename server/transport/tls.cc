@@ -65,8 +65,7 @@ absl::Status Tls::Load() {
     return absl::OkStatus();
   }
 
-  const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context(SSL_CTX_new(TLS_server_method()),
-                                                                  SSL_CTX_free);
+  const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
   SSL_CTX_set_default_passwd_cb(context.get(), [](char*, int, int, void*) { return 0; });
   const auto refuse = [](std::string_view flag, const std::string& path, std::string_view needed) {
     ERR_clear_error();
@@ -83,10 +82,31 @@ absl::Status Tls::Load() {
       SSL_CTX_load_verify_locations(context.get(), client_ca.path().c_str(), nullptr) != 1) {
     return refuse("--tls-client-ca", files_.client_ca, "at least one certificate");
   }
+  SSL_CTX_set_min_proto_version(context.get(), TLS1_2_VERSION);
+  // A resumed session would outlive its client's certificate.
+  SSL_CTX_set_session_cache_mode(context.get(), SSL_SESS_CACHE_OFF);
+  SSL_CTX_set_options(context.get(), SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
+  SSL_CTX_set_num_tickets(context.get(), 0);
+  if (!files_.client_ca.empty()) {
+    SSL_CTX_set_verify(context.get(), SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
+  }
+  {
+    const Lock lock(mutex_);
+    context_ = context;
+  }
   identity_->Become(identity);
   client_ca_->Become(client_ca);
   spdlog::info("loaded the certificate {}", files_.certificate);
   return absl::OkStatus();
+}
+
+SSL* Tls::NewSession() const {
+  const Lock lock(mutex_);
+  if (context_ == nullptr) return nullptr;
+  SSL* const session = SSL_new(context_.get());
+  // Null would mean plain text.
+  if (session == nullptr) throw std::bad_alloc();
+  return session;
 }
 
 void Tls::Reload() {

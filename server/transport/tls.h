@@ -5,7 +5,11 @@
 #include <memory>
 #include <string>
 
+#include "core/base/mutex.h"
 #include "server/config/config.h"
+
+using SSL = struct ssl_st;
+using SSL_CTX = struct ssl_ctx_st;
 
 namespace grpc {
 class ServerCredentials;
@@ -23,6 +27,10 @@ class Tls {
   // Plain text if there is no certificate. They must not outlive this object.
   std::shared_ptr<grpc::ServerCredentials> MakeCredentials() const;
 
+  // For a connection that gRPC does not serve. Null if there is no certificate, and otherwise the
+  // caller's to free. Thread-safe.
+  SSL* NewSession() const;
+
   // Gives new connections the files as they are now. Invalid ones, such as a key whose certificate
   // has yet to be replaced, are logged, and the present ones stay. For one thread.
   void Reload();
@@ -39,6 +47,8 @@ class Tls {
   const std::unique_ptr<MemoryFile> identity_;
   const std::unique_ptr<MemoryFile> client_ca_;
   absl::Status last_load_;
+  mutable Mutex mutex_;
+  std::shared_ptr<SSL_CTX> context_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorops::server

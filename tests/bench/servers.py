@@ -29,6 +29,7 @@ class Server:
     address: str
     pid: int
     metrics_address: str = ""
+    http_address: str = ""
 
     @property
     def port(self) -> int:
@@ -93,7 +94,7 @@ def tensorops_server(*flags: str | Path, build: Path = BUILD) -> Iterator[Server
         program = build / "bin/tensorops-server"
         with running([program, *common.split(), *flags, "--address-file", file], file.exists) as it:
             addresses = dict(line.split() for line in file.read_text().splitlines())
-            yield Server(addresses["grpc"], it.pid, addresses["metrics"])
+            yield Server(addresses["grpc"], it.pid, addresses["metrics"], addresses.get("http", ""))
 
 
 @contextmanager
@@ -117,6 +118,7 @@ def load_test(
     seconds: float,
     *,
     warm_up: bool = True,
+    http: str = "",
     build: Path = BUILD,
 ) -> Any:
     """The report's one step, from `tensorops load`. An error or a wrong answer raises."""
@@ -133,6 +135,7 @@ def load_test(
             "--warmup",
             f"{warm_up * seconds / 4}s",
         ]
+        command += ["--http", http] if http else []
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"the load test failed: {done.stderr}{done.stdout[:2000]}")

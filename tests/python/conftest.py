@@ -8,7 +8,8 @@ from harness import IS_WHEEL, ROOT, Awaited, real_server
 
 # These test the server, the command or the scripts, so one kind of client is enough for them.
 NOT_OF_THE_CLIENT = "backup changes_redis changes_server command_arguments device gpu_bundle"
-NOT_OF_THE_CLIENT += " grpc_tuning inference_protocol manual mirror_faults mirrors onnx_faults"
+NOT_OF_THE_CLIENT += " grpc_tuning http http_connections"
+NOT_OF_THE_CLIENT += " inference_protocol manual mirror_faults mirrors onnx_faults"
 NOT_OF_THE_CLIENT += " onnx_integers onnx_stores pipeline_command published_server table_stores"
 collect_ignore = [] if IS_WHEEL else [f"test_{name}.py" for name in NOT_OF_THE_CLIENT.split()]
 

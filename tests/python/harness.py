@@ -37,19 +37,23 @@ def real_server(*flags, listen="127.0.0.1:0"):
 
 
 @contextmanager
-def server_process(*flags, listen="127.0.0.1:0"):
+def server_process(*flags, listen="127.0.0.1:0", log=None):
     """Runs the server binary, and gives its address and its process."""
     with tempfile.TemporaryDirectory() as directory:
         ready = Path(directory, "addresses")
         command = [ROOT / "build/bin/tensorops-server", "--listen", listen, "--address-file", ready]
         command += ["--metrics-listen", "127.0.0.1:0", "--store", "memory", "--drain-delay", "0"]
-        with subprocess.Popen([*command, "--log-level", "error", *flags]) as process:
+        with subprocess.Popen([*command, "--log-level", "error", *flags], stderr=log) as process:
             try:
                 wait_until(lambda: ready.exists() or process.poll() is not None)
-                addresses = dict(line.split() for line in ready.read_text().splitlines())
-                yield addresses["grpc"], process
+                yield addresses_of(process)["grpc"], process
             finally:
                 process.kill()
+
+
+def addresses_of(process):
+    ready = process.args[process.args.index("--address-file") + 1]
+    return dict(line.split() for line in ready.read_text().splitlines())
 
 
 @contextmanager
@@ -146,9 +150,7 @@ def assert_same(actual, expected):
 
 def scrape(process):
     """The series of a `server_process`, by their names without the prefix, labels included."""
-    ready = process.args[process.args.index("--address-file") + 1]
-    address = dict(line.split() for line in ready.read_text().splitlines())["metrics"]
-    with closing(HTTPConnection(address, timeout=60)) as connection:
+    with closing(HTTPConnection(addresses_of(process)["metrics"], timeout=60)) as connection:
         connection.request("GET", "/metrics")
         lines = connection.getresponse().read().decode().splitlines()
     samples = (line.rpartition(" ") for line in lines if not line.startswith("#"))

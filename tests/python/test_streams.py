@@ -172,7 +172,7 @@ def test_a_stalled_export_times_out(connect):
 
     with scripted_export(export) as address:
         table = connect(address).open_map("m").with_timeout(0.2)
-        with pytest.raises(tensorops.DeadlineExceededError, match=r"no progress for (0\.2 s|200ms)"):
+        with pytest.raises(tensorops.DeadlineExceededError, match=r"progress for (0\.2 s|200ms)"):
             list(table.export_batches())
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
+import numpy as np
 import pytest
 import tensorops
 from grpc import StatusCode
@@ -220,3 +221,25 @@ def test_tasks_share_a_client_and_a_blocking_one_works_inside_a_loop(address, bl
             return dict(blocking.open_map("m").items())
 
     assert asyncio.run(run()) == {i: -i for i in range(1, 50)}
+
+
+def test_the_role_predict_runs_named_pipelines_and_sees_nothing_else(connect, tmp_path):
+    (tmp_path / "tokens").write_text("predict ranker\nread-write admin\n")
+    pipeline = tensorops.Pipeline()
+    rows = pipeline.open_map("secrets").batch_lookup(pipeline.input("ids", "int32", [-1]))
+    pipeline.output("y", pipeline.bucketize(rows.values, [0.125]))
+    with real_server("--tokens", tmp_path / "tokens") as address:
+        admin, ranker = (connect(address, token=token) for token in ("admin", "ranker"))
+        admin.load_map("secrets", np.int32([1]), [2.0])
+        admin.publish_pipeline("p", pipeline)
+        assert ranker.run_pipeline("p", {"ids": [1]}).outputs["y"].tolist() == [1]
+        info = ranker.get_pipeline("p")
+        assert (info.pipeline.inputs, info.active_version) == (pipeline.inputs, 1)
+        assert not info.maps and not info.pipeline._message.steps
+        for call in (
+            lambda: ranker.run_pipeline(pipeline, {"ids": [1]}),
+            lambda: ranker.open_map("secrets"),
+            lambda: ranker.bucketize([1], [0]),
+        ):
+            with pytest.raises(tensorops.AccessDeniedError, match="predict"):
+                call()

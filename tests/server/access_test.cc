@@ -53,8 +53,20 @@ TEST_F(Access, EveryMethodButHealthNeedsARoleAndWritesNeedTheHigherOne) {
       "PublishPipeline", "ActivatePipeline",  "DeletePipeline", "Restore",     "RollbackPipeline",
       "PrunePipeline",   "DiscardStagedMaps", "LoadTable",      "DeleteTable", "FindCheckKeys"};
   const std::set<std::string> health = {"Check", "Watch", "ServerLive", "ServerReady"};
+  const std::set<std::string> predictions = {"RunPipeline",
+                                             "ListPipelines",
+                                             "ModelInfer",
+                                             "ModelReady",
+                                             "ModelMetadata",
+                                             "ModelConfig",
+                                             "SystemSharedMemoryRegister",
+                                             "SystemSharedMemoryUnregister",
+                                             "SystemSharedMemoryStatus",
+                                             "CudaSharedMemoryUnregister",
+                                             "CudaSharedMemoryStatus"};
   const TestServer server(
-      {TokensFlag("read-only secret-r\nread-write secret-w\n"), "--log-level=debug"});
+      {TokensFlag("predict secret-p\nread-only secret-r\nread-write secret-w\n"),
+       "--log-level=debug"});
   for (const server::Method& method : server::AllMethods()) {
     SCOPED_TRACE(method.path());
     const std::string path = method.path().substr(1);
@@ -67,6 +79,9 @@ TEST_F(Access, EveryMethodButHealthNeedsARoleAndWritesNeedTheHigherOne) {
     EXPECT_EQ(code({}), stranger);
     EXPECT_EQ(code(Bearer("secret-")), stranger);
     EXPECT_EQ(code({{{"authorization", "secret-w"}}}), stranger);
+    const bool may_predict = health.contains(method.name) || predictions.contains(method.name);
+    EXPECT_EQ(code(Bearer("secret-p")),
+              may_predict ? Code::kInvalidArgument : Code::kPermissionDenied);
     EXPECT_EQ(code(Bearer("secret-r")),
               writes.contains(method.name) ? Code::kPermissionDenied : Code::kInvalidArgument);
     EXPECT_EQ(code(Bearer("secret-w")), Code::kInvalidArgument);
@@ -107,6 +122,9 @@ TEST_F(Access, AnOpenAddressBeyondLoopbackIsRefused) {
     TestServer server({"--listen=" + address});
     EXPECT_EQ(server.AwaitExit(), 1);
     EXPECT_THAT(server.log(), HasSubstr("--allow-anonymous"));
+    TestServer by_http({"--http-listen=" + address});
+    EXPECT_EQ(by_http.AwaitExit(), 1);
+    EXPECT_THAT(by_http.log(), HasSubstr("--http-listen " + address + " would let anyone"));
   }
   // Each gets past that check, and is stopped by the next one before it listens.
   for (const std::string& consent : {std::string("--allow-anonymous"), TokensFlag("read-only x"),

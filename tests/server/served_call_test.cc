@@ -62,6 +62,7 @@ class ManualStream final : private Stream {
   }
   void Cancel() override { cancelled = true; }
   std::string ClientCertificate() const override { return {}; }
+  std::optional<std::string_view> Header(const char*) const override { return {}; }
 
   std::string request_;
   Completion* reader_ = nullptr;

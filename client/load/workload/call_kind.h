@@ -31,6 +31,17 @@ using Send = std::function<void(const AsyncClient&, OnOutcome on_outcome)>;
 // calls.
 using Builder = std::function<Send(Random&, bool check)>;
 
+// Runs a named pipeline, whether or not it uses the client for that.
+using RunNamed = std::function<void(const AsyncClient&, const std::string& name, int64_t version,
+                                    const ByName<Tensor>& inputs,
+                                    std::function<void(const ResultOf<VersionedResult>&)> done)>;
+
+inline void RunByGrpc(const AsyncClient& client, const std::string& name, int64_t version,
+                      const ByName<Tensor>& inputs,
+                      std::function<void(const ResultOf<VersionedResult>&)> done) {
+  client.RunPipelineVersion(name, version, inputs).OnDone(std::move(done));
+}
+
 struct CallKind {
   Builder build;
   // About how much memory a call in flight holds.

@@ -255,8 +255,8 @@ std::vector<ByName<Tensor>> DrawSamples(const ByName<InputPool>& pools, Random& 
 }
 
 absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& info,
-                               std::span<const Client> servers, const Controls& controls,
-                               Random& random) {
+                               std::span<const Client> servers, const RunNamed& run,
+                               const Controls& controls, Random& random) {
   const Client& server = servers.front();
   ASSIGN_OR_RETURN(ByName<InputPool> pools, MakeStocks(plan, info, server, controls, random));
   // A pipeline from a server's directory is always version 1, and is bound to no maps.
@@ -284,16 +284,17 @@ absl::StatusOr<CallKind> Build(const CallPlan& plan, const VersionedPipeline& in
   }
 
   const auto build = [name = plan.pipeline, version = plan.version, pools = std::move(pools),
-                      samples = std::move(samples), answers](Random& random, bool check) -> Send {
+                      samples = std::move(samples), answers,
+                      run](Random& random, bool check) -> Send {
     std::optional<size_t> sample;
     if (check) sample = random() % samples.size();
-    return [&name, &answers = *answers, version, sample,
+    return [&name, &run, &answers = *answers, version, sample,
             inputs = sample ? samples[*sample] : TakeEach(pools, random)](const AsyncClient& client,
                                                                           OnOutcome on_outcome) {
       const Clock::time_point sent = Clock::now();
-      client.RunPipelineVersion(name, version, inputs)
-          .OnDone([&answers, sample, sent,
-                   on_outcome = std::move(on_outcome)](const ResultOf<VersionedResult>& reply) {
+      run(client, name, version, inputs,
+          [&answers, sample, sent,
+           on_outcome = std::move(on_outcome)](const ResultOf<VersionedResult>& reply) {
             Outcome outcome = {.time = Clock::now(), .status = reply.status()};
             if (sample && reply.ok()) outcome.answer = answers.Compare(*sample, sent, *reply);
             on_outcome(outcome);
@@ -347,10 +348,11 @@ absl::StatusOr<CallKind> BuildDlrmCalls(const CallPlan& plan, const std::vector<
 
 absl::StatusOr<CallKind> BuildServerPipelineCalls(const CallPlan& plan,
                                                   std::span<const Client> servers,
-                                                  const Controls& controls, Random& random) {
+                                                  const RunNamed& run, const Controls& controls,
+                                                  Random& random) {
   ASSIGN_OR_RETURN(const VersionedPipeline info,
                    client_internal::FindPipeline(servers.front(), plan.pipeline, plan.version));
-  absl::StatusOr<CallKind> kind = Build(plan, info, servers, controls, random);
+  absl::StatusOr<CallKind> kind = Build(plan, info, servers, run, controls, random);
   if (!kind.ok()) return WithContext("pipeline " + Quoted(plan.pipeline), kind.status());
   return kind;
 }

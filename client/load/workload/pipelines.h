@@ -15,6 +15,7 @@ absl::StatusOr<CallKind> BuildDlrmCalls(const CallPlan& plan, const std::vector<
 // makes some calls itself, so that inputs that cannot work fail here, with the server's reason.
 absl::StatusOr<CallKind> BuildServerPipelineCalls(const CallPlan& plan,
                                                   std::span<const Client> servers,
-                                                  const Controls& controls, Random& random);
+                                                  const RunNamed& run, const Controls& controls,
+                                                  Random& random);
 
 }  // namespace tensorops::load

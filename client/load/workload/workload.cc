@@ -218,8 +218,8 @@ size_t MapCallBytes(const CallPlan& plan, const TargetMap& map) {
 }
 
 absl::StatusOr<CallKind> MakeKind(const CallPlan& plan, const std::vector<TargetMap>& maps,
-                                  std::span<const Client> servers, const Controls& controls,
-                                  Random& random) {
+                                  std::span<const Client> servers, const RunNamed& run,
+                                  const Controls& controls, Random& random) {
   switch (plan.op) {
     case Op::kBucketize:
       return BuildFromExamples<BucketizeExample>(plan, random);
@@ -246,7 +246,7 @@ absl::StatusOr<CallKind> MakeKind(const CallPlan& plan, const std::vector<Target
     case Op::kDlrm:
       return BuildDlrmCalls(plan, maps, random);
     case Op::kPipeline:
-      return BuildServerPipelineCalls(plan, servers, controls, random);
+      return BuildServerPipelineCalls(plan, servers, run, controls, random);
   }
   return absl::InternalError("unknown op");
 }
@@ -255,13 +255,13 @@ absl::StatusOr<CallKind> MakeKind(const CallPlan& plan, const std::vector<Target
 
 absl::StatusOr<Workload> Workload::Create(const Scenario& scenario,
                                           const std::vector<TargetMap>& maps,
-                                          std::span<const Client> servers,
+                                          std::span<const Client> servers, const RunNamed& run,
                                           const Controls& controls) {
   Workload workload;
   Random random;
   double weight_sum = 0;
   for (const CallPlan& plan : scenario.calls) {
-    ASSIGN_OR_RETURN(CallKind kind, MakeKind(plan, maps, servers, controls, random));
+    ASSIGN_OR_RETURN(CallKind kind, MakeKind(plan, maps, servers, run, controls, random));
     workload.builders_.push_back(std::move(kind.build));
     weight_sum += plan.weight;
     workload.weight_sums_.push_back(weight_sum);

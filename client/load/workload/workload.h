@@ -26,10 +26,11 @@ class Workload {
   };
 
   // `maps` stand for the scenario's, in order. `servers`, one client for each, are asked about
-  // their own pipelines.
+  // their own pipelines, which `run` then calls.
   static absl::StatusOr<Workload> Create(const Scenario& scenario,
                                          const std::vector<TargetMap>& maps,
-                                         std::span<const Client> servers, const Controls& controls);
+                                         std::span<const Client> servers, const RunNamed& run,
+                                         const Controls& controls);
 
   Call Draw(Random& random) const;
 

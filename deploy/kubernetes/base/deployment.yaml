@@ -54,6 +54,8 @@ spec:
           ports:
             - name: grpc
               containerPort: 50051
+            - name: http
+              containerPort: 8000
             - name: metrics
               containerPort: 9464
           resources:

@@ -15,6 +15,7 @@ spec:
     # Open to all, since the server asks for a token.
     - ports:
         - port: 50051
+        - port: 8000
     # For a Prometheus elsewhere, label its namespace, or add a policy of your own.
     - ports:
         - port: 9464

@@ -11,3 +11,6 @@ spec:
     - name: grpc
       port: 50051
       targetPort: grpc
+    - name: http
+      port: 8000
+      targetPort: http

@@ -46,6 +46,16 @@ class Catalogue:
     def request(self, batch: Batch) -> Batch:
         return {"id": batch["id"], **{name: batch[name][:1] for name in self.context}}
 
+    def convert(self, model: Any) -> Any:
+        """A bundle that reads the table "items"."""
+        return tensorops.convert.from_torch(
+            model,
+            rankers.as_tensors(next(self.batches(32))),
+            whole=True,
+            context=self.context,
+            stored={"items": ("id", list(self.items))},
+        )
+
 
 def without_ids(batch: Batch) -> Batch:
     return {name: array for name, array in batch.items() if name != "id"}
@@ -71,14 +81,7 @@ def compare_ranking(
             "MB more resident": (server.resident_bytes() - memory) / 1e6,
         }
         print_figures("The table", {f"{catalogue.count:,} items": loaded})
-        bundle = tensorops.convert.from_torch(
-            model,
-            rankers.as_tensors(next(catalogue.batches(32))),
-            whole=True,
-            context=catalogue.context,
-            stored={"items": ("id", list(catalogue.items))},
-        )
-        client.publish(rankers.NAME, bundle)
+        client.publish(rankers.NAME, catalogue.convert(model))
         with callers(server, rankers.NAME) as ours:
             ours = {name: replace(x, prepare=catalogue.request) for name, x in ours.items()}
             ratios = [Ratio(peer, BY_NAME, target) for peer, target in targets.items()]

@@ -1,6 +1,6 @@
 """A whole model under 8 callers, beside the same model in ONNX Runtime in Triton and MLServer.
 
-The load tester speaks only our protocol. So one driver also calls all three servers by the Open
+By gRPC the load tester speaks only our protocol. So one driver also calls all three servers by the Open
 Inference Protocol, with requests that it has encoded ahead.
 """
 
@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -111,14 +112,15 @@ def mlserver(model: Path) -> Iterator[Server]:
     """With threads in place of its worker processes, to which it would pickle every request."""
     folder, port = model.parent / "mlserver", free_port()
     folder.mkdir()
-    settings = {"host": LOOPBACK, "grpc_port": port, "http_port": free_port()}
+    http_port = free_port()
+    settings = {"host": LOOPBACK, "grpc_port": port, "http_port": http_port}
     settings |= {"parallel_workers": 0, "debug": False, "metrics_endpoint": None}
     (folder / "settings.json").write_text(json.dumps(settings))
     runtime = {"name": NAME, "implementation": "mlserver_model.Model"}
     parameters = {"parameters": {"uri": str(model)}}
     (folder / "model-settings.json").write_text(json.dumps(runtime | parameters))
     with peer([VENV / "bin/mlserver", "start", folder], port, folder) as server:
-        yield server
+        yield replace(server, http_address=f"{LOOPBACK}:{http_port}")
 
 
 def by_open_protocol(server: Server, calls: Iterator[tuple[bytes, Array]]) -> Figures:

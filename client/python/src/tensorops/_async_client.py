@@ -261,6 +261,9 @@ class AsyncClient:
         inputs: Mapping[str, ArrayLike],
         *,
         version: int | None = None,
+        profile: bool = False,
+        request_id: str | None = None,
+        traceparent: str | None = None,
     ) -> PipelineResult:
         """Runs a pipeline, or the one that the server has under this name.
 
@@ -270,16 +273,26 @@ class AsyncClient:
 
         Inputs are converted to the dtypes that it declares. Floats are rounded, but a conversion
         that would change an integer, or make integers of floats, raises ValueError or TypeError.
+
+        Args:
+            profile: Has the result say where the server's time went.
+            request_id: Names this call in the server's log of slow calls.
+            traceparent: W3C's header of that name, whose trace id goes into that log too.
         """
+        options = {}
+        if profile or request_id or traceparent:
+            options = given(profile=bool(profile), request_id=request_id, traceparent=traceparent)
         if type(inputs) is not dict:
             inputs = _foreign.by_name(inputs)
         if isinstance(pipeline, Pipeline):
             if version:
                 raise ValueError("version needs the name of a pipeline, not a Pipeline")
-            return await _pipeline_calls.run_inline(self._transport, pipeline, inputs)
+            return await _pipeline_calls.run_inline(self._transport, pipeline, inputs, options)
         if not isinstance(pipeline, str):
             raise TypeError(f"pipeline is {pipeline!r:.80}, but needs to be a Pipeline or a name")
-        return await _pipeline_calls.run_named(self._transport, pipeline, inputs, version or 0)
+        return await _pipeline_calls.run_named(
+            self._transport, pipeline, inputs, version or 0, options
+        )
 
     async def list_pipelines(self) -> dict[str, Pipeline]:
         """The pipelines that the server has, by name, each in its active version."""

@@ -31,10 +31,12 @@ class Server:
 
     Attributes:
         address: For a Client.
+        http_address: Of the Open Inference Protocol over HTTP, or None if that is off.
         metrics_address: Of Prometheus's /metrics, or None if that is off.
     """
 
     address: str
+    http_address: str | None
     metrics_address: str | None
 
     def __init__(self, command: list[str]) -> None:
@@ -86,6 +88,7 @@ class Server:
             time.sleep(_READY_POLL_INTERVAL)
         addresses = dict(line.split(" ", 1) for line in file.read_text().splitlines())
         self.address = addresses["grpc"]
+        self.http_address = addresses.get("http")
         self.metrics_address = None if addresses["metrics"] == "off" else addresses["metrics"]
 
     def _relay_log(self) -> None:
@@ -96,13 +99,14 @@ class Server:
                 print(text, end="", file=sys.stderr)
 
 
-def serve(**flags: Any) -> Server:
+def serve(*, http: bool = False, **flags: Any) -> Server:
     """Starts a server in memory, on free loopback ports, and waits until it is ready.
 
     It stops at `close`, at the end of a `with` block, or when this process ends in any way. Its
     warnings go to sys.stderr. If it cannot start, RuntimeError has its message.
 
     Args:
+        http: Also serves HTTP, at `http_address`.
         flags: Those of tensorops-server, as in `store="dir:maps"` or `max_map_bytes="2GiB"`. A list
             repeats a flag, and None leaves it out.
     """
@@ -111,6 +115,8 @@ def serve(**flags: Any) -> Server:
             "this is the pure package, and tensorops-server is not on the PATH; on Linux, install "
             "the wheel from the repository's root"
         )
+    if http:
+        flags.setdefault("http_listen", "127.0.0.1:0")
     with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "addresses")
         server = Server([program, *_words(_DEFAULTS | flags | {"address_file": file})])

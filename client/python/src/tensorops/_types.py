@@ -114,6 +114,7 @@ class PipelineResult:
     `positions` has the position of each map that has one, as of this answer.
     `head_digest` is the pipeline's, if it has one. `outputs` then carries it too, for a head to
     check; a new dict of the same arrays does not.
+    `profile` has, if it was asked for, the server's seconds for "wait", each step, and "encoding".
     """
 
     outputs: dict[str, Array]
@@ -121,6 +122,7 @@ class PipelineResult:
     version: int = 0
     positions: dict[str, int] = field(default_factory=dict)
     head_digest: str = ""
+    profile: list[tuple[str, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)

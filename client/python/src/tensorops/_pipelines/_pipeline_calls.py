@@ -13,6 +13,7 @@ from .. import _contract
 from .._dtypes import Array
 from .._head_digest import with_head_digest
 from .._messages import _reply
+from .._messages._wire import Fields
 from .._transport._transport import Transport
 from .._types import PipelineResult, TensorSpec
 from .._values import _foreign
@@ -35,13 +36,13 @@ async def list_pipelines(transport: Transport) -> dict[str, Pipeline]:
 
 
 async def run_inline(
-    transport: Transport, pipeline: Pipeline, inputs: Mapping[str, ArrayLike]
+    transport: Transport, pipeline: Pipeline, inputs: Mapping[str, ArrayLike], options: Fields
 ) -> PipelineResult:
-    return await _Caller(pipeline, pipeline=pipeline._message).run(transport, inputs)
+    return await _Caller(pipeline, pipeline=pipeline._message).run(transport, inputs, options)
 
 
 async def run_named(
-    transport: Transport, name: str, inputs: Mapping[str, ArrayLike], version: int = 0
+    transport: Transport, name: str, inputs: Mapping[str, ArrayLike], version: int, options: Fields
 ) -> PipelineResult:
     """One call, unless the pipeline's inputs are not known yet or have changed."""
     deadline = time.monotonic() + (transport.limits.timeout or math.inf)
@@ -50,7 +51,7 @@ async def run_named(
     known: _Caller | None = transport.servers.pipeline_inputs.get(key)
     if known is not None:
         try:
-            return await known.run(transport, inputs)
+            return await known.run(transport, inputs, options)
         # These cover both our own conversion and the server's InvalidArgumentError.
         except (TypeError, ValueError) as error:
             refusal = error
@@ -67,7 +68,7 @@ async def run_named(
         if len(transport.servers.pipeline_inputs) >= _MAX_PIPELINES:
             transport.servers.pipeline_inputs.clear()
         transport.servers.pipeline_inputs[key] = caller
-    return await caller.run(transport, inputs)
+    return await caller.run(transport, inputs, options)
 
 
 class _Caller:
@@ -85,8 +86,11 @@ class _Caller:
         ours = self.declared, self._context, self._stored
         return ours == (other.declared, other._context, other._stored)
 
-    async def run(self, transport: Transport, inputs: Mapping[str, ArrayLike]) -> PipelineResult:
-        request = self._source.copy()
+    async def run(
+        self, transport: Transport, inputs: Mapping[str, ArrayLike], options: Fields
+    ) -> PipelineResult:
+        """`options` are further fields of the request."""
+        request = {**self._source, **options}
         if type(inputs) is _foreign.FrameColumns:
             inputs = self._from_frame(inputs)
             # A newer version may store a column that the frame has.
@@ -101,6 +105,7 @@ class _Caller:
             version=version,
             positions=positions.copy(),
             head_digest=digest,
+            profile=[(each.name, each.seconds) for each in reply.plain.profile] if options else [],
         )
 
     def _from_frame(self, columns: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:

@@ -280,7 +280,7 @@ class Splitter(fx.Interpreter):  # type: ignore[misc]
     @cached_property
     def _row_splits(self) -> Mapping[str, Served]:
         """By the name of their lengths: one step for the context's keys, and one for the others."""
-        from ._torch_onnx import row_splits_step
+        from ._row_splits import row_splits_step
 
         nodes = [x.args[0] for x in self.graph.find_nodes(op="call_function", target=row_splits)]
         groups: dict[bool, dict[str, Served]] = {}

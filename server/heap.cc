@@ -1,9 +1,8 @@
-// Shows the C++ heap to a model's MemoryMeter. ONNX Runtime keeps the text of strings there,
-// outside its allocator, and one Tile of a long string could otherwise take all of the machine's
-// memory. A sanitizer needs these operators for itself.
+// The process's allocation functions. A sanitizer needs them for itself.
 #ifndef TENSOROPS_SANITIZED
 
 #include <jemalloc/jemalloc.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -13,11 +12,20 @@
 
 using tensorops::onnx::MemoryMeter;
 
+// conda-forge's jemalloc does not replace this, but it does replace free.
+extern "C" [[gnu::visibility("default")]] void* aligned_alloc(size_t alignment,
+                                                              size_t size) noexcept {
+  return memalign(alignment, size);
+}
+
 // As malloc_usable_size would give it, or `size` if that is too large to allocate.
 static size_t AllocatedBytes(size_t size) {
   return std::max(size, nallocx(std::max<size_t>(size, 1), 0));
 }
 
+// These show the C++ heap to a model's MemoryMeter. ONNX Runtime keeps the text of strings there,
+// outside its allocator, and one Tile of a long string could otherwise take all of the machine's
+// memory.
 void* operator new(size_t size) {
   if (MemoryMeter* const meter = MemoryMeter::current()) [[unlikely]] {
     meter->AdmitHeap(AllocatedBytes(size));
