@@ -55,7 +55,8 @@ absl::Status ReadEntry(io::CodedInputStream& input, ByName<Tensor>& entries) {
                                              : WireFormatLite::SkipField(&input, tag)));
     }
   }
-  if (!utf8_range::IsStructurallyValid(name)) return InvalidArgument("{} is not UTF-8", Quoted(name));
+  if (!utf8_range::IsStructurallyValid(name))
+    return InvalidArgument("{} is not UTF-8", Quoted(name));
   if (!value) return InvalidArgument("{} has no tensor", Quoted(name));
   entries.insert_or_assign(entries.end(), std::move(name), *std::move(value));
   return absl::OkStatus();

@@ -2,12 +2,6 @@
 
 import argparse
 import importlib
-import subprocess
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,30 +126,12 @@ def walk_through(framework: str, address: str) -> None:
         steps.rank_stored_movies(new.model)
 
 
-@contextmanager
-def throwaway_server(binary: Path) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as scratch:
-        ready = Path(scratch, "ready")
-        flags = ["--address-file", str(ready), "--store", "memory", "--log-level", "warn"]
-        flags += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-        with subprocess.Popen([binary, *flags]) as server:
-            try:
-                while not ready.exists():
-                    if server.poll() is not None:
-                        raise SystemExit("The server did not start.")
-                    time.sleep(0.05)
-                yield dict(map(str.split, ready.read_text().splitlines()))["grpc"]
-            finally:
-                server.kill()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("framework", choices=["keras", "torch"])
-    parser.add_argument("--server", type=Path, required=True, help="the tensorops-server binary")
     arguments = parser.parse_args()
-    with throwaway_server(arguments.server) as address:
-        walk_through(arguments.framework, address)
+    with tensorops.serve() as server:
+        walk_through(arguments.framework, server.address)
 
 
 if __name__ == "__main__":

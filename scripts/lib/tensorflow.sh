@@ -1,7 +1,6 @@
 # shellcheck shell=bash disable=SC2154  # common.sh sets $root.
-# Sourced after common.sh: provides $server, and a $python that has TensorFlow and the wheel.
+# Sourced after common.sh: provides a $python that has TensorFlow and the wheel.
 
-server=$root/build/bin/tensorops-server
 ensure_venv bench
 python=$root/build/venv/bench/bin/python
 install_wheel "$python"

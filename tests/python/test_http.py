@@ -118,6 +118,7 @@ def test_a_large_call_goes_both_ways_in_both_forms(models, http):
     ("datatype", "text", "expected"),
     [
         ("UINT64", '"18446744073709551615", 9007199254740993', [2**64 - 1, 2**53 + 1]),
+        ("INT64", "-7.0, 9007199254740991.0", [-7, 2**53 - 1]),
         # By way of a double, the first would round to 1.
         ("FP32", "1.00000005960464477539062500001, 1e-60", [1 + 2**-23, 0.0]),
         ("FP32", '7, "-Infinity"', [7.0, "-Infinity"]),
@@ -159,7 +160,8 @@ def body_with(**members):
         (body_with(data=[1]), r"1 elements, but the shape \[1, 2\] needs 2"),
         (body_with(data=[1, 2, 3]), "3 elements"),
         (body_with(data=[[1], [2]]), "nested as the shape"),
-        (body_with(data=[1, 2.0]), 'element 1 is "2.0", which is no INT64'),
+        (body_with(data=[1, 2.5]), 'element 1 is "2.5", which is no INT64'),
+        (body_with(data=[1, 2.0**53]), "no INT64"),
         (body_with(data=[1, 2**63]), "no INT64"),
         (body_with(data=[1, None]), 'element 1 is "null"'),
         (body_with(data=[1e39, 0], datatype="FP32"), "no FP32"),

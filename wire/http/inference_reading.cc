@@ -3,6 +3,7 @@
 #include <simdjson.h>
 
 #include <charconv>
+#include <cmath>
 
 #include "core/base/bytes.h"
 #include "core/base/status.h"
@@ -104,6 +105,13 @@ std::optional<T> ParseNumber(std::string_view text) {
   } else {
     T number{};
     const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+    if constexpr (kIsInteger<T>) {
+      // A writer of "7.0" had a double, and from 2^53 on that may have lost digits.
+      if (error == std::errc() && std::string_view(end, text.end()) == ".0" &&
+          std::abs(static_cast<double>(number)) < 0x1p53) {
+        return number;
+      }
+    }
     if (end != text.end() || text.empty()) return std::nullopt;
     if constexpr (std::is_same_v<T, float>) {
       // A double that is too small for a float is rounded to zero.

@@ -1,7 +1,7 @@
 """A whole model under 8 callers, beside the same model in ONNX Runtime in Triton and MLServer.
 
-By gRPC the load tester speaks only our protocol. So one driver also calls all three servers by the Open
-Inference Protocol, with requests that it has encoded ahead.
+By gRPC the load tester speaks only our protocol. So one driver also calls all three servers by the
+Open Inference Protocol, with requests that it has encoded ahead.
 """
 
 import itertools
