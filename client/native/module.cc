@@ -55,7 +55,7 @@ void Define(nb::module_& module) {
   DefineFailure(module);
   module.def("set_dtypes", &SetDTypes);
 
-  nb::class_<Method>(module, "Method", nb::never_destruct());
+  const nb::class_<Method> method_class(module, "Method", nb::never_destruct());
   module.def(
       "describe",
       [](std::string path, bool writes, nb::handle response) {

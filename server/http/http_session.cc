@@ -212,7 +212,7 @@ void HttpSession::Close() {
   on_end_(*this);
 }
 
-void HttpSession::Interrupt(absl::Status cause) {
+void HttpSession::Interrupt(const absl::Status& cause) {
   failure_.Update(cause);
   if (phase_ == Phase::kWorking) return call_->OnCancelled();
   connection_->Interrupt();

@@ -48,7 +48,7 @@ class HttpSession final : public std::enable_shared_from_this<HttpSession>, priv
   void OnHead(const absl::Status& status);
   void ReadBody(size_t limit, std::function<void()> then);
   absl::Status CheckArrival(size_t limit);
-  void Interrupt(absl::Status cause);
+  void Interrupt(const absl::Status& cause);
   void Respond(const absl::Status& status, std::optional<wire::MessageWriter> body);
   void Close();
 

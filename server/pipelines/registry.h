@@ -16,7 +16,7 @@
 namespace tensorops::server {
 
 struct NamedPipeline;
-struct PipelineMetrics;
+class PipelineMetrics;
 
 // The files of --pipelines. Each is a pipeline that no store holds, with one active version that
 // follows its maps by name.

@@ -374,7 +374,7 @@ TEST_F(Pipelines, ABadFileLeavesTheWholeRunningSet) {
   }
   ASSERT_OK(LoadPipeline("b.txtpb", Binned("")));
   EXPECT_EQ(Must(RunNamed("a"))["y"], Vec<int32_t>({2}));
-  EXPECT_EQ(backend_.pipelines.MetricsOf("a")->runs_by_code[0], cases.size() + 1);
+  EXPECT_EQ(backend_.pipelines.MetricsOf("a")->all.runs_by_code[0], cases.size() + 1);
 }
 
 }  // namespace

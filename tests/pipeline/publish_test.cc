@@ -91,7 +91,7 @@ TEST_F(PublishService, CallersGetTheActiveVersionOrTheOneThatTheyPin) {
   EXPECT_EQ(backend_.map_counters.Get("p.2.items").hits, 2);
   EXPECT_EQ(Must(Ask("pipeline_name: 'p' version: 1")).outputs().at("rows").tensor_content(),
             ones_.bytes());
-  EXPECT_EQ(backend_.pipelines.MetricsOf("p")->runs_by_code[0], 2);
+  EXPECT_EQ(backend_.pipelines.MetricsOf("p")->all.runs_by_code[0], 2);
   EXPECT_THAT(Ask("pipeline_name: 'p' version: 3"), Fails(Code::kNotFound, "no version 3"));
   EXPECT_THAT(Ask(fmt::format("pipeline {{ {} }} version: 1", kRowsOfIds)), IsInvalid("version"));
 

@@ -6,6 +6,7 @@
 #include <boost/asio/write.hpp>
 
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include "core/base/bytes.h"
@@ -47,7 +48,7 @@ class AsioConnection final : public Connection,
     socket_.async_connect(
         peer, [this, self = shared_from_this(), done = std::move(done)](SystemError error) {
           if (error) return done(ToStatus(error));
-          static_cast<void>(socket_.set_option(asio::ip::tcp::no_delay(true), error));
+          std::ignore = socket_.set_option(asio::ip::tcp::no_delay(true), error);
           Handshake(asio::ssl::stream_base::client, done);
         });
   }
@@ -85,7 +86,7 @@ class AsioConnection final : public Connection,
   void Interrupt() override {
     interrupted_ = true;
     SystemError ignored;
-    static_cast<void>(socket_.cancel(ignored));
+    std::ignore = socket_.cancel(ignored);
   }
 
   Message& message() override { return reader_->message; }
