@@ -30,6 +30,8 @@ TEST_F(Stall, ReadsGoOnWhileWritesAndImportsFillTheirSlots) {
       Start({"--max-inflight-calls=64", "--max-bulk-calls=3", "--max-message-bytes=8MiB"});
   const Client client = server.Connect();
   ASSERT_OK(LoadTable(client, "m", 3'000, 64, 1));
+  // An import keeps its slot for a moment after its reply.
+  ASSERT_TRUE(server.HasInFlight("ImportMap", 0));
   SetFault("stall", data_.path());
 
   std::list<RawCall> copies;

@@ -15,9 +15,9 @@ from options import seconds
 from servers import LOOPBACK, Server, load_test, tensorops_server
 
 from cases import rankers
-from cases.dlrm import CANDIDATES, ZIPF_EXPONENT, Batch
+from cases.dlrm import CANDIDATES, KEYS_A_BAG, Batch
 from cases.rankers import NAME
-from cases.ranking import dlrm_catalogue
+from cases.ranking import USER_TABLES, dlrm_catalogue
 from cases.serving import DATATYPES, mlserver
 
 
@@ -35,7 +35,8 @@ def scores_by_json(address: str, request: Batch) -> Array:
 
 def measure(server: Server, callers: int, http: str = "") -> Figures:
     """`server` describes the pipeline, whoever answers at `http`."""
-    call = {"op": "pipeline", "pipeline": NAME, "size": CANDIDATES, "zipf": ZIPF_EXPONENT}
+    bags = {name: {"size": KEYS_A_BAG} for name in USER_TABLES}
+    call = {"op": "pipeline", "pipeline": NAME, "size": CANDIDATES, "inputs": bags}
     step = load_test(server, {"calls": [call]}, callers, seconds(1), http=http)
     latency = {"Median, ms": step["latency_ms"]["p50"], "p99": step["latency_ms"]["p99"]}
     return {**latency, "Calls a second": step["throughput"]}
