@@ -130,7 +130,8 @@ def test_numbers_are_read_as_written_whatever_the_order_of_members(
 ):
     http, client, _ = served
     echo = tensorops.Pipeline()
-    echo.output("y", echo.input("x", {"UINT64": "u8", "FP32": "f4"}.get(datatype, "bfloat16"), [2]))
+    dtypes = {"INT64": "i8", "UINT64": "u8", "FP32": "f4", "BF16": "bfloat16"}
+    echo.output("y", echo.input("x", dtypes[datatype], [2]))
     client.publish_pipeline("pair", echo)
     body = f"""\ufeff {{"later": [{{"a": null}}, 1.5], "outputs": null, "inputs":\r\n[
         {{"data": [{text} ], "datatype": "{datatype}", "name": "x", "shape": [2]}}]}}\n"""
