@@ -101,14 +101,14 @@ def test_deleting_the_durable_overlay_leaves_its_volume(kubectl):
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
-def test_only_the_grpc_port_is_open_to_every_pod(overlay):
+def test_only_the_ports_for_calls_are_open_to_every_pod(overlay):
     pod = spec_of("Deployment", overlay)["template"]
     ports = {it["name"]: it["containerPort"] for it in pod["spec"]["containers"][0]["ports"]}
     policy = spec_of("NetworkPolicy", overlay)
     assert policy["podSelector"]["matchLabels"] == pod["metadata"]["labels"]
     assert policy["policyTypes"] == ["Ingress"]
-    grpc, metrics = policy["ingress"]
-    assert grpc == {"ports": [{"port": ports["grpc"]}]}
+    calls, metrics = policy["ingress"]
+    assert calls == {"ports": [{"port": ports["grpc"]}, {"port": ports["http"]}]}
     assert metrics["ports"] == [{"port": ports["metrics"]}]
     # An empty list or selector would match everyone.
     assert metrics["from"]
