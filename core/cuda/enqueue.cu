@@ -25,7 +25,10 @@ struct Enqueuer {
     const cudaError_t error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(
         &blocks_each, entry, kThreadsPerBlock, shared_bytes);
     if (error != cudaSuccess) return error;
-    const size_t blocks = Clamp<size_t>(blocks_each * multiprocessors, 1, kernel.tiles());
+    // A block that has filled its shared memory stays for many tiles. Otherwise the GPU's own
+    // scheduler shares them out more evenly.
+    const size_t wanted = shared_bytes == 0 ? INT32_MAX : blocks_each * multiprocessors;
+    const size_t blocks = Clamp<size_t>(wanted, 1, kernel.tiles());
     // Unlike <<<>>>, this returns the launch's own error. It copies the argument before it returns.
     void* arguments[] = {&kernel};
     return cudaLaunchKernel(entry, dim3(static_cast<unsigned>(blocks)), dim3(kThreadsPerBlock),

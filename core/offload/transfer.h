@@ -4,6 +4,7 @@
 #include <absl/status/status.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <span>
@@ -16,8 +17,10 @@ namespace tensorops::offload {
 
 using Clock = std::chrono::steady_clock;
 
-// One chunk each for the host's copies, the upload, the kernel and the download.
-constexpr size_t kStreamsPerCall = 4;
+// Copies to and from pinned memory take longer than the link, unless about eight threads share
+// them. Each thread needs two streams: it copies for one while the device works on the other.
+constexpr size_t kLeastStreamsPerThread = 2;
+constexpr size_t kStreamsPerCall = 8 * kLeastStreamsPerThread;
 using Lane = std::array<std::unique_ptr<Stream>, kStreamsPerCall>;
 
 // The data of one op.
@@ -77,7 +80,7 @@ class Transfer {
   absl::Status Upload(std::string_view bytes, char* to);
 
   // Runs a kernel over `items` items. Each has an equal share of `input`, which may be empty, and
-  // of `output`. The shares are powers of two, up to 16 bytes.
+  // of `output`. The shares are powers of two, up to 16 bytes. Several threads call `launch`.
   absl::Status Map(size_t items, std::string_view input, std::span<char> output, LaunchFor launch);
 
   size_t uploaded_bytes() const { return uploaded_bytes_; }
@@ -93,16 +96,19 @@ class Transfer {
   };
   using Enqueue = absl::FunctionRef<absl::Status(const Slot&, size_t first, size_t count)>;
 
-  Slot SlotFor(size_t chunk) const;
+  struct Flow;
+
+  Slot SlotAt(size_t index) const;
   absl::Status Pump(size_t items, std::string_view input, std::span<char> output, Enqueue enqueue);
+  absl::Status PumpThrough(Flow& flow, size_t first_slot, size_t slots);
   absl::Status Await(Stream& stream) const;
 
   const OpContext& context_;
   const ChunkPlan plan_;
   const Lease lease_;
   const Clock::duration timeout_;
-  size_t uploaded_bytes_ = 0;
-  size_t downloaded_bytes_ = 0;
+  std::atomic<size_t> uploaded_bytes_ = 0;
+  std::atomic<size_t> downloaded_bytes_ = 0;
 };
 
 // What a device that has not answered in time fails with.

@@ -118,15 +118,20 @@ TEST_P(DeviceTest, TakesInputsAroundEachChunkBoundaryAndRowsWiderThanAChunk) {
   const auto offload = OffloadTo(device_, kMiB);
   const size_t chunk = offload->most_chunk_bytes();
   std::vector<Trial> trials = {TypicalTrial({Kind::kGather, 2 * chunk + 1, 20 * chunk})};
-  for (const size_t chunks : {1, 2, 4, 5, 9}) {
+  for (const size_t chunks : {1, 2, 4, 5, 9, 16, 33}) {
     for (const size_t bytes : {chunks * chunk - 8, chunks * chunk, chunks * chunk + 8}) {
       trials.push_back(AwkwardSearch(DType::kFloat, bytes / 4, 1, 30));
       trials.push_back(AwkwardSearch(DType::kInt64, bytes / 8 / 3, 3, 30));
       trials.push_back(TypicalTrial({Kind::kGather, 8, bytes}));
     }
   }
+  ThreadPool few("few", 3);
+  ThreadPool many("many", kStreamsPerCall);
   for (const Trial& trial : trials) {
-    EXPECT_EQ(Must(trial.RunOn(*offload, nullptr)), Must(trial.Run({}))) << trial.name;
+    const Tensor expected = Must(trial.Run({}));
+    for (ThreadPool* const pool : {static_cast<ThreadPool*>(nullptr), &few, &many}) {
+      EXPECT_EQ(Must(trial.RunOn(*offload, pool)), expected) << trial.name;
+    }
   }
 }
 

@@ -57,7 +57,7 @@ class OffloadTest : public testing::Test {
     return false;
   }
 
-  // Each is six chunks long.
+  // Each is 24 chunks long.
   const Trial search_ = AwkwardSearch(DType::kFloat, 4000, 3, 20);
   const Trial shuffle_ = TypicalTrial({Kind::kGather, 24, 48'000});
   std::shared_ptr<EmulatedDevice> device_;
@@ -80,10 +80,10 @@ TEST_F(OffloadTest, TheEmulatedDeviceDoesNothingUntilItIsPolled) {
   EXPECT_EQ(host.get()[1], 'b');
 }
 
-TEST_F(OffloadTest, ChunksOverlapOnEveryStreamAndTheirBytesAreCounted) {
+TEST_F(OffloadTest, ChunksOverlapOnFourStreamsAndTheirBytesAreCounted) {
   EXPECT_TRUE(RanOnDevice(search_));
-  EXPECT_EQ(device_->record().kernels, 6);
-  EXPECT_EQ(device_->record().most_busy_streams, kStreamsPerCall);
+  EXPECT_EQ(device_->record().kernels, 24);
+  EXPECT_EQ(device_->record().most_busy_streams, 4);
   EXPECT_EQ(device_->record().queued_steps, 0);
   // The trees have 32, 8 and 1 leaves, and two words of header each.
   EXPECT_EQ(offload_->counts().uploaded_bytes, 48'000 + 4 * (32 + 8 + 1 + 6));
@@ -257,7 +257,7 @@ TEST_F(OffloadTest, TheStartUpCheckFindsOneWrongBitInItsFirstOrLastKernel) {
   device_->SetFaults({.kernels_before_wrong_bit = 0});
   EXPECT_THAT(CheckKernels(*offload_, nullptr),
               Fails(Code::kInternal,
-                    "Bucketize of DT_FLOAT by 100 boundaries differs from the CPU's at byte 8191"));
+                    "Bucketize of DT_FLOAT by 100 boundaries differs from the CPU's at byte 2047"));
   device_->SetFaults({.kernels_before_wrong_bit = kernels - 1});
   EXPECT_THAT(CheckKernels(*offload_, nullptr), Fails(Code::kInternal, "48-byte rows differs"));
 }
