@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "core/base/bytes.h"
 #include "core/runtime/thread_pool.h"
@@ -14,10 +16,17 @@ absl::Status OpContext::ForRanges(size_t count, size_t grain,
                                   absl::FunctionRef<void(size_t, size_t)> range) const {
   const size_t pieces = DivideRoundingUp(count, grain);
   std::atomic<bool> skipped = false;
+  // The kernel lets a busy thread keep its core for milliseconds, while small calls wait for it.
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point is_long_after =
+      pieces > 1 ? Clock::now() + std::chrono::milliseconds(1) : Clock::time_point();
   const auto piece = [&](size_t index) {
     if (index != 0 && (skipped || !CheckWanted().ok())) {
       skipped = true;
     } else {
+      if (index >= threads() && pool_ != nullptr && Clock::now() > is_long_after) {
+        std::this_thread::yield();
+      }
       range(index * grain, std::min(count, (index + 1) * grain));
     }
   };

@@ -53,7 +53,8 @@ class OpContext {
   absl::Status WhyAbandoned() const;
 
   // Calls `range(begin, end)` for consecutive ranges of `grain` items that cover `count`, on
-  // several threads. If the call is cancelled, the remaining ranges are skipped and it fails.
+  // several threads, which give way to others between the ranges of a long loop. If the call is
+  // cancelled, the remaining ranges are skipped and it fails.
   absl::Status ForRanges(size_t count, size_t grain,
                          absl::FunctionRef<void(size_t, size_t)> range) const;
 

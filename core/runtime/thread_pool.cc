@@ -17,6 +17,9 @@ namespace {
 
 thread_local bool in_background = false;
 
+// Longer than the serial steps between a model's loops.
+constexpr std::chrono::microseconds kLongestWaitForGuest(300);
+
 // Ten steps of niceness leave the thread about a tenth of a contended core. The short time slice,
 // which kernels before 6.12 ignore, lets a thread that wakes take the core at once. If a sandbox
 // forbids this, the thread merely keeps its normal priority.
@@ -40,8 +43,12 @@ void MoveToBackground() {
 // never touch `piece`, which by then dangles.
 class Loop {
  public:
-  Loop(size_t first, size_t count, absl::FunctionRef<void(size_t)> piece)
-      : count_(count), piece_(piece), next_(first), finished_(first) {}
+  Loop(size_t first, size_t count, absl::FunctionRef<void(size_t)> piece, ptrdiff_t helpers)
+      : count_(count), piece_(piece), next_(first), finished_(first), helpers_(helpers) {}
+
+  // Each gives how many helpers have thereby stopped counting as busy.
+  ptrdiff_t DismissOneHelper() { return helpers_-- > 0 ? 1 : 0; }
+  ptrdiff_t DismissHelpers() { return std::max<ptrdiff_t>(helpers_.exchange(0), 0); }
 
   void RunPieces() {
     for (size_t i = next_++; i < count_; i = next_++) {
@@ -64,6 +71,7 @@ class Loop {
   const absl::FunctionRef<void(size_t)> piece_;
   std::atomic<size_t> next_;
   std::atomic<size_t> finished_;
+  std::atomic<ptrdiff_t> helpers_;
 };
 
 }  // namespace
@@ -89,11 +97,29 @@ ThreadPool::~ThreadPool() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+ThreadPool::Guest::Guest(ThreadPool& pool) : pool_(pool) {
+  --pool_.spare_workers_;
+  ++pool_.guests_;
+  // A processor wakes in about the time that a call takes to reach its first loop.
+  if (pool_.threads() > 1) pool_.changed_.WakeOne();
+}
+
+ThreadPool::Guest::~Guest() {
+  --pool_.guests_;
+  ++pool_.spare_workers_;
+}
+
 void ThreadPool::Submit(std::function<void()> task) {
   --spare_workers_;
+  Enqueue({std::move(task), /*takes_spare_worker=*/true});
+}
+
+void ThreadPool::Enqueue(Task task) {
   {
     Lock lock(mutex_);
     queue_.push_back(std::move(task));
+    has_tasks_ = true;
+    if (queue_.size() <= awake_workers_) return;
   }
   changed_.WakeOne();
 }
@@ -102,30 +128,53 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> piece
   size_t first = 0;
   for (; first < count && (spare_workers_ <= 0 || first + 1 == count); ++first) piece(first);
   if (first == count) return;
-  const auto loop = std::make_shared<Loop>(first, count, piece);
-  for (size_t helper = 1; helper < std::min(count - first, threads()); ++helper) {
-    Submit([loop] { loop->RunPieces(); });
-  }
+  const ptrdiff_t helpers = static_cast<ptrdiff_t>(std::min(count - first, threads())) - 1;
+  const auto loop = std::make_shared<Loop>(first, count, piece, helpers);
+  spare_workers_ -= helpers;
+  const auto help = [this, loop] {
+    loop->RunPieces();
+    spare_workers_ += loop->DismissOneHelper();
+  };
+  for (ptrdiff_t i = 0; i < helpers; ++i) Enqueue({help, /*takes_spare_worker=*/false});
   loop->RunPieces();
   loop->AwaitPieces();
+  // A helper that has yet to wake must not keep the next loop from asking for one.
+  spare_workers_ += loop->DismissHelpers();
 }
 
 void ThreadPool::GiveWay() {
   if (in_background) std::this_thread::yield();
 }
 
+std::optional<ThreadPool::Task> ThreadPool::AwaitTask() {
+  Lock lock(mutex_);
+  while (queue_.empty()) {
+    if (guests_ != 0) StayAwakeForGuests();
+    if (!queue_.empty()) break;
+    if (stopping_) return std::nullopt;
+    changed_.Wait(mutex_);
+  }
+  Task task = std::move(queue_.front());
+  queue_.pop_front();
+  has_tasks_ = !queue_.empty();
+  return task;
+}
+
+void ThreadPool::StayAwakeForGuests() {
+  ++awake_workers_;
+  mutex_.unlock();
+  const auto end = std::chrono::steady_clock::now() + kLongestWaitForGuest;
+  while (guests_ != 0 && !has_tasks_ && std::chrono::steady_clock::now() < end) {
+    std::this_thread::yield();
+  }
+  mutex_.lock();
+  --awake_workers_;
+}
+
 void ThreadPool::Work() {
-  while (true) {
-    std::function<void()> task;
-    {
-      Lock lock(mutex_);
-      while (queue_.empty() && !stopping_) changed_.Wait(mutex_);
-      if (queue_.empty()) return;
-      task = std::move(queue_.front());
-      queue_.pop_front();
-    }
-    task();
-    ++spare_workers_;
+  while (const std::optional<Task> task = AwaitTask()) {
+    task->run();
+    if (task->takes_spare_worker) ++spare_workers_;
     GiveWay();
   }
 }

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -25,11 +26,12 @@ class ThreadPool {
   };
 
   // For as long as it lives, its thread stands in for a worker, so that the loops which it runs
-  // spread over no more threads than a worker's would.
+  // spread over no more threads than a worker's would. Workers stay awake between those loops, so
+  // it is for short work on a pool that is otherwise idle.
   class Guest {
    public:
-    explicit Guest(ThreadPool& pool) : pool_(pool) { --pool_.spare_workers_; }
-    ~Guest() { ++pool_.spare_workers_; }
+    explicit Guest(ThreadPool& pool);
+    ~Guest();
     Guest(const Guest&) = delete;
     Guest& operator=(const Guest&) = delete;
 
@@ -57,14 +59,29 @@ class ThreadPool {
   static void GiveWay();
 
  private:
+  struct Task {
+    std::function<void()> run;
+    // False for a loop's helper, which the loop counts.
+    bool takes_spare_worker;
+  };
+
+  void Enqueue(Task task);
+  // Nothing once the pool has stopped.
+  std::optional<Task> AwaitTask();
+  void StayAwakeForGuests() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work();
 
   Mutex mutex_;
   Condition changed_;
-  std::deque<std::function<void()>> queue_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Task> queue_ ABSL_GUARDED_BY(mutex_);
+  // Workers that will look at the queue again without being woken.
+  size_t awake_workers_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   // The workers less the guests, and the tasks that are running or queued.
   std::atomic<ptrdiff_t> spare_workers_;
+  // These two are what an awake worker watches.
+  std::atomic<bool> has_tasks_ = false;
+  std::atomic<int> guests_ = 0;
   std::vector<std::thread> workers_;
 };
 

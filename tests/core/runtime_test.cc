@@ -49,6 +49,22 @@ TEST(ThreadPool, AGuestTakesAWorkersPlace) {
   EXPECT_EQ(strayed, 0);
 }
 
+TEST(ThreadPool, EachOfAGuestsLoopsGetsItsHelper) {
+  ThreadPool pool("test", 2);
+  const ThreadPool::Guest guest(pool);
+  for (int i = 0; i < 200; ++i) {
+    // This one is mostly over before its helper has begun.
+    pool.ParallelFor(2, [](size_t) {});
+    std::atomic<int> started = 0;
+    const auto give_up = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+    pool.ParallelFor(2, [&](size_t) {
+      ++started;
+      while (started != 2 && std::chrono::steady_clock::now() < give_up) std::this_thread::yield();
+    });
+    ASSERT_LT(std::chrono::steady_clock::now(), give_up);
+  }
+}
+
 TEST(ThreadPool, TasksThatFillThePoolCanStillRunLoops) {
   std::atomic<int> pieces = 0;
   std::latch finished(50);
