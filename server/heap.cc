@@ -1,6 +1,12 @@
 // The process's allocation functions. A sanitizer needs them for itself.
-#ifndef TENSOROPS_SANITIZED
 
+#include "server/heap.h"
+
+#ifdef TENSOROPS_SANITIZED
+void tensorops::server::TrimHeap() {}
+#else
+
+#include <fmt/format.h>
 #include <jemalloc/jemalloc.h>
 #include <malloc.h>
 
@@ -11,6 +17,15 @@
 #include "core/onnx/run_memory.h"
 
 using tensorops::onnx::MemoryMeter;
+
+// jemalloc reads this. Freed memory is reused until TrimHeap, whatever its size, and a large free
+// run may be cut up for a socket's small buffers. With jemalloc's own gradual trimming, most of
+// each large message is faulted in afresh, which takes nearly half of its call.
+const char* malloc_conf = "dirty_decay_ms:-1,oversize_threshold:0,lg_extent_max_active_fit:20";
+
+void tensorops::server::TrimHeap() {
+  mallctl(fmt::format("arena.{}.purge", MALLCTL_ARENAS_ALL).c_str(), nullptr, nullptr, nullptr, 0);
+}
 
 // conda-forge's jemalloc does not replace this, but it does replace free.
 extern "C" [[gnu::visibility("default")]] void* aligned_alloc(size_t alignment,

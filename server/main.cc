@@ -14,6 +14,7 @@
 #include "core/maps/sweeper.h"
 #include "server/config/address.h"
 #include "server/flags.h"
+#include "server/heap.h"
 #include "server/http/http_server.h"
 #include "server/logging.h"
 #include "server/metrics/metrics_endpoint.h"
@@ -25,11 +26,7 @@
 #include "server/signals.h"
 #include "server/transport/rpc_server.h"
 #include "wire/grpc_bridge.h"
-
-// jemalloc reads this. Freed memory is reused for two seconds, whatever its size, and then goes
-// back to the system. glibc's malloc does one or the other: it faults in every large message
-// afresh, or keeps tens of megabytes for each thread for good.
-const char* malloc_conf = "background_thread:true,dirty_decay_ms:2000,oversize_threshold:0";
+#include "wire/http/connection.h"
 
 namespace tensorops::server {
 namespace {
@@ -79,6 +76,7 @@ absl::Status LoadPipelines(Backend& backend) {
 int RunUntilStopped(Signals& signals, AccessControl& access, Tls& tls, Executor& executor) {
   constexpr int kIdleSecondsBeforeTrim = 2;
   MapStore& store = **executor.backend().store();
+  bool is_trim_due = true;
   for (int idle_seconds = 0;;) {
     const int signal = signals.AwaitStopOrHangup(Seconds(1));
     if (signal != 0) return signal;
@@ -93,6 +91,7 @@ int RunUntilStopped(Signals& signals, AccessControl& access, Tls& tls, Executor&
     idle_seconds =
         executor.admission().TakeIdle() ? std::min(idle_seconds, kIdleSecondsBeforeTrim) + 1 : 0;
     if (idle_seconds == kIdleSecondsBeforeTrim) ReleaseCachedBuffers();
+    if (std::exchange(is_trim_due, !is_trim_due)) TrimHeap();
   }
 }
 
@@ -166,8 +165,7 @@ int main(int argc, char** argv) {
   if (argc > 1 && argv[1] == server::kTrialCommand)
     return server::RunTrialCommand(argc - 1, argv + 1);
   tensorops::wire::TuneProcessForGrpc();
-  // The OpenSSL that we carry does not know where the system keeps its certificate authorities.
-  setenv("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt", /*replace=*/0);
+  setenv("SSL_CERT_FILE", tensorops::http::kSystemAuthoritiesFile, /*replace=*/0);
   setenv("SSL_CERT_DIR", "/etc/ssl/certs", /*replace=*/0);
   const std::variant<server::Config, int> flags = server::ParseFlags(argc, argv);
   if (const int* exit_status = std::get_if<int>(&flags)) return *exit_status;

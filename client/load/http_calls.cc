@@ -102,7 +102,7 @@ TlsContext MakeTlsContext(const ClientOptions::Tls& tls) {
   SSL_CTX* const context = owner.get();
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
   if (tls.root_certificates.empty()) {
-    SSL_CTX_load_verify_file(context, "/etc/ssl/certs/ca-certificates.crt");
+    SSL_CTX_load_verify_file(context, http::kSystemAuthoritiesFile);
   }
   ForEachPem(tls.root_certificates, [&](const X509_INFO& item) {
     if (item.x509 != nullptr) X509_STORE_add_cert(SSL_CTX_get_cert_store(context), item.x509);

@@ -3,6 +3,8 @@
 #include <civetweb.h>
 
 #include <array>
+#include <chrono>
+#include <future>
 
 #include "core/base/status.h"
 #include "server/config/address.h"
@@ -48,6 +50,17 @@ absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(const st
       new MetricsEndpoint(context, fmt::format("{}:{}", host, port.port)));
 }
 
-MetricsEndpoint::~MetricsEndpoint() { mg_stop(context_); }
+// CivetWeb would notice that it is to stop only after two seconds, unless a connection wakes it.
+MetricsEndpoint::~MetricsEndpoint() {
+  const size_t colon = address_.rfind(':');
+  const std::string host = WithoutBrackets(address_.substr(0, colon));
+  const int port = std::stoi(address_.substr(colon + 1));
+  const std::future<void> stopped = std::async(std::launch::async, mg_stop, context_);
+  while (stopped.wait_for(std::chrono::milliseconds(10)) == std::future_status::timeout) {
+    std::array<char, 256> error{};
+    mg_close_connection(
+        mg_connect_client(host.c_str(), port, /*use_ssl=*/0, error.data(), error.size()));
+  }
+}
 
 }  // namespace tensorops::server

@@ -15,6 +15,9 @@ struct ssl_st;
 
 namespace tensorops::http {
 
+// The OpenSSL that we carry does not know where the system keeps its certificate authorities.
+constexpr char kSystemAuthoritiesFile[] = "/etc/ssl/certs/ca-certificates.crt";
+
 // Messages over one socket, with TLS or without. It is only for its loop's thread, and one
 // operation is in flight at a time. Each ends later, on that thread; it is UNAVAILABLE if the peer
 // has gone.

@@ -12,6 +12,7 @@
 #include "core/tensor/visit.h"
 #include "wire/http/inference_json.h"
 #include "wire/inference_types.h"
+#include "wire/typed_field.h"
 
 namespace tensorops::http {
 namespace {
@@ -99,7 +100,7 @@ absl::Status PassOver(JsonValue value, int depth = 0) {
 template <typename T>
 std::optional<T> ParseNumber(std::string_view text) {
   if (text.size() >= 2 && text.front() == '"') text = text.substr(1, text.size() - 2);
-  if constexpr (kIsFloat<T> && sizeof(T) == 2) {
+  if constexpr (wire::kIs16BitFloat<T>) {
     const std::optional<double> wide = ParseNumber<double>(text);
     return wide ? ConvertNumber<T>(*wide) : std::nullopt;
   } else {
