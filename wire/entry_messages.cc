@@ -35,7 +35,7 @@ absl::Status ForEachField(const TransferredEntries& entries,
 MessageWriter EncodeEntries(const TransferredEntries& entries) {
   MessageWriter message;
   ForEachField(entries, [&](int field, const Tensor& tensor) {
-    message.AddTensor(field, tensor);
+    message.AddTensor(field, tensor, Encoding::kPacked);
     return absl::OkStatus();
   }).IgnoreError();
   return message;

@@ -63,7 +63,7 @@ void ForEachVarint(const Tensor& tensor, Visit visit) {
 // Where a tensor's elements go and how many bytes they take, known before anything is written.
 class MessageWriter::TensorLayout {
  public:
-  enum class Form { kRaw, kVarints, kStrings };
+  enum class Form { kRaw, kVarints, kStrings, kPackedStrings };
 
   TensorLayout(const Tensor& tensor, Encoding encoding) {
     for (const int64_t size : tensor.shape()) {
@@ -72,7 +72,8 @@ class MessageWriter::TensorLayout {
 
     VisitDType(tensor.dtype(), [&]<typename T>(T) {
       constexpr bool kIsString = std::is_same_v<T, std::string_view>;
-      if (!kIsString && encoding == Encoding::kPacked) return;
+      if (kIsString && encoding == Encoding::kAllPacked) form = Form::kPackedStrings;
+      if (encoding == Encoding::kAllPacked || (!kIsString && encoding == Encoding::kPacked)) return;
       field_number = TypedFieldOf<T>(v1::Tensor::default_instance()).number;
       form = kIsString ? Form::kStrings : kIsVarint<T> ? Form::kVarints : Form::kRaw;
     });
@@ -82,6 +83,11 @@ class MessageWriter::TensorLayout {
       ForEachVarint(tensor, [&](uint64_t varint) {
         element_bytes += CodedOutputStream::VarintSize64(varint);
       });
+    } else if (form == Form::kPackedStrings) {
+      for (const std::string_view text : tensor.values<std::string_view>()) {
+        text_bytes += text.size();
+        element_bytes += CodedOutputStream::VarintSize64(text.size()) + text.size();
+      }
     } else {
       for (const std::string_view text : tensor.values<std::string_view>()) {
         element_bytes += DelimitedBytes(field_number, text.size());
@@ -104,6 +110,8 @@ class MessageWriter::TensorLayout {
   int field_number = v1::Tensor::kTensorContentFieldNumber;
   Form form = Form::kRaw;
   size_t element_bytes = 0;
+  // For packed strings: those of `element_bytes` that follow the lengths.
+  size_t text_bytes = 0;
 };
 
 void MessageWriter::AddFields(const google::protobuf::MessageLite& fields) {
@@ -111,9 +119,9 @@ void MessageWriter::AddFields(const google::protobuf::MessageLite& fields) {
   static_cast<void>(fields.AppendToString(&open_));
 }
 
-void MessageWriter::AddTensor(int field_number, const Tensor& tensor) {
+void MessageWriter::AddTensor(int field_number, const Tensor& tensor, Encoding encoding) {
   Budget unlimited;
-  AddTensor(field_number, tensor, Encoding::kPacked, unlimited).IgnoreError();
+  AddTensor(field_number, tensor, encoding, unlimited).IgnoreError();
 }
 
 absl::Status MessageWriter::AddTensor(int field_number, const Tensor& tensor, Encoding encoding,
@@ -128,7 +136,7 @@ absl::Status MessageWriter::AddTensor(int field_number, const Tensor& tensor, En
 
 void MessageWriter::AddTensorEntry(int field_number, std::string_view name, const Tensor& tensor) {
   Budget unlimited;
-  AddEntry(field_number, name, tensor, TensorLayout(tensor, Encoding::kPacked), unlimited)
+  AddEntry(field_number, name, tensor, TensorLayout(tensor, Encoding::kAllPacked), unlimited)
       .IgnoreError();
 }
 
@@ -210,17 +218,38 @@ void MessageWriter::AddTensorBody(const Tensor& tensor, const TensorLayout& layo
   } else if (layout.form == TensorLayout::Form::kRaw) {
     open_.append(tensor.bytes());
   } else if (layout.form == TensorLayout::Form::kVarints) {
-    const size_t start = open_.size();
-    open_.resize(start + layout.element_bytes);
-    auto* next = reinterpret_cast<uint8_t*>(open_.data() + start);
+    uint8_t* next = Extend(layout.element_bytes);
     ForEachVarint(tensor, [&](uint64_t varint) {
       next = CodedOutputStream::WriteVarint64ToArray(varint, next);
     });
+  } else if (layout.form == TensorLayout::Form::kPackedStrings) {
+    AddPackedStrings(tensor, layout);
   } else {
+    uint8_t* next = Extend(layout.element_bytes);
     for (const std::string_view text : tensor.values<std::string_view>()) {
-      AddText(layout.field_number, text);
+      next = CodedOutputStream::WriteVarint64ToArray(LengthTag(layout.field_number), next);
+      next = CodedOutputStream::WriteVarint64ToArray(text.size(), next);
+      next += text.copy(reinterpret_cast<char*>(next), text.size());
     }
   }
+}
+
+void MessageWriter::AddPackedStrings(const Tensor& tensor, const TensorLayout& layout) {
+  const std::span strings = tensor.values<std::string_view>();
+  if (strings.empty()) return;
+  uint8_t* next = Extend(layout.element_bytes - layout.text_bytes);
+  const char* end = strings.front().data();
+  bool is_one_run = layout.text_bytes >= kSmallestSharedPiece;
+  for (const std::string_view text : strings) {
+    next = CodedOutputStream::WriteVarint64ToArray(text.size(), next);
+    is_one_run &= text.data() == end;
+    end = text.data() + text.size();
+  }
+  if (is_one_run) {
+    return AddShared(
+        {{strings.front().data(), layout.text_bytes}, std::make_shared<Tensor>(tensor)});
+  }
+  for (const std::string_view text : strings) open_.append(text);
 }
 
 void MessageWriter::AddMessage(int field_number, MessageWriter message) {
@@ -258,6 +287,11 @@ absl::Status MessageWriter::AwaitSpace(size_t bytes, bool shared, Budget& budget
   RETURN_IF_ERROR(budget.Charge("the reply", bytes));
   open_.reserve(open_.size() + bytes);
   return absl::OkStatus();
+}
+
+uint8_t* MessageWriter::Extend(size_t bytes) {
+  open_.resize(open_.size() + bytes);
+  return reinterpret_cast<uint8_t*>(open_.data() + open_.size() - bytes);
 }
 
 void MessageWriter::AddVarint(uint64_t value) {

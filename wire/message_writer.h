@@ -17,6 +17,8 @@ namespace tensorops::wire {
 enum class Encoding {
   // `tensor_content`, or `string_val` for strings.
   kPacked,
+  // `tensor_content` for strings too. Only servers need read this, so it is only for requests.
+  kAllPacked,
   // The typed field of the dtype.
   kTyped,
 };
@@ -40,7 +42,7 @@ class MessageWriter {
   // The same, with no copy.
   void AddShared(Piece piece);
   // Adds a Tensor field, or one more element of a repeated one.
-  void AddTensor(int field_number, const Tensor& tensor);
+  void AddTensor(int field_number, const Tensor& tensor, Encoding encoding = Encoding::kAllPacked);
   // As the AddTensor above, but first charges `budget` for the encoded size, and adds nothing if
   // that fails.
   absl::Status AddTensor(int field_number, const Tensor& tensor, Encoding encoding, Budget& budget);
@@ -75,8 +77,11 @@ class MessageWriter {
   absl::Status AddEntry(int field_number, std::string_view name, const Tensor& tensor,
                         const TensorLayout& layout, Budget& budget);
   absl::Status AwaitSpace(size_t bytes, bool shared, Budget& budget);
+  // Gives the first of so many new bytes, for the caller to fill.
+  uint8_t* Extend(size_t bytes);
   void AddVarint(uint64_t value);
   void AddLengthPrefix(int field_number, size_t length);
+  void AddPackedStrings(const Tensor& tensor, const TensorLayout& layout);
   void AddTensorBody(const Tensor& tensor, const TensorLayout& layout);
   void Seal();
 

@@ -1,5 +1,7 @@
 #include "wire/tensor_decoder.h"
 
+#include <google/protobuf/io/coded_stream.h>
+
 #include <algorithm>
 #include <limits>
 #include <utility>
@@ -108,21 +110,54 @@ absl::StatusOr<Tensor> TensorDecoder::DecodeList(std::string_view field, const v
   }
 }
 
-absl::StatusOr<Tensor> TensorDecoder::Decode(std::string_view field, const v1::Tensor& message) {
+// TensorFlow's form: each string's length as a varint, and then all their bytes.
+absl::StatusOr<Tensor> TensorDecoder::UnpackStrings(std::string_view content, Shape shape,
+                                                    size_t size) {
+  const auto misfit = [&] {
+    return InvalidArgument("got {} bytes, but {} needs {} lengths as varints, and then that text",
+                           content.size(), TypeText(DType::kString, shape), size);
+  };
+  if (size > content.size()) return misfit();
+  ASSIGN_OR_RETURN(TensorBuilder builder,
+                   TensorBuilder::Create("strings", DType::kString, shape, budget_));
+  const std::span strings = builder.values<std::string_view>();
+  google::protobuf::io::CodedInputStream lengths(reinterpret_cast<const uint8_t*>(content.data()),
+                                                 static_cast<int>(content.size()));
+  // Where the text starts is known only after the last length.
+  size_t text_bytes = 0;
+  for (std::string_view& text : strings) {
+    uint64_t length = 0;
+    if (!lengths.ReadVarint64(&length) || length > content.size()) return misfit();
+    text = content.substr(0, length);
+    text_bytes += length;
+  }
+  const std::string_view all = content.substr(static_cast<size_t>(lengths.CurrentPosition()));
+  if (all.size() != text_bytes) return misfit();
+  const char* next = all.data();
+  for (std::string_view& text : strings) {
+    text = {next, text.size()};
+    next += text.size();
+  }
+  return std::move(builder).Finish(owner_);
+}
+
+absl::StatusOr<Tensor> TensorDecoder::Decode(std::string_view field, const v1::Tensor& message,
+                                             std::string_view content) {
   const std::optional<DType> dtype = DTypeFromNumber(message.dtype());
   if (!dtype) return DecodeDType(fmt::format("{}.dtype", field), message.dtype()).status();
   absl::StatusOr<Shape> shape = DecodeShape(message.tensor_shape());
   const absl::StatusOr<size_t> size = shape.ok() ? CountElements(*shape) : shape.status();
   if (!size.ok()) return WithContext(fmt::format("{}.tensor_shape", field), size.status());
 
-  const std::string& content = message.tensor_content();
   if (!content.empty()) {
     if (const int stray = StrayField(message, 0)) {
       return InvalidArgument("{} has both tensor_content and {}, but needs just one", field,
                              FieldName(stray));
     }
     RETURN_IF_ERROR(budget_.Count(field, content.size()));
-    absl::StatusOr<Tensor> tensor = Tensor::FromBytes(*dtype, *std::move(shape), content, owner_);
+    absl::StatusOr<Tensor> tensor =
+        dtype == DType::kString ? UnpackStrings(content, *std::move(shape), *size)
+                                : Tensor::FromBytes(*dtype, *std::move(shape), content, owner_);
     if (!tensor.ok()) return WithContext(fmt::format("{}.tensor_content", field), tensor.status());
     return tensor;
   }

@@ -27,7 +27,12 @@ class TensorDecoder {
       : owner_(std::move(message_owner)), short_lists_(short_lists), budget_(budget) {}
 
   // INVALID_ARGUMENT or TOO_LARGE, naming `field`.
-  absl::StatusOr<Tensor> Decode(std::string_view field, const v1::Tensor& message);
+  absl::StatusOr<Tensor> Decode(std::string_view field, const v1::Tensor& message) {
+    return Decode(field, message, message.tensor_content());
+  }
+  // For a message whose `tensor_content` was read apart. The owner keeps that alive too.
+  absl::StatusOr<Tensor> Decode(std::string_view field, const v1::Tensor& message,
+                                std::string_view content);
 
   // For whatever else is decoded from the same message.
   Budget& budget() { return budget_; }
@@ -37,6 +42,7 @@ class TensorDecoder {
   template <typename T>
   absl::StatusOr<Tensor> DecodeList(std::string_view field, const v1::Tensor& message,
                                     const Shape& shape, size_t size);
+  absl::StatusOr<Tensor> UnpackStrings(std::string_view content, Shape shape, size_t size);
 
   std::shared_ptr<const void> owner_;
   ShortLists short_lists_;

@@ -82,6 +82,11 @@ RetrySchedule ScheduleRetries(const Route& route, Effect effect);
 std::shared_ptr<PendingCall> RunCall(const Route& route, Request request,
                                      absl::Duration busy_wait = {});
 std::shared_ptr<PendingCall> StartCall(const Route& route, Request request);
+// Ends, on this thread, those of StartCall's calls whose replies have come. It never waits. The
+// transport's own thread then rests for some milliseconds, or until StopPollingCalls, which saves
+// each reply two thread switches.
+void PollCalls(Transport& transport);
+void StopPollingCalls(Transport& transport);
 // Returns a call that has ended with `failure`, without having been sent.
 std::shared_ptr<PendingCall> FailedCall(absl::Status failure);
 // Runs `work` on a new thread. Its result is the reply, and its argument tells it of a Cancel.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "client/native/interpreter.h"
 #include "tensorops/tensor.h"
@@ -17,5 +18,12 @@ Tensor ToTensor(nb::handle array, const std::shared_ptr<Borrowed>& lender);
 
 // A read-only array. Numbers stay where they are, and strings become `bytes`.
 nb::object ToArray(const Tensor& tensor);
+
+// _native.pyi documents these three. ToTensor takes a Text as it is.
+struct Text {
+  Tensor strings;
+};
+std::optional<Text> PackText(nb::handle objects);
+Text ViewText(nb::handle offsets, nb::handle bytes);
 
 }  // namespace tensorops::native

@@ -4,6 +4,8 @@
 #include <absl/time/clock.h>
 #include <sys/eventfd.h>
 
+#include <thread>
+
 #include "client/cli/commands.h"
 #include "client/cli/outputs.h"
 #include "client/cpp/shared_memory.h"
@@ -205,16 +207,39 @@ int Connection::ended_descriptor() const { return state_->ended->descriptor; }
 
 uint64_t Connection::Start(const Method& method, nb::handle parts, TimeLimits limits) {
   const Route route = RouteWithin(limits);
-  const Started started = {&method, StartCall(route, ToRequest(method, parts, route)),
-                           std::make_shared<absl::StatusOr<SplitReply>>()};
+  Request request = ToRequest(method, parts, route);
+  // Before the start, so that the transport's thread is not woken for it.
+  if (state_->started.empty() && state_->last_call_was_short) PollCalls(*route.transport);
+  const Started started = {&method, StartCall(route, std::move(request)), absl::Now(),
+                           std::make_shared<Outcome>()};
   const uint64_t id = ++state_->last_call;
   state_->started.emplace(id, started);
   started.call->OnDone(
-      [id, &method, split = started.reply, ended = state_->ended](const Reply& reply) {
-        *split = SplitReply::From(reply, method.response);
+      [id, &method, outcome = started.outcome, ended = state_->ended](const Reply& reply) {
+        outcome->reply = SplitReply::From(reply, method.response);
+        outcome->time = absl::Now();
+        outcome->is_known = true;
         ended->Add(id);
       });
   return id;
+}
+
+bool Connection::Poll(uint64_t call) {
+  const auto transport = state_->route.transport;
+  const auto started = state_->started.find(call);
+  if (transport == nullptr || started == state_->started.end()) return false;
+  const std::shared_ptr<const Outcome> outcome = started->second.outcome;
+  if (state_->started.size() > 1 || !state_->last_call_was_short ||
+      absl::Now() - started->second.time > kShortCall) {
+    StopPollingCalls(*transport);
+    return false;
+  }
+  WithoutGil([&] {
+    // The server may need this very processor.
+    std::this_thread::yield();
+    PollCalls(*transport);
+  });
+  return !outcome->is_known;
 }
 
 std::vector<uint64_t> Connection::TakeEnded() {
@@ -225,7 +250,9 @@ std::vector<uint64_t> Connection::TakeEnded() {
 nb::tuple Connection::TakeReply(uint64_t call) {
   const auto started = state_->started.extract(call);
   if (started.empty()) throw nb::key_error();
-  return Check(std::move(*started.mapped().reply)).ToParts(started.mapped().method->response);
+  Outcome& outcome = *started.mapped().outcome;
+  state_->last_call_was_short = outcome.time - started.mapped().time < kShortCall;
+  return Check(std::move(outcome.reply)).ToParts(started.mapped().method->response);
 }
 
 void Connection::Forget(uint64_t call) {

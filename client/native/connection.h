@@ -70,6 +70,7 @@ class Connection {
 
   int ended_descriptor() const;
   uint64_t Start(const Method& method, nb::handle parts, TimeLimits limits);
+  bool Poll(uint64_t call);
   std::vector<uint64_t> TakeEnded();
   nb::tuple TakeReply(uint64_t call);
   void Forget(uint64_t call);
@@ -83,11 +84,17 @@ class Connection {
 
  private:
   class Ended;
+  struct Outcome {
+    absl::StatusOr<SplitReply> reply;
+    absl::Time time;
+    // Set after the others, and before the call is among those that have ended.
+    std::atomic<bool> is_known = false;
+  };
   struct Started {
     const Method* method;
     std::shared_ptr<client_internal::PendingCall> call;
-    // Set by the transport's thread, before the call is among those that have ended.
-    std::shared_ptr<absl::StatusOr<SplitReply>> reply;
+    absl::Time time;
+    std::shared_ptr<Outcome> outcome;
   };
   struct State {
     // Its transport is null once the connection is closed.

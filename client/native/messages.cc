@@ -10,6 +10,7 @@
 
 #include "client/cpp/shared_memory.h"
 #include "client/native/arrays.h"
+#include "client/native/tensor_message.h"
 #include "core/base/status.h"
 #include "tensorops/v1/pipeline.pb.h"
 #include "wire/tensor_decoder.h"
@@ -38,10 +39,10 @@ absl::Status ReadDelimited(io::CodedInputStream& input, absl::FunctionRef<absl::
 }
 
 absl::StatusOr<Tensor> ReadTensor(io::CodedInputStream& input) {
-  const auto message = std::make_shared<v1::Tensor>();
-  RETURN_IF_ERROR(
-      ReadDelimited(input, [&] { return Require(message->MergeFromCodedStream(&input)); }));
-  return wire::TensorDecoder(message, wire::ShortLists::kRefuse).Decode("tensor", *message);
+  const auto message = std::make_shared<TensorMessage>();
+  RETURN_IF_ERROR(ReadDelimited(input, [&] { return Require(message->Read(input)); }));
+  return wire::TensorDecoder(message, wire::ShortLists::kRefuse)
+      .Decode("tensor", message->fields(), message->content());
 }
 
 absl::Status ReadEntry(io::CodedInputStream& input, ByName<Tensor>& entries) {

@@ -54,6 +54,12 @@ void Define(nb::module_& module) {
   nb::set_leak_warnings(false);
   DefineFailure(module);
   module.def("set_dtypes", &SetDTypes);
+  nb::class_<Text>(module, "Text")
+      .def("__array__", [](const Text& text, const nb::args&, const nb::kwargs&) {
+        return ToArray(text.strings);
+      });
+  module.def("pack_text", &PackText);
+  module.def("view_text", &ViewText);
 
   const nb::class_<Method> method_class(module, "Method", nb::never_destruct());
   module.def(
@@ -75,6 +81,7 @@ void Define(nb::module_& module) {
       .def("call", &Connection::Call)
       .def("ended_descriptor", &Connection::ended_descriptor)
       .def("start", &Connection::Start)
+      .def("poll", &Connection::Poll)
       .def("take_ended", &Connection::TakeEnded)
       .def("take_reply", &Connection::TakeReply)
       .def("forget", &Connection::Forget)

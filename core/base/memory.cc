@@ -1,5 +1,6 @@
 #include "core/base/memory.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -45,6 +46,8 @@ size_t SizeClass(size_t size) {
 
 class BufferCache {
  public:
+  BufferCache();
+
   Pages Take(size_t size) {
     {
       Lock lock(mutex_);
@@ -90,6 +93,13 @@ class BufferCache {
 BufferCache& Cache() {
   static auto* const cache = new BufferCache;
   return *cache;
+}
+
+// A forked child frees and allocates too, so it must not inherit a lock that another thread held.
+BufferCache::BufferCache() {
+  constexpr auto kLock = []() ABSL_NO_THREAD_SAFETY_ANALYSIS { Cache().mutex_.lock(); };
+  constexpr auto kUnlock = []() ABSL_NO_THREAD_SAFETY_ANALYSIS { Cache().mutex_.unlock(); };
+  pthread_atfork(kLock, kUnlock, kUnlock);
 }
 
 struct CachedBuffer {

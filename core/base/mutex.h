@@ -3,6 +3,7 @@
 #include <absl/base/thread_annotations.h>
 #include <pthread.h>
 
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
@@ -73,6 +74,12 @@ class Condition {
   void Wait(Mutex& mutex) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     std::unique_lock lock(mutex.mutex_, std::adopt_lock);
     condition_.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions)
+    lock.release();
+  }
+  void WaitUntil(Mutex& mutex, std::chrono::steady_clock::time_point time)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    std::unique_lock lock(mutex.mutex_, std::adopt_lock);
+    condition_.wait_until(lock, time);  // NOLINT(bugprone-spuriously-wake-up-functions)
     lock.release();
   }
   void WakeOne() { condition_.notify_one(); }

@@ -105,6 +105,10 @@ double MeanStringBytes(const Tensor& tensor) {
 }
 
 double MeanStringBytes(const v1::Tensor& message) {
+  if (message.dtype() == v1::DT_STRING && !message.tensor_content().empty()) {
+    return static_cast<double>(message.tensor_content().size()) /
+           std::max(1.0, MostElements(SpecOf(message)));
+  }
   const auto& strings = message.string_val();
   if (strings.empty()) return 0;
   size_t bytes = 0;

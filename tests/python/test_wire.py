@@ -78,6 +78,31 @@ def test_a_damaged_reply_is_our_error_or_is_what_protobuf_reads(exchange):
     assert 0 < refused < 1500
 
 
+@pytest.mark.parametrize(
+    "array", [np.arange(20_000), np.array([b"x" * 70_000, b"", b"y" * 70_000, b"z"], object)]
+)
+def test_a_damaged_large_tensor_is_our_error_or_is_what_protobuf_reads(exchange, array):
+    choices = random.Random(5)
+    intact = _wire.encode(LOOKUP.response_type, {"values": array})
+    framing = [*range(24), *range(70_010, 70_030), *range(-5, 0)]
+    refused = 0
+    for _ in range(400):
+        data = bytearray(intact)
+        data[choices.choice(framing)] = choices.choice([0, 0x22, 0x42, choices.randrange(256)])
+        try:
+            values = exchange(LOOKUP, bytes(data))[1].tensor("values")
+        except tensorops.Error:
+            refused += 1
+            continue
+        tensor = _contract.message_class(LOOKUP.response_type).FromString(bytes(data)).values
+        assert values.shape == tuple(dim.size for dim in tensor.tensor_shape.dim)
+        if values.dtype.hasobject:
+            assert values.ravel().tolist() == tensor.string_val
+        else:
+            assert values.tobytes() == tensor.tensor_content
+    assert 0 < refused < 400
+
+
 def random_specs(choices):
     names = choices.sample(["", "a", "b", "ab", "abc", "é", "n" * 130], choices.randint(0, 5))
     return {
@@ -128,6 +153,11 @@ def test_random_tensors_go_out_and_come_in_as_protobuf_has_them(exchange):
         sent = request.FromString(sent)
         for tensor in (*sent.inputs.values(), *expected.inputs.values()):
             tensor.tensor_shape.SetInParent()
+        for name, tensor in expected.inputs.items():
+            if tensor.string_val and sent.inputs[name].tensor_content:
+                lengths = bytes(map(len, tensor.string_val))
+                tensor.tensor_content = lengths + b"".join(tensor.string_val)
+                tensor.ClearField("string_val")
         assert sent == expected
 
         outputs = reply.named_tensors("outputs")

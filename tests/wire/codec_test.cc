@@ -31,7 +31,7 @@ Tensor RandomTensor(DType dtype, int64_t rows, std::mt19937& random) {
   return Shaped({rows, 3}, strings);
 }
 
-TEST(Codec, EveryDTypeSurvivesBothEncodingsAndProtobufsOwnParser) {
+TEST(Codec, EveryDTypeSurvivesEachEncodingAndProtobufsOwnParser) {
   std::mt19937 random(1);
   int dtypes = 0;
   for (int number = -1; number < 40; ++number) {
@@ -39,7 +39,7 @@ TEST(Codec, EveryDTypeSurvivesBothEncodingsAndProtobufsOwnParser) {
     if (!dtype) continue;
     ++dtypes;
     EXPECT_EQ(DTypeName(*dtype), v1::DataType_Name(number));
-    for (const Encoding encoding : {Encoding::kPacked, Encoding::kTyped}) {
+    for (const Encoding encoding : {Encoding::kPacked, Encoding::kAllPacked, Encoding::kTyped}) {
       for (const int64_t rows : {0, 1, 2000}) {
         const Tensor tensor = RandomTensor(*dtype, rows, random);
         MessageWriter writer;
@@ -50,7 +50,8 @@ TEST(Codec, EveryDTypeSurvivesBothEncodingsAndProtobufsOwnParser) {
         ASSERT_TRUE(parsed->ParseFromString(std::move(writer).Flatten()));
         EXPECT_EQ(parsed->ByteSizeLong(), size);
         EXPECT_EQ(parsed->output().tensor_content().empty(),
-                  encoding == Encoding::kTyped || rows == 0 || dtype == DType::kString);
+                  encoding == Encoding::kTyped || rows == 0 ||
+                      (dtype == DType::kString && encoding == Encoding::kPacked));
         EXPECT_EQ(Must(TensorDecoder(parsed, ShortLists::kRefuse).Decode("x", parsed->output())),
                   tensor);
       }
@@ -66,6 +67,21 @@ TEST(Codec, ALargeTensorIsSentFromWhereItLies) {
   MessageWriter outer;
   outer.AddMessage(2, std::move(inner));
   EXPECT_EQ(std::move(outer).Finish().back().bytes.data(), tensor.bytes().data());
+}
+
+TEST(Codec, StringsInOneRunAreSentFromWhereTheyLie) {
+  const std::string text(100, 'x');
+  const Tensor tensor = Vec(std::vector<std::string_view>(100, text));
+  MessageWriter writer;
+  writer.AddTensor(1, tensor);
+  const MessageWriter::Piece last = std::move(writer).Finish().back();
+  EXPECT_EQ(last.bytes.data(), tensor.values<std::string_view>()[0].data());
+  EXPECT_EQ(last.bytes.size(), 10'000);
+}
+
+TEST(Codec, PackedStringsAreTheirLengthsAndThenTheirText) {
+  EXPECT_EQ(Must(Decode("dtype: DT_STRING tensor_content: '\\002\\000\\001abc'" + Dims(3))),
+            Tensor::Vector<std::string_view>({"ab", "", "c"}));
 }
 
 TEST(Codec, TheElementsOfAnEntryAreAlignedInItsMessage) {
@@ -125,7 +141,11 @@ TEST(Codec, RefusesWhatTensorFlowWouldMisread) {
       {"dtype: DT_BOOL tensor_content: '\\002'", "x.tensor_content: element 0 is the byte 2"},
       {"dtype: DT_FLOAT tensor_content: 'abc'", "got 3 bytes"},
       {"dtype: DT_FLOAT tensor_content: 'abcd' float_val: 1", "both tensor_content and float_val"},
-      {"dtype: DT_STRING tensor_content: 'abcd'", "DT_STRING has no packed form"},
+      {"dtype: DT_STRING tensor_content: 'abcd'", "needs 1 lengths as varints"},
+      {"dtype: DT_STRING tensor_content: '\\002abc'", "got 4 bytes"},
+      {"dtype: DT_STRING tensor_content: '\\200'", "got 1 bytes"},
+      {"dtype: DT_STRING tensor_content: '\\000'" + Dims(1'000'000), "needs 1000000 lengths"},
+      {"dtype: DT_STRING tensor_content: '\\000' string_val: ''", "both tensor_content and"},
       {"dtype: DT_COMPLEX64 scomplex_val: 1", "pairs"},
       {"dtype: DT_FLOAT tensor_shape { unknown_rank: true }", "x.tensor_shape: unknown_rank"},
       {"dtype: DT_FLOAT" + Dims(-1), "x.tensor_shape: shape [-1]"},

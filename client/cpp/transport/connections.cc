@@ -6,6 +6,7 @@
 #include <grpcpp/security/credentials.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <functional>
 
 #include "client/cpp/address.h"
@@ -66,6 +67,14 @@ void ReadIdleSockets(const std::future<void>& closing) {
     bool ok = false;
     grpc::CompletionQueue().AsyncNext(&tag, &ok, ToGrpcTime(absl::Now() + absl::Milliseconds(1)));
   }
+}
+
+// glibc hands free memory back to the kernel once it has twice the largest block freed so far, so
+// each large reply would be faulted in afresh. Freeing one block, never touched, raises that mark,
+// unless the program has set its own. One of 32 MiB or more would not.
+void KeepFreedMemory() {
+  void* volatile block = std::malloc(31 << 20);
+  std::free(block);
 }
 
 }  // namespace
@@ -131,9 +140,17 @@ void AsyncQueue::Run() {
   // Calls that follow each other within this time find the thread still there.
   constexpr absl::Duration kLinger = absl::Milliseconds(10);
   for (bool closed = false; !closed;) {
-    if (DeliverNext(events, absl::Now() + kLinger)) continue;
+    if (DeliverNext(events, absl::Now() + kLinger) && !IsPolled()) continue;
     const Lock lock(mutex_);
-    while (calls_ == 0 && !closed_) changed_.Wait(mutex_);
+    while (!closed_) {
+      if (IsPolled()) {
+        changed_.WaitUntil(mutex_, polled_until_);
+      } else if (calls_ == 0) {
+        changed_.Wait(mutex_);
+      } else {
+        break;
+      }
+    }
     closed = closed_;
   }
   events.Shutdown();
@@ -148,7 +165,24 @@ void AsyncQueue::Close() {
 }
 
 void AsyncQueue::OnCallStarted() {
-  if (calls_++ != 0) return;
+  if (calls_++ == 0 && !IsPolled()) Wake();
+}
+
+void AsyncQueue::Poll() {
+  // Lets calls go on if their event loop is held up by other work.
+  constexpr std::chrono::milliseconds kLease(5);
+  const Clock::time_point now = Clock::now();
+  // The thread may be waiting with no time limit.
+  if (polled_until_.exchange(now + kLease) <= Clock::now()) Wake();
+  while (calls_ != 0 && DeliverNext(events, absl::InfinitePast())) {
+  }
+}
+
+void AsyncQueue::StopPolling() {
+  if (polled_until_.exchange({}) != Clock::time_point()) Wake();
+}
+
+void AsyncQueue::Wake() {
   const Lock lock(mutex_);
   changed_.WakeAll();
 }
@@ -159,6 +193,7 @@ Transport::Transport(const ClientOptions& options)
                           std::ranges::adjacent_find(options.addresses, std::not_equal_to()) !=
                               options.addresses.end()),
       max_attempts_(options.max_attempts) {
+  KeepFreedMemory();
   for (const std::string& address : options.addresses) servers_.emplace_back(address, options);
   idle_reader_ = std::thread(ReadIdleSockets, closing_.get_future());
 }
@@ -207,6 +242,9 @@ const std::shared_ptr<AsyncQueue>& Transport::async_queue() {
 std::shared_ptr<Transport> Connect(const ClientOptions& options) {
   return std::make_shared<Transport>(options);
 }
+
+void PollCalls(Transport& transport) { transport.async_queue()->Poll(); }
+void StopPollingCalls(Transport& transport) { transport.async_queue()->StopPolling(); }
 
 RetrySchedule ScheduleRetries(const Route& route, Effect effect) {
   return {effect, route.transport->max_attempts(), StepDeadline(route)};

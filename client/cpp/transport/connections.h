@@ -62,7 +62,8 @@ bool DeliverNext(grpc::CompletionQueue& queue, absl::Time deadline = absl::Infin
 // The queue of a client's asynchronous calls. Thread-safe.
 //
 // Of the threads that wait on any of gRPC's queues, the first reads every socket, and has to wake
-// the others for their replies. So this queue's thread leaves it while it has no calls.
+// the others for their replies. So this queue's thread leaves it while it has no calls, and while
+// a caller polls it.
 class AsyncQueue {
  public:
   // Delivers events until Close.
@@ -72,10 +73,20 @@ class AsyncQueue {
   void OnCallStarted();
   void OnCallEnded() { --calls_; }
 
+  // PollCalls and StopPollingCalls document these.
+  void Poll();
+  void StopPolling();
+
   grpc::CompletionQueue events;
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  bool IsPolled() const { return Clock::now() < polled_until_.load(); }
+  void Wake();
+
   std::atomic<int> calls_ = 0;
+  std::atomic<Clock::time_point> polled_until_ = Clock::time_point();
   Mutex mutex_;
   Condition changed_;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;

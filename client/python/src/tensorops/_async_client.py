@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import _contract
@@ -123,7 +124,7 @@ class AsyncClient:
             "bucketize", {"input": input, "column_boundaries": boundaries}
         )
         # The server could not tell this from Bucketize with no boundaries.
-        if not fields["column_boundaries"] and (shape := fields["input"].shape)[-1:] != (0,):
+        if not fields["column_boundaries"] and (shape := np.shape(fields["input"]))[-1:] != (0,):
             raise ValueError(f"boundaries is empty, but needs a list for each column of {shape}")
         return (await self._transport.call(method, fields)).tensor("output")
 

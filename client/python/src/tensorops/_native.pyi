@@ -6,7 +6,7 @@ the exception of a signal's handler.
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ._dtypes import DType
+from ._dtypes import Array, DType
 from ._messages._wire import Parts, ReplyParts, TensorField
 from ._transport._options import ChannelSettings
 
@@ -16,6 +16,18 @@ class Failure(Exception):
 class Method: ...
 
 def set_dtypes(by_number: Mapping[int, DType], /) -> None: ...
+
+class Text:
+    """Strings in one run of bytes, which a request takes in place of an array."""
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array: ...
+
+def pack_text(objects: Array, /) -> Text | None:
+    """None unless each is `bytes`, or a `str` that UTF-8 can hold."""
+
+def view_text(offsets: Array, text: Array, /) -> Text:
+    """A vector in Arrow's form, whose string i is text[offsets[i] : offsets[i + 1]]."""
+
 def describe(path: str, writes: bool, response: Sequence[TensorField], /) -> Method:
     """The result is never freed."""
 
@@ -47,6 +59,9 @@ class Connection:
     def call(self, method: Method, request: Parts, limits: TimeLimits, /) -> ReplyParts: ...
     def start(self, method: Method, request: Parts, limits: TimeLimits, /) -> int:
         """Gives the call's number, for take_reply or forget."""
+
+    def poll(self, call: int, /) -> bool:
+        """Looks for the reply on this thread. True if it is worth looking again at once."""
 
     def ended_descriptor(self) -> int:
         """It is readable while take_ended has calls to give."""

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
+from numpy.typing import ArrayLike
 
 from .._contract import OPS, Method, fields_of, is_repeated
 from .._dtypes import NUMBER_OF_DTYPE, DType, wire_dtype
 from .._types import TensorSpec
 from .._values._tensors import FLOAT32, INT64, as_rows, as_setting, as_tensor
+from .._values._text import as_text
 from ._wire import TENSOR, Fields
 
 # By field name, the spec to which Python values for a tensor are converted.
@@ -79,7 +81,7 @@ def _encode(type_name: str, prefix: str, arguments: Fields, specs: Specs) -> Fie
         if (field := known.get(name)) is None:
             raise TypeError(f"there is no field {path!r}; there are {', '.join(known)}")
         if name in specs:
-            encoded[name] = as_rows(path, value, specs[name], keep_str=True)
+            encoded[name] = _operand(path, value, specs[name])
         elif field.is_list:
             encoded[name] = [field.encode(f"{path}[{i}]", item) for i, item in enumerate(value)]
         else:
@@ -97,11 +99,7 @@ def _describe(field: Any) -> Field:
     if message := field.message_type:
         if message.full_name == TENSOR:
             as_floats = partial(as_setting, dtype=FLOAT32)
-            convert = (
-                as_floats
-                if field.full_name in _FLOAT_TENSORS
-                else partial(as_tensor, keep_str=True)
-            )
+            convert = as_floats if field.full_name in _FLOAT_TENSORS else _operand
             return Field(convert, repeated, can_bind=True)
         if repeated and len(message.fields) == 1:
             # This message exists only because protobuf has no lists of lists.
@@ -117,6 +115,11 @@ def _describe(field: Any) -> Field:
     choices = {value.name.lower().removeprefix(prefix): value.number for value in enum.values}
     choices.pop("unspecified", None)
     return Field(partial(_choice, choices), repeated, can_bind=False)
+
+
+def _operand(path: str, value: Any, spec: TensorSpec | None = None) -> ArrayLike:
+    text = as_text(value) if spec is None or spec.dtype.hasobject else None
+    return as_rows(path, value, spec) if text is None else text
 
 
 def _message(type_name: str, path: str, value: Any) -> Fields:

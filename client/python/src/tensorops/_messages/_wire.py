@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from .._contract import message_class
-from .._dtypes import NUMBER_OF_DTYPE, Array
+from .._dtypes import NUMBER_OF_DTYPE
 
 # By field name. A Tensor is an array, any other message a mapping, and None leaves a field unset.
-# A map of Tensors is a mapping too. An array of strings may hold `str` or `bytes`.
+# A map of Tensors is a mapping too. An array of strings may hold `str` or `bytes`, or be
+# the native Text.
 Fields: TypeAlias = Mapping[str, Any]
 # A request for the native module: the encoded fields that hold no tensor, and the others by number.
 # Each of those is an array, a dict of arrays, or the Parts of a message.
@@ -98,7 +102,8 @@ def _fill(message: Any, parts: Parts) -> None:
         (_fill if isinstance(value, tuple) else _fill_tensor)(target, value)
 
 
-def _fill_tensor(tensor: Any, array: Array) -> None:
+def _fill_tensor(tensor: Any, value: ArrayLike) -> None:
+    array = np.asarray(value)
     tensor.dtype = NUMBER_OF_DTYPE[array.dtype]
     for size in array.shape:
         tensor.tensor_shape.dim.add(size=size)

@@ -18,6 +18,7 @@ from .._transport._transport import Transport
 from .._types import PipelineResult, TensorSpec
 from .._values import _foreign
 from .._values._tensors import as_tensor, cast_tensor
+from .._values._text import as_text
 from ._pipeline import Pipeline
 
 _RUN = _contract.RUN_PIPELINE
@@ -121,20 +122,29 @@ class _Caller:
     def _convert(self, inputs: Mapping[str, ArrayLike]) -> Mapping[str, ArrayLike]:
         dtype_of, ndarray = self._numbers.get, np.ndarray
         for name, value in inputs.items():
-            if type(value) is not ndarray or value.dtype is not dtype_of(name) or not value.size:
+            if type(value) is not ndarray or not value.size:
+                break
+            # An array that was unpickled has an equal dtype of its own.
+            dtype = dtype_of(name)
+            if value.dtype is not dtype and (dtype is None or value.dtype != dtype):
                 break
         else:
             return inputs
         return {
-            name: _fit(name, value, self.declared.get(name), keep_str=True)
+            name: _operand(name, value, self.declared.get(name))
             for name, value in _foreign.expand_keyed_jagged(inputs).items()
         }
 
 
-def _fit(name: str, value: ArrayLike, spec: TensorSpec | None, *, keep_str: bool = False) -> Array:
+def _operand(name: str, value: ArrayLike, spec: TensorSpec | None) -> ArrayLike:
+    text = as_text(value) if spec is not None and spec.dtype.hasobject else None
+    return _fit(name, value, spec) if text is None else text
+
+
+def _fit(name: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
     if spec is None:
         return as_tensor(name, value)
-    array = cast_tensor(name, value, spec.dtype, keep_str=keep_str)
+    array = cast_tensor(name, value, spec.dtype)
     # An empty list cannot show the shape of its rows.
     if array.shape == (0,) and len(spec.shape) > 1:
         return array.reshape(0, *(max(size, 0) for size in spec.shape[1:]))

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TextIO, TypeVar
 
 import grpc
+import numpy as np
 
 from .._contract import Method
 from .._errors import Error
@@ -32,8 +33,14 @@ _READY = grpc.ChannelConnectivity.READY
 LONGEST_TIMEOUT = 1e9
 
 
+def _keep_freed_memory() -> None:
+    """Lets large replies reuse their memory, in the way that the C++ client explains."""
+    np.empty(31 << 20, np.uint8)
+
+
 class GrpcioConnection:
     def __init__(self, settings: ChannelSettings, blocks: bool) -> None:
+        _keep_freed_memory()
         if settings.shared_memory:
             _say_that_memory_is_not_shared()
         self._settings = settings

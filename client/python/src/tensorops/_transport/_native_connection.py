@@ -1,7 +1,6 @@
 """A Connection on the C++ client."""
 
 import asyncio
-import importlib.util
 import math
 import os
 import threading
@@ -9,24 +8,18 @@ import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from grpc import StatusCode
 
 from .._contract import Method
-from .._dtypes import DTYPE_OF_NUMBER
 from .._errors import Error, error_from_status
 from .._messages._reply import Reply
 from .._messages._wire import Fields, ReplyParts, layout_of, split
+from .._native_module import native as _native
 from . import _fork
 from ._connection import Limits, time_left
 from ._options import ChannelSettings
-
-_IS_INSTALLED = importlib.util.find_spec(".._native", __package__) is not None
-if TYPE_CHECKING or _IS_INSTALLED:
-    from .. import _native
-
-    _native.set_dtypes(DTYPE_OF_NUMBER)
 
 T = TypeVar("T")
 
@@ -36,7 +29,7 @@ _started_in_generation: int | None = None
 
 
 def is_usable() -> bool:
-    return _IS_INSTALLED and _started_in_generation in (None, _fork.generation)
+    return _native is not None and _started_in_generation in (None, _fork.generation)
 
 
 class NativeConnection:
@@ -108,6 +101,11 @@ class NativeConnection:
             if (loop := asyncio.get_running_loop()) is not self._loop:
                 self._watch_on(loop)
             ended = self._waiting[call] = loop.create_future()
+            # A short call ends sooner than two threads could be woken. Other tasks run meanwhile.
+            await asyncio.sleep(0)
+            while not ended.done() and self._native.poll(call):
+                await asyncio.sleep(0)
+            _wake(self._native, self._waiting)
             await ended
         except BaseException:
             self._waiting.pop(call, None)

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Coroutine
 from typing import Any, Self, TextIO, TypeVar
 
-import numpy as np
-
 from .._contract import Method
 from .._messages._reply import Reply
 from .._messages._wire import Fields
@@ -35,7 +33,6 @@ class Servers:
             raise ValueError("the client is closed")
         if connection := self._connections.get(_fork.generation):
             return connection
-        _keep_freed_memory()
         if _native_connection.is_usable():
             connection = _native_connection.NativeConnection(self._settings, self.blocks)
         else:
@@ -46,16 +43,6 @@ class Servers:
         self._closed = True
         if connection := self._connections.get(_fork.generation):
             await connection.close()
-
-
-def _keep_freed_memory() -> None:
-    """Lets large calls reuse their memory.
-
-    glibc hands free memory back to the kernel once it has twice the largest block freed so far. A
-    reply is held more than once, so each call would fault it all in again, which doubles its CPU
-    time. Freeing one block, never touched, raises that mark. One of 32 MiB or more would not.
-    """
-    np.empty(31 << 20, np.uint8)
 
 
 class Transport:

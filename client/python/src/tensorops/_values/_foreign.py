@@ -29,7 +29,7 @@ def _exports_arrow(value: Any) -> bool:
     return hasattr(type(value), "__arrow_c_stream__") or hasattr(type(value), "__arrow_c_array__")
 
 
-def _is_pandas_column(value: Any) -> bool:
+def is_pandas_column(value: Any) -> bool:
     return _is(value, "pandas", "Series", "Index") or _is(
         value, "pandas.api.extensions", "ExtensionArray"
     )
@@ -45,13 +45,21 @@ def is_arrow_stream(value: Any) -> bool:
 
 def as_arrow(column: Any) -> Any:
     """The column as pyarrow's, if it is kept in Arrow's form, and otherwise None."""
-    if _is_pandas_column(column):
+    if is_pandas_column(column):
         is_arrow = _is(column.dtype, "pandas", "ArrowDtype")
         return getattr(column, "array", column).__arrow_array__() if is_arrow else None
     # polars gives Arrow the addresses of Python objects, which would pass for strings.
     if not _exports_arrow(column) or (_is(column, "polars", "Series") and column.dtype.is_object()):
         return None
     return _import_arrow(column)
+
+
+def as_arrow_column(value: Any) -> Any:
+    """As as_arrow, but never for a frame, and for pandas's strings too if Arrow holds them."""
+    if is_pandas_column(value) and getattr(value.dtype, "storage", None) == "pyarrow":
+        return getattr(value, "array", value).__arrow_array__()
+    is_column = _is(value, "pyarrow", "Array", "ChunkedArray") or _is(value, "polars", "Series")
+    return as_arrow(value) if is_column and "pyarrow" in sys.modules else None
 
 
 def is_array(value: Any) -> bool:
@@ -62,7 +70,7 @@ def is_array(value: Any) -> bool:
 def is_tabular(value: Any) -> bool:
     """Whether it is a frame or a column, whose dtype is seldom its owner's choice."""
     return type(value) is not np.ndarray and (
-        _exports_arrow(value) or _is(value, "pandas", "DataFrame") or _is_pandas_column(value)
+        _exports_arrow(value) or _is(value, "pandas", "DataFrame") or is_pandas_column(value)
     )
 
 
@@ -123,7 +131,7 @@ def _frame_columns(value: Any) -> list[tuple[Any, Any]] | None:
     # One column of a type that Arrow lacks would otherwise fail the whole frame, even if unused.
     if _is(value, "polars", "DataFrame"):
         return [(column.name, column) for column in value.get_columns()]
-    return None if _is_pandas_column(value) else _struct_fields(_import_arrow(value))
+    return None if is_pandas_column(value) else _struct_fields(_import_arrow(value))
 
 
 def _import_arrow(value: Any) -> Any:
@@ -157,7 +165,7 @@ def to_numpy(value: Any) -> Array:
     if _is(value, "tensorflow", "Tensor") and hasattr(value, "numpy"):
         # A scalar string would lose its trailing NULs.
         return np.asarray(value.numpy(), object if value.dtype.name == "string" else None)
-    if _is_pandas_column(value):
+    if is_pandas_column(value):
         return _from_pandas(value)
     if _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame"):
         return _from_table(columns) if (columns := _frame_columns(value)) else np.asarray(value)

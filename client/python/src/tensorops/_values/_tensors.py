@@ -21,29 +21,25 @@ _KINDS = "bifc"
 _DEFAULTS = dict(zip(_KINDS, [np.dtype(bool), INT64, FLOAT32, np.dtype(np.complex64)], strict=True))
 
 
-def as_tensor(
-    field: str, value: ArrayLike, dtype: DType | None = None, *, keep_str: bool = False
-) -> Array:
+def as_tensor(field: str, value: ArrayLike, dtype: DType | None = None) -> Array:
     """`value` as an array of a wire dtype, which is `value` itself where possible.
 
     Arrays keep their dtype. Python values have none, so they take `dtype`, or else a default.
-    Strings become `bytes`, unless `keep_str` leaves that to whatever encodes the message.
+    Strings become `bytes`.
     """
     if type(value) is np.ndarray and value.dtype in _SENT_AS_THEY_ARE:
         return value
     try:
-        return _convert(value, dtype, keep_str)
+        return _convert(value, dtype)
     except (TypeError, ValueError) as error:
         raise _naming(field, error) from None
 
 
-def as_rows(
-    field: str, value: ArrayLike, spec: TensorSpec | None, *, keep_str: bool = False
-) -> Array:
+def as_rows(field: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
     """As as_tensor, for one or a batch of what `spec` describes, if that is known."""
     if spec is None:
-        return as_tensor(field, value, keep_str=keep_str)
-    array = as_tensor(field, value, spec.dtype, keep_str=keep_str)
+        return as_tensor(field, value)
+    array = as_tensor(field, value, spec.dtype)
     # An empty list cannot show the shape of its rows.
     return array.reshape(0, *spec.shape) if array.shape == (0,) else array
 
@@ -60,7 +56,7 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
 
 
-def cast_tensor(field: str, value: ArrayLike, dtype: DType, *, keep_str: bool = False) -> Array:
+def cast_tensor(field: str, value: ArrayLike, dtype: DType) -> Array:
     """`value` as an array of `dtype`, whatever dtype it has.
 
     Floats are rounded. Integers may be ids, so they must come through unchanged, and floats are
@@ -72,7 +68,7 @@ def cast_tensor(field: str, value: ArrayLike, dtype: DType, *, keep_str: bool = 
         with np.errstate(over="ignore", invalid="ignore"):
             if _foreign.is_array(value):
                 value = _as_array(value)
-            array = _convert(value, dtype, keep_str)
+            array = _convert(value, dtype)
             # Python integers that became floats are checked as an array of them would be.
             is_list_of_arrays = isinstance(value, list | tuple) and _holds_arrays(value)
             if array.dtype == dtype and _kind_of_dtype(dtype) in "fc" and not is_list_of_arrays:
@@ -113,17 +109,17 @@ def _check_exact(integers: Array, floats: Array) -> None:
         )
 
 
-def _convert(value: Any, dtype: DType | None, keep_str: bool) -> Array:
+def _convert(value: Any, dtype: DType | None) -> Array:
     if _foreign.is_array(value) or isinstance(value, str | bytes | memoryview):
         array = _as_array(value)
         if (own_dtype := wire_dtype(array.dtype)) != STRING:
             return array.astype(own_dtype, copy=False)
         if dtype is None and array.size == 0:
             dtype = STRING
-        return _from_objects(array.astype(object, copy=False), dtype, keep_str)
+        return _from_objects(array.astype(object, copy=False), dtype)
     if isinstance(value, list | tuple) and value and _holds_arrays(value):
-        return _stack([_convert(row, dtype, keep_str) for row in value])
-    return _from_objects(np.array(value, dtype=object), dtype, keep_str)
+        return _stack([_convert(row, dtype) for row in value])
+    return _from_objects(np.array(value, dtype=object), dtype)
 
 
 def _as_array(value: Any) -> Array:
@@ -148,7 +144,7 @@ def _stack(rows: list[Array]) -> Array:
     return np.stack(rows)
 
 
-def _from_objects(cells: Array, dtype: DType | None, keep_str: bool) -> Array:
+def _from_objects(cells: Array, dtype: DType | None) -> Array:
     # NumPy's own inference is no use here: it makes doubles of [2**63, -1] and text of [1, "a"].
     items = cells.ravel().tolist()
     types = set(map(type, items))
@@ -163,8 +159,6 @@ def _from_objects(cells: Array, dtype: DType | None, keep_str: bool) -> Array:
         raise TypeError(f"{misfit!r:.80} is {type(misfit).__name__}, but {needed} is needed")
 
     if dtype == STRING:
-        if keep_str and types <= {str, bytes}:
-            return cells
         items = [str.encode(item) if isinstance(item, str) else bytes(item) for item in items]
     elif dtype.kind in "iu":
         items = list(map(int, items))
