@@ -20,7 +20,7 @@ namespace tensorops::cpu::HWY_NAMESPACE {
 namespace {
 
 // A row is taken in strips, each of which keeps its sums in so many registers.
-constexpr size_t kMostVectors = 8;
+constexpr size_t kMostVectors = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3 ? 16 : 8;
 
 template <RowType kType, Accumulation kHow, class D, class V>
 HWY_INLINE V Accumulate(D floats, V sum, V elements, V weight, V scale, V bias, bool is_first) {
@@ -136,6 +136,8 @@ void AddRows(const RowRun& run, const size_t* splits, float* sums) {
       at = add(full, make_index_sequence<2>(), at);
     } else if (left <= 4 * lanes || leaves_sliver) {
       at = add(full, make_index_sequence<4>(), at);
+    } else if (left <= 8 * lanes) {  // NOLINT(bugprone-branch-clone): some targets have 16.
+      at = add(full, make_index_sequence<8>(), at);
     } else {
       at = add(full, make_index_sequence<kMostVectors>(), at);
     }

@@ -71,7 +71,7 @@ void PooledLookup::CheckAgainstPlainLoops(Draw draw, RowEncoding encoding) {
   constexpr int64_t kRows = 50;
   constexpr int64_t kSkipped = 3;
   // Among them they take every kind of strip, with vectors of 4, 8 and 16 lanes.
-  for (int64_t width : {1, 7, 16, 20, 33, 66, 130, 247}) {
+  for (int64_t width : {1, 7, 16, 20, 33, 66, 130, 247, 260, 400}) {
     if (encoding == RowEncoding::kInt4) width += width % 2;
     const auto drawn = [&](int64_t rows) {
       std::vector<T> elements(static_cast<size_t>(rows * width));

@@ -1,5 +1,4 @@
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <memory>
@@ -74,9 +73,12 @@ SpacedTokens AppendTokens(std::string_view input, TextSplit split, std::string& 
   if (split == TextSplit::kNone) {
     append(input);
   } else if (split == TextSplit::kWhitespace) {
-    for (const std::string_view word :
-         absl::StrSplit(input, absl::ByAnyChar(" \t\n\v\f\r"), absl::SkipEmpty())) {
-      append(word);
+    const auto is_space = [](unsigned char byte) { return absl::ascii_isspace(byte); };
+    for (const char* end = input.begin();;) {
+      const char* const begin = std::find_if_not(end, input.end(), is_space);
+      if (begin == input.end()) break;
+      end = std::find_if(begin, input.end(), is_space);
+      append({begin, end});
     }
   } else {
     while (!input.empty()) {
