@@ -187,7 +187,7 @@ absl::Status Mirror::Step(const OpContext& context) {
   }
 
   std::vector<Mirrored*> joining;
-  bool loading = false;
+  bool loading = !started_;
   for (auto& [id, map] : maps_) {
     if (map.load == nullptr) continue;
     if (!map.load->done) {

@@ -20,6 +20,8 @@ constexpr std::string_view kDefinitionPrefix = "definition:";
 constexpr std::string_view kTablePrefix = "table:";
 constexpr std::string_view kStatePrefix = "state:";
 constexpr std::string_view kStampField = "pipelines";
+// A Lua pattern for all fields but definition:ID and pipeline:NAME.
+constexpr std::string_view kAllButPipelines = "^[^dp]";
 constexpr std::string_view kHeadField = "head";
 // Counts the changes to the catalogue.
 constexpr std::string_view kRevisionField = "revision";
@@ -326,8 +328,7 @@ absl::StatusOr<Catalog::Moment> Catalog::Now(const OpContext& context) const {
 }
 
 absl::StatusOr<Catalog::Moment> Catalog::List(const OpContext& context) const {
-  // All but definition:ID and pipeline:NAME.
-  ASSIGN_OR_RETURN(const Fields fields, Fields::Read(context, *this, "^[^dp]", {}));
+  ASSIGN_OR_RETURN(const Fields fields, Fields::Read(context, *this, kAllButPipelines, {}));
   return fields.Maps();
 }
 
@@ -358,11 +359,29 @@ absl::StatusOr<Catalog::Fields> Catalog::ReadAll(
   ASSIGN_OR_RETURN(Published fresh, fields.Pipelines(std::move(known)));
   marks_.ObserveVersions(fresh.pipelines);
   published = std::make_shared<const Published>(std::move(fresh));
-  // If this takes the place of a later one, the next call finds that out.
-  std::shared_ptr<const Published> replaced = published;
-  Lock lock(mutex_);
-  published_.swap(replaced);
+  Remember(published);
   return fields;
+}
+
+// If this takes the place of a later one, the next call finds that out.
+void Catalog::Remember(std::shared_ptr<const Published> published) const {
+  Lock lock(mutex_);
+  published_.swap(published);
+}
+
+// What reading `catalog` back from Redis would give. It must have every map.
+Catalog::Published Catalog::Published::Of(CatalogContents catalog, std::string stamp) {
+  Published published{std::move(stamp), std::move(catalog.pipelines), std::move(catalog.tables)};
+  for (const auto& [name, record] : published.pipelines) {
+    for (const PipelineVersion& version : record.versions) {
+      for (const MapBinding& map : version.maps) {
+        if (map.is_followed()) continue;
+        const MapRecord* const bound = catalog.Find(map.name);
+        published.maps.try_emplace(map.id, bound != nullptr ? *bound : RecordFromText(""));
+      }
+    }
+  }
+  return published;
 }
 
 absl::StatusOr<Catalog::Reading> Catalog::Read(const OpContext& context,
@@ -371,7 +390,10 @@ absl::StatusOr<Catalog::Reading> Catalog::Read(const OpContext& context,
   std::shared_ptr<const Published> published;
   if (names.empty()) {
     published = LastPublished();
-    ASSIGN_OR_RETURN(const Fields fields, ReadAll(context, published));
+    ASSIGN_OR_RETURN(Fields fields, Fields::Read(context, *this, kAllButPipelines, {}));
+    if (fields.Get(kStampField) != published->stamp) {
+      ASSIGN_OR_RETURN(fields, ReadAll(context, published));
+    }
     ASSIGN_OR_RETURN(contents.maps, fields.Named());
     for (const auto& [id, value] : fields.Under(kUnnamedPrefix)) {
       if (!value.starts_with(kStaged)) continue;
@@ -439,40 +461,38 @@ std::vector<Catalog::Edit> Catalog::MapEdits(std::span<const std::string> names,
   return edits;
 }
 
-// Even a change to maps alone rests on the stamp, since a new version may have bound them.
-void Catalog::AddStampedEdits(const Reading& before, const CatalogContents& after,
-                              std::vector<Edit>& edits) {
-  PipelineRecords old_records = before.contents.pipelines;
-  TableRecords old_tables = before.contents.tables;
-  if (old_records == after.pipelines && old_tables == after.tables) {
+// Even a change to maps alone rests on the stamp, since a new version may have bound them. Gives
+// the stamp that follows the edits.
+std::string Catalog::AddStampedEdits(const Reading& before, const CatalogContents& after,
+                                     std::vector<Edit>& edits) {
+  const auto add_changes = [&](const auto& old, const auto& next, auto field_of, auto value_of) {
+    for (const auto& [key, value] : next) {
+      if (const auto kept = old.find(key); kept != old.end() && kept->second == value) continue;
+      edits.push_back({field_of(key), kAnyValue, value_of(value)});
+    }
+    for (const auto& [key, value] : old) {
+      if (!next.contains(key)) edits.push_back({field_of(key), kAnyValue, ""});
+    }
+  };
+  const CatalogContents& old = before.contents;
+  if (old.pipelines == after.pipelines && old.tables == after.tables) {
     edits.push_back({std::string(kStampField), before.stamp, before.stamp});
-    return;
+    return before.stamp;
   }
-  edits.push_back({std::string(kStampField), before.stamp, std::to_string(NewId()),
+  std::string stamp = std::to_string(NewId());
+  edits.push_back({std::string(kStampField), before.stamp, stamp,
                    StoredVersionOf(after.pipelines, after.tables)});
-  for (const auto& [name, schema] : after.tables) {
-    if (const auto old = old_tables.extract(name); old && old.mapped() == schema) continue;
-    edits.push_back({std::string(kTablePrefix) + name, kAnyValue, TableToJson(schema).dump()});
-  }
-  for (const auto& [name, schema] : old_tables) {
-    edits.push_back({std::string(kTablePrefix) + name, kAnyValue, ""});
-  }
-  PipelineDefinitions old_definitions = DefinitionsOf(old_records);
-  for (const auto& [id, definition] : DefinitionsOf(after.pipelines)) {
-    if (old_definitions.erase(id) != 0) continue;
-    edits.push_back({DefinitionField(id), kAnyValue, definition->bytes()});
-  }
-  for (const auto& [id, definition] : old_definitions) {
-    edits.push_back({DefinitionField(id), kAnyValue, ""});
-  }
-  for (const auto& [name, record] : after.pipelines) {
-    if (const auto old = old_records.extract(name); old && old.mapped() == record) continue;
-    edits.push_back(
-        {std::string(kPipelinePrefix) + name, kAnyValue, PipelineToJson(record).dump()});
-  }
-  for (const auto& [name, record] : old_records) {
-    edits.push_back({std::string(kPipelinePrefix) + name, kAnyValue, ""});
-  }
+  add_changes(
+      old.tables, after.tables,
+      [](const std::string& name) { return std::string(kTablePrefix) + name; },
+      [](const auto& schema) { return TableToJson(schema).dump(); });
+  add_changes(DefinitionsOf(old.pipelines), DefinitionsOf(after.pipelines), DefinitionField,
+              [](const auto& definition) { return definition->bytes(); });
+  add_changes(
+      old.pipelines, after.pipelines,
+      [](const std::string& name) { return std::string(kPipelinePrefix) + name; },
+      [](const PipelineRecord& record) { return PipelineToJson(record).dump(); });
+  return stamp;
 }
 
 absl::Status Catalog::Change(const OpContext& context, std::span<const std::string> names,
@@ -487,10 +507,10 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
   const uint64_t receipt = NewId();
   do {
     ASSIGN_OR_RETURN(const Reading before, Read(context, names));
-    ASSIGN_OR_RETURN(const CatalogContents after,
+    ASSIGN_OR_RETURN(CatalogContents after,
                      Edited(before.contents, edit_with_numbers, options_.max_maps));
     std::vector<Edit> edits = MapEdits(names, before.contents, after);
-    AddStampedEdits(before, after, edits);
+    const std::string stamp = AddStampedEdits(before, after, edits);
     for (const auto& [id, position] : positions) {
       if (position == 0) continue;
       edits.push_back({StateField(id), kAnyValue, PositionText(position), kStoredVersionOfStates});
@@ -507,6 +527,9 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
                      Apply(context, receipt, edits, Notice::kIfLogExists, most_names));
     if (applied) {
       marks_.ObserveVersions(after.pipelines);
+      if (names.empty() && stamp != before.stamp) {
+        Remember(std::make_shared<const Published>(Published::Of(std::move(after), stamp)));
+      }
       return absl::OkStatus();
     }
   } while (Clock::now() < give_up);

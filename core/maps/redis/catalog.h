@@ -46,6 +46,8 @@ class Catalog {
   // The tables, the published pipelines, and the records of the maps that those bind by id. They
   // are current for as long as Redis has the same stamp.
   struct Published {
+    static Published Of(CatalogContents catalog, std::string stamp);
+
     // Random, and new with each change to a pipeline or a table. Empty before the first.
     std::string stamp = {};
     PipelineRecords pipelines = {};
@@ -171,10 +173,11 @@ class Catalog {
   absl::Status AcceptFormat(const redisReply& format) const;
   absl::StatusOr<Fields> ReadAll(const OpContext& context,
                                  std::shared_ptr<const Published>& published) const;
+  void Remember(std::shared_ptr<const Published> published) const;
   static std::vector<Edit> MapEdits(std::span<const std::string> names,
                                     const CatalogContents& before, const CatalogContents& after);
-  static void AddStampedEdits(const Reading& before, const CatalogContents& after,
-                              std::vector<Edit>& edits);
+  static std::string AddStampedEdits(const Reading& before, const CatalogContents& after,
+                                     std::vector<Edit>& edits);
   // Edits that add names may leave at most `most_names`.
   Command ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice,
                       size_t most_names = SIZE_MAX) const;

@@ -5,13 +5,13 @@
 // The Lua scripts by which Catalog reads and changes its hash in Redis.
 namespace tensorops::redis::catalog_scripts {
 
-// Like HGETALL, but only for the format and for fields that match the first argument, and without
-// the fields that follow it. Definitions are too large to be read again and again.
+// Like HGETALL, but only for the format, the stamp and fields that match the first argument, and
+// without the fields that follow it. Definitions are too large to be read again and again.
 inline constexpr std::string_view kRead = R"(
 local known, found = {}, {}
 for i = 2, #ARGV do known[ARGV[i]] = true end
 for _, field in ipairs(redis.call('HKEYS', KEYS[1])) do
-  if field == 'format' or (field:find(ARGV[1]) and not known[field]) then
+  if field == 'format' or field == 'pipelines' or (field:find(ARGV[1]) and not known[field]) then
     found[#found + 1] = field
     found[#found + 1] = redis.call('HGET', KEYS[1], field)
   end

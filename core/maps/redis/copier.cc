@@ -84,7 +84,7 @@ absl::Status Copier::Add(const OpContext& context, const RedisMap& map, Sink sin
   ASSIGN_OR_RETURN(const Catalog::States now, host_.catalog.StatesOf(context, {&id, 1}));
   RETURN_IF_ERROR(CatchUp(context, now.head));
   const Copy& copy = copies_[id] = {now.maps.front(), std::move(sink)};
-  for (size_t shard = 0; shard < kShardCount; ++shard) {
+  for (size_t shard = 0; shard < kShardCount;) {
     Pin listing(host_.log.repair(), id, copy.state.shards);
     ASSIGN_OR_RETURN(Column keys, map.shards().Keys(context, shard, listing));
     while (keys.size() != 0) {

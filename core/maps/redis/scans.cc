@@ -44,7 +44,7 @@ class ListedCursor final : public MapCursor {
   absl::Status ListKeys(const OpContext& context, absl::Time now) {
     const std::optional<int64_t> cutoff = ExpiryCutoff(record().options, now);
     info_.size = 0;
-    for (size_t shard = 0; shard < kShardCount; ++shard) {
+    for (size_t shard = 0; shard < kShardCount;) {
       // With a pin of its own, so that values are rewound only if the shard has been written.
       Pin listing = pin_;
       ASSIGN_OR_RETURN(Column keys, map_->shards().Keys(context, shard, listing));
@@ -107,8 +107,8 @@ class ListedCursor final : public MapCursor {
   Reservation memory_;
   MapInfo info_;
   Pin pin_;
-  // What is left, in parts of one shard each, and the values that have been fetched for the first
-  // of them.
+  // What is left, in the parts in which it was listed, and the values that have been fetched for
+  // the first of them.
   std::deque<Column> keys_;
   Column values_;
 };

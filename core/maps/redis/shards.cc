@@ -13,7 +13,7 @@ namespace tensorops::redis {
 namespace {
 
 constexpr size_t kMapsMeasuredAtOnce = 16;
-// Of a scan. They are all in one shard, and so one command.
+// Of one exchange of a scan.
 constexpr size_t kFetchRows = 4096;
 constexpr size_t kFetchBytes = kMiB;
 // Of one script. Values of varying length are taken to be this long.
@@ -309,25 +309,53 @@ absl::StatusOr<std::vector<size_t>> Shards::ValueSizes(const OpContext& context,
   return sizes;
 }
 
-absl::StatusOr<Column> Shards::Keys(const OpContext& context, size_t shard, Pin& pin) const {
-  static const std::string script = AfterRewinding(kKeysScript);
-  const Key key = ShardKey(map_id_, shard);
-  const Command list({"EVAL", script, "1", key.name, pin.lsn(shard).bytes()}, key.slot);
-  pin.Rewind(shard);
-  Reply reply;
-  RETURN_IF_ERROR(ReadUntilAccepted(context, map_id_, pin, [&]() -> absl::StatusOr<bool> {
-    ASSIGN_OR_RETURN(reply, cluster_.RunOne(context, list));
-    return pin.Accepts(shard, reply->elements == 2 ? LsnInMark(*reply->element[0]) : std::nullopt);
-  }));
+absl::StatusOr<Column> Shards::Keys(const OpContext& context, size_t& shard, Pin& pin) const {
+  std::vector<Reply> replies;
+  RETURN_IF_ERROR(ListFields(context, shard++, 1, pin, replies));
+  // Shards are of about one size, so the first tells how many more make up one Fetch.
+  const size_t fields = replies.front()->element[1]->elements;
+  const size_t more = std::min(kFetchRows / (fields + 1), kShardCount - shard);
+  RETURN_IF_ERROR(ListFields(context, std::exchange(shard, shard + more), more, pin, replies));
+
   const size_t width = layout_.key_width;
   std::vector<std::string_view> cells;
-  for (const redisReply* field : ElementsOf(*reply->element[1])) {
-    if (!TextOf(*field).starts_with(kRowPrefix)) continue;
-    const std::string_view cell = cells.emplace_back(TextOf(*field).substr(kRowPrefix.size()));
-    if (width != kVariableWidth && cell.size() != width)
-      return WrongWidth("key", cell.size(), width);
+  for (const Reply& reply : replies) {
+    for (const redisReply* field : ElementsOf(*reply->element[1])) {
+      if (!TextOf(*field).starts_with(kRowPrefix)) continue;
+      const std::string_view cell = cells.emplace_back(TextOf(*field).substr(kRowPrefix.size()));
+      if (width != kVariableWidth && cell.size() != width)
+        return WrongWidth("key", cell.size(), width);
+    }
   }
   return ColumnOf(cells, width);
+}
+
+// Adds kKeysScript's reply for each of `count` shards, in no particular order.
+absl::Status Shards::ListFields(const OpContext& context, size_t first_shard, size_t count,
+                                Pin& pin, std::vector<Reply>& accepted) const {
+  static const std::string script = AfterRewinding(kKeysScript);
+  if (count == 0) return absl::OkStatus();
+  std::vector<size_t> left(count);
+  std::iota(left.begin(), left.end(), first_shard);
+  return ReadUntilAccepted(context, map_id_, pin, [&]() -> absl::StatusOr<bool> {
+    std::vector<Command> commands;
+    for (const size_t shard : left) {
+      const Key key = ShardKey(map_id_, shard);
+      commands.push_back({{"EVAL", script, "1", key.name, pin.lsn(shard).bytes()}, key.slot});
+      pin.Rewind(shard);
+    }
+    ASSIGN_OR_RETURN(std::vector<Reply> replies, cluster_.RunAll(context, commands));
+    auto next = replies.begin();
+    for (const size_t shard : std::exchange(left, {})) {
+      Reply& reply = *next++;
+      if (pin.Accepts(shard, reply->elements == 2 ? LsnInMark(*reply->element[0]) : std::nullopt)) {
+        accepted.push_back(std::move(reply));
+      } else {
+        left.push_back(shard);
+      }
+    }
+    return left.empty();
+  });
 }
 
 absl::StatusOr<Rows> Shards::Fetch(const OpContext& context, Column& keys, Pin& pin) const {

@@ -64,8 +64,8 @@ class Shards {
   // As Map::Lookup. Borrows from `budget` for values of variable width before it fetches them.
   absl::Status Lookup(const OpContext& context, const Column& keys, const LookupOutput& output,
                       const Budget& budget, Pin& pin) const;
-  // Those of one shard.
-  absl::StatusOr<Column> Keys(const OpContext& context, size_t shard, Pin& pin) const;
+  // Those of one shard, or of several small ones. Moves `shard` past them.
+  absl::StatusOr<Column> Keys(const OpContext& context, size_t& shard, Pin& pin) const;
   // Takes as many keys off the front of `keys` as are worth fetching at once, and gives the rows of
   // those that are present.
   absl::StatusOr<Rows> Fetch(const OpContext& context, Column& keys, Pin& pin) const;
@@ -92,6 +92,8 @@ class Shards {
   enum class Reading { kValues, kSizes };
 
   // Its reply is the shard's mark, and then an answer for each field that is added to it.
+  absl::Status ListFields(const OpContext& context, size_t first_shard, size_t count, Pin& pin,
+                          std::vector<Reply>& accepted) const;
   Command ReadCommand(size_t shard, Reading reading, const Pin& pin) const;
   absl::Status Read(const OpContext& context, const Column& keys, Reading reading,
                     absl::FunctionRef<size_t(size_t)> reply_bytes, Pin& pin,
