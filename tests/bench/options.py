@@ -21,6 +21,7 @@ parser.add_argument("--list", action="store_true", help="describe the cases, and
 parser.add_argument("--quick", action="store_true", help="tiny sizes and one round, as a trial")
 parser.add_argument("--rounds", type=int, metavar="N", help="of each comparison")
 parser.add_argument("--seconds", type=float, help="of each round that goes by the clock")
+parser.add_argument("--seed", type=int, default=0, help="for the cases that draw their sizes")
 parser.add_argument(
     "--only",
     type=re.compile,

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable
 from contextlib import chdir
 from functools import partial
@@ -115,7 +116,7 @@ def report(address: str, rows: int) -> None:
     table = Table(rows)
     titles = "MB", "Seconds", "Client's CPU", "Client's MiB", ".npy, seconds", "Speed of .npy"
     print_header(f"{rows:,} rows", *titles)
-    gensim = ""
+    notes = ""
     for name in filter(is_wanted, FORMATS):
         path, keys, write = FORMATS[name]
         write(table, path)
@@ -130,9 +131,14 @@ def report(address: str, rows: int) -> None:
             start = time.perf_counter()
             KeyedVectors.load_word2vec_format(path)
             theirs = time.perf_counter() - start
-            gensim = f"\ngensim reads the text in {theirs:.2f} s, {theirs / seconds:.1f} times ours"
+            notes += f"\ngensim reads the text in {theirs:.2f} s, {theirs / seconds:.1f} times ours"
+        if name == "npz, deflated":
+            start = time.perf_counter()
+            with zipfile.ZipFile(path) as archive:
+                archive.testzip()
+            notes += f"\nzlib alone inflates the .npz in {time.perf_counter() - start:.2f} s"
         Path(path).unlink()
-    print(gensim)
+    print(notes)
 
 
 @case("files", "time")

@@ -1,0 +1,98 @@
+"""The ways to run a named pipeline that has the output "y", other than by the Python package."""
+
+import json
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import tritonclient.grpc as triton
+from measure import Array
+from options import BUILD, size
+from servers import Server
+from tensorops._messages import _wire
+from tritonclient import utils
+
+# Gives the median seconds of some calls, and the last one's output.
+Timer: TypeAlias = Callable[[], tuple[float, Any]]
+Inputs: TypeAlias = Mapping[str, Array]
+
+SECONDS, LEAST_CALLS = size(0.06, 0.001), 4
+
+
+def timing(call: Callable[[], Any]) -> Timer:
+    def measure() -> tuple[float, Any]:
+        elapsed, end = list[float](), time.perf_counter() + SECONDS
+        while (start := time.perf_counter()) < end or len(elapsed) < LEAST_CALLS:
+            output = call()
+            elapsed.append(time.perf_counter() - start)
+        return float(np.median(elapsed)), output
+
+    return measure
+
+
+def by_tritonclient(client: Any, name: str, inputs: Inputs) -> Timer:
+    def call() -> Any:
+        given = [
+            triton.InferInput(key, x.shape, utils.np_to_triton_dtype(x.dtype))
+            for key, x in inputs.items()
+        ]
+        for each, array in zip(given, inputs.values(), strict=True):
+            each.set_data_from_numpy(array)
+        return client.infer(name, given).as_numpy("y")
+
+    return timing(call)
+
+
+def by_http(connection: HTTPConnection, name: str, inputs: Inputs) -> Timer:
+    """With binary tensors. The body is encoded ahead, and the reply's strings are left packed."""
+    contents = [
+        utils.serialize_byte_tensor(x).item() if x.dtype.hasobject else x.tobytes()
+        for x in inputs.values()
+    ]
+    described = [
+        {
+            "name": key,
+            "shape": x.shape,
+            "datatype": utils.np_to_triton_dtype(x.dtype),
+            "parameters": {"binary_data_size": len(content)},
+        }
+        for (key, x), content in zip(inputs.items(), contents, strict=True)
+    ]
+    head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}).encode()
+    body, length = b"".join([head, *contents]), "Inference-Header-Content-Length"
+
+    def call() -> bytes:
+        connection.request("POST", f"/v2/models/{name}/infer", body, {length: str(len(head))})
+        reply = connection.getresponse()
+        if reply.status != 200:
+            raise RuntimeError(reply.read())
+        reply.read(int(reply.headers[length]))
+        return reply.read()
+
+    return timing(call)
+
+
+def by_cpp(server: Server, name: str, inputs: Inputs, folder: Path) -> Timer:
+    request, output = folder / "request.pb", folder / "output"
+    fields = {"pipeline_name": name, "inputs": inputs}
+    request.write_bytes(_wire.encode("tensorops.v1.RunPipelineRequest", fields))
+    command = [BUILD / "bin/pipeline_caller", server.address, request, output, SECONDS, LEAST_CALLS]
+    return lambda: (float(subprocess.check_output(list(map(str, command)))), output.read_bytes())
+
+
+def by_command(server: Server, name: str, inputs: Inputs, folder: Path, gives_text: bool) -> Timer:
+    """From files to a file, with the program's start."""
+    output = folder / ("y.json" if gives_text else "y.npy")
+    command = [str(BUILD / "bin/tensorops"), "-a", server.address, "pipeline", "run", name]
+    for key, array in inputs.items():
+        if array.dtype.hasobject:
+            (file := folder / f"{key}.json").write_text(json.dumps(array.tolist()))
+        else:
+            np.save(file := folder / f"{key}.npy", array)
+        command.append(f"{key}={file}")
+    run = timing(lambda: subprocess.check_call([*command, "--select", "y", "-o", output]))
+    return lambda: (run()[0], json.loads(output.read_bytes()) if gives_text else np.load(output))
