@@ -1,4 +1,4 @@
-"""Every op and kind of lookup on seeded inputs, each with TensorFlow's way to do it."""
+"""Each op and kind of lookup that TensorFlow runs on a CPU, on seeded inputs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Every op, lookup and write through every interface, sorted by the distance from its floor.
+"""Ops, lookups and writes through every interface, sorted by the distance from a floor.
 
 The floor is the kernel's time, by the server's profile, plus a bare socket's for the same bytes.
 """
@@ -205,7 +205,7 @@ class Bench:
 
 @case("tensorflow", "tritonclient", "pyarrow", "openssl", "pipeline_caller")
 def ops() -> None:
-    """Every op, lookup and write by every interface, beside TensorFlow and a floor."""
+    """Ops, lookups and writes by every interface, beside TensorFlow and a floor."""
     rng = np.random.default_rng(arguments.seed)
     drawn = int(np.exp(rng.uniform(np.log(1_000), np.log(40_000))))
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-// Measures the real server binary, on loopback, as docs/performance.md describes.
+// Measures the real server binary, on loopback.
 #include <cstdio>
 #include <functional>
 #include <numeric>
