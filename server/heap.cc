@@ -18,6 +18,9 @@ void tensorops::server::TrimHeap() {}
 
 using tensorops::onnx::MemoryMeter;
 
+// glibc's malloc either faults in every large message afresh, or keeps tens of megabytes for each
+// thread for good, so the server uses jemalloc.
+//
 // jemalloc reads this. Freed memory is reused until TrimHeap, whatever its size, and a large free
 // run may be cut up for a socket's small buffers. With jemalloc's own gradual trimming, most of
 // each large message is faulted in afresh, which takes nearly half of its call.

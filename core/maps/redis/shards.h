@@ -91,9 +91,9 @@ class Shards {
  private:
   enum class Reading { kValues, kSizes };
 
-  // Its reply is the shard's mark, and then an answer for each field that is added to it.
   absl::Status ListFields(const OpContext& context, size_t first_shard, size_t count, Pin& pin,
                           std::vector<Reply>& accepted) const;
+  // Its reply is the shard's mark, and then an answer for each field that is added to it.
   Command ReadCommand(size_t shard, Reading reading, const Pin& pin) const;
   absl::Status Read(const OpContext& context, const Column& keys, Reading reading,
                     absl::FunctionRef<size_t(size_t)> reply_bytes, Pin& pin,

@@ -23,6 +23,11 @@ Inputs: TypeAlias = Mapping[str, Array]
 SECONDS, LEAST_CALLS = size(0.06, 0.001), 4
 
 
+def packed(array: Array) -> bytes:
+    """Each string takes four bytes for its length."""
+    return utils.serialize_byte_tensor(array).item() if array.dtype.hasobject else array.tobytes()
+
+
 def timing(call: Callable[[], Any]) -> Timer:
     def measure() -> tuple[float, Any]:
         elapsed, end = list[float](), time.perf_counter() + SECONDS
@@ -49,10 +54,7 @@ def by_tritonclient(client: Any, name: str, inputs: Inputs) -> Timer:
 
 def by_http(connection: HTTPConnection, name: str, inputs: Inputs) -> Timer:
     """With binary tensors. The body is encoded ahead, and the reply's strings are left packed."""
-    contents = [
-        utils.serialize_byte_tensor(x).item() if x.dtype.hasobject else x.tobytes()
-        for x in inputs.values()
-    ]
+    contents = list(map(packed, inputs.values()))
     described = [
         {
             "name": key,

@@ -23,19 +23,13 @@ from measure import Array, Figures, alternate, case, print_figures, wait_for_idl
 from options import arguments, is_wanted, size
 from servers import LOOPBACK, SHARED_MEMORY, tensorops_server
 from test_transport import make_certificate
-from tritonclient import utils
 
 from cases import interfaces, op_works
 from cases.bare_socket import bare_socket
-from cases.interfaces import Timer, timing
+from cases.interfaces import Timer, packed, timing
 from cases.op_works import Work
 
 PYTHON, PEER, SOCKET, KERNEL = "Python", "TensorFlow", "socket", "kernel"
-
-
-def packed(array: Array) -> bytes:
-    """Each string takes four bytes for its length."""
-    return utils.serialize_byte_tensor(array).item() if array.dtype.hasobject else array.tobytes()
 
 
 def in_arrow(operand: Array | list[Array]) -> Any:

@@ -105,7 +105,8 @@ class NativeConnection:
             await asyncio.sleep(0)
             while not ended.done() and self._native.poll(call):
                 await asyncio.sleep(0)
-            _wake(self._native, self._waiting)
+            if not ended.done():
+                _wake(self._native, self._waiting)
             await ended
         except BaseException:
             self._waiting.pop(call, None)

@@ -131,10 +131,16 @@ def _as_array(value: Any) -> Array:
     return _foreign.stack_cells(_foreign.to_numpy(value))
 
 
-def _holds_arrays(value: Any) -> bool:
+def first_leaf(value: Any) -> Any:
+    """The first item of nested lists, or an empty list on the way to it."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return hasattr(value, "__array__") and not isinstance(value, np.generic)
+    return value
+
+
+def _holds_arrays(value: Any) -> bool:
+    leaf = first_leaf(value)
+    return hasattr(leaf, "__array__") and not isinstance(leaf, np.generic)
 
 
 def _stack(rows: list[Array]) -> Array:

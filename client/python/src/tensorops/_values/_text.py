@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from .._dtypes import Array
 from .._native_module import native
 from . import _foreign
+from ._tensors import first_leaf
 
 _OFFSETS = {"string": "i4", "binary": "i4", "large_string": "i8", "large_binary": "i8"}
 
@@ -18,7 +19,7 @@ def as_text(value: Any) -> ArrayLike | None:
     if type(value) is np.ndarray:
         cells = value.astype(object) if value.dtype.kind in "SUT" else value
     elif isinstance(value, list | tuple):
-        if not _starts_with_text(value):
+        if not isinstance(first_leaf(value), str | bytes):
             return None
         try:
             cells = np.array(value, object)
@@ -31,12 +32,6 @@ def as_text(value: Any) -> ArrayLike | None:
     else:
         return None
     return _from_objects(cells) if cells.dtype.hasobject and cells.size else None
-
-
-def _starts_with_text(value: Any) -> bool:
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return isinstance(value, str | bytes)
 
 
 def _from_objects(cells: Array) -> ArrayLike | None:
