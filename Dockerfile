@@ -10,7 +10,7 @@ ENV LANG=C.UTF-8 PIP_CERT=${CA_FILE} SSL_CERT_FILE=${CA_FILE}
 WORKDIR /src
 COPY scripts/lib/common.sh scripts/lib/conda_install.py scripts/lib/install.sh \
      scripts/lib/toolchain.sh scripts/lib/
-COPY scripts/requirements/conda*.txt scripts/requirements/
+COPY scripts/requirements/arrow.txt scripts/requirements/conda*.txt scripts/requirements/
 RUN source scripts/lib/common.sh; ensure_packages ccache; ensure_toolchain
 
 # NVIDIA's wheels hold the compiler and the static runtime. The links give them the layout of a

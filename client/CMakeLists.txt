@@ -5,6 +5,7 @@ add_library(tensorops::client ALIAS tensorops_client)
 if(TENSOROPS_PROGRAMS)
   # Each uses only those above it.
   add_subdirectory(io)
+  add_subdirectory(parquet)
   add_subdirectory(formats)
   add_subdirectory(load)
   add_subdirectory(cli)

@@ -5,7 +5,9 @@ include(GNUInstallDirs)
 
 if(TENSOROPS_PROGRAMS)
   # Libraries outside the system's directories are still found once installed.
-  set_target_properties(tensorops-server tensorops_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(tensorops-server tensorops_cli tensorops_parquet PROPERTIES
+    INSTALL_RPATH_USE_LINK_PATH ON INSTALL_RPATH "$ORIGIN/../lib/tensorops")
+  install(TARGETS tensorops_parquet LIBRARY DESTINATION lib/tensorops COMPONENT programs)
   install(TARGETS tensorops-server tensorops_cli COMPONENT programs)
   if(TENSOROPS_TOOLCHAIN)
     # The pinned libraries are in the checkout, so the programs take copies with them.

@@ -6,7 +6,7 @@ set(environment ${TENSOROPS_TOOLCHAIN}/env)
 execute_process(COMMAND uname -m OUTPUT_VARIABLE machine OUTPUT_STRIP_TRAILING_WHITESPACE)
 
 # None of the system's libraries may be found in their place.
-set(CMAKE_PREFIX_PATH ${environment} ${TENSOROPS_TOOLCHAIN}/debian/usr)
+set(CMAKE_PREFIX_PATH ${environment} ${TENSOROPS_TOOLCHAIN}/debian/usr ${TENSOROPS_TOOLCHAIN}/arrow)
 set(CMAKE_IGNORE_PREFIX_PATH /usr /usr/local /)
 set(CMAKE_LIBRARY_ARCHITECTURE ${machine}-linux-gnu)
 set(CMAKE_MAKE_PROGRAM ${environment}/bin/ninja CACHE FILEPATH "")
@@ -17,7 +17,7 @@ set(CMAKE_CXX_FLAGS_INIT "-ffile-prefix-map=${checkout}=.")
 set(CMAKE_SKIP_RPATH ON)
 set(libraries ${environment}/lib:${TENSOROPS_TOOLCHAIN}/debian/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE})
 set(CMAKE_EXE_LINKER_FLAGS_INIT "-L${environment}/lib -Wl,--disable-new-dtags,-rpath,${libraries}")
-set(CMAKE_MODULE_LINKER_FLAGS_INIT ${CMAKE_EXE_LINKER_FLAGS_INIT})
+set(CMAKE_MODULE_LINKER_FLAGS_INIT "${CMAKE_EXE_LINKER_FLAGS_INIT}:${TENSOROPS_TOOLCHAIN}/arrow/lib")
 
 if(CMAKE_CXX_COMPILER MATCHES "clang")
   # Clang has to be told what the pinned GCC knows by itself.

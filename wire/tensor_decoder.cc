@@ -9,6 +9,7 @@
 #include "core/base/status.h"
 #include "core/tensor/builder.h"
 #include "core/tensor/convert.h"
+#include "core/tensor/packed_strings.h"
 #include "core/tensor/shape.h"
 #include "core/tensor/visit.h"
 #include "wire/typed_field.h"
@@ -133,11 +134,7 @@ absl::StatusOr<Tensor> TensorDecoder::UnpackStrings(std::string_view content, Sh
   }
   const std::string_view all = content.substr(static_cast<size_t>(lengths.CurrentPosition()));
   if (all.size() != text_bytes) return misfit();
-  const char* next = all.data();
-  for (std::string_view& text : strings) {
-    text = {next, text.size()};
-    next += text.size();
-  }
+  PointAtText(all.data(), strings);
   return std::move(builder).Finish(owner_);
 }
 

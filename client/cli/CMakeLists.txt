@@ -5,7 +5,7 @@ list(REMOVE_ITEM sources ${program})
 add_library(tensorops_commands STATIC ${sources})
 target_link_libraries(tensorops_commands
   PUBLIC tensorops_client tensorops_formats tensorops_grpc_bridge
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  PRIVATE tensorops_wire CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 add_executable(tensorops_cli ${program})
 set_target_properties(tensorops_cli PROPERTIES OUTPUT_NAME tensorops)

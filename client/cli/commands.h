@@ -5,20 +5,17 @@
 
 namespace tensorops::cli {
 
-// Does a command's work on a Parquet file, given the arguments for `python -m tensorops`.
-using RunParquet = std::function<absl::Status(const std::vector<std::string>& arguments)>;
-
 void AddOpCommands(const Command& root);
 void AddServerCommands(const Command& root);
 void AddBackupCommands(const Command& root);
 // The load test opens connections of its own, as `connection` describes them.
 void AddLoadCommand(const Command& root, const ConnectionOptions& connection);
 
-void AddTransferCommands(const Command& map, const RunParquet& run_parquet);
+void AddTransferCommands(const Command& map);
 void AddEntryCommands(const Command& map);
 void AddMapCommands(const Command& map);
 
-void AddTableCommands(const Command& table, const RunParquet& run_parquet);
+void AddTableCommands(const Command& table);
 void AddPipelineCommands(const Command& pipeline);
 
 }  // namespace tensorops::cli

@@ -4,7 +4,6 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/connection.h"
-#include "client/cli/parquet.h"
 #include "client/io/text.h"
 #include "core/base/status.h"
 #include "wire/grpc_bridge.h"
@@ -41,23 +40,25 @@ std::string OptionAdvice(const absl::Status& failure) {
   }
 }
 
+// The pure Python package asks for the code and the reason, to raise the exception for them.
+std::string FailureKind(const absl::Status& failure) {
+  if (std::getenv("TENSOROPS_ERROR_CODES") == nullptr) return "";
+  return fmt::format("[{} {}] ", failure.raw_code(), ReasonName(ReasonOf(failure)));
+}
+
 int Run(int argc, const char* const* argv) {
   CommandLine command_line(TENSOROPS_VERSION, {kSummary, kExamples});
   const Command root = command_line.root();
   const ConnectionOptions connection{root.Section("Connection")};
-  const RunParquet run_parquet = [&](const std::vector<std::string>& arguments) {
-    return HandOverToPython(connection, arguments);
-  };
   AddOpCommands(root);
   const Command map = root.AddChild("map", {"Load, read and manage maps",
                                             "tensorops map load items items.csv\n"
                                             "tensorops map lookup items 3,1,99 --default 0"});
-  AddTransferCommands(map, run_parquet);
+  AddTransferCommands(map);
   AddEntryCommands(map);
   AddMapCommands(map);
   AddTableCommands(root.AddChild("table", {"Load and manage tables of features",
-                                           "tensorops table load items items.csv --key item"}),
-                   run_parquet);
+                                           "tensorops table load items items.csv --key item"}));
   AddPipelineCommands(
       root.AddChild("pipeline", {"Run several ops in one call",
                                  "tensorops pipeline list\n"
@@ -73,7 +74,8 @@ int Run(int argc, const char* const* argv) {
   const absl::Status status = client.ok() ? outcome.action(*client) : client.status();
   if (status.ok()) return EXIT_SUCCESS;
 
-  std::fprintf(stderr, "tensorops: %s\n", Printable(MessageOf(status)).c_str());
+  std::fprintf(stderr, "tensorops: %s%s\n", FailureKind(status).c_str(),
+               Printable(MessageOf(status)).c_str());
   const std::string advice = connection.Advice(status) + OptionAdvice(status);
   if (!advice.empty()) std::fprintf(stderr, "%s\n", advice.c_str());
   return EXIT_FAILURE;

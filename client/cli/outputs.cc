@@ -69,10 +69,14 @@ void RewriteLine(const std::string& text) {
 }  // namespace
 
 absl::StatusOr<Destination> Outputs::Open(const Parameter& path, const Parameter& format) {
+  ASSIGN_OR_RETURN(const Format* const chosen, ChooseFormat(path.given ? path.text : "-", format));
+  return OpenAs(path, *chosen);
+}
+
+absl::StatusOr<Destination> Outputs::OpenAs(const Parameter& path, const Format& format) {
   const std::string name = path.given ? path.text : "-";
-  ASSIGN_OR_RETURN(const Format* const chosen, ChooseFormat(name, format));
   ASSIGN_OR_RETURN(std::unique_ptr<Output> output, Output::Open(name));
-  if (output->is_terminal() && chosen->is_binary) {
+  if (output->is_terminal() && format.is_binary) {
     return InvalidArgument("that format is binary, so it needs --output or a pipe");
   }
   for (const auto& earlier : outputs_) {
@@ -80,7 +84,7 @@ absl::StatusOr<Destination> Outputs::Open(const Parameter& path, const Parameter
       return InvalidArgument("two results cannot both go to {}", Quoted(name));
     }
   }
-  return Destination{outputs_.emplace_back(std::move(output)).get(), chosen};
+  return Destination{outputs_.emplace_back(std::move(output)).get(), &format};
 }
 
 absl::Status Outputs::Write(const Parameter& path, const Tensor& tensor, const Parameter& format) {

@@ -23,6 +23,7 @@ class Outputs {
   // Standard output if `path` was not given. The format is `format` if that was given, else the
   // path's extension's, else the table.
   absl::StatusOr<Destination> Open(const Parameter& path, const Parameter& format = {});
+  absl::StatusOr<Destination> OpenAs(const Parameter& path, const Format& format);
   absl::Status Write(const Parameter& path, const Tensor& tensor, const Parameter& format = {});
   absl::Status Commit();
 

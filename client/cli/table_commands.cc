@@ -5,7 +5,6 @@
 #include "client/cli/commands.h"
 #include "client/cli/inputs.h"
 #include "client/cli/outputs.h"
-#include "client/cli/parquet.h"
 #include "client/cli/reports.h"
 #include "client/cli/upload.h"
 #include "client/formats/table_file.h"
@@ -89,7 +88,6 @@ absl::Status AddPadding(const std::string& text, TableSelection& selection) {
 
 struct LoadTable {
   Command command;
-  const RunParquet& run_parquet;
   const Parameter& name = command.Argument("NAME", "The table");
   const Parameter& file = command.Argument("FILE", "CSV, TSV, JSON Lines or Parquet");
   const Parameter& key = command.RequiredOption("--key COLUMN", "The column of ids");
@@ -109,9 +107,6 @@ struct LoadTable {
   InputOptions files{command};
 
   absl::Status Run(const Client& client) const {
-    if (files.format.given ? files.format.text == "parquet" : IsParquetPath(file.text)) {
-      return run_parquet(PythonArguments());
-    }
     ASSIGN_OR_RETURN(const ReadOptions options, files.Parse());
     ASSIGN_OR_RETURN(const TableHeader header, Header(client));
     ASSIGN_OR_RETURN(const TableSelection selection, Select(header.schema));
@@ -177,19 +172,6 @@ struct LoadTable {
     }
     return selection;
   }
-
-  std::vector<std::string> PythonArguments() const {
-    std::vector<std::string> arguments = {"table", "load", "--key=" + key.text};
-    for (const Parameter* const option : {&columns, &pads, &types}) {
-      for (const std::string& text : option->texts) arguments.push_back(option->name + "=" + text);
-    }
-    if (position.given) arguments.push_back("--position=" + position.text);
-    for (const Parameter* const flag : {&replace, &allow_empty, &allow_spec_change}) {
-      if (flag->given) arguments.push_back(flag->name);
-    }
-    arguments.insert(arguments.end(), {"--", name.text, file.text});
-    return arguments;
-  }
 };
 
 struct ListTables {
@@ -214,12 +196,11 @@ struct DeleteTable {
 
 }  // namespace
 
-void AddTableCommands(const Command& table, const RunParquet& run_parquet) {
+void AddTableCommands(const Command& table) {
   table.Add<LoadTable>("load",
                        {"Build a table from a file, and replace all its columns in one step",
                         "tensorops table load items items.csv --key item --pad tags=8,0\n"
-                        "tensorops table load items items.parquet --key item --replace"},
-                       run_parquet);
+                        "tensorops table load items items.parquet --key item --replace"});
   table.Add<ListTables>("list", {"Give the tables, with their columns", "tensorops table list"});
   table.Add<DeleteTable>("delete", {"Remove a table and its maps", "tensorops table delete items"});
 }

@@ -1,6 +1,7 @@
 // `map load` and `map export`.
 
 #include <absl/strings/ascii.h>
+#include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -8,13 +9,12 @@
 #include "client/cli/commands.h"
 #include "client/cli/inputs.h"
 #include "client/cli/outputs.h"
-#include "client/cli/parquet.h"
 #include "client/cli/reports.h"
 #include "client/cli/upload.h"
 #include "client/formats/files.h"
-#include "client/formats/safetensors_shards.h"
 #include "client/io/text.h"
 #include "core/base/status.h"
+#include "wire/map_messages.h"
 
 namespace tensorops::cli {
 namespace {
@@ -51,6 +51,9 @@ class ReportingSink final : public MapSink {
                       spec ? NameOf(spec->key) : "any", summary_->keys,
                       spec ? NameOf(spec->value) : "any", summary_->values);
       PrintNote(Printable(text, "\n"));
+      if (spec && spec->value.dtype == DType::kDouble && !spec->value.shape.empty()) {
+        PrintNote("  float64 rows cannot be pooled; --value-type float32 rounds them\n");
+      }
     }
     return sink_.Begin(spec);
   }
@@ -126,7 +129,6 @@ std::optional<TensorSpec> KnownSpec(const TypeChoice& type) {
 
 struct Load {
   Command command;
-  const RunParquet& run_parquet;
   const Parameter& name = command.Argument("NAME", "The map");
   const Parameter& file = command.OptionalArgument(
       "FILE", "A table, Parquet, JSON, arrays, word vectors, a vocabulary or an export");
@@ -153,9 +155,6 @@ struct Load {
     }
     // The file whose progress is shown.
     const std::string& path = (file.given ? file : values.given ? values : keys).text;
-    const bool is_parquet = files.format.given ? files.format.text == "parquet"
-                                               : IsParquetPath(path) && !IsShardedModel(path);
-    if (is_parquet && !keys.given) return run_parquet(PythonArguments(path));
     ASSIGN_OR_RETURN(const ReadOptions options, files.Parse());
     ImportHeader header = {.map_name = name.text,
                            .replace = replace.given,
@@ -163,7 +162,7 @@ struct Load {
     ASSIGN_OR_RETURN(header.expected_map_id, ParsePositive<uint64_t>(expect_id));
     ASSIGN_OR_RETURN(const ChosenOptions chosen, option_flags.Parse());
     ASSIGN_OR_RETURN(Input input, Input::Open(path));
-    ASSIGN_OR_RETURN(const MapSelection selection, Select(client));
+    ASSIGN_OR_RETURN(const MapSelection selection, Select(client, chosen));
     if (dry_run.given) return DryRun(input, options, selection);
 
     ASSIGN_OR_RETURN(const Loaded loaded,
@@ -200,7 +199,7 @@ struct Load {
   }
 
   // Chooses the columns and types. It also refuses an existing map before a long upload starts.
-  absl::StatusOr<MapSelection> Select(const Client& client) const {
+  absl::StatusOr<MapSelection> Select(const Client& client, const ChosenOptions& chosen) const {
     std::optional<MapSpec> spec;
     if (!dry_run.given || replace.given) {
       const absl::StatusOr<MapInfo> old = client.GetMap(name.text);
@@ -213,6 +212,9 @@ struct Load {
     MapSelection selection;
     ASSIGN_OR_RETURN(selection.keys, key_options.Select(spec));
     ASSIGN_OR_RETURN(selection.values, value_options.Select(spec));
+    if (!spec && chosen.encoding.value_or(RowEncoding::kNone) != RowEncoding::kNone) {
+      selection.values.type.expected_dtype = DType::kFloat;
+    }
     return selection;
   }
 
@@ -245,69 +247,73 @@ struct Load {
     }
     return reporter.rows();
   }
-
-  std::vector<std::string> PythonArguments(const std::string& path) const {
-    std::vector<std::string> arguments = {"map", "load"};
-    // Column 0 stands for the row numbers.
-    if (values.given) arguments.emplace_back("--key-columns=0");
-    for (const Parameter* const option :
-         {&key_options.type(), &key_options.columns(), &value_options.type(),
-          &value_options.columns(), &option_flags.encoding, &option_flags.time_to_live,
-          &option_flags.position, &expect_id}) {
-      if (option->given) arguments.push_back(option->name + "=" + option->text);
-    }
-    for (const Parameter* const flag : {&dry_run, &replace, &allow_empty, &allow_spec_change}) {
-      if (flag->given) arguments.push_back(flag->name);
-    }
-    arguments.insert(arguments.end(), {"--", name.text, path});
-    return arguments;
-  }
 };
 
 struct Export {
   Command command;
-  const RunParquet& run_parquet;
   const Parameter& name = command.Argument("NAME", "The map");
   const Parameter& keys = command.Option("--keys FILE", "In place of --output: the keys");
   const Parameter& values = command.Option("--values FILE", "And their values, in the same order");
+  const Parameter& info =
+      command.Option("--info FILE", "Also the map's position and so on at that moment, as JSON");
   OutputOptions output{command};
 
   absl::Status Run(const Client& client) const {
     if (keys.given != values.given || (keys.given && output.given())) {
       return InvalidArgument("--keys and --values go together, without --output or --format");
     }
-    // Progress is not shown when the entries go to standard output.
-    const bool has_file = keys.given || (output.path.given && output.path.text != "-");
-    if (output.format.given ? output.format.text == "parquet"
-                            : absl::AsciiStrToLower(output.path.text).ends_with(".parquet")) {
-      if (!has_file) return InvalidArgument("Parquet needs --output and a file");
-      return run_parquet({"map", "export", "--output=" + output.path.text, "--", name.text});
-    }
-    const Format* const format = output.format.given ? FindFormat(output.format.text, IsWritable)
-                                                     : FormatOfExtension(output.path.text);
+    const bool is_parquet = output.format.given
+                                ? output.format.text == kParquet.name
+                                : absl::AsciiStrToLower(output.path.text).ends_with(".parquet");
+    if (is_parquet) return Write(client, &kParquet);
+    return Write(client, output.format.given ? FindFormat(output.format.text, IsWritable)
+                                             : FormatOfExtension(output.path.text));
+  }
+
+  // `format` is null unless the options name one for a single file.
+  absl::Status Write(const Client& client, const Format* format) const {
     ASSIGN_OR_RETURN(
         ExportStream stream,
         client.ExportMap(name.text, {.encoded = format != nullptr && format->keeps_encoded_rows}));
-    const MapInfo& map = stream.info();
+    const MapInfo map = stream.info();
     Outputs outputs;
-    ASSIGN_OR_RETURN(const std::unique_ptr<MapWriter> writer, OpenWriter(outputs, map));
+    ASSIGN_OR_RETURN(const std::unique_ptr<MapWriter> writer, OpenWriter(outputs, format, map));
+    if (info.given) RETURN_IF_ERROR(WriteInfo(outputs, map));
+    const absl::Status copied = Copy(std::move(stream), *writer);
+    if (absl::IsFailedPrecondition(copied) && format != nullptr && format->for_other_bytes) {
+      return Write(client, format->for_other_bytes);
+    }
+    RETURN_IF_ERROR(copied);
+    return outputs.Commit();
+  }
+
+  absl::Status Copy(ExportStream stream, MapWriter& writer) const {
+    // Progress is not shown when the entries go to standard output.
+    const bool has_file = keys.given || (output.path.given && output.path.text != "-");
+    const MapInfo& map = stream.info();
     Progress progress;
     for (int64_t count = 0;;) {
       ASSIGN_OR_RETURN(const std::optional<TransferredEntries> entries, stream.NextTransferred());
-      if (!entries) break;
-      RETURN_IF_ERROR(writer->WriteTransferred(*entries));
+      if (!entries) return writer.Finish();
+      RETURN_IF_ERROR(writer.WriteTransferred(*entries));
       count += CountEntries(map.spec, entries->keys);
       if (has_file)
         progress.Update(count, static_cast<double>(count) / static_cast<double>(map.size));
     }
-    RETURN_IF_ERROR(writer->Finish());
-    return outputs.Commit();
   }
 
-  absl::StatusOr<std::unique_ptr<MapWriter>> OpenWriter(Outputs& outputs,
+  absl::Status WriteInfo(Outputs& outputs, const MapInfo& map) const {
+    std::string json;
+    RETURN_IF_ERROR(google::protobuf::util::MessageToJsonString(wire::EncodeMapInfo(map), &json));
+    ASSIGN_OR_RETURN(const Destination file, outputs.OpenAs(info, kJson));
+    return file.output->Write(json + "\n");
+  }
+
+  absl::StatusOr<std::unique_ptr<MapWriter>> OpenWriter(Outputs& outputs, const Format* format,
                                                         const MapInfo& map) const {
     if (!keys.given) {
-      ASSIGN_OR_RETURN(const Destination whole, output.Open(outputs));
+      ASSIGN_OR_RETURN(const Destination whole,
+                       format ? outputs.OpenAs(output.path, *format) : output.Open(outputs));
       return MakeMapWriter(*whole.output, *whole.format, map);
     }
     ASSIGN_OR_RETURN(const Destination key_file, outputs.Open(keys));
@@ -319,7 +325,7 @@ struct Export {
 
 }  // namespace
 
-void AddTransferCommands(const Command& map, const RunParquet& run_parquet) {
+void AddTransferCommands(const Command& map) {
   map.Add<Load>("load",
                 {"Build a map from files, and publish it in one step",
                  "tensorops map load items items.parquet --dry-run\n"
@@ -327,13 +333,10 @@ void AddTransferCommands(const Command& map, const RunParquet& run_parquet) {
                  "tensorops map load prices sales.csv.gz --key-columns sku --value-columns price\n"
                  "tensorops map load words glove.6B.100d.txt --encoding int8\n"
                  "tensorops map load tokens --keys vocab.txt --values model.safetensors "
-                 "--value-columns embeddings.word_embeddings.weight"},
-                run_parquet);
-  map.Add<Export>("export",
-                  {"Write out a map as it is at one moment, also as .parquet",
-                   "tensorops map export items -o items.safetensors\n"
-                   "tensorops map export items --keys ids.npy --values vectors.npy"},
-                  run_parquet);
+                 "--value-columns embeddings.word_embeddings.weight"});
+  map.Add<Export>("export", {"Write out a map as it is at one moment, also as .parquet",
+                             "tensorops map export items -o items.safetensors\n"
+                             "tensorops map export items --keys ids.npy --values vectors.npy"});
 }
 
 }  // namespace tensorops::cli

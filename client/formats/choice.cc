@@ -37,7 +37,8 @@ const Format* ChooseByContent(const Sample& sample, bool may_hold_words, Purpose
   if (may_hold_words && purpose == Purpose::kMap) {
     if (const Format* const format = Recognise(sample, {&kWord2vec, &kGlove})) return format;
   }
-  return may_hold_words && purpose != Purpose::kTensor && kVocabulary.recognises(sample)
+  return may_hold_words && (purpose == Purpose::kMap || purpose == Purpose::kMapKeys) &&
+                 kVocabulary.recognises(sample)
              ? &kVocabulary
              : &kCsv;
 }
@@ -80,6 +81,8 @@ absl::StatusOr<const Format*> ChooseInputFormat(Input& input, const ReadOptions&
   if ((!options.format || options.format == &kSafetensors) && IsShardedModel(input.name())) {
     return &kSafetensors;
   }
+  if (input.is_folder() && (purpose == Purpose::kMap || purpose == Purpose::kTable))
+    return &kParquet;
   ASSIGN_OR_RETURN(const std::string_view magic, input.Peek(3));
   if (magic == "\x1f\x8b\x08" && !input.is_gzipped()) input.Gunzip();
   std::string_view path = input.name();
@@ -91,11 +94,12 @@ absl::StatusOr<const Format*> ChooseInputFormat(Input& input, const ReadOptions&
 
   ASSIGN_OR_RETURN(const std::string_view start, input.Peek(kBatchBytes));
   const Sample sample = {start, SampleLines(start, start.size() < kBatchBytes)};
-  const Format* const binary = Recognise(sample, {&kNpy, &kNpz, &kSafetensors});
+  const Format* const binary = Recognise(sample, {&kNpy, &kNpz, &kSafetensors, &kParquet});
   if (binary == nullptr) RETURN_IF_ERROR(CheckNotForeign(start, extension));
   if (options.format) return options.format;
   if (binary != nullptr) return binary;
   if (extension == "npz") return &kNpz;
+  if (extension == "parquet" || extension == "pq") return &kParquet;
   if (named == &kJson && kJsonLines.recognises(sample)) return &kJsonLines;
   if (named != nullptr) return named;
   // Plain JSON is sometimes saved with these extensions, so the content is checked too.

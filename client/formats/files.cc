@@ -278,6 +278,12 @@ absl::Status ReadMap(Input& input, const ReadOptions& options, const MapSelectio
 
 absl::Status ReadMapPair(Input* keys, Input* values, const ReadOptions& options,
                          const MapSelection& selection, MapSink& sink) {
+  if (keys == nullptr && selection.keys.columns.empty() &&
+      ChooseInputFormat(*values, options, Purpose::kMap).value_or(nullptr) == &kParquet) {
+    MapSelection numbered = selection;
+    numbered.keys.columns = {"0"};
+    return ReadMap(*values, options, numbered, sink);
+  }
   const auto open = [](Input* input, const ReadOptions& how, const Selection& side,
                        Purpose purpose) -> absl::StatusOr<RowCursor> {
     if (input == nullptr) {

@@ -12,10 +12,10 @@ namespace tensorops::cli {
 
 // Each format is defined in a file of this folder. Messages and help list them in this order.
 extern const Format kTable, kCsv, kTsv, kJson, kJsonLines, kNpy, kNpz, kSafetensors, kWord2vec,
-    kGlove, kVocabulary, kProto;
-inline constexpr std::array kFormats = {&kTable,     &kCsv,   &kTsv,        &kJson,
-                                        &kJsonLines, &kNpy,   &kNpz,        &kSafetensors,
-                                        &kWord2vec,  &kGlove, &kVocabulary, &kProto};
+    kGlove, kVocabulary, kProto, kParquet;
+inline constexpr std::array kFormats = {
+    &kTable,       &kCsv,      &kTsv,   &kJson,       &kJsonLines, &kNpy,    &kNpz,
+    &kSafetensors, &kWord2vec, &kGlove, &kVocabulary, &kProto,     &kParquet};
 
 inline bool IsReadable(const Format& format) {
   return format.read_tensor || format.read_map || format.open_archive;
@@ -39,8 +39,8 @@ const Format* FormatOfExtension(std::string_view path);
 bool HasDataExtension(std::string_view path);
 
 // What a file is read as. Word vectors are detected only for maps, and vocabularies not for
-// tensors.
-enum class Purpose { kTensor, kMapKeys, kMap };
+// tensors or tables. A folder is Parquet only as a map or a table.
+enum class Purpose { kTensor, kMapKeys, kMap, kTable };
 
 // Takes the format from the options, else from the input's extension and first bytes, else CSV. It
 // unwraps gzip, and refuses by name a well-known format that is not supported.

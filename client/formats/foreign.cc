@@ -82,10 +82,6 @@ bool StartsAsParquet(std::string_view start) {
 
 absl::Status CheckNotForeign(std::string_view start, std::string_view extension) {
   start = start.substr(0, 512);
-  if (StartsAsParquet(start)) {
-    return InvalidArgument(
-        "it is Parquet, which is read only as the FILE of `map load`, and not from a pipe or gzip");
-  }
   if (start.starts_with("version https://git-lfs")) {
     return Foreign("a Git LFS pointer", "fetch the file itself with `git lfs pull`");
   }

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <future>
+#include <mutex>
 
 #include "client/formats/arrays.h"
 #include "client/formats/files.h"
@@ -36,6 +38,8 @@ class ZipFile {
 
   zip_t* zip() const { return zip_; }
   const Input& input() const { return input_; }
+  // Held for every call into libzip once a member is being read ahead.
+  std::unique_lock<std::recursive_mutex> Lock() { return std::unique_lock(mutex_); }
 
  private:
   static zip_int64_t Serve(void* self, void* data, zip_uint64_t size, zip_source_cmd_t command) {
@@ -79,6 +83,33 @@ class ZipFile {
   uint64_t offset_ = 0;
   zip_error_t error_ = {};
   zip_t* zip_ = nullptr;
+  std::recursive_mutex mutex_;
+};
+
+// Unpacks the next block on another thread while the caller sends this one.
+class ReadAhead {
+ public:
+  explicit ReadAhead(Input::Source source) : source_(std::move(source)) {}
+
+  absl::StatusOr<size_t> Fill(std::span<char> bytes) {
+    if (rest_.empty()) {
+      ASSIGN_OR_RETURN(const size_t count, coming_.valid() ? coming_.get() : source_(next_));
+      std::swap(block_, next_);
+      rest_ = {block_.data(), count};
+      if (count != 0) coming_ = std::async(std::launch::async, [this] { return source_(next_); });
+    }
+    const size_t count = rest_.copy(bytes.data(), bytes.size());
+    rest_.remove_prefix(count);
+    return count;
+  }
+
+ private:
+  const Input::Source source_;
+  std::vector<char> block_ = std::vector<char>(4 * kBatchBytes);
+  std::vector<char> next_ = block_;
+  std::string_view rest_;
+  // Last, so that its thread ends before the rest is destroyed.
+  std::future<absl::StatusOr<size_t>> coming_;
 };
 
 class NpzArchive final : public Archive {
@@ -112,35 +143,42 @@ class NpzArchive final : public Archive {
   const std::vector<Member>& members() const override { return members_; }
 
   StatusOrPtr<TensorReader> Open(size_t member) override {
-    ASSIGN_OR_RETURN(const std::shared_ptr<Input> input, OpenMember(indices_[member]));
+    ASSIGN_OR_RETURN(const std::shared_ptr<Input> input, OpenMember(indices_[member], true));
     ASSIGN_OR_RETURN(ArrayLayout layout, ReadNpyHeader(*input));
     return MakeArrayReader(input, std::move(layout));
   }
 
  private:
   absl::StatusOr<TensorSpec> ReadSpec(zip_uint64_t index) {
-    ASSIGN_OR_RETURN(const std::shared_ptr<Input> input, OpenMember(index));
+    ASSIGN_OR_RETURN(const std::shared_ptr<Input> input, OpenMember(index, false));
     ASSIGN_OR_RETURN(const ArrayLayout layout, ReadNpyHeader(*input));
     return TensorSpec{layout.dtype, layout.shape};
   }
 
   // libzip checks the member's CRC when its end is read.
-  absl::StatusOr<std::shared_ptr<Input>> OpenMember(zip_uint64_t index) {
+  absl::StatusOr<std::shared_ptr<Input>> OpenMember(zip_uint64_t index, bool is_read_whole) {
+    const auto lock = file_->Lock();
     zip_stat_t status;
     zip_file_t* const opened = zip_stat_index(file_->zip(), index, 0, &status) == 0
                                    ? zip_fopen_index(file_->zip(), index, 0)
                                    : nullptr;
     if (opened == nullptr)
       return InvalidArgument("it cannot be unpacked: {}", zip_strerror(file_->zip()));
-    const std::shared_ptr<zip_file_t> member(
-        opened, [file = file_](zip_file_t* each) { zip_fclose(each); });
+    const std::shared_ptr<zip_file_t> member(opened, [file = file_](zip_file_t* each) {
+      const auto closing = file->Lock();
+      zip_fclose(each);
+    });
     RETURN_IF_ERROR(
         CheckUnpackedSize(std::min(status.comp_size, *file_->input().size()), status.size));
-    const auto unpack = [member](std::span<char> bytes) -> absl::StatusOr<size_t> {
+    Input::Source unpack = [member, file = file_](std::span<char> bytes) -> absl::StatusOr<size_t> {
+      const auto reading = file->Lock();
       const zip_int64_t count = zip_fread(member.get(), bytes.data(), bytes.size());
       if (count >= 0) return static_cast<size_t>(count);
       return InvalidArgument("it is damaged: {}", zip_file_strerror(member.get()));
     };
+    if (is_read_whole && status.comp_method != ZIP_CM_STORE && status.size > kBatchBytes) {
+      unpack = std::bind_front(&ReadAhead::Fill, std::make_shared<ReadAhead>(std::move(unpack)));
+    }
     return std::make_shared<Input>(file_->input().Part(unpack, status.size));
   }
 

@@ -84,7 +84,8 @@ class RecordBatcher {
 
 absl::Status ReadTableFormat(Input& input, const ReadOptions& options,
                              const TableSelection& selection, TableSink sink) {
-  ASSIGN_OR_RETURN(const Format* const format, ChooseInputFormat(input, options));
+  ASSIGN_OR_RETURN(const Format* const format, ChooseInputFormat(input, options, Purpose::kTable));
+  if (format == &kParquet) return ReadParquetTable(input, selection, sink);
   if (format == &kCsv || format == &kTsv) {
     return ReadCsvTable(input, options, format == &kCsv ? ',' : '\t', selection, sink);
   }

@@ -11,7 +11,7 @@
 
 #include "client/formats/format.h"
 
-// Reads a table of features, whose columns each have a type of their own, from CSV or JSON Lines.
+// Reads a table of features, whose columns each have a type of their own.
 namespace tensorops::cli {
 
 // What is known of a column before the file is read.
@@ -44,6 +44,7 @@ absl::Status ReadTable(Input& input, const ReadOptions& options, const TableSele
 absl::Status ReadCsvTable(Input& input, ReadOptions options, char delimiter,
                           const TableSelection& selection, TableSink sink);
 absl::Status ReadJsonLinesTable(Input& input, const TableSelection& selection, TableSink sink);
+absl::Status ReadParquetTable(Input& input, const TableSelection& selection, TableSink sink);
 
 // Gathers the rows of one column as text, and pads its lists.
 class ColumnBuilder {

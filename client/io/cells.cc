@@ -405,18 +405,21 @@ std::string ElementText(const Tensor& tensor, size_t index) {
 }
 
 absl::StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, size_t first_index) {
+  return Convert(tensor, dtype, Conversion::kExplicit,
+                 [&](size_t index) { return fmt::format("element {}", first_index + index); });
+}
+
+absl::StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Conversion conversion,
+                               CellParser::Locate locate) {
   if (tensor.dtype() == dtype) return tensor;
-  const auto locate = [&](size_t index) { return fmt::format("element {}", first_index + index); };
   if (IsReal(tensor.dtype()) && IsReal(dtype)) {
     TensorBuilder builder(dtype, tensor.shape(), tensor.size());
-    const std::optional<size_t> refused =
-        ConvertElements(tensor, dtype, builder, Conversion::kExplicit);
+    const std::optional<size_t> refused = ConvertElements(tensor, dtype, builder, conversion);
     if (!refused) return std::move(builder).Finish();
     return InvalidArgument("{} is {}, which {} cannot hold", locate(*refused),
                            ElementText(tensor, *refused), NameOf(dtype));
   }
 
-  // Strings, bools and complex numbers go by way of text, and so are read as a file would be.
   std::vector<std::string> texts(tensor.size());
   std::vector<Cell> cells(tensor.size());
   for (size_t i = 0; i < tensor.size(); ++i) cells[i].text = texts[i] = ElementText(tensor, i);

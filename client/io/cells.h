@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/tensor/convert.h"
 #include "tensorops/tensor.h"
 
 // Elements as text. Tables, JSON and inline values all come through here, so they agree on what a
@@ -88,7 +89,10 @@ class CellParser {
 // The shortest text that parses back to the element. A string comes as it is.
 std::string ElementText(const Tensor& tensor, size_t index);
 
-// An explicit conversion between any dtypes. INVALID_ARGUMENT counts elements from `first_index`.
+// Between any dtypes. Strings, bools and complex numbers are read as their text in a file would be.
+absl::StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Conversion conversion,
+                               CellParser::Locate locate);
+// An explicit one, whose INVALID_ARGUMENT counts elements from `first_index`.
 absl::StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, size_t first_index = 0);
 
 }  // namespace tensorops::cli

@@ -99,6 +99,7 @@ absl::StatusOr<Input> Input::Open(const std::string& path) {
         },
         static_cast<uint64_t>(status.st_size));
   }
+  input.is_folder_ = path != "-" && S_ISDIR(status.st_mode);
   input.source_ = [file](std::span<char> bytes) {
     return CountOrError(TEMP_FAILURE_RETRY(read(fileno(file.get()), bytes.data(), bytes.size())));
   };

@@ -50,8 +50,12 @@ class Input {
   // Known if can_seek().
   std::optional<uint64_t> size() const { return size_; }
   bool is_gzipped() const { return is_gzipped_; }
+  // A folder has no bytes to read, and its name is its path.
+  bool is_folder() const { return is_folder_; }
   // From 0 to 1, of the input or of the part of it that was last read. Unknown for a pipe.
   std::optional<double> fraction_read() const { return *fraction_read_; }
+  // For a reader that does not go front to back.
+  void SetFractionRead(double fraction) { *fraction_read_ = fraction; }
 
  private:
   using SourceAt = std::function<absl::StatusOr<size_t>(uint64_t offset, std::span<char>)>;
@@ -69,6 +73,7 @@ class Input {
   uint64_t position_ = 0;
   std::optional<uint64_t> size_;
   bool is_gzipped_ = false;
+  bool is_folder_ = false;
   std::shared_ptr<std::optional<double>> fraction_read_ = std::make_shared<std::optional<double>>();
 };
 

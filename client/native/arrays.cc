@@ -10,6 +10,7 @@
 
 #include "core/base/memory.h"
 #include "core/tensor/builder.h"
+#include "core/tensor/packed_strings.h"
 
 namespace tensorops::native {
 namespace {
@@ -89,9 +90,7 @@ std::optional<Tensor> PackObjects(PyArrayObject* array) {
     used += text->copy(buffer.get() + used, text->size());
     strings[i] = *text;
   }
-  const char* next = buffer.get();
-  for (std::string_view& text : strings)
-    text = {std::exchange(next, next + text.size()), text.size()};
+  PointAtText(buffer.get(), strings);
   return std::move(builder).Finish(std::move(buffer));
 }
 

@@ -37,13 +37,10 @@ Request ToRequest(const Method& method, nb::handle parts, const Route& route) {
   return Check(client_internal::WithInputs(std::move(run), inputs, route.shared_regions));
 }
 
-absl::Status RunLoadCommand(const Client& client, const std::vector<std::string>& arguments) {
-  const cli::RunParquet refuse = [](const std::vector<std::string>& given) {
-    return InvalidArgument("{} is not Parquet, or is cut short", given.back());
-  };
+absl::Status RunFileCommand(const Client& client, const std::vector<std::string>& arguments) {
   cli::CommandLine command_line("", {"", ""});
-  cli::AddTransferCommands(command_line.root().AddChild("map", {"", ""}), refuse);
-  cli::AddTableCommands(command_line.root().AddChild("table", {"", ""}), refuse);
+  cli::AddTransferCommands(command_line.root().AddChild("map", {"", ""}));
+  cli::AddTableCommands(command_line.root().AddChild("table", {"", ""}));
   std::vector<const char*> words = {"tensorops"};
   for (const std::string& argument : arguments) words.push_back(argument.c_str());
   const auto outcome = command_line.Parse(static_cast<int>(words.size()), words.data());
@@ -263,8 +260,8 @@ Stream Connection::MakeStream(const Method& method, TimeLimits limits) const {
   return {method, RouteWithin(limits)};
 }
 
-void Connection::Load(const std::vector<std::string>& arguments, nb::handle log,
-                      nb::handle is_cancelled, TimeLimits limits) const {
+void Connection::RunCommand(const std::vector<std::string>& arguments, nb::handle log,
+                            nb::handle is_cancelled, TimeLimits limits) const {
   Route route = RouteWithin(limits);
   bool cancelled = false;
   route.is_interrupted = [&, otherwise = std::move(route.is_interrupted),
@@ -280,7 +277,7 @@ void Connection::Load(const std::vector<std::string>& arguments, nb::handle log,
   WithoutGil([&] {
     const cli::Redirection redirection(
         [&](std::string_view text) { WithGil([&] { log(nb::bytes(text.data(), text.size())); }); });
-    status = RunLoadCommand(client_internal::Routes::ClientOn(route), arguments);
+    status = RunFileCommand(client_internal::Routes::ClientOn(route), arguments);
   });
   Check(status);
 }

@@ -76,8 +76,8 @@ class Connection {
   void Forget(uint64_t call);
 
   Stream MakeStream(const Method& method, TimeLimits limits) const;
-  void Load(const std::vector<std::string>& arguments, nb::handle log, nb::handle is_cancelled,
-            TimeLimits limits) const;
+  void RunCommand(const std::vector<std::string>& arguments, nb::handle log,
+                  nb::handle is_cancelled, TimeLimits limits) const;
 
   std::string TakeShortage() const;
   void Close();

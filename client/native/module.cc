@@ -34,11 +34,11 @@ void Open(Connection* place, std::vector<std::string> addresses, nb::handle sett
   new (place) Connection(options);
 }
 
-void Load(const Connection& connection, const std::vector<nb::bytes>& arguments, nb::handle log,
-          nb::handle is_cancelled, TimeLimits limits) {
+void RunCommand(const Connection& connection, const std::vector<nb::bytes>& arguments,
+                nb::handle log, nb::handle is_cancelled, TimeLimits limits) {
   std::vector<std::string> words(arguments.size());
   std::ranges::transform(arguments, words.begin(), BytesOf);
-  connection.Load(words, log, is_cancelled, limits);
+  connection.RunCommand(words, log, is_cancelled, limits);
 }
 
 void Define(nb::module_& module) {
@@ -86,7 +86,7 @@ void Define(nb::module_& module) {
       .def("take_reply", &Connection::TakeReply)
       .def("forget", &Connection::Forget)
       .def("stream", &Connection::MakeStream)
-      .def("load", &Load)
+      .def("run_command", &RunCommand)
       .def("take_shortage", &Connection::TakeShortage)
       .def("close", &Connection::Close);
 }

@@ -11,6 +11,15 @@ constexpr bool kIsReal = kIsInteger<T> || kIsFloat<T>;
 template <typename From, typename To>
 std::optional<size_t> ConvertEach(std::span<const From> from, std::span<To> to,
                                   Conversion conversion) {
+  // The usual conversion. Without a branch the loop is vectorised, and only an infinity needs more.
+  if constexpr (std::is_floating_point_v<From> && std::is_floating_point_v<To>) {
+    int has_infinity = 0;
+    for (size_t i = 0; i < from.size(); ++i) {
+      to[i] = static_cast<To>(from[i]);
+      has_infinity |= std::abs(to[i]) > std::numeric_limits<To>::max() ? 1 : 0;
+    }
+    if (has_infinity == 0) return std::nullopt;
+  }
   for (size_t i = 0; i < from.size(); ++i) {
     const std::optional<To> element = ConvertNumber<To>(from[i], conversion);
     if (!element) return i;

@@ -25,6 +25,14 @@ inline void AppendStrings(std::string& packed, std::span<const std::string_view>
   }
 }
 
+// Keeps the strings' lengths, and makes them view what lies end to end at `text`.
+inline void PointAtText(const char* text, std::span<std::string_view> strings) {
+  for (std::string_view& each : strings) {
+    each = {text, each.size()};
+    text += each.size();
+  }
+}
+
 // Makes `strings` view `packed`. False unless that holds exactly as many.
 inline bool ReadStrings(std::string_view packed, std::span<std::string_view> strings) {
   ByteReader reader(packed);

@@ -2,9 +2,9 @@
 
 Usage: bundle.py PREFIX PROGRAM...
 
-The programs are in PREFIX/bin. Every library that they load, other than glibc's, is copied to
-PREFIX/lib/tensorops. The libraries' licences go to PREFIX/share/doc/tensorops, and so do their
-conda records, which vulnerability scanners read.
+The programs are in PREFIX/bin, and the Parquet module may be in PREFIX/lib/tensorops. Every library
+that they load, other than glibc's, is copied there. The libraries' licences go to
+PREFIX/share/doc/tensorops, and so do their conda records, which vulnerability scanners read.
 """
 
 import json
@@ -16,6 +16,7 @@ from pathlib import Path
 
 TOOLCHAIN = Path(__file__).resolve().parents[2] / "build/toolchain"
 CONDA = TOOLCHAIN / "env"
+PARQUET_MODULE = "libtensorops_parquet.so"
 GLIBC = re.compile(r"lib(c|dl|m|pthread|resolv|rt)\.so")
 
 
@@ -61,13 +62,15 @@ def copy_notices(libraries: set[Path], target: Path) -> None:
     for name in ("libcivetweb1", "libcsv3"):
         notice = TOOLCHAIN / "debian/usr/share/doc" / name / "copyright"
         shutil.copyfile(notice, target / f"{name}.copyright")
+    shutil.copytree(TOOLCHAIN / "arrow/licenses", target / "licenses/arrow", dirs_exist_ok=True)
 
 
 def main() -> None:
     prefix = Path(sys.argv[1])
     programs = [prefix / "bin" / name for name in sys.argv[2:]]
-    libraries = libraries_of(programs)
     directory = prefix / "lib/tensorops"
+    modules = list(directory.glob(PARQUET_MODULE))
+    libraries = libraries_of(programs + modules)
     directory.mkdir(parents=True, exist_ok=True)
     for name, source in libraries.items():
         copy = directory / name
@@ -78,6 +81,8 @@ def main() -> None:
         set_rpath(copy, "$ORIGIN")
     for program in programs:
         set_rpath(program, "$ORIGIN/../lib/tensorops")
+    for module in modules:
+        set_rpath(module, "$ORIGIN")
     copy_notices(set(libraries.values()), prefix / "share/doc/tensorops")
 
 

@@ -4,4 +4,3 @@
 ensure_venv files
 python=$root/build/venv/files/bin/python
 install_wheel "$python"
-export TENSOROPS_PYTHON=$python

@@ -3,9 +3,9 @@
 Usage: isolate.py PREFIX MODULE
 
 bundle.py has filled PREFIX. A Python process may already have its own gRPC, protobuf, Abseil,
-OpenSSL and C++ library, and the loader would mix theirs with ours: it takes one library for each
-name, and the first definition of each symbol. So the module's libraries and their symbols get names
-that nothing else has. The programs share those libraries, and are changed to match.
+OpenSSL, Arrow and C++ library, and the loader would mix theirs with ours: it takes one library for
+each name, and the first definition of each symbol. So the module's libraries and their symbols get
+names that nothing else has. The programs share those libraries, and are changed to match.
 """
 
 import os
@@ -15,7 +15,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bundle import CONDA, libraries_of, set_rpath
+from bundle import CONDA, PARQUET_MODULE, libraries_of, set_rpath
 
 MARK = "tensorops_"
 # An exception or a thread's exit passes through everyone's frames, so a process has one unwinder.
@@ -35,7 +35,9 @@ def defined_symbols(file: Path) -> set[str]:
 def main() -> None:
     prefix, module = map(Path, sys.argv[1:])
     directory = prefix / "lib/tensorops"
-    private = libraries_of([module]).keys() - {UNWINDER}
+    for_parquet = run("patchelf", "--print-needed", directory / PARQUET_MODULE).split()
+    needed = {*libraries_of([module]), *for_parquet} - {UNWINDER}
+    private = {name for name in needed if (directory / name).exists()}
     symbols = defined_symbols(module).union(
         *(defined_symbols(directory / each) for each in private)
     )
@@ -44,8 +46,8 @@ def main() -> None:
 
     def rename(file: Path) -> None:
         run("patchelf", "--rename-dynamic-symbols", new_symbols.name, file)
-        needed = private.intersection(run("patchelf", "--print-needed", file).split())
-        changes = [word for each in needed for word in ("--replace-needed", each, MARK + each)]
+        renamed = private.intersection(run("patchelf", "--print-needed", file).split())
+        changes = [word for each in renamed for word in ("--replace-needed", each, MARK + each)]
         if changes:
             run("patchelf", *changes, file)
         if file.name in private:

@@ -15,13 +15,33 @@ ensure_toolchain() {
   # conda-forge lacks these. In a prefix of their own, they do not bring Debian's gRPC into view.
   unpack_packages "$toolchain/debian" civetweb libcivetweb-dev libcivetweb1 libcsv-dev libcsv3 \
     libfarmhash-dev libhighwayhash-dev librandom123-dev
+  unpack_arrow "$toolchain/arrow"
 }
+
+# unpack_arrow PREFIX: the headers and two libraries of Apache Arrow's wheel, without its Python.
+unpack_arrow() (
+  requirements=$root/scripts/requirements/arrow.txt
+  cmp -s "$requirements" "$1/unpacked.txt" && return
+  rm -rf "$1"
+  mkdir -p "$1/lib"
+  cd "$1" || return
+  ensure_venv conda-installer
+  "$root/build/venv/conda-installer/bin/python" -m pip install --quiet --no-deps --no-compile \
+    --only-binary :all: --root-user-action=ignore --target wheel --requirement "$requirements" >&2
+  mv wheel/pyarrow/include wheel/pyarrow-*.dist-info/licenses .
+  for name in libarrow libparquet; do
+    mv "wheel/pyarrow/$name".so.* lib
+    ln -rs "lib/$name".so.* "lib/$name.so"
+  done
+  rm -r wheel
+  cp "$requirements" unpacked.txt
+)
 
 # pinned PROGRAM ARGUMENT...: runs one of the toolchain's programs, which are not on the PATH.
 pinned() { "$toolchain/env/bin/$1" "${@:2}"; }
 
 # CMake reads these only when it first configures a directory.
-toolchain_settings() { cat "$toolchain/env/installed.txt" "$root/cmake/Pinned.cmake"; }
+toolchain_settings() { cat "$toolchain"/{env/installed.txt,arrow/unpacked.txt} "$root/cmake/Pinned.cmake"; }
 
 # is_configured DIRECTORY: whether it was last configured with the toolchain as it is now.
 is_configured() { toolchain_settings | cmp -s - "$root/$1/toolchain.txt"; }
@@ -65,7 +85,7 @@ install_wheel() {
   local wheel=("$root"/build/wheel/*.whl)
   configure_with_module 3.11 >/dev/null
   compile build tensorops-server tensorops_cli tensorops_native
-  if [[ ! -f ${wheel[0]} || $(cd "$root" && find build/bin build/client/native/*.so client/python \
+  if [[ ! -f ${wheel[0]} || $(cd "$root" && find build/bin build/client/{native,parquet}/*.so client/python \
     pyproject.toml scripts/lib -type f -newer "${wheel[0]}") ]]; then
     ensure_venv python
     rm -rf "$root/build/wheel"

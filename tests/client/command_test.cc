@@ -291,18 +291,13 @@ TEST_F(CommandTest, KeepsAnEncodingThroughAnExport) {
   EXPECT_THAT(Refusal("tensorops map insert half 1 1e9,0,0,0"), HasSubstr("half"));
 }
 
-TEST_F(CommandTest, HandsParquetToPython) {
-  Run("printf 'PAR1\\x15\\x04' >-part; echo secret >token\n"
-      "printf '#!/bin/sh\\n[ $2 = -c ] || { echo \"$@\"; env | grep ^TENSOROPS_T | sort; }' "
-      ">python; chmod +x python");
-  EXPECT_EQ(
-      Run("TENSOROPS_PYTHON=./python tensorops map load m ./-part --replace --key-columns 'a b' "
-          "--token-file <(cat token) --timeout 1500ms"),
-      "-P -m tensorops map load --key-columns=a b --replace -- m ./-part\n"
-      "TENSOROPS_TIMEOUT=1.5s\nTENSOROPS_TOKEN=secret\n");
-  EXPECT_THAT(Refusal("TENSOROPS_PYTHON=false tensorops map export m -o m.parquet"),
-              HasSubstr("pip install"));
-  EXPECT_THAT(Refusal("cat ./-part | tensorops map load m -"), HasSubstr("it is Parquet"));
+TEST_F(CommandTest, ParquetNeedsNoOtherProgram) {
+  Run("printf 'id,x,y\\n7,0.5,1.5\\n' | tensorops map load m - 2>&1\n"
+      "alone=$(command -v tensorops); PATH= $alone map export m -o m.parquet\n"
+      "PATH= $alone map load n m.parquet 2>&1");
+  EXPECT_EQ(Run("tensorops map export n -f csv"), Run("tensorops map export m -f csv"));
+  EXPECT_THAT(Refusal("cat m.parquet | tensorops map load o -"), HasSubstr("not from a pipe"));
+  EXPECT_THAT(Refusal("tensorops map export m -f parquet"), HasSubstr("needs --output"));
 }
 
 TEST_F(CommandTest, StreamsPastTheMessageLimit) {

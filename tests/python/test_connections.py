@@ -93,7 +93,7 @@ def test_the_wheel_needs_no_grpcio_channel_and_no_command(connect, address, monk
 
 
 @wheel_only
-def test_a_load_refuses_to_hand_the_process_to_another_program(blocking, tmp_path):
+def test_a_load_refuses_options_that_do_not_fit(blocking, tmp_path):
     (path := tmp_path / "m.csv").write_text("1,2\n")
     with pytest.raises(ValueError, match="not Parquet"):
         blocking.load_file("m", path, command_options=["--input-format=parquet"])

@@ -1,6 +1,5 @@
 """The programs switch off gRPC's EventEngine hand-offs, whatever else GRPC_EXPERIMENTS holds."""
 
-import os
 import re
 import subprocess
 
@@ -45,15 +44,3 @@ def test_the_command(monkeypatch, tmp_path, variable, off):
     set_environment(monkeypatch, variable)
     command = [ROOT / "build/bin/tensorops", "-a", f"unix:{tmp_path}/absent", "health"]
     assert switched_off(subprocess.run(command, capture_output=True, text=True).stderr) == off
-
-
-def test_a_child_of_the_command_gets_the_variable_unchanged(tmp_path):
-    python = tmp_path / "python"
-    python.write_text('#!/bin/sh\necho "${GRPC_EXPERIMENTS-unset}"\n')
-    python.chmod(0o755)
-    table = tmp_path / "table.parquet"
-    table.write_bytes(b"PAR1\x15\x04" + bytes(64) + b"PAR1")
-    command = [ROOT / "build/bin/tensorops", "-a", f"unix:{tmp_path}/absent", "map", "load", "m"]
-    environment = {"PATH": os.environ["PATH"], "TENSOROPS_PYTHON": str(python)}
-    output = subprocess.check_output([*command, table], env=environment, text=True)
-    assert set(output.split()) == {"unset"}

@@ -1,6 +1,5 @@
 """Loading and exporting Parquet, on files that pandas and pyarrow write."""
 
-import asyncio
 import decimal
 import json
 import os
@@ -14,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorops
-from harness import IS_WHEEL, ROOT, assert_same, real_server
+from harness import IS_WHEEL, ROOT, assert_same, command
 from tensorops import MapSpec, TensorSpec
-from tensorops.__main__ import main
-from tensorops._loading import _files, _parquet
+
+pytestmark = pytest.mark.usefixtures("command_on_path")
 
 IDS = np.array([101, 7, 2**62 + 1])
 ROWS = np.array([[0.5, 1.5], [2.5, np.nan], [-0.0, 5.5]], np.float32)
@@ -160,6 +159,25 @@ READINGS = {
         ROWS,
     ),
     "range of names": ({"id": IDS, "0": X, "1": X, "2": Y}, {"value_columns": "1-2"}, IDS, ROWS),
+    "numbers are not names": (
+        {"0": IDS, "1": X},
+        {"key_columns": 1, "value_columns": "1"},
+        IDS,
+        X,
+    ),
+    "commas in names": ({"id": IDS, "x, y ": X, "x": Y}, {"value_columns": ["x, y "]}, IDS, X),
+    "narrow integers": (
+        {"id": IDS, "a": np.uint8([255, 0, 1]), "b": np.int8([-128, 0, 1])},
+        {},
+        IDS,
+        np.int16([[255, -128], [0, 0], [1, 1]]),
+    ),
+    "flags as numbers": (
+        {"id": IDS, "on": NUMBERS > 0},
+        {"value_type": "int8"},
+        IDS,
+        np.int8([0, 1, 1]),
+    ),
     "two keys": (
         {"a": IDS, "b": NUMBERS, "x": X},
         {"key_columns": "a, b"},
@@ -207,60 +225,69 @@ REFUSALS = {
         {},
         ROW_2 + '"v" has 1 elements, but the first row has 2',
     ),
+    "ragged inside": (
+        {"id": IDS, "v": [[[1, 2]], [[3, 4]], [[5]]]},
+        {},
+        ROW_2 + '"v" has a list of 1 elements',
+    ),
+    "empty inside": ({"id": IDS, "v": [[[1]], [[3]], [[]]]}, {}, ROW_2 + '"v" has an empty list'),
+    "null inside": ({"id": IDS, "v": [[[1]], [[3]], [None]]}, {}, ROW_2 + '"v" has a null element'),
+    "empty lists": (lists([], [], []), {}, "row 0 .* has no elements"),
+    "floats as text": ({"id": IDS, "x": X}, {"value_type": "string"}, "only integers"),
     "ragged alike": (lists([1, 2], [3], [4, 5, 6]), {}, "row 1 .* has 1 elements"),
     "sparse": ({"id": IDS, "v": spark_vectors([1, 1, 0])}, {}, ROW_2 + '"v" is a sparse vector'),
     "overflow": (
         {"id": IDS, "x": [1, np.inf, 1e39]},
         {"value_type": "float32"},
-        ROW_2 + '"x" has 1e.39',
+        ROW_2 + '"x" is 1e.39',
     ),
     "large id": (
         {"id": IDS, "x": X},
         {"key_type": "int32"},
-        ROW_2 + '"id" has 4611686018427387905',
+        ROW_2 + '"id" is 4611686018427387905',
     ),
-    "fraction": ({"key": [1, 2, 2.5], "x": X}, {"key_type": "int64"}, ROW_2 + '"key" has 2.5'),
-    "lost digits": ({"key": [1, 2, 2.0**53], "x": X}, {"key_type": "int64"}, ROW_2 + '"key" has 9'),
+    "fraction": ({"key": [1, 2, 2.5], "x": X}, {"key_type": "int64"}, ROW_2 + '"key" is 2.5'),
+    "lost digits": ({"key": [1, 2, 2.0**53], "x": X}, {"key_type": "int64"}, ROW_2 + '"key" is 9'),
     "leading zero": (
         {"key": ["1", "2", "03"], "x": X},
         {"key_type": "int64"},
-        ROW_2 + '"key" has "03"',
+        ROW_2 + '"key" is "03"',
     ),
     "large decimal": (
         {"id": decimals(1, 2, 2**64 - 1), "x": X},
         {},
-        ROW_2 + '"id" has 18446744073709551615, which int64 cannot',
+        ROW_2 + '"id" is "18446744073709551615", which int64 cannot',
     ),
     "decimal fraction": (
         {"id": decimals(1, 2, "3.00000000000000000001", scale=20), "x": X},
         {"key_type": "int64"},
-        ROW_2 + '"id" has 3.00000000000000000001',
+        ROW_2 + '"id" is "3.00000000000000000001"',
     ),
-    "float ids": ({"key": X, "x": X}, {}, "holds floats.*key_type='int64'"),
-    "ids with a point": ({"id": X, "x": X}, {}, "holds floats.*key_type='int64'"),
+    "float ids": ({"key": X, "x": X}, {}, "holds floats.*--key-type int64"),
+    "ids with a point": ({"id": X, "x": X}, {}, "holds floats.*--key-type int64"),
     "id second": ({"index": NUMBERS, "id": IDS, "n": NUMBERS}, {}, "could be any of"),
-    "only floats": ({"x": X, "y": Y}, {}, "no column is plainly the key.*key_columns=0"),
+    "only floats": ({"x": X, "y": Y}, {}, "no column is plainly the key.*--key-columns 0"),
     "label": ({"x": X, "label": NUMBERS}, {}, "no column is plainly the key"),
     "two ids": (
         {"user": IDS, "item": IDS, "v": vectors()},
         {},
-        '"item" .int64., "v".*value_columns=',
+        '"item" .int64., "v".*--value-columns',
     ),
     "id in floats": (
         {"user": NUMBERS, "item": IDS, "x": X},
         {"value_type": "float32"},
-        "value_columns=",
+        "--value-columns",
     ),
     "two keys": (
         {"a": IDS, "b": IDS, "x": X},
         {"value_columns": "x"},
-        'any of "a", "b"; .*key_columns=',
+        'any of "a", "b"; .*--key-columns',
     ),
-    "two lists": ({"id": IDS, "a": vectors(), "b": vectors()}, {}, "value_columns="),
+    "two lists": ({"id": IDS, "a": vectors(), "b": vectors()}, {}, "--value-columns"),
     "unnamed index": (
         pd.DataFrame({"n": IDS, "x": X}, [5, 0, 9]),
         {},
-        "unnamed index; name it with key_c",
+        "unnamed index; name it with --key-c",
     ),
     "no value": ({"token": TOKENS}, {}, "no column is left for the value"),
     "no such column": (
@@ -281,10 +308,10 @@ REFUSALS = {
     "mixed": (
         {"id": IDS, "n": NUMBERS, "x": X},
         {"value_columns": "n,x"},
-        "differ in type.*value_type=",
+        "differ in type.*--value-type",
     ),
-    "shape": (DOUBLES, {"value_type": "float32[3]"}, "a value has 2 elements"),
-    "empty": (pa.table({"id": IDS, "x": X}).slice(0, 0), {}, "no entries; give allow_empty=True"),
+    "shape": (DOUBLES, {"value_type": "float32[3]"}, "each row has 2"),
+    "empty": (pa.table({"id": IDS, "x": X}).slice(0, 0), {}, "no entries; give --allow-empty"),
 }
 
 
@@ -299,10 +326,9 @@ def test_a_refusal_names_its_cause_and_changes_nothing(blocking, tmp_path, case)
 
 
 @pytest.mark.parametrize("compression", ["none", "snappy", "gzip", "zstd", "lz4", "brotli"])
-def test_many_batches_arrive_in_any_compression(client, tmp_path, monkeypatch, compression):
-    monkeypatch.setattr(_parquet, "_BATCH_BYTES", 5000)
+def test_many_batches_arrive_in_any_compression(client, tmp_path, compression):
     random = np.random.default_rng(0)
-    keys, rows = words(*map(str, random.permutation(1000))), random.random((1000, 7), np.float32)
+    keys, rows = words(*map(str, random.permutation(1000))), random.random((1000, 700), np.float32)
     # BigQuery's files have no extension.
     path = tmp_path / "000000000000"
     write(path, {"k": keys, "v": vectors(rows)}, compression=compression, row_group_size=300)
@@ -338,7 +364,7 @@ def test_partitions_are_read_but_never_taken_for_rows_without_keys(blocking, tmp
 def test_a_partitions_column_can_be_the_key(blocking, tmp_path, name, shops, keys):
     pq.write_to_dataset(pa.table({name: shops, "clicks": NUMBERS, "ctr": X}), tmp_path, [name])
     for options in ({}, {"value_columns": "ctr"}):
-        with pytest.raises(ValueError, match=f'names, which hold "{name}".*key_columns='):
+        with pytest.raises(ValueError, match=f'names, which hold "{name}".*--key-columns'):
             blocking.load_file("m", tmp_path, **options)
     blocking.load_file("m", tmp_path, key_columns=name, value_columns="ctr")
     assert_holds(blocking, keys, X)
@@ -388,7 +414,7 @@ def test_only_the_parts_that_databricks_committed_are_loaded(blocking, tmp_path)
     assert_holds(blocking, IDS + 2, X)
 
     (tmp_path / live).rename(tmp_path / "stray.parquet")
-    with pytest.raises(ValueError, match=f"it lacks {live}"):
+    with pytest.raises(ValueError, match=f"it lacks .*{live}"):
         blocking.load_file("n", tmp_path)
     write(tmp_path / live, {"id": IDS, "x": X})
     with pytest.raises(ValueError, match=r"stray\.parquet: no _committed_ file lists it"):
@@ -436,36 +462,46 @@ def test_a_damaged_file_is_refused_or_read_rightly(blocking, tmp_path):
     assert 30 < refused < 150
 
 
-def test_bombs_are_refused(blocking, tmp_path, monkeypatch):
-    monkeypatch.setattr(_parquet, "_ALWAYS_ALLOWED_BYTES", 1 << 20)
-    zeros = np.zeros(2_000_000, np.int64)
-    runs = write(
-        tmp_path / "runs.parquet",
-        {"id": zeros, "n": zeros},
-        row_group_size=len(zeros),
-        max_rows_per_page=len(zeros),
-    )
+def test_bombs_are_refused(address, tmp_path):
+    def refusal(table, **options):
+        path = write(tmp_path / "t.parquet", table, compression="zstd", **options)
+        return command(address, "map", "load", "m", path, "--dry-run", status=1)
+
+    zeros = np.zeros(17_000_000, np.int64)
+    whole = {"row_group_size": len(zeros), "max_rows_per_page": len(zeros)}
+    assert "the limit is 1000 times" in refusal({"id": zeros, "n": zeros}, **whole)
     # The footer does not show that each of these rows takes 1 MB.
     text = pa.DictionaryArray.from_arrays(zeros[:100_000], ["x" * 1_000_000])
-    copies = write(
-        tmp_path / "copies.parquet",
-        {"k": text, "n": zeros[:100_000]},
-        store_schema=False,
-        compression="zstd",
+    copies = {"n": zeros[:100_000], "k": text}
+    assert "the limit is 1000 times" in refusal(copies, store_schema=False)
+    assert "a row takes" in refusal({"v": pa.ListArray.from_arrays([0, len(zeros)], zeros)})
+    one_long = pa.ListArray.from_arrays([0, len(zeros) - 2, len(zeros) - 1, len(zeros)], zeros)
+    assert 'row 0 (counting from 0) of the column "v" takes more' in refusal({"v": one_long})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_layout_of_pages_gives_the_same_rows(blocking, tmp_path, seed):
+    random = np.random.default_rng(seed)
+    count = int(random.integers(1, 3000))
+    shape = tuple(random.integers(1, 12, random.integers(0, 4)))
+    values = random.integers(0, 100, (count, *shape)).astype(["i1", "u8", "f4", "O"][seed % 4])
+    if values.dtype == object:
+        values *= b"ab"
+    # Long enough that the keys fill a batch before the values do.
+    keys = words(*(str(n) + "x" * 9000 * (n % 3 // 2) for n in range(count)))
+    column = pa.array(values.ravel())
+    for size in reversed(shape):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
+    path = write(
+        tmp_path / "t.parquet",
+        {"key": pa.array(keys), "value": column},
+        row_group_size=int(random.integers(1, 4000)),
+        data_page_size=int(random.integers(100, 50_000)),
+        data_page_version=random.choice(["1.0", "2.0"]),
+        use_dictionary=bool(random.integers(2)),
     )
-    for path in (runs, copies):
-        with pytest.raises(ValueError, match=r"would expand to .* the limit is 1000 times"):
-            blocking.load_file("m", path)
-    monkeypatch.setattr(_parquet, "_LARGEST_ROW_BYTES", 1000)
-    with pytest.raises(ValueError, match=r"a row takes .* the limit is 1000"):
-        blocking.load_file("m", write(tmp_path / "wide.parquet", {"v": vectors([zeros[:200]])}))
-
-
-def test_a_file_far_beyond_the_server_is_refused_before_it_is_sent(tmp_path):
-    path = write(tmp_path / "t.parquet", {"id": np.arange(10**6), "n": np.zeros(10**6)})
-    with real_server("--max-map-bytes", "1MiB") as address, tensorops.Client(address) as client:  # noqa: SIM117
-        with pytest.raises(tensorops.ResourceExhaustedError, match="has 16000000 bytes of entries"):
-            client.load_file("m", path)
+    blocking.load_file("m", path)
+    assert_holds(blocking, keys, values)
 
 
 def test_a_replacement_takes_the_maps_types_and_encoding(client, tmp_path):
@@ -517,85 +553,55 @@ def test_pandas_reads_an_export_and_a_failed_one_leaves_the_file(blocking, tmp_p
     assert os.listdir(tmp_path) == ["t.parquet"]
 
 
-def test_a_cancelled_load_changes_nothing(address, blocking, tmp_path, monkeypatch):
-    monkeypatch.setattr(_parquet, "_BATCH_BYTES", 1)
-    path = write(tmp_path / "t.parquet", {"id": IDS, "x": X})
-
-    async def load():
-        task = asyncio.current_task()
-        monkeypatch.setattr(_files._Progress, "add", lambda *_: task.cancel())
-        async with tensorops.AsyncClient(address) as client:
-            await client.load_file("m", path)
-
-    with pytest.raises(asyncio.CancelledError):
-        asyncio.run(load())
-    assert blocking.list_maps() == []
+def test_an_export_describes_the_map_that_it_wrote(blocking, tmp_path):
+    info = blocking.load_map("m", IDS, ROWS, position=2**63 + 1, encoding="half", time_to_live=90)
+    assert blocking.export_parquet("m", tmp_path / "t.parquet") == info
 
 
-def test_the_module_is_a_command(address, tmp_path):
+def test_the_module_is_the_command(address, tmp_path):
     path = write(tmp_path / "t.parquet", {"id": [1, 7, 1], "v": vectors()})
-    environment = os.environ | {"TENSOROPS_ADDRESS": address, "TENSOROPS_TIMEOUT": "20.5s"}
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "tensorops",
-        "map",
-        "load",
-        "--",
-        "m",
-        path,
-    ]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    arguments = [sys.executable, "-m", "tensorops", "map", "load", "m", path, "-a", address]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert done.stdout == (
         "Loaded m: 2 entries, int64 -> float32[2]\n"
         "1 row repeated a key; the last of each was kept.\n"
     )
-    assert [line for line in done.stderr.splitlines() if not line.startswith("import time")] == [
+    assert done.stderr.splitlines() == [
         f"Reading {path} as Parquet",
         '  key:   int64, from column "id"',
         '  value: float32[2], from column "v"',
     ]
-    # Importing these would take as long as loading a million rows.
-    assert "pandas" not in done.stderr and "pyarrow.compute" not in done.stderr
 
 
-def test_the_commands_options(address, blocking, tmp_path, capsys):
-    path = str(write(tmp_path / "t.parquet", {"a": TOKENS, "b\x1b": IDS, "v": vectors()}))
-    assert main(["map", "load", "m", path, "-a", address]) == 1
-    error = capsys.readouterr().err
+def test_the_commands_options(address, blocking, tmp_path):
+    path = write(tmp_path / "t.parquet", {"a": TOKENS, "b\x1b": IDS, "v": vectors()})
+    error = command(address, "map", "load", "m", path, status=1)
     assert error.startswith(f"tensorops: {path}: ") and "\x1b" not in error
     assert error.endswith("choose with --value-columns or --key-columns\n")
 
-    load = ["map", "load", "m", path, "-a", address, "--key-columns=a", "--value-columns=3"]
-    assert main([*load, "--dry-run"]) == 0
-    assert capsys.readouterr().out.splitlines() == [
-        "KEY         VALUE",
-        '"""         [0.5, 1.5]',
-        '"nan"       [2.5, nan]',
-        "' 007\\x00'  [-0.0, 5.5]",
-    ]
+    load = [address, "map", "load", "m", path, "--key-columns=a", "--value-columns=3"]
+    assert "Would load m: 3 entries, string -> float32[2]" in command(*load, "--dry-run")
     assert blocking.list_maps() == []
-    assert main(load) == 0
-    assert main(["map", "export", "m", "-a", address, "-o", str(tmp_path / "out.parquet")]) == 0
+    command(*load)
+    command(address, "map", "export", "m", "-o", tmp_path / "out.parquet")
     assert sorted(pd.read_parquet(tmp_path / "out.parquet").key) == sorted(TOKENS)
+    command(address, "map", "load", "n", "--values", path, "--value-columns=v")
+    assert_holds(blocking, NUMBERS, ROWS, "n")
 
 
-def test_a_dry_run_finds_what_a_load_would(address, blocking, tmp_path, capsys):
+def test_a_dry_run_finds_what_a_load_would(address, blocking, tmp_path):
     path = write(tmp_path / "t.parquet", {"id": IDS, "x": X}, row_group_size=1)
-    dry_run = ["map", "load", "m", str(path), "-a", address, "--dry-run", "--replace"]
-    assert main(dry_run) == 0
+    dry_run = [address, "map", "load", "m", path, "--dry-run", "--replace"]
+    command(*dry_run)
     blocking.load_map("m", np.int32([1]), X[:1])
-    assert main(dry_run) == 1
-    assert "row 2 (counting from 0)" in capsys.readouterr().err
+    assert "row 2 (counting from 0)" in command(*dry_run, status=1)
 
 
-def test_progress_is_shown(blocking, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(_files, "_LINE_INTERVAL", 0)
-    blocking.load_file("m", write(tmp_path / "t.parquet", {"id": IDS, "x": X}, row_group_size=2))
-    lines = capsys.readouterr().err.splitlines()[3:]
-    assert [line.partition(",")[0] for line in lines] == [" 67%  2 entries", "100%  3 entries"]
+def test_attributes_that_are_not_json_do_not_hide_the_index(blocking, tmp_path):
+    frame = pd.DataFrame({"n": NUMBERS}, pd.Index(IDS, name="item"))
+    frame.attrs["mean"] = np.nan
+    blocking.load_file("m", write(tmp_path / "t.parquet", frame))
+    assert_holds(blocking, IDS, NUMBERS)
 
 
 def test_other_formats_are_read_as_by_the_command(client, tmp_path, monkeypatch):
@@ -610,5 +616,10 @@ def test_other_formats_are_read_as_by_the_command(client, tmp_path, monkeypatch)
     options = {"key_columns": [2], "value_type": np.float16, "command_options": ["--no-header"]}
     assert client.load_file("m", path, value_columns=3, **options).size == 2
     assert_holds(client, words("a", "b"), np.float16([0.5, 1.5]))
-    with pytest.raises(tensorops.Error, match=r"t.csv.*column"):
+    with pytest.raises(tensorops.InvalidArgumentError, match=r"t.csv.*column"):
         client.load_file("n", path, value_columns=9, **options)
+
+
+def test_an_export_of_the_first_release_keeps_its_types(blocking):
+    blocking.load_file("m", ROOT / "tests/python/export_0.1.parquet")
+    assert_holds(blocking, X.astype(np.float16), ROWS.astype(ml_dtypes.bfloat16))

@@ -39,7 +39,6 @@ def guarded(set_proxy, tmp_path, monkeypatch):
     (tmp_path / "tokens").write_text("read-write secret\n")
     monkeypatch.setenv("TENSOROPS_TOKEN", "secret")
     monkeypatch.setenv("PATH", str(ROOT / "build/bin"), prepend=":")
-    monkeypatch.setenv("TENSOROPS_PYTHON", sys.executable)
     with real_server("--tokens", tmp_path / "tokens") as address:
         yield set_proxy(address)
 

@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import sys
 
 import numpy as np
 import pandas as pd
@@ -24,7 +23,6 @@ LINES = FRAME.to_json(orient="records", lines=True, force_ascii=False)
 @pytest.fixture
 def address(monkeypatch):
     monkeypatch.setenv("PATH", f"{ROOT / 'build/bin'}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("TENSOROPS_PYTHON", sys.executable)
     with real_server() as address:
         yield address
 

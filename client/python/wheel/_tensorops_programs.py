@@ -7,8 +7,6 @@ import sys
 
 def _become(name: str) -> None:
     program = os.path.join(os.path.dirname(__file__), "tensorops", "_bundled", "bin", name)
-    # Parquet is read by the package that came with the command.
-    os.environ.setdefault("TENSOROPS_PYTHON", sys.executable)
     # Python ignores these, and a program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

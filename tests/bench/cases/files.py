@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 import zipfile
@@ -144,8 +143,6 @@ def report(address: str, rows: int) -> None:
 @case("files", "time")
 def files() -> None:
     """`tensorops map load` of each format, beside .npy and gensim. Needs 2 GB of disk."""
-    # The command reads Parquet through Python.
-    os.environ["TENSOROPS_PYTHON"] = sys.executable
     with tempfile.TemporaryDirectory() as directory, chdir(directory), tensorops_server() as server:
         for rows in size([100_000, 1_000_000], [100]):
             report(server.address, rows)

@@ -14,7 +14,8 @@ from . import _contract
 from ._dtypes import Array
 from ._errors import MapAbsentError
 from ._loading import _files, _tables
-from ._loading._columns import Choices, ColumnList, Type, TypeLike
+from ._loading._columns import Type, TypeLike
+from ._loading._files import ColumnList
 from ._maps import _catalogue
 from ._maps._async_map import AsyncMap
 from ._maps._import_stream import AsyncImportStream, import_map, stage_map
@@ -477,9 +478,8 @@ class AsyncClient:
     ) -> MapInfo:
         """Streams a file into a typed map, as `tensorops map load` does. A failure changes nothing.
 
-        Parquet, as one file or a folder of parts, needs pyarrow, and raises ValueError if it cannot
-        be read in just one way. For any other format, the pure package needs the tensorops
-        command on the PATH.
+        A file that cannot be read in just one way raises InvalidArgumentError, a ValueError. The
+        pure package needs the tensorops command on the PATH.
 
         Args:
             key_columns: Names, numbers from 1, or ranges such as "2-5". 0 numbers the rows.
@@ -490,16 +490,13 @@ class AsyncClient:
             quiet: Leaves out how the file is read, the progress and the count of repeated keys,
                 which otherwise go to standard error.
         """
-        choices = Choices(
-            key_columns=key_columns,
-            value_columns=value_columns,
-            key_type=None if key_type is None else Type.parse(key_type),
-            value_type=None if value_type is None else Type.parse(value_type),
-        )
         job = _files.Load(
             name=name,
             path=Path(path),
-            choices=choices,
+            key_columns=key_columns,
+            value_columns=value_columns,
+            key_type=key_type,
+            value_type=value_type,
             encoding=encoding,
             time_to_live=time_to_live,
             position=position,
@@ -507,16 +504,16 @@ class AsyncClient:
             expected_map_id=expected_map_id,
             allow_empty=allow_empty,
             allow_spec_change=allow_spec_change,
-            log=None if quiet else sys.stderr,
+            command_options=command_options,
         )
-        return await _files.load(self._transport, job, command_options)
+        return await _files.load(self._transport, job, None if quiet else sys.stderr)
 
     async def export_parquet(
         self, name: str, path: str | os.PathLike[str], *, quiet: bool = False
     ) -> MapInfo:
         """Streams a typed map, as it is at one moment, into the columns "key" and "value".
 
-        The file appears whole or not at all. It needs pyarrow.
+        The file appears whole or not at all. The pure package needs the tensorops command.
         """
         return await _files.export_parquet(
             self._transport, name, Path(path), None if quiet else sys.stderr
@@ -651,8 +648,8 @@ class AsyncClient:
         A null, a list that does not fit or a repeated key raises ValueError, and changes nothing.
 
         Args:
-            source: A frame, a dict of columns, an Arrow table or reader, or a path. Parquet needs
-                pyarrow. For CSV and JSON Lines, the pure package needs the command on the PATH.
+            source: A frame, a dict of columns, an Arrow table or reader, or a path. For a path,
+                the pure package needs the command on the PATH.
             key: The column of ids, which are integers or strings.
             columns: Those to load. By default, all.
             pad: For a column of lists that differ in length, (width, fill).

@@ -72,7 +72,7 @@ class Connection:
         """Cancels the call, unless it has ended."""
 
     def stream(self, method: Method, limits: TimeLimits, /) -> Stream: ...
-    def load(
+    def run_command(
         self,
         arguments: list[bytes],
         log: Callable[[bytes], object],
@@ -80,7 +80,7 @@ class Connection:
         limits: TimeLimits,
         /,
     ) -> None:
-        """Runs the command's `map load` or `table load` here, on this connection."""
+        """Runs the command's `map load`, `map export` or `table load` on this connection."""
 
     def take_shortage(self) -> str:
         """Why calls have had no shared memory since it was last asked, or nothing."""

@@ -5,7 +5,6 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
@@ -20,7 +19,7 @@ from .._messages._map_messages import decode_tensor_spec, encode_position, encod
 from .._transport._connection import Upload
 from .._transport._transport import Transport
 from .._types import Change, TableInfo, TensorSpec
-from . import _files, _table_columns
+from . import _table_columns
 from ._columns import Type, quoted
 from ._table_columns import Wanted, as_column, naming_column
 
@@ -86,17 +85,12 @@ async def load(transport: Transport, job: TableLoad, source: Any, log: TextIO | 
     if old and not job.replace:
         message = f'table "{job.name}" exists; give replace=True to replace it'
         raise MapExistsError(message, StatusCode.ALREADY_EXISTS)
-    batches: Iterator[Mapping[str, Any]]
-    if not isinstance(source, str | os.PathLike):
-        batches = _table_columns.frame_batches(source, job.key)
-    elif await transport.offload(lambda: _files.is_parquet(Path(source))):
-        from ._parquet_tables import table_batches
-
-        batches = table_batches(Path(source), job.key, job.columns)
-    else:
+    if isinstance(source, str | os.PathLike):
+        await transport.offload(lambda: os.stat(source))
         arguments = ["table", "load", *job.flags(), "--", job.name, os.fspath(source)]
-        await transport.load(arguments, log)
+        await transport.run_command(arguments, log)
         return await get_table(transport, job.name)
+    batches = _table_columns.frame_batches(source, job.key)
     wanted = _wanted(job, None if job.allow_spec_change else old)
     with closing(_converted(batches, job, wanted)) as converted:
         return await _upload(transport, job, converted, wanted)

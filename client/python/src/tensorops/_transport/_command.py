@@ -1,6 +1,7 @@
-"""Loads a file by running the tensorops command, where the native module cannot read it."""
+"""Loads or exports a file by running the tensorops command, where there is no native module."""
 
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -13,10 +14,12 @@ from typing import TextIO
 
 from grpc import StatusCode
 
-from .._errors import DeadlineExceededError, Error
+from .._errors import DeadlineExceededError, Error, error_from_status
 from .._programs import find_program
 from ._connection import Limits
 from ._options import ChannelSettings
+
+_CODES = {code.value[0]: code for code in StatusCode}
 
 
 @contextmanager
@@ -26,17 +29,19 @@ def started(
     """Gives a function that shows the command's output until it ends, and raises its failure."""
     if (program := find_program("tensorops")) is None:
         raise FileNotFoundError(
-            "this format is read by the tensorops command, which is not on the PATH. Install it, "
-            f"or run elsewhere: tensorops {shlex.join(arguments)}. Or read the file yourself, "
-            f"and give its contents to load_{arguments[0]}"
+            "files are read and written by the tensorops command, which is not on the PATH. "
+            f"Install it, or run elsewhere: tensorops {shlex.join(arguments)}. Or read the file "
+            f"yourself, and give its contents to load_{arguments[0]}"
         )
 
     def finish(log: TextIO | None) -> None:
         message = _relay(process, log)
         if process.returncode and time.monotonic() >= limits.deadline:
             raise DeadlineExceededError(
-                "the deadline passed during the load", StatusCode.DEADLINE_EXCEEDED
+                "the deadline passed before the command ended", StatusCode.DEADLINE_EXCEEDED
             )
+        if process.returncode and (kind := re.fullmatch(r"\[(\d+) (\w*)\] (.*)", message, re.S)):
+            raise error_from_status(_CODES[int(kind[1])], kind[3], kind[2] or None)
         if process.returncode:
             raise Error(message or f"{program} ended with {process.returncode}", StatusCode.UNKNOWN)
 
@@ -78,6 +83,7 @@ def _environment(settings: ChannelSettings, timeout: float | None, folder: Path)
     variables = {
         "ADDRESS": ",".join(settings.addresses),
         "TIMEOUT": f"{timeout or 1e9:f}s",
+        "ERROR_CODES": "1",
         "TOKEN": settings.token,
         "ALLOW_PLAINTEXT_TOKENS": "1" if settings.allow_plaintext_tokens else None,
     }

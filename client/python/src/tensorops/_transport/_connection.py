@@ -74,7 +74,7 @@ class Connection(Protocol):
     ) -> tuple[Download, Reply | None]:
         """Opens the stream and reads its first message."""
 
-    async def load(self, arguments: list[str], log: TextIO | None, limits: Limits) -> None:
-        """Does what the tensorops command does with `map load ...` or `table load ...`."""
+    async def run_command(self, arguments: list[str], log: TextIO | None, limits: Limits) -> None:
+        """Does what the tensorops command does with `map load`, `map export` or `table load`."""
 
     async def close(self) -> None: ...

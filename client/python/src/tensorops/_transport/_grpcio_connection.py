@@ -83,7 +83,7 @@ class GrpcioConnection:
 
         return await self._attempt(open_on, limits, writes=method.writes)
 
-    async def load(self, arguments: list[str], log: TextIO | None, limits: Limits) -> None:
+    async def run_command(self, arguments: list[str], log: TextIO | None, limits: Limits) -> None:
         with _command.started(arguments, self._settings, limits) as finish:
             finish(log) if self._blocks else await asyncio.to_thread(finish, log)
 

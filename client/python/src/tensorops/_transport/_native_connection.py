@@ -73,7 +73,7 @@ class NativeConnection:
         parts = await stream.step(stream.native.open_download, split(method.request_type, request))
         return stream, parts and Reply(method.response_type, parts)
 
-    async def load(self, arguments: list[str], log: TextIO | None, limits: Limits) -> None:
+    async def run_command(self, arguments: list[str], log: TextIO | None, limits: Limits) -> None:
         def show(text: bytes) -> None:
             if log:
                 print(text.decode(errors="replace"), end="", file=log, flush=True)
@@ -81,9 +81,9 @@ class NativeConnection:
         if any("\0" in argument for argument in arguments):
             raise ValueError("a name or an option has a NUL character")
         words, cancelled = list(map(os.fsencode, arguments)), threading.Event()
-        load = self._native.load
+        run = self._native.run_command
         await _wait(
-            self._blocks, cancelled.set, load, words, show, cancelled.is_set, _seconds(limits)
+            self._blocks, cancelled.set, run, words, show, cancelled.is_set, _seconds(limits)
         )
 
     async def close(self) -> None:

@@ -71,8 +71,8 @@ class Transport:
     async def download(self, method: Method, request: Fields) -> tuple[Download, Reply | None]:
         return await self.servers.connection().download(method, request, self.limits)
 
-    async def load(self, arguments: list[str], log: TextIO | None) -> None:
-        await self.servers.connection().load(arguments, log, self.limits)
+    async def run_command(self, arguments: list[str], log: TextIO | None) -> None:
+        await self.servers.connection().run_command(arguments, log, self.limits)
 
     async def offload(self, work: Callable[[], T]) -> T:
         """Runs something slow, such as reading a file, without holding up an event loop."""
