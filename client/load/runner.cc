@@ -34,6 +34,7 @@ absl::StatusOr<std::vector<Client>> ConnectToEachServer(const ClientOptions& opt
 absl::StatusOr<std::vector<Client>> OpenConnections(ClientOptions options, int count) {
   // A retry would hide a refusal, and add load that nobody asked for.
   options.max_attempts = 1;
+  options.throttle = false;
   // Each server has its own copy of the maps, and inserts write the values that are there already.
   options.allow_unshared_writes = true;
   std::vector<Client> connections;

@@ -41,6 +41,9 @@ struct ClientOptions {
   bool allow_plaintext_tokens = false;
   // Lets each write go to just one of several servers that do not share their maps.
   bool allow_unshared_writes = false;
+  // While a server is refusing many concurrent calls, attempts beyond what it takes fail here with
+  // Reason::kOverloaded, unsent. Turn it off to load-test the server.
+  bool throttle = true;
 };
 
 }  // namespace tensorops

@@ -7,6 +7,7 @@
 #include <latch>
 
 #include "client/cpp/retry.h"
+#include "client/cpp/throttle.h"
 #include "tensorops/client.h"
 #include "tensorops/v1/maps.pb.h"
 #include "tests/client/fake_server.h"
@@ -179,6 +180,57 @@ TEST(Retries, BackOffAndNeverWaitPastTheDeadline) {
   EXPECT_LE(pauses.front(), absl::Milliseconds(25));
   EXPECT_GE(pauses.back(), absl::Seconds(1));
   EXPECT_LE(pauses.back(), absl::Seconds(2));
+}
+
+// Begins calls until one is held back, or `most` have begun.
+size_t BeginCalls(client_internal::Throttle& throttle, std::string_view method, size_t most,
+                  absl::Time now) {
+  size_t begun = 0;
+  while (begun < most && throttle.TryBegin(method, now)) ++begun;
+  return begun;
+}
+
+TEST(Throttle, FollowsWhatTheServerTakes) {
+  using client_internal::Throttle;
+  Throttle throttle;
+  const absl::Time now = absl::UnixEpoch();
+  const auto end = [&](size_t calls, const absl::Status& outcome) {
+    for (size_t i = 0; i < calls; ++i) throttle.End("a", outcome, now);
+  };
+  const absl::Status busy = MakeStatus(Reason::kOverloaded, "busy");
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 100);
+  end(60, busy);
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 0);
+  EXPECT_EQ(BeginCalls(throttle, "another", 100, now), 100);
+  end(5, absl::NotFoundError(""));
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 5);
+  end(5, absl::OkStatus());
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 10);
+  end(45, busy);
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), Throttle::kLowestLimit);
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now + Throttle::kLimitLifetime), 100);
+}
+
+TEST(Throttle, KeepsAFloodFromTheServerUnlessItIsOff) {
+  const FakeServer server([](FakeCall&) { return MakeStatus(Reason::kOverloaded, "busy"); });
+  constexpr int kCalls = 100;
+  const auto count_sent = [&](bool throttle) {
+    const int before = server.calls();
+    const Client client = Must(
+        Client::Create({.addresses = {server.address()}, .max_attempts = 1, .throttle = throttle}));
+    std::vector<Future<int64_t>> flood;
+    // A limit is brief, so the flood follows a refusal until one is soon enough.
+    while (server.calls() - before == std::ssize(flood) && flood.size() < 10 * kCalls) {
+      flood.push_back(client.async().TensorMapSize("m"));
+      flood.back().Get().IgnoreError();
+      for (int i = 1; i < kCalls; ++i) flood.push_back(client.async().TensorMapSize("m"));
+      for (const auto& call : flood) EXPECT_THAT(call.Get(), Fails(Reason::kOverloaded, "busy"));
+    }
+    return std::pair(server.calls() - before, std::ssize(flood));
+  };
+  const auto [sent, made] = count_sent(true);
+  EXPECT_LT(sent, made);
+  EXPECT_EQ(count_sent(false).first, 10 * kCalls);
 }
 
 TEST(Deadlines, EndAStalledCall) {

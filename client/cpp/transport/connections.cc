@@ -95,7 +95,8 @@ Server::Server(const std::string& address, const ClientOptions& options)
     : address(address),
       proxy_variable(ProxyVariableFor(address)),
       channel(MakeChannel(address, options)),
-      stub(channel) {}
+      stub(channel),
+      throttle(options.throttle ? std::make_unique<Throttle>() : nullptr) {}
 
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,
                             const Server& server) {

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "client/cpp/messages.h"
+#include "client/cpp/throttle.h"
 #include "core/base/mutex.h"
 #include "tensorops/client.h"
 
@@ -40,6 +41,8 @@ struct Server {
   std::string_view proxy_variable;
   std::shared_ptr<grpc::Channel> channel;
   grpc::GenericStub stub;
+  // Null if the options turn it off.
+  std::unique_ptr<Throttle> throttle;
 };
 
 absl::Status FromGrpcStatus(const grpc::Status& status, const grpc::ClientContext& context,

@@ -136,6 +136,7 @@ class UnaryCall final : public AwaitedCall, public Waiter {
   struct Attempt {
     Server* server = nullptr;
     grpc::ClientContext context;
+    // Null if the throttle has held the attempt back.
     std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
     grpc::ByteBuffer response;
     grpc::Status status;
@@ -153,18 +154,30 @@ class UnaryCall final : public AwaitedCall, public Waiter {
   bool Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     pause_.reset();
     if (attempt_) {
-      absl::Status status = FromGrpcStatus(attempt_->status, attempt_->context, *attempt_->server);
+      const absl::Time now = absl::Now();
+      absl::Status status = EndAttempt(now);
       reply_ = status.ok() ? ToReply(attempt_->response) : Reply{std::move(status)};
       if (reply_.status.ok()) reply_.loan = exchange_->loan;
       attempt_.reset();
-      const std::optional<absl::Time> next =
-          exchange_->retries.NextAttempt(reply_.status, absl::Now());
+      const std::optional<absl::Time> next = exchange_->retries.NextAttempt(reply_.status, now);
       if (!next) return FollowUp();
       if (!cancelled_) PauseUntil(*next);
     } else if (!cancelled_) {
       SendOrPause();
     }
     return GoesOn();
+  }
+
+  absl::Status EndAttempt(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const Server& server = *attempt_->server;
+    if (!attempt_->reader) {
+      return Error(Reason::kOverloaded,
+                   "the server is busy: {} is refusing such calls, so this one was not sent",
+                   server.address);
+    }
+    absl::Status status = FromGrpcStatus(attempt_->status, attempt_->context, server);
+    if (server.throttle) server.throttle->End(exchange_->method.path, status, now);
+    return status;
   }
 
   // Starts the call's next RPC, once this one has its final reply. Returns false if there is none.
@@ -191,6 +204,9 @@ class UnaryCall final : public AwaitedCall, public Waiter {
     if (server == nullptr) return PauseUntil(absl::Now() + kConnectPollInterval);
     attempt_ = std::make_unique<Attempt>();
     attempt_->server = server;
+    if (server->throttle && !server->throttle->TryBegin(exchange_->method.path, absl::Now())) {
+      return PauseUntil(absl::UnixEpoch());
+    }
     transport_->Prepare(attempt_->context, deadline_);
     attempt_->reader = server->stub.PrepareUnaryCall(&attempt_->context, exchange_->method.path,
                                                      exchange_->request, &queue_);

@@ -102,14 +102,20 @@ void FloodWithShuffles(const ServerProcess& server) {
   });
 }
 
-// Here each refused call still costs both sides the transfer of its 100 kB.
-void FloodWithLookups(const ServerProcess& server) {
-  const Client client = Connect(server.address()).WithTimeout(absl::FromChrono(kDeadline));
+// A refused call costs both sides the transfer of its 100 kB, unless the client holds it back.
+void FloodWithLookups(bool throttle) {
+  const ServerProcess server;
+  const Client client = Checked(Client::Create({.addresses = {server.address()},
+                                                .timeout = absl::FromChrono(kDeadline),
+                                                .max_attempts = 1,
+                                                .throttle = throttle}));
   const Client patient = client.WithTimeout(absl::Seconds(30));
   Checked(patient.EmptyTensorMap("table", MapSpec{{DType::kInt64}, {DType::kUint8}}));
   const Tensor keys = Tensor::Vector<uint8_t>(std::vector<uint8_t>(100'000, 1));
   Check(patient.BatchInsert("table", keys, keys));
-  Flood("lookups of 100,000 keys", server, [&](const Done& done) {
+  const std::string work =
+      fmt::format("lookups of 100,000 keys, {}", throttle ? "by default" : "with no throttle");
+  Flood(work, server, [&](const Done& done) {
     client.async().BatchLookup("table", keys).OnDone([done](const auto& result) {
       done(result.status());
     });
@@ -119,9 +125,9 @@ void FloodWithLookups(const ServerProcess& server) {
 }  // namespace
 
 void MeasureOverload() {
-  const ServerProcess server;
-  FloodWithShuffles(server);
-  FloodWithLookups(server);
+  FloodWithShuffles(ServerProcess());
+  FloodWithLookups(true);
+  FloodWithLookups(false);
 }
 
 }  // namespace tensorops::bench
