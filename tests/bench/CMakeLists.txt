@@ -5,6 +5,6 @@ target_link_libraries(tensorops_bench_bridge PRIVATE tensorops_maps tensorops_op
 target_link_options(tensorops_bench_bridge PRIVATE LINKER:-Bsymbolic LINKER:--exclude-libs,ALL)
 
 add_subdirectory(gpu)
-add_subdirectory(pipeline_caller)
+add_subdirectory(cpp_caller)
 add_subdirectory(redis)
 add_subdirectory(wire)

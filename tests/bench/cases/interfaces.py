@@ -1,4 +1,4 @@
-"""The ways to run a named pipeline that has the output "y", other than by the Python package."""
+"""The ways to call other than by the Python package. A pipeline's output "y" is the one checked."""
 
 import json
 import subprocess
@@ -72,29 +72,42 @@ def by_http(connection: HTTPConnection, name: str, inputs: Inputs) -> Timer:
         reply = connection.getresponse()
         if reply.status != 200:
             raise RuntimeError(reply.read())
-        reply.read(int(reply.headers[length]))
-        return reply.read()
+        outputs = json.loads(reply.read(int(reply.headers[length])))["outputs"]
+        return {x["name"]: reply.read(x["parameters"]["binary_data_size"]) for x in outputs}["y"]
 
     return timing(call)
 
 
-def by_cpp(server: Server, name: str, inputs: Inputs, folder: Path) -> Timer:
+def by_cpp(server: Server, kind: str, name: str, inputs: Inputs, folder: Path) -> Timer:
+    """`kind` is "run" for a pipeline, or "write" or "import" for a map's "keys" and "values"."""
     request, output = folder / "request.pb", folder / "output"
     fields = {"pipeline_name": name, "inputs": inputs}
     request.write_bytes(_wire.encode("tensorops.v1.RunPipelineRequest", fields))
-    command = [BUILD / "bin/pipeline_caller", server.address, request, output, SECONDS, LEAST_CALLS]
+    command: list[object] = [BUILD / "bin/cpp_caller", server.address, kind, request, output]
+    command += [SECONDS, LEAST_CALLS]
     return lambda: (float(subprocess.check_output(list(map(str, command)))), output.read_bytes())
 
 
-def by_command(server: Server, name: str, inputs: Inputs, folder: Path, gives_text: bool) -> Timer:
-    """From files to a file, with the program's start."""
+def saved(array: Array, stem: Path) -> Path:
+    """A file for the command."""
+    if array.dtype.hasobject:
+        (file := stem.with_suffix(".json")).write_text(json.dumps(array.tolist()))
+    else:
+        np.save(file := stem.with_suffix(".npy"), array)
+    return file
+
+
+def by_command(server: Server, *arguments: str | Path) -> Timer:
+    """With the program's start."""
+    command = [BUILD / "bin/tensorops", "-a", server.address, *arguments]
+    return timing(lambda: subprocess.run(command, check=True, capture_output=True))
+
+
+def run_by_command(
+    server: Server, name: str, inputs: Inputs, folder: Path, gives_text: bool
+) -> Timer:
+    """From files to a file."""
     output = folder / ("y.json" if gives_text else "y.npy")
-    command = [str(BUILD / "bin/tensorops"), "-a", server.address, "pipeline", "run", name]
-    for key, array in inputs.items():
-        if array.dtype.hasobject:
-            (file := folder / f"{key}.json").write_text(json.dumps(array.tolist()))
-        else:
-            np.save(file := folder / f"{key}.npy", array)
-        command.append(f"{key}={file}")
-    run = timing(lambda: subprocess.check_call([*command, "--select", "y", "-o", output]))
+    files = [f"{key}={saved(array, folder / key)}" for key, array in inputs.items()]
+    run = by_command(server, "pipeline", "run", name, *files, "--select", "y", "-o", output)
     return lambda: (run()[0], json.loads(output.read_bytes()) if gives_text else np.load(output))

@@ -1,4 +1,4 @@
-"""Ops, lookups and writes through every interface, sorted by the distance from a floor.
+"""Ops, lookups, models, writes and loads through every interface, by their distance from a floor.
 
 The floor is the kernel's time, by the server's profile, plus a bare socket's for the same bytes.
 """
@@ -7,7 +7,7 @@ import asyncio
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from http.client import HTTPConnection
@@ -24,35 +24,41 @@ from options import arguments, is_wanted, size
 from servers import LOOPBACK, SHARED_MEMORY, tensorops_server
 from test_transport import make_certificate
 
-from cases import interfaces, op_works
+from cases import interfaces, op_works, op_writes
 from cases.bare_socket import bare_socket
 from cases.interfaces import Timer, packed, timing
-from cases.op_works import Work
+from cases.op_works import KERNEL, Model, Work
+from cases.op_writes import MAP, TABLE, Write
 
-PYTHON, PEER, SOCKET, KERNEL = "Python", "TensorFlow", "socket", "kernel"
-
-
-def in_arrow(operand: Array | list[Array]) -> Any:
-    return list(map(in_arrow, operand)) if isinstance(operand, list) else pa.array(operand)
+PYTHON, PEER, SOCKET = "Python", "TensorFlow", "socket"
 
 
-def is_same(given: Any, expected: Array) -> bool:
+def in_arrow(array: Array) -> Any:
+    column = pa.array(array.ravel())
+    return column if array.ndim == 1 else pa.FixedSizeListArray.from_arrays(column, array.shape[1])
+
+
+def is_same(given: Any, expected: Array, tolerance: float = 0) -> bool:
     if isinstance(given, bytes):
-        return given == packed(expected)
+        if expected.dtype.hasobject or len(given) != expected.nbytes:
+            return given == packed(expected)
+        given = np.frombuffer(given, expected.dtype).reshape(expected.shape)
     array = np.asarray(given)
     if expected.dtype.hasobject:
         items = (x.encode() if isinstance(x, str) else x for x in array.ravel().tolist())
         return list(items) == expected.ravel().tolist()
-    return array.shape == expected.shape and np.allclose(array, expected, rtol=1e-6, atol=1e-6)
+    return array.shape == expected.shape and np.allclose(array, expected, tolerance, tolerance)
 
 
-def measure(title: str, timers: Mapping[str, Timer], expected: Array | None) -> Figures:
+def measure(
+    title: str, timers: Mapping[str, Timer], is_right: Callable[[str, Any], bool]
+) -> Figures:
     """The Python call's milliseconds and ratios, and then the others as multiples of the floor."""
 
     def one_round(name: str) -> float:
         wait_for_idle_threads()
         seconds, output = timers[name]()
-        if expected is not None and name != SOCKET and not is_same(output, expected):
+        if name != SOCKET and not is_right(name, output):
             sys.exit(f"{title}: {name} gave another answer")
         return seconds
 
@@ -109,97 +115,113 @@ class Bench:
             "TLS": timing(partial(call, self.secure)),
         }
 
-    def publish(self, work: Work, result: str) -> str:
-        pipeline, inputs = tensorops.Pipeline(), iter(work.inputs.items())
-
-        def bind(operand: Array | list[Array]) -> Any:
-            if isinstance(operand, list):
-                return list(map(bind, operand))
-            return pipeline.input(next(inputs)[0], operand.dtype, [-1, *operand.shape[1:]])
-
-        operands = {name: bind(operand) for name, operand in work.operands.items()}
-        pipeline.output(
-            "y", pipeline.op(work.op, name=KERNEL, **operands, **work.constants)[result]
-        )
-        self.client.publish_pipeline(name := next(self._names), pipeline)
+    def publish(self, work: Work | Model) -> str:
+        pipeline, name = tensorops.Pipeline(), next(self._names)
+        inputs = {
+            key: pipeline.input(key, array.dtype, [-1, *array.shape[1:]])
+            for key, array in work.inputs.items()
+        }
+        for i, result in enumerate(work.add_steps(pipeline, inputs)):
+            pipeline.output(f"y{i or ''}", result)
+        for client in (self.client, self.secure):
+            client.publish_pipeline(name, pipeline)
         return name
 
-    def time_op(self, title: str, work: Work) -> Figures:
-        result, inputs = "values" if work.op == "batch_lookup" else "output", work.inputs
-        name, tensors = self.publish(work, result), list(map(tf.constant, inputs.values()))
-        expected = np.asarray(work.peer(*tensors))
+    def time_work(self, title: str, work: Work | Model) -> Figures:
+        name, inputs = self.publish(work), work.inputs
+        tensors = list(map(tf.constant, inputs.values()))
+        expected = np.asarray(tf.nest.flatten(work.peer(*tensors))[0])
 
         def kernel() -> tuple[float, Array]:
             runs = [self.client.run_pipeline(name, inputs, profile=True) for _ in range(3)]
-            return min(dict(run.profile)[KERNEL] for run in runs), runs[-1].outputs["y"]
+            steps = ([x for step, x in run.profile if step.startswith(KERNEL)] for run in runs)
+            return min(map(sum, steps)), runs[-1].outputs["y"]
 
-        def picking(timer: Timer) -> tuple[float, Array]:
-            seconds, fields = timer()
-            return seconds, fields[result]
+        def picking(timer: Timer, pick: Any = work.first_result) -> Timer:
+            def run() -> tuple[float, Any]:
+                seconds, reply = timer()
+                return seconds, pick(reply)
 
-        calls = self.python_timers(lambda c: c.op(work.op, **work.operands, **work.constants))
-        sent = sum(len(packed(array)) for array in inputs.values())
+            return run
+
+        outputs = self.client.run_pipeline(name, inputs).outputs
+        sizes = (sum(len(packed(array)) for array in each.values()) for each in (inputs, outputs))
         with (
-            bare_socket(sent, len(packed(expected))) as socket,
+            bare_socket(*sizes) as socket,
             closing(HTTPConnection(self.server.http_address)) as http,
         ):
-            timers: dict[str, Timer] = {route: partial(picking, x) for route, x in calls.items()}
-            timers |= {
+            calls = self.python_timers(work.caller(name, inputs))
+            peer = timing(partial(tf.function(work.peer), *tensors))
+            timers = {route: picking(timer) for route, timer in calls.items()} | {
                 "Shared memory": timing(
                     lambda: self.sharing.run_pipeline(name, inputs).outputs["y"]
                 ),
-                "C++": interfaces.by_cpp(self.server, name, inputs, self.folder),
+                "C++": interfaces.by_cpp(self.server, "run", name, inputs, self.folder),
                 "HTTP": interfaces.by_http(http, name, inputs),
                 "tritonclient": interfaces.by_tritonclient(self.triton, name, inputs),
-                "The command": interfaces.by_command(
+                "The command": interfaces.run_by_command(
                     self.server, name, inputs, self.folder, expected.dtype.hasobject
                 ),
-                PEER: timing(partial(tf.function(work.peer), *tensors)),
+                PEER: picking(peer, lambda results: tf.nest.flatten(results)[0]),
                 SOCKET: timing(partial(socket.run, None)),
                 KERNEL: kernel,
             }
             if any(array.dtype.hasobject for array in inputs.values()):
-                columns = {name: in_arrow(operand) for name, operand in work.operands.items()}
-                call = partial(self.client.op, work.op, **columns, **work.constants)
-                timers["Python, from Arrow"] = partial(picking, timing(call))
-            return measure(title, timers, expected)
+                columns = {key: in_arrow(array) for key, array in inputs.items()}
+                call = partial(work.caller(name, columns), self.client)
+                timers["Python, from Arrow"] = picking(timing(call))
+            return measure(title, timers, lambda _, y: is_same(y, expected, work.tolerance))
 
-    def time_write(self, title: str, write: Any, keys: Array, values: Array) -> Figures:
-        """To a map in memory. `write` takes a client. NumPy stands in for its kernel."""
-        for client in (self.client, self.secure):
-            client.load_map("written", keys, -values, replace=True)
-        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, values[0])
+    def time_write(self, title: str, write: Write, keys: Array, values: Array) -> Figures:
+        """To a map in memory. NumPy's scatter stands in for its kernel."""
+
+        def spoil(client: tensorops.Client) -> str:
+            """Stores other rows, so that a call that stores nothing is noticed. Gives the map."""
+            options = {"replace": True, "allow_spec_change": True}
+            if not write.is_table:
+                return client.load_map(MAP, keys, -values, **options).name
+            return client.load_table(TABLE, {"id": keys, "v": -values}, key="id", **options).maps[
+                "v"
+            ]
+
+        def is_stored(route: str, _: object) -> bool:
+            if route in (PEER, KERNEL):
+                return True
+            client = self.secure if route == "TLS" else self.client
+            stored = client.open_map(name).batch_lookup(keys).values
+            spoil(client)
+            return is_same(stored, values)
+
+        name, _ = spoil(self.client), spoil(self.secure)
         tensors = tf.constant(keys), tf.constant(values)
-        with bare_socket(keys.nbytes + values.nbytes, 1) as socket:
-            timers = self.python_timers(write) | {
-                PEER: timing(partial(table.insert, *tensors)),
+        table = tf.lookup.experimental.MutableHashTable(tensors[0].dtype, tf.float32, values[0])
+        scatter = partial(values.copy().__setitem__, np.argsort(keys), values)
+        with bare_socket(len(packed(keys)) + values.nbytes, 1) as socket:
+            timers = self.python_timers(write.call) | {
+                "The command": interfaces.by_command(self.server, *write.command),
+                PEER: timing(lambda: (write.read(), table.insert(*tensors))),
                 SOCKET: timing(partial(socket.run, None)),
-                KERNEL: timing(partial(values.copy().__setitem__, keys, values)),
+                KERNEL: timing(lambda: (write.read(), scatter())),
             }
-            figures = measure(title, timers, None)
-        for client in (self.client, self.secure):
-            if not is_same(client.open_map("written").batch_lookup(keys).values, values):
-                sys.exit(f"{title} stored other rows")
-        return figures
+            if write.cpp:
+                entries = {"keys": keys, "values": values}
+                timers["C++"] = interfaces.by_cpp(self.server, write.cpp, MAP, entries, self.folder)
+            return measure(title, timers, is_stored)
 
     def time_all(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[str, Figures]]:
         for work in op_works.works(rows, rng):
             if is_wanted(title := f"{work.name}: {rows}"):
-                yield title, self.time_op(title, work)
-        keys, values = rng.permutation(rows), rng.standard_normal((rows, 64), np.float32)
-        changes = {"written": (keys, values)}
-        writes = {
-            "Write": lambda client: client.apply_changes(changes),
-            "Import": lambda client: client.load_map("written", keys, values, replace=True),
-        }
-        for name, write in writes.items():
-            if is_wanted(title := f"{name}, 64 floats: {rows}"):
-                yield title, self.time_write(title, write, keys, values)
+                yield title, self.time_work(title, work)
+        ids, values = rng.permutation(rows), rng.standard_normal((rows, 64), np.float32)
+        for kind, keys in {"ids": ids, "words": op_works.WORDS[ids]}.items():
+            for write in op_writes.writes(keys, values, self.folder):
+                if is_wanted(title := f"{write.name}, {kind}: {rows}"):
+                    yield title, self.time_write(title, write, keys, values)
 
 
-@case("tensorflow", "tritonclient", "pyarrow", "openssl", "pipeline_caller")
+@case("tensorflow", "tritonclient", "pyarrow", "openssl", "cpp_caller")
 def ops() -> None:
-    """Ops, lookups and writes by every interface, beside TensorFlow and a floor."""
+    """Ops, lookups, models, writes and loads by every interface, beside TensorFlow and a floor."""
     rng = np.random.default_rng(arguments.seed)
     drawn = int(np.exp(rng.uniform(np.log(1_000), np.log(40_000))))
     with ExitStack() as stack:

@@ -1,0 +1,2 @@
+add_executable(cpp_caller EXCLUDE_FROM_ALL main.cc)
+target_link_libraries(cpp_caller PRIVATE tensorops_client tensorops_grpc_bridge)

@@ -1,2 +1,0 @@
-add_executable(pipeline_caller EXCLUDE_FROM_ALL main.cc)
-target_link_libraries(pipeline_caller PRIVATE tensorops_client tensorops_grpc_bridge)
