@@ -122,7 +122,7 @@ std::optional<Text> PackText(nb::handle objects) {
   return Text{*std::move(strings)};
 }
 
-Text ViewText(nb::handle offsets_array, nb::handle bytes_array) {
+Text ViewText(nb::handle offsets_array, nb::handle bytes_array, const std::vector<int64_t>& shape) {
   // A forked child makes no native calls, which would otherwise do this.
   Borrowed::Return();
   const auto lender = std::make_shared<Borrowed>();
@@ -135,7 +135,8 @@ Text ViewText(nb::handle offsets_array, nb::handle bytes_array) {
   } else {
     ViewStrings(offsets.values<int64_t>(), text.bytes(), strings.values<std::string_view>());
   }
-  return {std::move(strings).Finish(std::make_shared<Tensor>(text))};
+  const Tensor flat = std::move(strings).Finish(std::make_shared<Tensor>(text));
+  return {Check(flat.Reshape(Shape(shape.begin(), shape.end())))};
 }
 
 void SetDTypes(const nb::dict& by_number) {

@@ -24,6 +24,6 @@ struct Text {
   Tensor strings;
 };
 std::optional<Text> PackText(nb::handle objects);
-Text ViewText(nb::handle offsets, nb::handle bytes);
+Text ViewText(nb::handle offsets, nb::handle bytes, const std::vector<int64_t>& shape);
 
 }  // namespace tensorops::native

@@ -52,6 +52,23 @@ def test_nested_lists_keep_their_shape(client):
     assert client.tokenize([["a", b"b"], ["", "d"]]).tolist() == [[b"a", b"b"], [b"", b"d"]]
 
 
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_every_container_writes_the_same_entries(blocking, container):
+    texts = list(dict.fromkeys(random_texts(9_000, 70)))
+    given, expected = CONTAINERS[container](texts), [text.encode() for text in texts]
+    blocking.load_map("imported", given, given)
+    written = blocking.empty_tensor_map("written", blocking.get_map("imported").spec)
+    written.batch_insert(given, given)
+    for name in ("imported", "written"):
+        assert blocking.open_map(name).batch_lookup(expected).values.tolist() == expected
+
+
+@pytest.mark.parametrize("type", [pa.list_(pa.string()), pa.list_(pa.large_string(), 2)])
+def test_arrows_lists_of_strings_keep_their_shape(blocking, type):
+    rows = pa.array([["x", "y"], ["a", "é"], ["", "d"]], type)[1:]
+    assert blocking.tokenize(rows).tolist() == [[b"a", "é".encode()], [b"", b"d"]]
+
+
 def test_a_step_keeps_its_constant_strings_readable(blocking):
     pipeline = tensorops.Pipeline()
     pipeline.output("y", pipeline.tokenize(pa.array(["A", "B"]), lower=True))
@@ -65,6 +82,8 @@ def test_a_step_keeps_its_constant_strings_readable(blocking):
         (np.array(["a", None], object), "input: a tensor cannot hold NoneType"),
         (["a", ["b"]], "input: the rows differ in length"),
         (pa.array(["a", None]), "input: .*row 1.* is null"),
+        (pa.array([["a"], None]), "input: .*row 1.* is null"),
+        (pa.array([["a"], ["b", "c"]]), "input: .*row 1.* has 2 elements"),
         (pd.Series(["a", None]), "input: .*row 1.* is missing"),
         (["a", "\ud800"], "surrogates not allowed"),
     ],

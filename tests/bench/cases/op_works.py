@@ -206,7 +206,7 @@ def works(rows: int, rng: np.random.Generator) -> Iterator[Work | Model]:
     )
     # TensorFlow has these two only for TPUs, so the peer cuts and joins with its plain ops.
     integers, floats = np.repeat(ids, 4), wide.ravel()
-    mask = {"tuple_mask": np.int32([[1, floats.size // 4], [0, rows]] * 4)}
+    mask = {"tuple_mask": np.array([[1, floats.size // 4], [0, rows]] * 4, np.int32)}
     yield Work(
         "MergeDedupData, 8 spans",
         "merge_dedup_data",

@@ -177,7 +177,7 @@ class Bench:
 
         def spoil(client: tensorops.Client) -> str:
             """Stores other rows, so that a call that stores nothing is noticed. Gives the map."""
-            options = {"replace": True, "allow_spec_change": True}
+            options: dict[str, Any] = {"replace": True, "allow_spec_change": True}
             if not write.is_table:
                 return client.load_map(MAP, keys, -values, **options).name
             return client.load_table(TABLE, {"id": keys, "v": -values}, key="id", **options).maps[

@@ -25,8 +25,8 @@ class Text:
 def pack_text(objects: Array, /) -> Text | None:
     """None unless each is `bytes`, or a `str` that UTF-8 can hold."""
 
-def view_text(offsets: Array, text: Array, /) -> Text:
-    """A vector in Arrow's form, whose string i is text[offsets[i] : offsets[i + 1]]."""
+def view_text(offsets: Array, text: Array, shape: Sequence[int], /) -> Text:
+    """Strings in Arrow's form, of which number i is text[offsets[i] : offsets[i + 1]]."""
 
 def describe(path: str, writes: bool, response: Sequence[TensorField], /) -> Method:
     """The result is never freed."""

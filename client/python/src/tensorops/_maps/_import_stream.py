@@ -209,7 +209,7 @@ def _cut(
     # A batch that does not fit the spec is sent whole, so that the server's error describes what
     # the caller passed.
     fits = values.shape[: len(batch)] == batch and (times is None or times.shape == batch)
-    if not batch or not fits or _size(entries) <= _MESSAGE_BYTES:
+    if not batch or not fits or _is_small(entries):
         yield entries, times
         return
     middle = len(keys) // 2
@@ -219,8 +219,9 @@ def _cut(
         yield from _cut(MapEntries(keys[part], values[part]), part_times, spec)
 
 
-def _size(entries: MapEntries) -> int:
-    return tensor_size(entries.keys) + tensor_size(entries.values)
+def _is_small(entries: MapEntries) -> bool:
+    left = _MESSAGE_BYTES - tensor_size(entries.values)
+    return tensor_size(entries.keys, left) <= left
 
 
 def tensor_size(array: Array, limit: int = _MESSAGE_BYTES) -> int:

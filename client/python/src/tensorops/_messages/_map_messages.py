@@ -13,6 +13,7 @@ from .._dtypes import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, Array
 from .._types import Change, MapEntries, MapInfo, MapOptions, MapSpec, TensorSpec
 from .._values import _foreign
 from .._values._tensors import FLOAT32, as_rows, as_tensor, is_float
+from .._values._text import as_text
 from . import _encodings
 from ._reply import malformed_reply
 from ._wire import Fields
@@ -114,8 +115,15 @@ def decode_tensor_spec(spec: Any) -> TensorSpec:
     return TensorSpec(DTYPE_OF_NUMBER[spec.dtype], spec.shape)
 
 
+def _as_side(field: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
+    """As as_rows, but strings may stay `str`, which saves running Python for each."""
+    if (spec and not spec.dtype.hasobject) or (text := as_text(value)) is None:
+        return as_rows(field, value, spec)
+    return value if type(value) is np.ndarray and value.dtype.hasobject else np.asarray(text)
+
+
 def as_keys(field: str, keys: ArrayLike, spec: MapSpec | None) -> Array:
-    array = as_rows(field, keys, spec.key if spec else None)
+    array = _as_side(field, keys, spec.key if spec else None)
     # pandas turns a column of ids into floats if one is missing.
     if array.dtype.kind == "f" and _foreign.is_tabular(keys) and np.isnan(array).any():
         raise ValueError(f"{field}: row {np.argwhere(np.isnan(array))[0, 0]} is missing")
@@ -123,7 +131,7 @@ def as_keys(field: str, keys: ArrayLike, spec: MapSpec | None) -> Array:
 
 
 def as_values(field: str, values: ArrayLike, spec: MapSpec | None) -> Array:
-    array = as_rows(field, values, spec.value if spec else None)
+    array = _as_side(field, values, spec.value if spec else None)
     if (
         spec
         and is_float(spec.value.dtype)

@@ -6,7 +6,6 @@ pyarrow's own conversions import pandas and its compute module, which takes as l
 
 import math
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,7 @@ def describe(type: Any) -> tuple[DType | None, tuple[int | None, ...]]:
         return dtype, shape
     if arrow.types.is_dictionary(type):
         return describe(type.value_type)
-    if _is_list(type):
+    if is_list(type):
         dtype, shape = describe(type.value_type)
         return dtype, (getattr(type, "list_size", None), *shape)
     if _is_wrapper(type):
@@ -52,11 +51,10 @@ def describe(type: Any) -> tuple[DType | None, tuple[int | None, ...]]:
 def to_numpy(
     column: Any,
     *,
-    row_shape: Sequence[int] | None = None,
     missing_as_nan: bool = False,
     wanted: DType | None = None,
 ) -> Array:
-    """Raises RowError for a null, or a row unlike `row_shape` or the first. Text is `bytes`.
+    """Raises RowError for a null, or a row unlike the first. Text is `bytes`.
 
     NumPy has no decimals, so they take the `wanted` dtype if that is an integer or a string.
     """
@@ -89,13 +87,8 @@ def to_numpy(
             ):
                 raise RowError(int(sparse.argmax()) // per_row, "is a sparse vector")
             column = column.field(column.type.num_fields - 1)
-        elif hasattr(column.type, "list_size"):
-            lengths.append(size := column.type.list_size)
-            column = column.values.slice(column.offset * size, len(column) * size)
-        elif _is_list(column.type):
-            length, column = _flatten(
-                column, row_shape[len(lengths)] if row_shape else None, per_row
-            )
+        elif is_list(column.type):
+            length, column = even_lists(column, per_row)
             lengths.append(length)
         else:
             shape = lengths if None in declared else declared
@@ -112,12 +105,12 @@ def flatten(column: Any) -> tuple[Array, Any]:
         column = column.field(0)
     if column.null_count:
         raise RowError(_first(column.is_null()), "is null")
-    if not _is_list(column.type):
+    if not is_list(column.type):
         raise TypeError(f"it is {column.type}, but pad needs lists")
     return _numbers(column.value_lengths().cast("int64"), "i8"), column.flatten()
 
 
-def _is_list(type: Any) -> bool:
+def is_list(type: Any) -> bool:
     types = sys.modules["pyarrow"].types
     return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))
 
@@ -138,13 +131,15 @@ def _decode_dictionary(column: Any) -> Any:
     return entries.take(column.indices)
 
 
-def _flatten(lists: Any, length: int | None, per_row: int) -> tuple[int, Any]:
-    """The length that the lists share, and their elements."""
+def even_lists(lists: Any, per_row: int = 1) -> tuple[int, Any]:
+    """The length that the lists share, and their elements. Raises RowError for another length."""
+    if (size := getattr(lists.type, "list_size", None)) is not None:
+        return size, lists.values.slice(lists.offset * size, len(lists) * size)
     if not len(lists):
-        return length or 0, lists.values.slice(0, 0)
+        return 0, lists.values.slice(0, 0)
     offsets = _numbers(lists.offsets, str(lists.offsets.type))
     lengths = np.diff(offsets)
-    length = int(lengths[0]) if length is None else length
+    length = int(lengths[0])
     if lengths[odd := int((lengths != length).argmax())] != length:
         fault = f"has {lengths[odd]} elements, but the first row has {length}"
         raise RowError(odd // per_row, fault)

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._dtypes import Array
+from .._errors import RowError
 from .._native_module import native
-from . import _foreign
+from . import _arrow, _foreign
 from ._tensors import first_leaf
 
 _OFFSETS = {"string": "i4", "binary": "i4", "large_string": "i8", "large_binary": "i8"}
@@ -42,19 +43,30 @@ def _from_objects(cells: Array) -> ArrayLike | None:
 
 def _from_arrow(column: Any) -> ArrayLike | None:
     arrow = sys.modules["pyarrow"]
-    if str(column.type) not in {*_OFFSETS, "string_view", "binary_view"}:
+    element = column.type
+    while _arrow.is_list(element):
+        element = element.value_type
+    if native is None or str(element) not in {*_OFFSETS, "string_view", "binary_view"}:
         return None
-    if native is None or column.null_count or not len(column):
+    if isinstance(column, arrow.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    shape = [len(column)]
+    while _arrow.is_list(column.type) and not column.null_count:
+        try:
+            length, column = _arrow.even_lists(column)
+        except RowError:
+            return None
+        shape.append(length)
+    if column.null_count or not len(column):
         return None
     try:
         column = column if str(column.type) in _OFFSETS else column.cast(arrow.large_binary())
     except arrow.ArrowNotImplementedError:
         return None
-    if isinstance(column, arrow.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     _, offsets, text = column.buffers()
     dtype = np.dtype(_OFFSETS[str(column.type)])
     return native.view_text(
         np.frombuffer(offsets, dtype, len(column) + 1, column.offset * dtype.itemsize),
         np.frombuffer(text or b"", np.uint8),
+        shape,
     )
