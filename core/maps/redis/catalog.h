@@ -46,7 +46,8 @@ class Catalog {
   // The tables, the published pipelines, and the records of the maps that those bind by id. They
   // are current for as long as Redis has the same stamp.
   struct Published {
-    static Published Of(CatalogContents catalog, std::string stamp);
+    // Fills `maps` for `pipelines`.
+    void BindMaps(absl::FunctionRef<absl::StatusOr<MapRecord>(const std::string& name)> record_of);
 
     // Random, and new with each change to a pipeline or a table. Empty before the first.
     std::string stamp = {};
