@@ -280,7 +280,7 @@ struct Export {
     ASSIGN_OR_RETURN(const std::unique_ptr<MapWriter> writer, OpenWriter(outputs, format, map));
     if (info.given) RETURN_IF_ERROR(WriteInfo(outputs, map));
     const absl::Status copied = Copy(std::move(stream), *writer);
-    if (absl::IsFailedPrecondition(copied) && format != nullptr && format->for_other_bytes) {
+    if (absl::IsUnimplemented(copied) && format != nullptr && format->for_other_bytes) {
       return Write(client, format->for_other_bytes);
     }
     RETURN_IF_ERROR(copied);

@@ -30,7 +30,7 @@ auto Catching(std::string_view action, Work work) -> decltype(work()) {
   }
 }
 
-Field Describe(const parquet::arrow::SchemaField& field, const parquet::SchemaDescriptor& schema);
+Field Describe(const parquet::arrow::SchemaField& node, const parquet::SchemaDescriptor& schema);
 
 absl::StatusOr<std::unique_ptr<Reader>> OpenReader(Source source);
 absl::StatusOr<std::unique_ptr<Writer>> OpenWriter(std::vector<ColumnSpec> columns, Sink sink);

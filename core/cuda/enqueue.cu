@@ -21,13 +21,16 @@ struct Enqueuer {
   cudaError_t operator()(Kernel kernel) const {
     void (*const entry)(Kernel) = RunKernel<Kernel>;
     const size_t shared_bytes = kernel.shared_words() * sizeof(int32_t);
-    int blocks_each = 0;
-    const cudaError_t error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-        &blocks_each, entry, kThreadsPerBlock, shared_bytes);
-    if (error != cudaSuccess) return error;
     // A block that has filled its shared memory stays for many tiles. Otherwise the GPU's own
     // scheduler shares them out more evenly.
-    const size_t wanted = shared_bytes == 0 ? INT32_MAX : blocks_each * multiprocessors;
+    size_t wanted = INT32_MAX;
+    if (shared_bytes != 0) {
+      int blocks_each = 0;
+      const cudaError_t error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+          &blocks_each, entry, kThreadsPerBlock, shared_bytes);
+      if (error != cudaSuccess) return error;
+      wanted = blocks_each * multiprocessors;
+    }
     const size_t blocks = Clamp<size_t>(wanted, 1, kernel.tiles());
     // Unlike <<<>>>, this returns the launch's own error. It copies the argument before it returns.
     void* arguments[] = {&kernel};

@@ -118,7 +118,7 @@ class EntryWriter final : public MapWriter {
     for (Tensor& column : columns) {
       if (as_text_ && column.dtype() == DType::kString &&
           !std::ranges::all_of(column.values<std::string_view>(), IsUtf8)) {
-        return absl::FailedPreconditionError("a string is not UTF-8");
+        return absl::UnimplementedError("a string is not UTF-8");
       }
       ASSIGN_OR_RETURN(column, Convert(column, StoredDType(column.dtype())));
     }

@@ -23,7 +23,7 @@ absl::Status CheckDense(const Part& part, const Column& column, const pq::Leaf& 
   RowReader reader(part, column.name, kinds, kEntriesInAllRuns, decoded);
   for (int64_t done = 0;;) {
     ASSIGN_OR_RETURN(const size_t count, reader.Fill(kEntriesInAllRuns));
-    if (count == 0) return absl::OkStatus();
+    if (count == 0 || done > part.rows()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Rows rows, reader.Take(count));
     for (size_t i = 0; i < rows.elements.size(); ++i) {
       if (rows.elements.values<int32_t>()[i] == 1) continue;
