@@ -12,6 +12,7 @@
 #include "client/cli/reports.h"
 #include "client/cli/upload.h"
 #include "client/formats/files.h"
+#include "client/formats/parquet/entry_writer.h"
 #include "client/io/text.h"
 #include "core/base/status.h"
 #include "wire/map_messages.h"
@@ -265,29 +266,38 @@ struct Export {
     const bool is_parquet = output.format.given
                                 ? output.format.text == kParquet.name
                                 : absl::AsciiStrToLower(output.path.text).ends_with(".parquet");
-    if (is_parquet) return Write(client, &kParquet);
-    return Write(client, output.format.given ? FindFormat(output.format.text, IsWritable)
-                                             : FormatOfExtension(output.path.text));
+    if (is_parquet) return WriteParquet(client);
+    const Format* const format = output.format.given ? FindFormat(output.format.text, IsWritable)
+                                                     : FormatOfExtension(output.path.text);
+    return Write(client, {.encoded = format != nullptr && format->keeps_encoded_rows},
+                 std::bind_front(&Export::OpenWriter, this));
   }
 
-  // `format` is null unless the options name one for a single file.
-  absl::Status Write(const Client& client, const Format* format) const {
-    ASSIGN_OR_RETURN(
-        ExportStream stream,
-        client.ExportMap(name.text, {.encoded = format != nullptr && format->keeps_encoded_rows}));
-    const MapInfo map = stream.info();
-    Outputs outputs;
-    ASSIGN_OR_RETURN(const std::unique_ptr<MapWriter> writer, OpenWriter(outputs, format, map));
-    if (info.given) RETURN_IF_ERROR(WriteInfo(outputs, map));
-    const absl::Status copied = Copy(std::move(stream), *writer);
-    if (absl::IsUnimplemented(copied) && format != nullptr && format->for_other_bytes) {
-      return Write(client, format->for_other_bytes);
+  absl::Status WriteParquet(const Client& client) const {
+    parquet::TextSides text = {true, true};
+    const auto open = [&](Outputs& outputs, const MapInfo& map) -> StatusOrPtr<MapWriter> {
+      ASSIGN_OR_RETURN(const Destination file, outputs.OpenAs(output.path, kParquet));
+      return parquet::MakeEntryWriter(*file.output, map, text);
+    };
+    while (true) {
+      const parquet::TextSides before = text;
+      absl::Status written = Write(client, {}, open);
+      if (text == before) return written;
     }
-    RETURN_IF_ERROR(copied);
+  }
+
+  absl::Status Write(
+      const Client& client, const ExportOptions& options,
+      absl::FunctionRef<StatusOrPtr<MapWriter>(Outputs&, const MapInfo&)> open) const {
+    ASSIGN_OR_RETURN(ExportStream stream, client.ExportMap(name.text, options));
+    Outputs outputs;
+    ASSIGN_OR_RETURN(const std::unique_ptr<MapWriter> writer, open(outputs, stream.info()));
+    RETURN_IF_ERROR(Copy(stream, *writer));
+    if (info.given) RETURN_IF_ERROR(WriteInfo(outputs, stream.info()));
     return outputs.Commit();
   }
 
-  absl::Status Copy(ExportStream stream, MapWriter& writer) const {
+  absl::Status Copy(ExportStream& stream, MapWriter& writer) const {
     // Progress is not shown when the entries go to standard output.
     const bool has_file = keys.given || (output.path.given && output.path.text != "-");
     const MapInfo& map = stream.info();
@@ -309,11 +319,10 @@ struct Export {
     return file.output->Write(json + "\n");
   }
 
-  absl::StatusOr<std::unique_ptr<MapWriter>> OpenWriter(Outputs& outputs, const Format* format,
+  absl::StatusOr<std::unique_ptr<MapWriter>> OpenWriter(Outputs& outputs,
                                                         const MapInfo& map) const {
     if (!keys.given) {
-      ASSIGN_OR_RETURN(const Destination whole,
-                       format ? outputs.OpenAs(output.path, *format) : output.Open(outputs));
+      ASSIGN_OR_RETURN(const Destination whole, output.Open(outputs));
       return MakeMapWriter(*whole.output, *whole.format, map);
     }
     ASSIGN_OR_RETURN(const Destination key_file, outputs.Open(keys));

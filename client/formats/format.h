@@ -167,9 +167,6 @@ struct Format {
   // If false, write_map is called only for typed maps.
   bool holds_untyped_maps = false;
   bool keeps_encoded_rows = false;
-  // If its MapWriter declares strings to be text, it fails with UNIMPLEMENTED at one that is
-  // not, and the map must be written again in this format.
-  const Format* for_other_bytes = nullptr;
 
   // Whether a file looks like this format. ChooseInputFormat settles which is asked first.
   bool (*recognises)(const Sample&) = nullptr;

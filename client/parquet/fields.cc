@@ -85,6 +85,8 @@ bool IsSparkVector(const SchemaField& field) {
 
 // Follows lists and wrappers down to the elements. It leaves `dtype` absent at anything else.
 void Descend(const SchemaField& node, const parquet::SchemaDescriptor& schema, Field& field) {
+  // Parquet stores a duration as a bare integer, without its unit.
+  if (node.field->type()->id() == arrow::Type::DURATION) return;
   if (node.is_leaf()) {
     const parquet::ColumnDescriptor& column = *schema.Column(node.column_index);
     if (const std::optional<ElementType> type = ElementTypeOf(column)) {

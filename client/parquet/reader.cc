@@ -9,6 +9,7 @@
 #include <parquet/file_reader.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "client/parquet/module.h"
 
@@ -102,9 +103,16 @@ class TypedLeafReader final : public LeafReader {
     const auto size = static_cast<size_t>(chunk_->ReadBatch(
         run_size_, definitions_.data(), repetitions_.data(), values_.get(), &value_count));
     if (size == 0) throw parquet::ParquetException("a page has no values");
+    // With a delta encoding, Arrow gives what a damaged page has and does not complain.
+    const auto is_present = [&](int16_t level) { return level == leaf_.present; };
+    const auto definitions = std::span(definitions_).first(definitions_.empty() ? 0 : size);
+    if (std::cmp_not_equal(value_count, size) &&
+        value_count != std::ranges::count_if(definitions, is_present)) {
+      throw parquet::ParquetException("a page has fewer values than its levels promise");
+    }
     const std::span<const Value> values(values_.get(), static_cast<size_t>(value_count));
     return {size,
-            {definitions_.data(), definitions_.empty() ? 0 : size},
+            definitions,
             {repetitions_.data(), repetitions_.empty() ? 0 : size},
             LayOut(values),
             values.size()};

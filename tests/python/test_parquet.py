@@ -3,6 +3,7 @@
 import decimal
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -256,7 +257,7 @@ REFUSALS = {
     "large decimal": (
         {"id": decimals(1, 2, 2**64 - 1), "x": X},
         {},
-        ROW_2 + '"id" is "18446744073709551615", which int64 cannot',
+        ROW_2 + '"id" is "18446744073709551615", which int64 cannot.*uint64',
     ),
     "decimal fraction": (
         {"id": decimals(1, 2, "3.00000000000000000001", scale=20), "x": X},
@@ -305,6 +306,7 @@ REFUSALS = {
         {},
         '"t" is timestamp.ms., which a map cannot',
     ),
+    "durations": ({"id": IDS, "t": NUMBERS.astype("m8[s]")}, {}, '"t" is duration.s., which'),
     "mixed": (
         {"id": IDS, "n": NUMBERS, "x": X},
         {"value_columns": "n,x"},
@@ -462,6 +464,21 @@ def test_a_damaged_file_is_refused_or_read_rightly(blocking, tmp_path):
     assert 30 < refused < 150
 
 
+@pytest.mark.parametrize(
+    ("rows", "encoding"),
+    [([[1, 2, 3]] * 40, "DELTA_BINARY_PACKED"), ([TOKENS] * 40, "DELTA_LENGTH_BYTE_ARRAY")],
+)
+def test_a_page_with_too_few_values_is_refused(blocking, tmp_path, rows, encoding):
+    options = {"use_dictionary": False, "column_encoding": {"v.list.element": encoding}}
+    path = write(tmp_path / "t.parquet", {"v": rows}, compression="none", **options)
+    # The encoding's header has a block's size, its four parts, and the count of 120 values.
+    damaged, count = re.subn(rb"(\x80[\x01\x02]\x04)\x78", b"\\1\x04", path.read_bytes())
+    assert count == 1
+    path.write_bytes(damaged)
+    with pytest.raises(ValueError, match="fewer values than its levels"):
+        blocking.load_file("m", path)
+
+
 def test_bombs_are_refused(address, tmp_path):
     def refusal(table, **options):
         path = write(tmp_path / "t.parquet", table, compression="zstd", **options)
@@ -551,6 +568,15 @@ def test_pandas_reads_an_export_and_a_failed_one_leaves_the_file(blocking, tmp_p
     frame = pd.read_parquet(path)
     assert (frame.key.tolist(), frame.value[0].tolist()) == (["é"], [0.5, 1.5])
     assert os.listdir(tmp_path) == ["t.parquet"]
+
+
+def test_only_a_side_with_other_bytes_is_exported_as_binary(blocking, tmp_path):
+    texts, other = ["é", "a"], [b"a", b"\xff"]
+    for keys, values in [(texts, other), (other, texts), (other, other)]:
+        blocking.load_map("m", keys, values, replace=True)
+        blocking.export_parquet("m", tmp_path / "t.parquet")
+        rows = pq.read_table(tmp_path / "t.parquet").to_pydict()
+        assert dict(zip(*rows.values(), strict=True)) == dict(zip(keys, values, strict=True))
 
 
 def test_an_export_describes_the_map_that_it_wrote(blocking, tmp_path):

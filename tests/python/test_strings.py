@@ -57,8 +57,8 @@ def test_every_container_writes_the_same_entries(blocking, container):
     texts = list(dict.fromkeys(random_texts(9_000, 70)))
     given, expected = CONTAINERS[container](texts), [text.encode() for text in texts]
     blocking.load_map("imported", given, given)
-    written = blocking.empty_tensor_map("written", blocking.get_map("imported").spec)
-    written.batch_insert(given, given)
+    blocking.empty_tensor_map("written", blocking.get_map("imported").spec)
+    blocking.open_map("written").batch_insert(given, given)
     for name in ("imported", "written"):
         assert blocking.open_map(name).batch_lookup(expected).values.tolist() == expected
 

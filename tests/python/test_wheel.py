@@ -15,14 +15,21 @@ from harness import ROOT, python, wheel_only
 pytestmark = wheel_only
 
 PACKAGE = Path(tensorops.__file__).parent
+PARQUET_MODULE = PACKAGE / "_bundled/lib/tensorops/libtensorops_parquet.so"
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 PINNED = ROOT / "build/toolchain/env/lib"
 SCORES = """
-import numpy as np, tensorops
+import numpy as np, tempfile, tensorops
 from onnx_models import pipeline_of, scaler
 with tensorops.serve() as server, tensorops.Client(server.address) as client:
     client.publish_pipeline("p", pipeline_of(scaler(2)))
     print(client.run_pipeline("p", {"x": [1.5]}).outputs["y"])
+    client.load_map("m", [1], [[0.5]])
+    with tempfile.NamedTemporaryFile() as file:
+        client.export_parquet("m", file.name)
+        client.load_file("n", file.name, quiet=True)
+        import pyarrow.parquet
+        print(pyarrow.parquet.read_table(file.name)["value"][0], client.open_map("n")[1])
     try:
         client.get_map("absent")
     except tensorops.MapAbsentError:
@@ -47,12 +54,16 @@ with tensorops.serve() as server, tensorops.Client(server.address) as client:
     ids=["last", "first", "global", "twice", "old-libstdc++", "same-grpc"],
 )
 def test_it_works_beside_other_libraries(start):
-    assert python(start + SCORES, cwd=Path(__file__).parent) == "[3.]\n[4.5] b'\\x08\\x01'\n"
+    assert (
+        python(start + SCORES, cwd=Path(__file__).parent)
+        == "[3.]\n[0.5] [0.5]\n[4.5] b'\\x08\\x01'\n"
+    )
 
 
 def test_no_symbol_of_the_module_binds_to_anothers_library():
     (module,) = PACKAGE.glob("_native.*.so")
     loaded = subprocess.check_output(["ldd", module], text=True)
+    loaded += subprocess.check_output(["ldd", PARQUET_MODULE], text=True)
     libraries = [Path(line.split()[2]) for line in loaded.splitlines() if " => " in line]
     ours = [each for each in libraries if each.name.startswith("tensorops_")]
     others = {each.name.partition(".")[0] for each in libraries if each not in ours}

@@ -79,9 +79,14 @@ absl::StatusOr<Tensor> ToTensor(const Rows& rows, const Column& column, int64_t 
   const auto locate_row = [&](size_t row) {
     return RowLocation(column.name, first_row + static_cast<int64_t>(row));
   };
-  ASSIGN_OR_RETURN(Tensor elements,
-                   ConvertExactly(rows.elements, column.elements.is_decimal, wanted.dtype,
-                                  [&](size_t element) { return locate_row(rows.RowOf(element)); }));
+  const absl::StatusOr<Tensor> converted =
+      ConvertExactly(rows.elements, column.elements.is_decimal, wanted.dtype,
+                     [&](size_t element) { return locate_row(rows.RowOf(element)); });
+  if (!converted.ok() && column.elements.is_decimal && !wanted.is_typed) {
+    return InvalidArgument("{}; give the column a type, such as uint64 or string",
+                           MessageOf(converted.status()));
+  }
+  ASSIGN_OR_RETURN(Tensor elements, converted);
   if (wanted.fill && wanted.shape) {
     if (column.shape.size() != 1) {
       return InvalidArgument("the column {} is {}, but padding needs lists of numbers or strings",

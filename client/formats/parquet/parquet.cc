@@ -1,4 +1,4 @@
-// Parquet as a map's file, and as a table of features.
+// Reads Parquet as a map, and as a table of features.
 
 #include <fmt/ranges.h>
 
@@ -13,7 +13,6 @@
 #include "client/io/text.h"
 #include "core/base/status.h"
 #include "core/tensor/builder.h"
-#include "core/tensor/convert.h"
 #include "core/tensor/visit.h"
 
 namespace tensorops::cli {
@@ -103,58 +102,6 @@ absl::Status ReadEntries(Input& input, const ReadOptions&, const MapSelection& s
   return sink.Begin(MapSpec{{key_dtype, *key_shape}, {value_dtype, *value_shape}});
 }
 
-// Parquet has no bfloat16, and few of its readers know float16.
-DType StoredDType(DType dtype) {
-  return IsFloat(dtype) && ElementBytes(dtype) < sizeof(float) ? DType::kFloat : dtype;
-}
-
-class EntryWriter final : public MapWriter {
- public:
-  EntryWriter(std::unique_ptr<pq::Writer> writer, bool as_text)
-      : writer_(std::move(writer)), as_text_(as_text) {}
-
-  absl::Status Write(const MapEntries& entries) override {
-    std::array columns = {entries.keys, entries.values};
-    for (Tensor& column : columns) {
-      if (as_text_ && column.dtype() == DType::kString &&
-          !std::ranges::all_of(column.values<std::string_view>(), IsUtf8)) {
-        return absl::UnimplementedError("a string is not UTF-8");
-      }
-      ASSIGN_OR_RETURN(column, Convert(column, StoredDType(column.dtype())));
-    }
-    const auto& [keys, values] = columns;
-    return writer_->Write({{{keys.bytes(), keys.size()}, {values.bytes(), values.size()}}});
-  }
-
-  absl::Status Finish() override { return writer_->Finish(); }
-
- private:
-  const std::unique_ptr<pq::Writer> writer_;
-  const bool as_text_;
-};
-
-template <bool kAsText>
-StatusOrPtr<MapWriter> WriteEntries(Output& output, const MapInfo& map) {
-  if (!output.can_seek()) return InvalidArgument("Parquet needs --output and a regular file");
-  const MapSpec spec = map.spec.value_or(MapSpec());
-  std::vector<pq::ColumnSpec> columns;
-  for (const auto& [name, side] : {std::pair("key", spec.key), std::pair("value", spec.value)}) {
-    const bool is_complex = side.dtype == DType::kComplex64 || side.dtype == DType::kComplex128;
-    if (is_complex || std::ranges::count(side.shape, 0) != 0) {
-      return InvalidArgument("Parquet cannot hold a {} of {}; use .pb", name, NameOf(side));
-    }
-    columns.push_back(
-        {name, StoredDType(side.dtype), side.shape, kAsText, std::string(NameOf(side.dtype))});
-  }
-  ASSIGN_OR_RETURN(const pq::Library* const library, Library());
-  ASSIGN_OR_RETURN(auto writer,
-                   library->write(std::move(columns), std::bind_front(&Output::Write, &output)));
-  return {std::make_unique<EntryWriter>(std::move(writer), kAsText)};
-}
-
-const Format kWithBinaryStrings = {
-    .name = "parquet", .is_binary = true, .write_map = WriteEntries<false>};
-
 }  // namespace
 }  // namespace parquet
 
@@ -162,10 +109,8 @@ const Format kParquet = {
     .name = "parquet",
     .is_binary = true,
     .has_columns = true,
-    .for_other_bytes = &parquet::kWithBinaryStrings,
     .recognises = [](const Sample& sample) { return StartsAsParquet(sample.bytes); },
-    .read_map = parquet::ReadEntries,
-    .write_map = parquet::WriteEntries<true>};
+    .read_map = parquet::ReadEntries};
 
 absl::Status ReadParquetTable(Input& input, const TableSelection& selection, TableSink sink) {
   ASSIGN_OR_RETURN(parquet::Dataset dataset, parquet::Dataset::Open(input));

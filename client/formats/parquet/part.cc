@@ -94,7 +94,7 @@ std::string Listed(const Columns& columns) {
     names.erase(names.begin() + kShown - 1, names.end() - 1);
     names[kShown - 2] = "...";
   }
-  return fmt::to_string(fmt::join(names, ", "));
+  return names.empty() ? "none" : fmt::to_string(fmt::join(names, ", "));
 }
 
 absl::StatusOr<Part> Part::Open(Input& input) {

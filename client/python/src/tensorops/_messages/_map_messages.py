@@ -119,7 +119,7 @@ def _as_side(field: str, value: ArrayLike, spec: TensorSpec | None) -> Array:
     """As as_rows, but strings may stay `str`, which saves running Python for each."""
     if (spec and not spec.dtype.hasobject) or (text := as_text(value)) is None:
         return as_rows(field, value, spec)
-    return value if type(value) is np.ndarray and value.dtype.hasobject else np.asarray(text)
+    return value if type(value) is np.ndarray and value.dtype == object else np.asarray(text)
 
 
 def as_keys(field: str, keys: ArrayLike, spec: MapSpec | None) -> Array:
