@@ -26,6 +26,8 @@ def test_serves_each_op_and_keeps_maps_on_its_volume(start):
     with start("--allow-anonymous") as server:
         server.await_success(HEALTH_CHECK)
         server.call_each_op()
+        server.run("tensorops", "map", "export", "items", "-o", "items.parquet")
+        server.run("tensorops", "map", "load", "items", "items.parquet", "--replace")
     with start("--allow-anonymous") as server:
         server.await_success(HEALTH_CHECK)
         assert (
@@ -49,6 +51,8 @@ def test_as_pid_1_it_turns_unhealthy_drains_and_exits(start):
         server.terminate()
         server.await_success(["sh", "-c", '"$@"; test $? = 1', "sh", *HEALTH_CHECK])
         server.call_each_op()
+        server.run("tensorops", "map", "export", "items", "-o", "items.parquet")
+        server.run("tensorops", "map", "load", "items", "items.parquet", "--replace")
         server.terminate()
         assert server.process.wait(60) == 0
 
