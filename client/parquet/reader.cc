@@ -167,6 +167,13 @@ class FileReader final : public Reader {
     // Otherwise a column's whole chunk is read at once, which may be most of the file.
     properties.enable_buffered_stream();
     properties.set_page_checksum_verification(true);
+    // The footer's lists and strings are allocated at the length that they claim, outside the pool.
+    const auto within_file = [&](int32_t limit) {
+      return static_cast<int32_t>(std::min(source.size, static_cast<uint64_t>(limit)));
+    };
+    properties.set_thrift_container_size_limit(
+        within_file(properties.thrift_container_size_limit()));
+    properties.set_thrift_string_size_limit(within_file(properties.thrift_string_size_limit()));
     file_ = parquet::ParquetFileReader::Open(std::make_shared<SourceFile>(std::move(source), pool_),
                                              properties);
     footer_ = file_->metadata();
