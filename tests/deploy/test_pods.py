@@ -141,7 +141,7 @@ def test_redis_over_tls_with_a_private_authority(start, tls_redis):
         pod.call_each_op(environment=AS_WRITER)
         # The image's own authorities do not know it.
         command = "env -u TENSOROPS_REDIS_CA_CERT tensorops-server --listen 127.0.0.1:0"
-        result = pod.attempt(*command.split(), "--metrics-listen", "off")
+        result = pod.attempt(*command.split(), "--metrics-listen=off", "--http-listen=off")
         assert result.returncode == 1
         assert "cannot be trusted" in result.stderr
 

@@ -1,6 +1,7 @@
 """What `load_file` and `tensorops map load` do with a file, beyond reading its rows."""
 
 import json
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -62,3 +63,18 @@ def test_a_sharded_model_gives_the_named_tensor(address, blocking, tmp_path, nam
     command(address, "map", "load", "b", "--values", tmp_path / name, "--value-columns=values")
     for loaded in "ab":
         assert_same(blocking.open_map(loaded)[0], ROWS[0])
+
+
+def test_a_large_deflated_archive_loads_whole_or_not_at_all(blocking, tmp_path):
+    random = np.random.default_rng(0)
+    ids, rows = random.permutation(600_000), random.integers(4, size=(600_000, 4), dtype=np.int32)
+    np.savez_compressed(path := tmp_path / "m.npz", ids=ids, rows=rows)
+    blocking.load_file("m", path)
+    assert_same(blocking.open_map("m").batch_lookup(ids).values, rows)
+
+    with zipfile.ZipFile(path) as archive:
+        checksum = archive.getinfo("rows.npy").CRC.to_bytes(4, "little")
+    path.write_bytes(path.read_bytes().replace(checksum, bytes(4)))
+    with pytest.raises(ValueError, match="damaged"):
+        blocking.load_file("n", path)
+    assert [info.name for info in blocking.list_maps()] == ["m"]
