@@ -599,6 +599,11 @@ def test_the_module_is_the_command(address, tmp_path):
     ]
 
 
+def test_importing_the_module_runs_no_command():
+    script = "import tensorops.__main__; print('still here')"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "still here\n"
+
+
 def test_the_commands_options(address, blocking, tmp_path):
     path = write(tmp_path / "t.parquet", {"a": TOKENS, "b\x1b": IDS, "v": vectors()})
     error = command(address, "map", "load", "m", path, status=1)
