@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/maps/map_rules.h"
+#include "core/pipeline/item_cache.h"
 #include "core/runtime/machine.h"
 #include "server/config/text_file.h"
 
@@ -29,10 +30,10 @@ class ConfigFormat final : public CLI::ConfigTOML {
 };
 
 CLI::Option* AddBytes(CLI::App& app, const std::string& name, size_t& bytes, size_t most,
-                      const std::string& help) {
+                      const std::string& help, size_t least = kKiB) {
   return app.add_option(name, bytes, help)
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->check(CLI::Range(kKiB, most).description(""))
+      ->check(CLI::Range(least, most).description(""))
       ->type_name("BYTES");
 }
 
@@ -147,6 +148,8 @@ void AddLimitFlags(CLI::App& app, Config& config) {
   AddCount(app, "--max-bulk-calls", config.max_bulk_calls, 1024,
            "Exports in flight, and imports or copies");
   AddBytes(app, "--max-map-bytes", config.max_map_bytes, kVast, "Of all maps and imports");
+  AddBytes(app, "--item-cache-bytes", config.item_cache_bytes, ItemCache::kMostBytes,
+           "Of what models have computed for stored items; 0 keeps none", /*least=*/0);
   AddCount(app, "--max-maps", config.max_maps, 100'000, "Maps, besides those that versions own");
   AddCount(app, "--max-pipeline-versions", config.max_pipeline_versions, 1024,
            "Published versions of each pipeline");
@@ -214,6 +217,7 @@ std::variant<Config, int> ParseFlags(int argc, const char* const* argv) {
   Config config;
   config.threads = UsableCpus();
   config.max_map_bytes = UsableMemoryBytes() / 2;
+  config.item_cache_bytes = std::min(UsableMemoryBytes() / 16, 2048 * kMiB);
 
   CLI::App app(
       "Serves Bucketize, StatelessShuffle, the dedup ops, tensor maps and pipelines of them over "

@@ -70,6 +70,9 @@ class Map {
   virtual absl::StatusOr<MapInfo> Describe(const OpContext& context) const = 0;
   // No stored value is longer. SIZE_MAX if that cannot be known without a wait.
   virtual size_t largest_value_bytes() const;
+  // A number that stands for these contents in this process: another map's differs, and a write
+  // changes it as it becomes visible. None if the store cannot tell without a wait.
+  virtual std::optional<uint64_t> revision() const { return std::nullopt; }
 
   // By itself it may see part of a concurrent write, but never part of a value.
   // Within MapReading::ReadWhole it sees each write whole or not at all.

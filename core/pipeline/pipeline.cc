@@ -170,7 +170,10 @@ absl::Status Pipeline::AppendStep(Step step, std::span<const Binding> bindings) 
   if (step.stage == stages_.size()) stages_.emplace_back();
   stages_[step.stage].push_back(steps_.size());
   constant_string_bytes_ = std::max(constant_string_bytes_, step.op->constant_string_bytes());
+  step.is_of_items_alone = IsOfItemsAlone(step);
+  const bool is_item_model = step.is_of_items_alone && step.op->runs_model();
   steps_.push_back(std::move(step));
+  if (is_item_model) steps_.back().item_model = NewItemModel(steps_.size() - 1);
   if (steps_.back().is_lookup()) MarkLeadsToLookup(steps_.size() - 1);
   return CheckNextStep(specs_without_maps_, {});
 }
@@ -194,10 +197,10 @@ StepTypes Pipeline::TypesOf(size_t step, const OperandSpecs& specs, Maps maps) c
 }
 
 absl::StatusOr<ValueSpec> Pipeline::Infer(const Source& source, const OperandSpecs& specs,
-                                          Maps maps) const {
+                                          Maps maps, std::span<const ValueSpec> inputs) const {
   ValueSpec spec;
   if (!source.step) {
-    spec = ValueSpec::Of(inputs_[source.index].spec);
+    spec = inputs.empty() ? ValueSpec::Of(inputs_[source.index].spec) : inputs[source.index];
   } else if (source.element) {
     ASSIGN_OR_RETURN(spec, steps_[*source.step].op->Infer(TypesOf(*source.step, specs, maps),
                                                           source.index, *source.element));

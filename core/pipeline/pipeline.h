@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/maps/map.h"
+#include "core/pipeline/cached_rows.h"
 #include "core/pipeline/step.h"
 #include "core/tensor/builder.h"
 
@@ -60,6 +61,9 @@ class Pipeline {
 
   // What map_names() stood for at one moment.
   using Maps = std::span<const std::shared_ptr<Map>>;
+
+  // In the pipeline's order. Only a stored one may be absent.
+  using Inputs = std::span<const std::optional<Tensor>>;
 
   // Inputs come first, then steps in order, then outputs. A failure leaves the pipeline unusable.
   absl::Status AddInput(Input input);
@@ -117,6 +121,17 @@ class Pipeline {
     Scope scope = Scope::kItems;
   };
 
+  // A model of which each row is a function of one item's stored inputs and keys.
+  struct ItemModel {
+    // All that it depends on, in order, and then itself.
+    std::vector<size_t> steps;
+    // The inputs that the caller gives for those.
+    std::vector<size_t> keys;
+    // The inputs that those read, other than to find a stored one.
+    std::vector<size_t> sources;
+    RowFunction function;
+  };
+
   struct Step {
     std::string name;
     std::unique_ptr<const StepOp> op;
@@ -131,6 +146,9 @@ class Pipeline {
     Scope scope = Scope::kConstants;
     // The input that it gives, for a stored step.
     std::optional<size_t> input = {};
+    // Whether it derives only from the items' stored inputs and keys, by ops that take rows.
+    bool is_of_items_alone = false;
+    std::unique_ptr<ItemModel> item_model = {};
 
     // Whether the operand's row is repeated for each item.
     bool Repeats(size_t operand) const {
@@ -156,10 +174,19 @@ class Pipeline {
   absl::StatusOr<Source> Resolve(std::string_view text, bool takes_list) const;
   // `maps` is empty if they are not known.
   StepTypes TypesOf(size_t step, const OperandSpecs& specs, Maps maps) const;
-  absl::StatusOr<ValueSpec> Infer(const Source& source, const OperandSpecs& specs, Maps maps) const;
+  // `inputs`, if given, stand for the declarations.
+  absl::StatusOr<ValueSpec> Infer(const Source& source, const OperandSpecs& specs, Maps maps,
+                                  std::span<const ValueSpec> inputs = {}) const;
   absl::StatusOr<ValueSpec> Describe(const Output& output, const OperandSpecs& specs,
                                      Maps maps) const;
   absl::Status CheckNextStep(OperandSpecs& specs, Maps maps) const;
+
+  bool IsOfItemsAlone(const Step& step) const;
+  std::unique_ptr<ItemModel> NewItemModel(size_t step) const;
+  bool KeepsRowsApart(const ItemModel& model, Inputs inputs, Maps maps) const;
+  // Null if this run of it is not to be cached.
+  std::shared_ptr<const RowFunction::Version> VersionOf(ItemModel& model, Inputs inputs,
+                                                        Maps maps) const;
 
   std::vector<Input> inputs_;
   // Of inputs_, by name.

@@ -44,6 +44,10 @@ absl::Status PipelineRun::Start() {
     return WithContext((declared.is_context ? "context input " : "input ") + Quoted(declared.name),
                        fits);
   }
+  return PrepareSteps();
+}
+
+absl::Status PipelineRun::PrepareSteps() {
   const size_t steps = pipeline_.steps_.size();
   RETURN_IF_ERROR(context_.budget().Charge(
       "steps",
@@ -79,6 +83,7 @@ absl::Status PipelineRun::RunLookups(Pipeline::Maps maps, ThreadPool* waiting_th
     step.results.clear();
     step.counts = {};
   }
+  cached_steps_.clear();
   RETURN_IF_ERROR(pipeline_.RequireMaps(maps));
   // All steps evaluate expiry at one instant.
   std::optional<absl::Time> now;
@@ -90,8 +95,18 @@ absl::Status PipelineRun::RunLookups(Pipeline::Maps maps, ThreadPool* waiting_th
     if (!now) now = absl::Now();
     steps_[step].map = LiveRows(*maps[*map], *now);
   }
-  return RunStages(/*leading_to_lookups=*/true,
-                   waiting_threads != nullptr ? OpContext(waiting_threads) : context_);
+  if (cache_ != nullptr) ChooseCachedSteps(maps);
+  RETURN_IF_ERROR(RunStages(/*leading_to_lookups=*/true,
+                            waiting_threads != nullptr ? OpContext(waiting_threads) : context_));
+  for (auto& entry : cached_steps_) {
+    const auto find = [&] { return FindRows(entry.first, entry.second, maps, waiting_threads); };
+    if (Timed(entry.first, find).ok()) continue;
+    // The error would give a position among the missing rows, which the caller cannot know.
+    cache_ = nullptr;
+    is_skipped_.clear();
+    return RunLookups(maps, waiting_threads);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Tensor>> PipelineRun::Finish() {
@@ -112,6 +127,10 @@ std::vector<LookupCounts> PipelineRun::counts() const {
     if (const std::optional<size_t> map = pipeline_.steps_[step].map) {
       counts[*map] += steps_[step].counts;
     }
+  }
+  for (const auto& [index, step] : cached_steps_) {
+    if (step.run == nullptr) continue;
+    for (size_t map = 0; const LookupCounts& more : step.run->counts()) counts[map++] += more;
   }
   return counts;
 }
@@ -140,14 +159,19 @@ absl::Status PipelineRun::RunStages(bool leading_to_lookups, const OpContext& st
     due.clear();
     for (const size_t step : stage) {
       if (pipeline_.steps_[step].leads_to_lookup != leading_to_lookups) continue;
+      if (!is_skipped_.empty() && is_skipped_[step]) continue;
       due.emplace_back(step, absl::OkStatus());
     }
-    RETURN_IF_ERROR(step_threads.ForRanges(
-        due.size(), 1, [&](size_t i, size_t) { due[i].second = RunStep(due[i].first); }));
+    RETURN_IF_ERROR(step_threads.ForRanges(due.size(), 1, [&](size_t i, size_t) {
+      const size_t step = due[i].first;
+      due[i].second = Timed(step, [&] {
+        const auto cached = cached_steps_.find(step);
+        if (cached != cached_steps_.end()) return CompleteRows(step, cached->second);
+        return pipeline_.Within(pipeline_.steps_[step], RunStep(step));
+      });
+    }));
     // In the steps' order and not by time, so that the same call always gives the same error.
-    for (const auto& [step, status] : due) {
-      RETURN_IF_ERROR(pipeline_.Within(pipeline_.steps_[step], status));
-    }
+    for (const auto& [step, status] : due) RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();
 }
@@ -163,16 +187,16 @@ std::vector<std::pair<std::string_view, double>> PipelineRun::step_seconds() con
   return seconds;
 }
 
-absl::Status PipelineRun::RunStep(size_t index) {
-  if (step_seconds_.empty()) return RunUntimedStep(index);
+absl::Status PipelineRun::Timed(size_t step, absl::FunctionRef<absl::Status()> work) {
+  if (step_seconds_.empty()) return work();
   const auto start = std::chrono::steady_clock::now();
-  absl::Status status = RunUntimedStep(index);
-  step_seconds_[index] +=
+  absl::Status status = work();
+  step_seconds_[step] +=
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return status;
 }
 
-absl::Status PipelineRun::RunUntimedStep(size_t index) {
+absl::Status PipelineRun::RunStep(size_t index) {
   RETURN_IF_ERROR(context_.CheckWanted());
   const Pipeline::Step& step = pipeline_.steps_[index];
   StepRun& run = steps_[index];

@@ -2,6 +2,8 @@
 
 #include <absl/status/statusor.h>
 
+#include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -16,13 +18,16 @@ namespace tensorops {
 // budget. Not thread-safe.
 class PipelineRun {
  public:
-  // In the pipeline's order. Only a stored one may be absent.
-  using Inputs = std::span<const std::optional<Tensor>>;
+  using Inputs = Pipeline::Inputs;
 
   // Some outputs may be made in `memory`, unless that is null. All four must outlive the run.
   PipelineRun(const Pipeline& pipeline, OpContext& context, Inputs inputs,
               OutputMemory* memory = nullptr)
       : pipeline_(pipeline), context_(context), inputs_(inputs), memory_(memory) {}
+
+  // Has each model that depends on the items alone compute only the rows that `cache` lacks. So do
+  // the steps that feed nothing else, whose time then counts as the model's.
+  void UseCache(ItemCache& cache) { cache_ = &cache; }
 
   // Has the steps timed. Call it before Start.
   void TimeSteps() { step_seconds_.resize(pipeline_.steps_.size()); }
@@ -45,10 +50,23 @@ class PipelineRun {
   std::vector<bool> FindInexactOutputs() const;
 
  private:
+  // An item model's part in this run.
+  struct CachedStep {
+    CachedRows rows;
+    // The missing rows of the model's sources, and a run of just its steps on those.
+    std::vector<std::optional<Tensor>> inputs = {};
+    std::unique_ptr<PipelineRun> run = {};
+  };
+
+  absl::Status PrepareSteps();
   void OfferOutputMemory();
+  void ChooseCachedSteps(Pipeline::Maps maps);
+  absl::Status FindRows(size_t index, CachedStep& step, Pipeline::Maps maps,
+                        ThreadPool* waiting_threads);
+  absl::Status CompleteRows(size_t index, CachedStep& step);
   absl::Status RunStages(bool leading_to_lookups, const OpContext& step_threads);
+  absl::Status Timed(size_t step, absl::FunctionRef<absl::Status()> work);
   absl::Status RunStep(size_t index);
-  absl::Status RunUntimedStep(size_t index);
   absl::StatusOr<Tensors> Fetch(const Pipeline::Source& source, Budget& budget) const;
   absl::Status RepeatContext(const Pipeline::Step& step, StepRun& run) const;
   absl::StatusOr<int64_t> CountItems() const;
@@ -61,6 +79,10 @@ class PipelineRun {
   std::vector<OutputBuffer> output_buffers_;
   Mutex budget_mutex_;
   std::vector<StepRun> steps_;
+  ItemCache* cache_ = nullptr;
+  std::map<size_t, CachedStep> cached_steps_;
+  // By step: whether this run leaves it out. Empty for none.
+  std::vector<bool> is_skipped_;
   std::vector<double> step_seconds_;
   // Counted for the first output that is context.
   std::optional<int64_t> items_;

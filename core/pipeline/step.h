@@ -61,6 +61,9 @@ class StepOp {
   virtual size_t list_size() const { return 0; }
   // Whether the operand has a row for each item, and so is repeated if it is context.
   virtual bool takes_rows(size_t /*operand*/) const { return false; }
+  // Whether a row of a result may depend on other rows of such operands, without the shapes
+  // showing it.
+  virtual bool mixes_rows() const { return false; }
 
   // INVALID_ARGUMENT if no run could succeed.
   virtual absl::Status Check(const StepTypes& step) const = 0;

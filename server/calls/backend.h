@@ -9,6 +9,7 @@
 #include "core/base/status.h"
 #include "core/maps/store.h"
 #include "core/offload/offload.h"
+#include "core/pipeline/item_cache.h"
 #include "core/runtime/quota.h"
 #include "core/runtime/thread_pool.h"
 #include "server/calls/map_counters.h"
@@ -63,6 +64,7 @@ class Backend {
   std::atomic<size_t> refused_connections = 0;
   MapCounters map_counters;
   PipelineRegistry pipelines{config.threads};
+  ItemCache item_cache{config.item_cache_bytes};
   Regions regions{config};
   // Replaced, if at all, before any other thread uses the backend.
   std::unique_ptr<offload::Offload> device = std::make_unique<offload::Offload>();

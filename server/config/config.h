@@ -52,6 +52,7 @@ struct Config {
   size_t max_inflight_calls = 1024;
   size_t max_bulk_calls = 16;
   size_t max_map_bytes = 1024 * kMiB;
+  size_t item_cache_bytes = 128 * kMiB;
   size_t max_maps = 1024;
   size_t max_pipeline_versions = 16;
   size_t max_shared_regions = 256;

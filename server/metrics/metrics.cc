@@ -132,6 +132,7 @@ void CollectServer(const Backend& backend, std::vector<MetricFamily>& families) 
   gauge("inflight_limit_bytes", "--max-inflight-bytes.", backend.inflight_bytes.limit());
   gauge("store_bytes", "Memory of maps and imports.", store.ok() ? (*store)->bytes_in_use() : 0);
   gauge("store_limit_bytes", "--max-map-bytes.", backend.config.max_map_bytes);
+  gauge("item_cache_bytes", "What the item cache has filled.", backend.item_cache.bytes());
   const auto counter = [&](const std::string& name, const std::string& help, size_t value) {
     AddSample(families.emplace_back(NewFamily(name, MetricType::Counter, help)), value);
   };
@@ -139,6 +140,10 @@ void CollectServer(const Backend& backend, std::vector<MetricFamily>& families) 
           backend.refused_connections);
   counter("displaced_calls_total", "Slow clients' calls that were cancelled to admit others.",
           backend.slow_clients.cancelled());
+  counter("item_cache_hits_total", "Rows that a model did not have to compute again.",
+          backend.item_cache.hits);
+  counter("item_cache_misses_total", "Rows that a model computed for the item cache.",
+          backend.item_cache.misses);
   if (const auto disk = store.ok() ? (*store)->disk_health() : std::nullopt) {
     gauge("disk_wait_seconds", "The age of the oldest disk operation in progress.",
           disk->oldest_operation.count());

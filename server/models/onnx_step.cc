@@ -55,6 +55,7 @@ class OnnxStepOp final : public StepOp {
   std::span<const ResultField> results() const override { return {&kOnnxResult, 1}; }
   std::string_view map_name() const override { return message_.map_name(); }
   bool runs_model() const override { return true; }
+  bool mixes_rows() const override { return !message_.independent_rows(); }
   size_t list_size() const override { return signature_.outputs.size(); }
   double constant_string_bytes() const override { return 0; }
 

@@ -123,6 +123,7 @@ const OpRegistration kBucketizeOp(OpDefinition<v1::BucketizeRequest>{
     .output_type = BucketizeType,
     .work = BucketizeWork,
     .prepare = PrepareBucketize,
+    .row_fields = {"input"},
 });
 
 }  // namespace

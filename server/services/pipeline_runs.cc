@@ -162,6 +162,7 @@ absl::Status AnswerPipeline(Call& call, const FoundPipeline& found, const Pipeli
                             OutputMemory* memory) {
   const Pipeline& pipeline = found.pipeline;
   PipelineRun run(pipeline, call.context(), inputs.tensors(), memory);
+  run.UseCache(call.backend().item_cache);
   std::optional<Trace>& trace = call.trace();
   if (trace) {
     trace->wait_seconds = SecondsSince(call.arrival());

@@ -11,6 +11,11 @@
 // first, and then made visible in a short window. LocalReading is the readers' side.
 namespace tensorops {
 
+inline uint64_t NewRevision() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
 // What readers need to know of the writes to one map.
 struct Visibility {
   // Held exclusively through a window. Several are taken in the order of their addresses.
@@ -18,6 +23,8 @@ struct Visibility {
   // Rises as a window opens and as it closes, so it is odd in between.
   std::atomic<uint64_t> epoch = 0;
   std::atomic<uint64_t> position = 0;
+  // As Map::revision.
+  std::atomic<uint64_t> revision = NewRevision();
 };
 
 // Open for as long as it lasts.
@@ -29,6 +36,7 @@ class ChangeWindow {
     for (Visibility* const map : maps_) ++map->epoch;
   }
   ~ChangeWindow() {
+    for (Visibility* const map : maps_) map->revision = NewRevision();
     for (Visibility* const map : maps_) ++map->epoch;
   }
 

@@ -38,6 +38,7 @@ class LocalMap final : public Map, public std::enable_shared_from_this<LocalMap>
   const MapRecord& record() const override { return record_; }
   absl::StatusOr<MapInfo> Describe(const OpContext&) const override { return Info(); }
   size_t largest_value_bytes() const override { return table_.largest_value_bytes(); }
+  std::optional<uint64_t> revision() const override { return visibility_.revision; }
   absl::Status Lookup(OpContext& context, const Column& keys,
                       const LookupOutput& output) const override;
   absl::Status Visit(OpContext& context, const Column& keys, std::span<const size_t> piece_ends,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ._onnx_graph import Graph, onnx, reads
+from ._onnx_graph import Graph, onnx
 from ._onnx_rows import FEW, Rows, Trace
 from ._plan import ANY, Served, computed
 
@@ -19,26 +19,6 @@ _BROADCASTING = {
 }
 
 
-def find_context(graph: Graph, trace: Trace, feeds: Collection[str]) -> set[str]:
-    """The values that can be computed for one row from these feeds alone. Constants are too."""
-    found = set(feeds)
-    for name in trace.order:
-        if name in graph.feeds or name in trace.mixed:
-            continue
-        node = graph.producers.get(name)
-        # Without axes, Squeeze would drop that of a single row.
-        drops_rows = (
-            node and node.op_type == "Squeeze" and len(node.input) + len(node.attribute) < 2
-        )
-        if (
-            name in trace.row_counts
-            or not node
-            or (found.issuperset(reads(node)) and not drops_rows)
-        ):
-            found.add(name)
-    return found
-
-
 class ContextSplit:
     """Changes `graph`, which gets `feeds` with one row from now on.
 
@@ -47,7 +27,7 @@ class ContextSplit:
 
     def __init__(self, graph: Graph, trace: Trace, feeds: Collection[str], items: str) -> None:
         self._graph, self._trace = graph, trace
-        self._context = find_context(graph, trace, feeds)
+        self._context = trace.computable_from(graph, feeds)
         self._nodes, self._feeds = dict(graph.producers), dict(graph.feeds)
         self._singles: dict[str, str] = {}
         self._shared: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container
+from enum import IntEnum
 from itertools import groupby
 
 import numpy as np
@@ -10,6 +11,8 @@ from ._onnx_graph import Graph, attribute, onnx
 from ._onnx_rows import FEW, Rows, Trace
 
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+# A product with fewer takes less time than reading its result from a cache.
+FEWEST_STORED_COLUMNS = 32
 
 
 def pick_columns_in_one_pass(graph: Graph, trace: Trace) -> None:
@@ -32,31 +35,49 @@ def pick_columns_in_one_pass(graph: Graph, trace: Trace) -> None:
             )
 
 
-def gather_context(graph: Graph, trace: Trace, context: Container[str]) -> None:
-    """Regroups joins and dense layers, so that more of their work reads only the context."""
-    regrouping = _Regrouping(graph, trace, context)
+def regroup(graph: Graph, trace: Trace, context: Container[str], stored: Container[str]) -> None:
+    """Regroups joins and dense layers, so that more of their work reads only one of the two."""
+    regrouping = _Regrouping(graph, trace, context, stored)
     nodes = [x for x in graph.nodes_of(trace.order) if x.output[0] in trace.rows]
+    nodes = [x for x in nodes if regrouping.scope_of(x.output[0]) == _Scope.PAIR]
     for node in nodes:
-        if node.op_type in ("Gemm", "MatMul") and node.output[0] not in context:
+        if node.op_type in ("Gemm", "MatMul"):
             regrouping.split_dense(node)
     for node in nodes:
-        if node.op_type == "Concat" and node.output[0] not in context:
+        if node.op_type == "Concat":
             regrouping.join_neighbours(node)
 
 
+class _Scope(IntEnum):
+    """What a value has to be computed for."""
+
+    CONTEXT = 0
+    STORED_ITEM = 1
+    PAIR = 2
+
+
 class _Regrouping:
-    def __init__(self, graph: Graph, trace: Trace, context: Container[str]) -> None:
-        self._graph, self._trace, self._context = graph, trace, context
+    def __init__(
+        self, graph: Graph, trace: Trace, context: Container[str], stored: Container[str]
+    ) -> None:
+        self._graph, self._trace, self._context, self._stored = graph, trace, context, stored
+
+    def scope_of(self, name: str) -> _Scope:
+        if name in self._context:
+            return _Scope.CONTEXT
+        return _Scope.STORED_ITEM if name in self._stored else _Scope.PAIR
 
     def join_neighbours(self, node: onnx.NodeProto) -> None:
         inputs: list[str] = []
-        for is_context, run in groupby(node.input, self._context.__contains__):
+        for scope, run in groupby(node.input, self.scope_of):
             names = list(run)
-            inputs += [self._join(names, attribute(node, "axis"))] if is_context else names
+            inputs += (
+                names if scope == _Scope.PAIR else [self._join(names, attribute(node, "axis"))]
+            )
         self._graph.add_like(node, inputs, node.output)
 
     def split_dense(self, node: onnx.NodeProto) -> None:
-        """[context, items] @ W is context @ W[:k] + items @ W[k:]."""
+        """[a, b] @ W is a @ W[:k] + b @ W[k:], which gives each scope a product of its own."""
         graph, (source, kernel, *bias) = self._graph, node.input
         if not graph.constants.keys() >= {kernel, *filter(None, bias)} or attribute(node, "transA"):
             return
@@ -65,32 +86,42 @@ class _Regrouping:
             return
         is_flat = x.ndim == 2 and self._has_one_row_each(source)
         parts = self._columns_of(source, is_flat)
-        is_context = np.array([part in self._context for part in parts])
-        if not is_context.any():
+        widths = np.array([self._trace.few[y].size for y in parts]) // (x.size // x.shape[-1])
+        scopes = np.array([self.scope_of(part) for part in parts])
+        if widths[scopes == _Scope.STORED_ITEM].sum() < FEWEST_STORED_COLUMNS:
+            scopes[scopes == _Scope.STORED_ITEM] = _Scope.PAIR
+        if (scopes == _Scope.PAIR).all():
             return
-        widths = [self._trace.few[part].size // (x.size // x.shape[-1]) for part in parts]
         weights = weights.T if attribute(node, "transB") else weights
 
-        def operands(chosen: bool) -> list[str]:
-            names = [part for part, each in zip(parts, is_context, strict=True) if each == chosen]
+        def operands(scope: _Scope) -> list[str]:
+            names = [part for part, each in zip(parts, scopes, strict=True) if each == scope]
             if is_flat:
                 names = [self._flatten(name) for name in names]
-            block = weights[is_context.repeat(widths) == chosen]
+            block = weights[scopes.repeat(widths) == scope]
             return [self._join(names, x.ndim - 1), graph.constant(block)]
 
-        if x.ndim > 2:
-            products = (graph.add("MatMul", *operands(chosen)) for chosen in (False, True))
-            graph.add("Add", *products, output=node.output[0])
-            return
+        first, *others = (scope for scope in _Scope if scope in scopes)
         alpha, beta = (attribute(node, name, 1.0) for name in ("alpha", "beta"))
-        offset = next(filter(None, bias), None) or graph.constant(np.zeros(1, x.dtype))
-        shared = graph.add("Gemm", *operands(True), offset, alpha=alpha, beta=beta)
-        graph.add("Gemm", *operands(False), shared, output=node.output[0], alpha=alpha)
+        zero = graph.constant(np.zeros(1, x.dtype))
+
+        def product(scope: _Scope, offset: str = zero, beta: float = 0.0) -> str:
+            if x.ndim > 2:
+                return graph.add("MatMul", *operands(scope))
+            return graph.add("Gemm", *operands(scope), offset, alpha=alpha, beta=beta)
+
+        total = product(first, next(filter(None, bias), zero), beta)
+        for scope in others:
+            if scope == _Scope.PAIR and x.ndim == 2:
+                total = product(scope, total, 1.0)
+            else:
+                total = graph.add("Add", product(scope), total)
+        graph.add_like(graph.producers[total], graph.producers[total].input, node.output)
 
     def _columns_of(self, name: str, is_flat: bool) -> list[str]:
         """Values that make up this one along its last axis, or if `is_flat` once all are flat."""
         node = self._graph.producers.get(name)
-        if not node or name in self._context or name in self._graph.feeds:
+        if not node or self.scope_of(name) != _Scope.PAIR or name in self._graph.feeds:
             return [name]
         shape, parts = self._trace.few[name].shape, []
         if node.op_type == "Concat":
@@ -104,7 +135,7 @@ class _Regrouping:
         ):
             return [name]
         columns = [each for part in parts for each in self._columns_of(part, is_flat)]
-        return columns if any(each in self._context for each in columns) else [name]
+        return columns if any(self.scope_of(x) != _Scope.PAIR for x in columns) else [name]
 
     def _has_one_row_each(self, name: str) -> bool:
         return self._trace.rows.get(name) == Rows(0) and len(self._trace.few[name]) == FEW

@@ -5,7 +5,7 @@ then follows that axis through the graph. An operator that it does not know coun
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -94,6 +94,25 @@ class Trace:
 
     def are_independent(self, names: list[str]) -> bool:
         return all(self.rows.get(x) == Rows(0) and len(self.few[x]) == FEW for x in names)
+
+    def computable_from(self, graph: Graph, feeds: Collection[str]) -> set[str]:
+        """The values that can be computed for one row from these feeds alone. Constants are too."""
+        found = set(feeds)
+        for name in self.order:
+            if name in graph.feeds or name in self.mixed:
+                continue
+            node = graph.producers.get(name)
+            # Without axes, Squeeze would drop that of a single row.
+            drops_rows = (
+                node and node.op_type == "Squeeze" and len(node.input) + len(node.attribute) < 2
+            )
+            if (
+                name in self.row_counts
+                or not node
+                or (found.issuperset(reads(node)) and not drops_rows)
+            ):
+                found.add(name)
+        return found
 
 
 def trace(graph: Graph, outputs: list[str], examples: Mapping[str, Array]) -> Trace | None:

@@ -6,9 +6,10 @@ import numpy as np
 
 from .._dtypes import Array
 from . import _onnx_rewrites, _onnx_rows
-from ._onnx_context import ContextSplit, context_results, find_context
+from ._onnx_context import ContextSplit, context_results
 from ._onnx_graph import Graph, Key, Session, nested_nodes
-from ._plan import OnnxStep, Plan, Served, difference
+from ._onnx_items import count_rows_of, values_to_cache
+from ._plan import ANY, OnnxStep, Plan, Served, computed, difference
 from ._requests import Batch, Requests
 
 
@@ -52,26 +53,38 @@ def _is_computed(key: Key) -> bool:
 
 
 class _Stage:
-    """Makes one step of some values, and one before it of what reads only their context."""
+    """Makes one step of some values, after those of what reads only context or stored items."""
 
     def __init__(
         self, graph: Graph, plan: Plan, requests: Requests, examples: Batch, values: list[Served]
     ) -> None:
         self._graph, self._plan, self._requests, self._values = graph, plan, requests, values
         self._names = [x.fields["name"] for x in values]
-        self._feeds = {x: examples[x] for x in graph.values_behind(self._names) if x in graph.feeds}
+        self._examples = dict(examples)
+
+    @property
+    def _feeds(self) -> dict[str, Array]:
+        behind = self._graph.values_behind(self._names)
+        return {x: self._examples[x] for x in behind if x in self._graph.feeds}
 
     def steps(self) -> Iterator[tuple[OnnxStep, Session]]:
         graph, values = self._graph, self._values
-        trace = _onnx_rows.trace(graph, self._names, self._feeds)
-        is_independent = trace is not None and self._confirm_independent(trace)
-        context = [x for x in self._feeds if self._plan.is_context(graph.feeds[x])]
-        # A model may take its context as one row, and broadcast it by itself.
-        context = [x for x in context if graph.feeds[x].shape[:1] != (1,)]
+        trace = self._trace()
+        is_independent = trace is not None and self._confirm_independent(graph, trace, values)
         if trace is not None:
             _onnx_rewrites.pick_columns_in_one_pass(graph, trace)
-        if context:
-            split = self._split_context(trace, context)
+        if trace is not None and (self._context() or self._stored()):
+            context, stored = (
+                trace.computable_from(graph, x) if x else ()
+                for x in (self._context(), self._stored())
+            )
+            _onnx_rewrites.regroup(graph, trace, context, stored)
+            trace = self._trace()
+        if trace is not None and (step := self._cut_items(trace)):
+            yield step
+            trace = self._trace()
+        if self._context():
+            split = self._split_context(trace, self._context())
             once = [x for x in values if split.is_one_row(x.fields["name"])]
             values = [x for x in values if x not in once]
             for x in once:
@@ -81,15 +94,49 @@ class _Stage:
         if values:
             yield _make_step(graph, values, independent_rows=is_independent)
 
-    def _confirm_independent(self, trace: _onnx_rows.Trace) -> bool:
-        if not trace.are_independent(self._names):
+    def _trace(self) -> _onnx_rows.Trace | None:
+        return _onnx_rows.trace(self._graph, self._names, self._feeds)
+
+    def _context(self) -> list[str]:
+        feeds = {name: self._graph.feeds[name] for name in self._feeds}
+        # A model may take its context as one row, and broadcast it by itself.
+        return [k for k, x in feeds.items() if self._plan.is_context(x) and x.shape[:1] != (1,)]
+
+    def _stored(self) -> list[str]:
+        return [x for x in self._feeds if self._plan.is_of_stored_items(self._graph.feeds[x])]
+
+    def _confirm_independent(
+        self, graph: Graph, trace: _onnx_rows.Trace, values: list[Served]
+    ) -> bool:
+        specs = {x.fields["name"]: x for x in values}
+        if not trace.are_independent(list(specs)):
             return False
-        specs = dict(zip(self._names, self._values, strict=True))
-        part = self._graph.part(specs, specs)
+        part = graph.part(specs, specs)
         dims = [each.type.tensor_type.shape.dim for each in [*part.graph.input, *part.graph.output]]
         if not all(each and not each[0].HasField("dim_value") for each in dims):
             return False
         return _halves_agree(Session.of(part), self._feeds, self._plan.options.tolerance)
+
+    def _cut_items(self, trace: _onnx_rows.Trace) -> tuple[OnnxStep, Session] | None:
+        """The step for the stored items, if it is worth having. Its results become feeds."""
+        graph, stored, feeds = self._graph, self._stored(), self._feeds
+        if len(stored) in (0, len(feeds)):
+            return None
+        names = values_to_cache(graph, trace, trace.computable_from(graph, stored), self._names)
+        if not names:
+            return None
+        values = [computed(x, trace.few[x].dtype, [ANY] * trace.few[x].ndim) for x in names]
+        of_items = graph.copy()
+        count_rows_of(of_items, trace, stored[0])
+        if not self._confirm_independent(of_items, trace, values):
+            return None
+        step, session = _make_step(of_items, values, independent_rows=True)
+        results = session.run(feeds)
+        for name, x in zip(names, values, strict=True):
+            graph.producers.pop(name, None)
+            graph.feeds[name], self._examples[name] = x, results[x.fields["name"]]
+        count_rows_of(graph, trace, names[0])
+        return step, session
 
     def _split_context(self, trace: _onnx_rows.Trace | None, context: list[str]) -> ContextSplit:
         graph, plan = self._graph, self._plan
@@ -104,13 +151,9 @@ class _Stage:
                 f"{graph.feeds[ragged[0]].label!r} is context without one row for each example, "
                 "but the model uses it for more than a pooled lookup; pad it, or leave it out"
             )
-        if trace is not None:
-            _onnx_rewrites.gather_context(graph, trace, find_context(graph, trace, context))
-            trace = _onnx_rows.trace(graph, self._names, self._feeds)
         if trace is None:
-            trace = _onnx_rows.Trace.of_feeds(
-                graph, self._names, {x: self._feeds[x] for x in context}
-            )
+            examples = {x: self._examples[x] for x in context}
+            trace = _onnx_rows.Trace.of_feeds(graph, self._names, examples)
         items = next((name for name in with_rows if name not in context), None)
         if items is None:
             name = next(x for x in self._requests.row_inputs if not plan.options.is_context(x))

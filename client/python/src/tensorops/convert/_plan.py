@@ -279,6 +279,23 @@ class Plan:
                 self._context.add(x)
         return x in self._context
 
+    def is_of_stored_items(self, x: Served) -> bool:
+        """Whether the server will take each of its rows for a function of one stored item."""
+        stored = self.options.stored
+        items = {*stored, *(each.key for each in stored.values())}
+
+        def qualifies(y: Served) -> bool:
+            if y.op == "input":
+                return y.label in items and not self.options.is_context(y.label)
+            if y.op == "computed" and not (
+                "step" in y.fields and y.fields["step"].independent_rows
+            ):
+                return False
+            may_pad = y.op in ("computed", "tokenize") and ANY in y.shape[1:]
+            return not may_pad and not _is_ragged(y)
+
+        return all(map(qualifies, _behind([x], Served.operands)))
+
     def bag_contents(
         self,
         sources: Callable[[Served], Iterable[Served]] = Served.operands,
@@ -389,6 +406,8 @@ class Plan:
         def model(step: OnnxStep) -> str:
             if step.inputs and all(map(self.is_context, step.inputs.values())):
                 return f"{len(step.file):,} bytes, which read only the context"
+            if step.independent_rows and all(map(self.is_of_stored_items, step.inputs.values())):
+                return f"{len(step.file):,} bytes, which read only stored items and are cached"
             rows = "split between threads" if step.independent_rows else "run in one piece"
             return f"{len(step.file):,} bytes, whose rows are {rows}"
 

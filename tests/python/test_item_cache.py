@@ -1,0 +1,319 @@
+"""What depends on a stored item alone is computed once for that item, and is never out of date."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import pytest
+import tensorops
+from harness import new_store, scrape, server_process, wait_until
+from onnx_models import parse
+from tensorops.convert import from_onnx
+from tensorops.convert._onnx_graph import Session
+
+ITEMS, TAGS, WIDTH = 500, 50, 4
+SQUARE = parse(
+    "g (float[N, 4] a, float[N, 1] b) => (float[N, 4] y) { s = Mul(a, a) y = Add(s, b) }"
+)
+
+
+class Shop:
+    """A server's items and embeddings beside a copy of them. Small integers keep it all exact."""
+
+    def __init__(self, client, process, **options):
+        self.client, self._process = client, process
+        self.random = np.random.default_rng(0)
+        self.tags = self.random.integers(TAGS, size=(ITEMS, 3))
+        self.price = np.arange(ITEMS, dtype=np.float32)[:, None]
+        self.load_items()
+        self.load_rows(**options)
+
+    def load_items(self):
+        columns = {"item": np.arange(ITEMS), "tags": self.tags, "price": self.price}
+        self.client.load_table("items", columns, key="item", replace=True)
+
+    def load_rows(self, name="rows", **options):
+        self.rows = self.random.integers(9, size=(TAGS, WIDTH)).astype(np.float32)
+        self.client.load_map(name, np.arange(TAGS), self.rows, replace=True, **options)
+
+    def publish(self, *, gives_sums=False, independent_rows=True):
+        p = tensorops.Pipeline()
+        key = p.input("item", np.int64, [-1])
+        tags = p.stored_input("tags", np.int64, [-1, -1], table="items", key=key)
+        price = p.stored_input("price", np.float32, [-1, 1], table="items", key=key)
+        sums = p.open_map("rows").batch_lookup(tags, combiner="sum").values
+        inputs = {"a": sums, "b": price}
+        model = p.onnx(SQUARE.SerializeToString(), inputs, independent_rows=independent_rows)
+        p.output("y", model["y"])
+        if gives_sums:
+            p.output("sums", sums)
+        self.client.publish_pipeline("rank", p, follow={"rows": "rows"})
+        return self
+
+    def expected(self, ids):
+        return self.rows[self.tags[ids]].sum(1) ** 2 + self.price[ids]
+
+    def run(self, ids, **inputs):
+        return self.client.run_pipeline("rank", {"item": np.int64(ids), **inputs}).outputs
+
+    def counts(self):
+        series = scrape(self._process)
+        return np.array([series[f"item_cache_{kind}_total"] for kind in ("hits", "misses")])
+
+    def check(self, ids):
+        """Gives how many rows came from the cache, and how many were computed for it."""
+        before, ids = self.counts(), np.int64(ids)
+        np.testing.assert_array_equal(self.run(ids)["y"], self.expected(ids), strict=True)
+        return tuple(self.counts() - before)
+
+    def fill(self):
+        wait_until(lambda: self.check(range(ITEMS)) == (ITEMS, 0))
+
+
+@contextmanager
+def serving(*flags, **options):
+    with server_process(*flags) as (address, process), tensorops.Client(address) as client:
+        yield Shop(client, process, **options)
+
+
+@pytest.fixture
+def shop():
+    with serving() as shop:
+        yield shop
+
+
+def test_an_item_is_computed_once(shop):
+    shop.publish()
+    assert shop.check([3, 1, 4]) == (0, 3)
+    assert shop.check([4, 5, 1, 1, 9]) == (3, 2)
+    assert shop.check([9]) == (1, 0)
+    assert shop.check([]) == (0, 0)
+
+
+def test_a_step_that_has_another_use_runs_for_every_item(shop):
+    shop.publish(gives_sums=True).check([1, 2])
+    assert shop.check([2, 3, 1]) == (2, 1)
+    np.testing.assert_array_equal(shop.run([1, 7])["sums"], shop.rows[shop.tags[[1, 7]]].sum(1))
+
+
+def test_a_change_to_an_item_costs_only_that_item(shop):
+    shop.publish().fill()
+    shop.price[7] = -1
+    shop.client.apply_changes({"items": {"item": [7], "price": shop.price[7:8]}})
+    assert shop.check(range(ITEMS)) == (ITEMS - 1, 1)
+    shop.load_items()
+    assert shop.check(range(ITEMS)) == (ITEMS, 0)
+    shop.client.apply_changes({"items": tensorops.Change(erase_keys=[7])})
+    with pytest.raises(KeyError, match="has no key"):
+        shop.run([6, 7])
+
+
+def insert(shop):
+    shop.rows[3] += 1
+    shop.client.open_map("rows").batch_insert([3], shop.rows[3:4])
+
+
+def change(shop):
+    shop.rows[5] += 1
+    shop.client.apply_changes({"rows": ([5], shop.rows[5:6])})
+
+
+def swap(shop):
+    shop.load_rows("spare")
+    shop.client.swap_maps([("rows", "spare")])
+
+
+@pytest.mark.parametrize("write", [insert, change, swap, Shop.load_rows])
+def test_the_next_call_sees_a_write_to_the_embeddings(shop, write):
+    shop.publish().fill()
+    write(shop)
+    assert shop.check(range(ITEMS))[0] == 0
+    shop.fill()
+
+
+def test_nothing_is_kept_while_the_embeddings_keep_changing(shop):
+    shop.publish().fill()
+    counts = []
+    for _ in range(20):
+        change(shop)
+        counts.append(shop.check(range(ITEMS)))
+    assert (0, 0) in counts
+
+
+def test_an_error_gives_the_position_in_the_call(shop):
+    shop.tags[8] = [1, TAGS, 1]
+    shop.load_items()
+    shop.publish().check([1, 2])
+    with pytest.raises(KeyError) as cached:
+        shop.run([1, 2, 8])
+    with pytest.raises(KeyError) as plain:
+        shop.publish(independent_rows=False).run([1, 2, 8])
+    assert str(cached.value) == str(plain.value)
+
+
+def test_what_a_caller_passes_for_a_column_is_used_and_not_kept(shop):
+    shop.publish().fill()
+    before = shop.counts()
+    y = shop.run([1, 2], price=np.float32([[100], [200]]))["y"]
+    np.testing.assert_array_equal(y, shop.expected([1, 2]) - shop.price[[1, 2]] + [[100], [200]])
+    assert (shop.counts() == before).all()
+
+
+def test_a_model_that_may_mix_its_rows_is_not_cached(shop):
+    assert shop.publish(independent_rows=False).check([1, 2]) == (0, 0)
+
+
+def test_expiring_embeddings_are_not_cached():
+    with serving(time_to_live=600) as shop:
+        assert shop.publish().check([1, 2]) == (0, 0)
+
+
+COUNT = parse(
+    "g (int64[N, T] a) => (int64[N] y) { y = ReduceSum<keepdims=0>(a, k) }", k=np.int64([1])
+)
+
+
+@pytest.mark.parametrize(
+    ("features", "is_cached"),
+    [
+        (lambda p, x: p.hash(p.tokenize(x, split="whitespace", length=3), 99), True),
+        (lambda p, x: p.hash(p.tokenize(x, split="whitespace"), 99), False),
+        (
+            lambda p, x: p.stateless_shuffle(p.hash(p.concat([x], flatten=True), 99), seed=[1, 2]),
+            False,
+        ),
+    ],
+)
+def test_features_that_depend_on_the_other_items_are_not_cached(shop, features, is_cached):
+    titles = {"film": ["a", "b", "c", "d"], "title": ["up", "the big sleep", "u p", "red river"]}
+    shop.client.load_table("films", titles, key="film")
+    for name, independent_rows in ("cached", True), ("plain", False):
+        p = tensorops.Pipeline()
+        title = p.stored_input("title", str, [-1], table="films", key=p.input("film", str, [-1]))
+        inputs = {"a": features(p, title)}
+        model = p.onnx(COUNT.SerializeToString(), inputs, independent_rows=independent_rows)
+        p.output("y", model["y"])
+        shop.client.publish_pipeline(name, p)
+    for films in "a", "ab", "dca", "bcda":
+        cached, plain = (
+            shop.client.run_pipeline(name, {"film": list(films)}).outputs["y"].tolist()
+            for name in ("cached", "plain")
+        )
+        assert cached == plain
+    assert tuple(shop.counts()) == ((6, 4) if is_cached else (0, 0))
+
+
+@pytest.mark.parametrize("size", [0, 8192])
+def test_a_small_cache_stays_within_its_size(size):
+    with serving("--item-cache-bytes", str(size)) as shop:
+        shop.publish()
+        counts = [shop.check(shop.random.integers(200, size=n % 40)) for n in range(120)]
+        assert (np.sum(counts, 0) > [0, 200]).all() if size else not np.any(counts)
+        assert size / 2 <= scrape(shop._process)["item_cache_bytes"] <= size
+
+
+def test_concurrent_calls_see_each_write_whole(shop):
+    shop.tags[:] = [0, 1, 2]
+    shop.load_items()
+    shop.publish()
+    versions, end = [0], time.monotonic() + 2.5
+
+    def write(version):
+        shop.client.apply_changes({"rows": ([0, 1, 2], np.full((3, WIDTH), version, np.float32))})
+        versions.append(version)
+
+    def read(seed):
+        random = np.random.default_rng(seed)
+        while time.monotonic() < end:
+            least, ids = versions[-1], random.integers(ITEMS, size=30)
+            (seen,) = np.unique(np.sqrt(shop.run(ids)["y"] - shop.price[ids]) / 3)
+            assert seen in (range(least, versions[-1] + 2))
+
+    write(0)
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(read, seed) for seed in range(3)]
+        for version, pause in enumerate([1.1, 0.01, 0.01, 1.1], 1):
+            time.sleep(pause)
+            write(version)
+        for reader in readers:
+            reader.result()
+    assert shop.counts()[0] > 0
+
+
+@pytest.mark.parametrize("mirrors", [False, True])
+def test_embeddings_on_redis_are_cached_only_from_a_mirror(tmp_path, mirrors):
+    with (
+        new_store("redis", tmp_path) as store,
+        serving("--store", store, *["--redis-mirror", "*"] * mirrors) as shop,
+    ):
+        shop.publish()
+        for _ in range(2):
+            if mirrors:
+                shop.fill()
+            change(shop)
+            assert shop.check(range(ITEMS))[0] == 0
+
+
+RANDOM = np.random.default_rng(1)
+CONSTANTS = {
+    **{name: RANDOM.normal(size=(TAGS, 32)).astype(np.float32) for name in ("users", "things")},
+    **{f"w{n}": RANDOM.normal(size=(n, 32)).astype(np.float32) / 8 for n in (32, 33, 64, 66)},
+    **{name: np.int64([x]) for name, x in {"first": 0, "second": 1, "last": -1}.items()},
+    "bias": RANDOM.normal(size=32).astype(np.float32),
+}
+LOOKUPS = "u = Gather(users, user) t = Gather(things, tags) m = ReduceMean<keepdims=0>(t, second)"
+
+
+@pytest.mark.parametrize(
+    ("body", "cached", "joint"),
+    [
+        (
+            "j = Concat<axis=1>(u, m, price, place) y = Gemm<alpha=2.0, beta=3.0>(j, w66, bias)",
+            ["ReduceMean", "Concat", "Gemm"],
+            ["Add", "Gemm"],
+        ),
+        (
+            "j = Concat<axis=1>(m, u) y = MatMul(j, w64)",
+            ["ReduceMean", "Gemm"],
+            ["Add"],
+        ),
+        (
+            "a = MatMul(m, w32) b = Tanh(a) c = Mul(u, b) y = ReduceSum(c, last)",
+            ["ReduceMean", "MatMul", "Tanh"],
+            ["Mul", "ReduceSum"],
+        ),
+        (
+            # The items' part takes its number of rows from the user, and the rest mixes the rows.
+            """s = Shape(u) n = Gather(s, first) to = Concat<axis=0>(n, last) f = Reshape(m, to)
+               a = MatMul(f, w32) b = Mul(a, u) y = Softmax<axis=0>(b)""",
+            None,
+            ["Mul", "Softmax"],
+        ),
+        ("j = Concat<axis=1>(u, price) y = MatMul(j, w33)", [], ["Gemm"]),
+    ],
+)
+def test_a_converter_gives_the_items_a_step_of_their_own(shop, body, cached, joint):
+    inputs = "int64[N] user, int64[N, 3] tags, float[N, 1] price, float[N, 1] place"
+    text = f"g ({inputs}) => (float[] y) {{ {LOOKUPS} {body} }}"
+    file = parse(text, **CONSTANTS).SerializeToString()
+
+    def batch(ids):
+        place = np.arange(len(ids), dtype=np.float32)[:, None]
+        stored = {"item": np.int64(ids), "tags": shop.tags[ids], "price": shop.price[ids]}
+        return stored | {"user": np.full(len(ids), len(ids)), "place": place}
+
+    stored = {"items": ("item", ["tags", "price"])}
+    bundle = from_onnx(file, batch([4, 9, 2, 7]), context=["user"], stored=stored)
+    shop.client.publish("rank", bundle)
+    for ids in [3], [1, 2, 3], [3, 2, 1, 0]:
+        given = batch(ids)
+        y = shop.run(ids, user=given["user"][:1], place=given["place"])["y"]
+        np.testing.assert_allclose(y, Session(file, []).run(given)["y"], rtol=2e-4, atol=2e-5)
+    assert tuple(shop.counts()) == ((0, 0) if cached == [] else (4, 4))
+    assert ("are cached" in str(bundle)) == (cached != [])
+    models = map(onnx.load_from_string, bundle.pipeline._models.values())
+    steps = [[node.op_type for node in model.graph.node] for model in models]
+    assert steps[-1] == joint
+    assert not cached or cached in steps
