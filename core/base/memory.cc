@@ -120,6 +120,14 @@ Pages::Pages(size_t size) : data_(nullptr, Release{size}) {
   }
 }
 
+void Pages::Populate(size_t offset, size_t bytes) const {
+  // MADV_POPULATE_WRITE, which older headers lack and kernels before 5.14 refuse.
+  constexpr int kPopulateForWriting = 23;
+  if (size() < kSmallestMapping) return;
+  const size_t first = offset - offset % static_cast<size_t>(getpagesize());
+  madvise(data() + first, std::min(size(), offset + bytes) - first, kPopulateForWriting);
+}
+
 void Pages::Release::operator()(char* data) const {
   if (size >= kSmallestMapping) {
     munmap(data, MappedBytes(size));

@@ -18,7 +18,7 @@ namespace {
 constexpr double kNanosecondsPerModelByte = 0.0025;
 constexpr double kNanosecondsPerInputByte = 0.25;
 // A smaller piece saves less than waking a thread costs, or cannot fill a matrix kernel's tiles.
-constexpr double kLeastPieceNanoseconds = 150e3;
+constexpr double kLeastPieceNanoseconds = 70e3;
 constexpr size_t kLeastPieceRows = 16;
 // Keeps a piece's intermediate results in the processor's cache.
 constexpr size_t kMostPieceRows = 256;

@@ -78,6 +78,9 @@ void ItemCache::Insert(std::span<const Digest> digests, std::span<const Part<con
   for (size_t first = 0; first < digests.size(); first += grain) {
     const auto batch = digests.subspan(first, std::min(grain, digests.size() - first));
     for (const Digest& digest : batch) __builtin_prefetch(&BucketOf(digest));
+    // Clearing a huge page takes longer than a call does.
+    if (filled_lines_ + lines <= lines_)
+      ring_.Populate(bytes(), batch.size() * lines * kCacheLineBytes);
     const Lock lock(mutex_);
     for (size_t row = first; const Digest& digest : batch) {
       if (next_line_ + lines > lines_) next_line_ = 0;

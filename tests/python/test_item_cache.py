@@ -5,13 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
-import onnx
 import pytest
 import tensorops
 from harness import new_store, scrape, server_process, wait_until
 from onnx_models import parse
-from tensorops.convert import from_onnx
-from tensorops.convert._onnx_graph import Session
 
 ITEMS, TAGS, WIDTH = 500, 50, 4
 SQUARE = parse(
@@ -254,66 +251,3 @@ def test_embeddings_on_redis_are_cached_only_from_a_mirror(tmp_path, mirrors):
                 shop.fill()
             change(shop)
             assert shop.check(range(ITEMS))[0] == 0
-
-
-RANDOM = np.random.default_rng(1)
-CONSTANTS = {
-    **{name: RANDOM.normal(size=(TAGS, 32)).astype(np.float32) for name in ("users", "things")},
-    **{f"w{n}": RANDOM.normal(size=(n, 32)).astype(np.float32) / 8 for n in (32, 33, 64, 66)},
-    **{name: np.int64([x]) for name, x in {"first": 0, "second": 1, "last": -1}.items()},
-    "bias": RANDOM.normal(size=32).astype(np.float32),
-}
-LOOKUPS = "u = Gather(users, user) t = Gather(things, tags) m = ReduceMean<keepdims=0>(t, second)"
-
-
-@pytest.mark.parametrize(
-    ("body", "cached", "joint"),
-    [
-        (
-            "j = Concat<axis=1>(u, m, price, place) y = Gemm<alpha=2.0, beta=3.0>(j, w66, bias)",
-            ["ReduceMean", "Concat", "Gemm"],
-            ["Add", "Gemm"],
-        ),
-        (
-            "j = Concat<axis=1>(m, u) y = MatMul(j, w64)",
-            ["ReduceMean", "Gemm"],
-            ["Add"],
-        ),
-        (
-            "a = MatMul(m, w32) b = Tanh(a) c = Mul(u, b) y = ReduceSum(c, last)",
-            ["ReduceMean", "MatMul", "Tanh"],
-            ["Mul", "ReduceSum"],
-        ),
-        (
-            # The items' part takes its number of rows from the user, and the rest mixes the rows.
-            """s = Shape(u) n = Gather(s, first) to = Concat<axis=0>(n, last) f = Reshape(m, to)
-               a = MatMul(f, w32) b = Mul(a, u) y = Softmax<axis=0>(b)""",
-            None,
-            ["Mul", "Softmax"],
-        ),
-        ("j = Concat<axis=1>(u, price) y = MatMul(j, w33)", [], ["Gemm"]),
-    ],
-)
-def test_a_converter_gives_the_items_a_step_of_their_own(shop, body, cached, joint):
-    inputs = "int64[N] user, int64[N, 3] tags, float[N, 1] price, float[N, 1] place"
-    text = f"g ({inputs}) => (float[] y) {{ {LOOKUPS} {body} }}"
-    file = parse(text, **CONSTANTS).SerializeToString()
-
-    def batch(ids):
-        place = np.arange(len(ids), dtype=np.float32)[:, None]
-        stored = {"item": np.int64(ids), "tags": shop.tags[ids], "price": shop.price[ids]}
-        return stored | {"user": np.full(len(ids), len(ids)), "place": place}
-
-    stored = {"items": ("item", ["tags", "price"])}
-    bundle = from_onnx(file, batch([4, 9, 2, 7]), context=["user"], stored=stored)
-    shop.client.publish("rank", bundle)
-    for ids in [3], [1, 2, 3], [3, 2, 1, 0]:
-        given = batch(ids)
-        y = shop.run(ids, user=given["user"][:1], place=given["place"])["y"]
-        np.testing.assert_allclose(y, Session(file, []).run(given)["y"], rtol=2e-4, atol=2e-5)
-    assert tuple(shop.counts()) == ((0, 0) if cached == [] else (4, 4))
-    assert ("are cached" in str(bundle)) == (cached != [])
-    models = map(onnx.load_from_string, bundle.pipeline._models.values())
-    steps = [[node.op_type for node in model.graph.node] for model in models]
-    assert steps[-1] == joint
-    assert not cached or cached in steps

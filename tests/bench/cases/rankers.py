@@ -37,7 +37,9 @@ class DlrmHead(nn.Module):  # type: ignore[misc]
         self.top = nn.Sequential(*dense_layers(WIDTH + len(rows), 512, 256), nn.Linear(256, 1))
 
     def forward(self, dense: Any, sums: list[Any]) -> Any:
-        bottom = self.bottom(dense)
+        return self.interact(self.bottom(dense), sums)
+
+    def interact(self, bottom: Any, sums: list[Any]) -> Any:
         features = torch.cat([bottom, *sums], 1).unflatten(1, (-1, WIDTH))
         products = (features @ features.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([bottom, products], 1)).sigmoid()

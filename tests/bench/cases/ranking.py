@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,15 +15,18 @@ import torch
 from harness import new_store
 from measure import Contender, Ratio, case, compare_calls, is_close, print_figures
 from options import size
-from servers import tensorops_server
+from servers import Server, tensorops_server
 from torch import nn
 
 from cases import dlrm, rankers, scores
 from cases.dlrm import CANDIDATES, DENSE_COLUMNS, ROWS, TABLE_NAMES, WIDTH, Batch, ZipfKeys
 from cases.served import BY_ADDRESS, BY_NAME, callers
+from cases.torch_memory import in_huge_pages
 
 PYTORCH, BY_HAND = r"eager PyTorch|torch\.compile", "PyTorch, with the user's part once"
+PRECOMPUTED = "PyTorch, with every item's part made ahead too"
 FROM_REDIS = "Redis, then eager PyTorch"
+UNCACHED = "tensorops, without its item cache"
 USER_TABLES, ITEM_TABLES = TABLE_NAMES[:13], TABLE_NAMES[13:]
 HISTORY = 100
 
@@ -61,34 +64,59 @@ def without_ids(batch: Batch) -> Batch:
     return {name: array for name, array in batch.items() if name != "id"}
 
 
-def compare_ranking(
-    model: Any, catalogue: Catalogue, peers: dict[str, Contender], targets: dict[str, str]
-) -> None:
-    """The peers are prepared from batches without the ids, but for that on Redis."""
-
-    def dropping_ids(peer: Contender) -> Contender:
-        return replace(peer, prepare=lambda batch: peer.prepare(without_ids(batch)))
-
-    peers = {name: x if name == FROM_REDIS else dropping_ids(x) for name, x in peers.items()}
-    with tensorops_server() as server, tensorops.Client(server.address) as client:
+@contextlib.contextmanager
+def ranking_server(catalogue: Catalogue, bundle: Any, *flags: str) -> Iterator[Server]:
+    """One that has already ranked each item once. It reports what that and the load took."""
+    with tensorops_server(*flags) as server, tensorops.Client(server.address) as client:
         columns = {"id": np.arange(catalogue.count), **catalogue.items}
         memory, start = server.resident_bytes(), time.perf_counter()
         client.load_table("items", columns, key="id")
-        loaded = {
+        figures = {
             "Seconds to load": time.perf_counter() - start,
             "MB of features": sum(rows.nbytes for rows in catalogue.items.values()) / 1e6,
             "MB of maps": sum(info.bytes for info in client.list_maps()) / 1e6,
             "MB more resident": (server.resident_bytes() - memory) / 1e6,
         }
-        print_figures("The table", {f"{catalogue.count:,} items": loaded})
-        client.publish(rankers.NAME, catalogue.convert(model))
-        with callers(server, rankers.NAME) as ours:
-            ours = {name: replace(x, prepare=catalogue.request) for name, x in ours.items()}
-            ratios = [Ratio(peer, BY_NAME, target) for peer, target in targets.items()]
-            ratios += [Ratio(peer, BY_ADDRESS) for peer in targets]
-            title, answer = f"Items: {CANDIDATES}", partial(rankers.predict, model)
-            drawn = catalogue.batches()
-            compare_calls(title, ours | peers, drawn, answer, ratios, calls=40, agree=is_close)
+        client.publish(rankers.NAME, bundle)
+        if not flags:
+            request, seconds = catalogue.request(next(catalogue.batches())), []
+            order, memory = (
+                np.random.default_rng(1).permutation(catalogue.count),
+                server.resident_bytes(),
+            )
+            for ids in np.array_split(order, max(1, catalogue.count // CANDIDATES)):
+                start = time.perf_counter()
+                client.run_pipeline(rankers.NAME, request | {"id": ids})
+                seconds.append(time.perf_counter() - start)
+            figures["A call on new items, ms"] = float(np.median(seconds)) * 1e3
+            figures["MB cached"] = (server.resident_bytes() - memory) / 1e6
+            print_figures("The table", {f"{catalogue.count:,} items": figures})
+        yield server
+
+
+def compare_ranking(
+    model: Any, catalogue: Catalogue, peers: dict[str, Contender], targets: dict[str, str]
+) -> None:
+    """The peers are prepared from batches without the ids, but for those that find items by id."""
+
+    def dropping_ids(peer: Contender) -> Contender:
+        return replace(peer, prepare=lambda batch: peer.prepare(without_ids(batch)))
+
+    peers = {k: x if k in (FROM_REDIS, PRECOMPUTED) else dropping_ids(x) for k, x in peers.items()}
+    bundle = catalogue.convert(model)
+    with (
+        ranking_server(catalogue, bundle) as server,
+        ranking_server(catalogue, bundle, "--item-cache-bytes", "0") as plain_server,
+        callers(server, rankers.NAME) as ours,
+        callers(plain_server, rankers.NAME) as plain,
+    ):
+        ours[UNCACHED] = plain[BY_NAME]
+        ours = {name: replace(x, prepare=catalogue.request) for name, x in ours.items()}
+        ratios = [Ratio(peer, BY_NAME, target) for peer, target in targets.items()]
+        ratios += [Ratio(peer, side) for side in (BY_ADDRESS, UNCACHED) for peer in targets]
+        title, answer = f"Items: {CANDIDATES}", partial(rankers.predict, model)
+        drawn = catalogue.batches()
+        compare_calls(title, ours | peers, drawn, answer, ratios, calls=40, agree=is_close)
 
 
 def dlrm_catalogue() -> Catalogue:
@@ -103,7 +131,26 @@ def ranker_peers(model: rankers.Ranker) -> dict[str, Contender]:
     return peers | scores.bag_peers(model, head.SerializeToString())
 
 
-def with_user_once(model: rankers.Ranker) -> Contender:
+def pooled(model: rankers.Ranker, batch: dict[str, Any], tables: Sequence[str]) -> list[Any]:
+    return [model.bags[name](batch[name]) for name in tables]
+
+
+def precomputed(
+    catalogue: Catalogue,
+    of_items: Callable[[dict[str, Any]], Any],
+    score: Callable[[dict[str, Any], Any], Any],
+) -> Contender:
+    """Looks up rows that were made ahead for every item, and so follows no change to a table."""
+    with torch.inference_mode():
+        rows = in_huge_pages(of_items(rankers.as_tensors(catalogue.items)))
+    return Contender(
+        lambda request: [score(request, rows.index_select(0, request["id"]))],
+        lambda batch: rankers.as_tensors(catalogue.request(batch)),
+        scores.inference,
+    )
+
+
+def mlp_by_hand(model: rankers.Ranker, catalogue: Catalogue) -> dict[str, Contender]:
     """The MLP ranker as an expert would write it."""
     first, rest = model.head.layers[0], model.head.layers[1:]
     users = torch.zeros(first.in_features, dtype=torch.bool)
@@ -113,13 +160,35 @@ def with_user_once(model: rankers.Ranker) -> Contender:
     def prepare(batch: Batch) -> dict[str, Any]:
         return rankers.as_tensors(batch | {name: batch[name][:1] for name in USER_TABLES})
 
-    def run(batch: dict[str, Any]) -> Sequence[Any]:
-        user = torch.cat([model.bags[name](batch[name]) for name in USER_TABLES], 1)
-        items = torch.cat([batch["dense"], *(model.bags[x](batch[x]) for x in ITEM_TABLES)], 1)
-        bias = nn.functional.linear(user, of_user, first.bias)[0]
-        return [rest(nn.functional.linear(items, of_items, bias)).sigmoid()]
+    def user_part(batch: dict[str, Any]) -> Any:
+        user = torch.cat(pooled(model, batch, USER_TABLES), 1)
+        return nn.functional.linear(user, of_user, first.bias)[0]
 
-    return Contender(run, prepare, scores.inference)
+    def item_part(batch: dict[str, Any], bias: Any = None) -> Any:
+        items = torch.cat([batch["dense"], *pooled(model, batch, ITEM_TABLES)], 1)
+        return nn.functional.linear(items, of_items, bias)
+
+    return {
+        BY_HAND: Contender(
+            lambda batch: [rest(item_part(batch, user_part(batch))).sigmoid()],
+            prepare,
+            scores.inference,
+        ),
+        PRECOMPUTED: precomputed(
+            catalogue, item_part, lambda user, rows: rest(rows.add_(user_part(user))).sigmoid()
+        ),
+    }
+
+
+def dlrm_by_hand(model: rankers.Ranker, catalogue: Catalogue) -> dict[str, Contender]:
+    def item_part(batch: dict[str, Any]) -> Any:
+        return torch.cat([model.head.bottom(batch["dense"]), *pooled(model, batch, ITEM_TABLES)], 1)
+
+    def score(request: dict[str, Any], rows: Any) -> Any:
+        user = torch.cat(pooled(model, request, USER_TABLES), 1).expand(len(rows), -1)
+        return model.head.interact(rows[:, :WIDTH], [user, rows[:, WIDTH:]])
+
+    return {PRECOMPUTED: precomputed(catalogue, item_part, score)}
 
 
 @contextlib.contextmanager
@@ -152,16 +221,23 @@ def rank_mlp() -> None:
     """The MLP ranker, with half of its tables the user's and the items' features stored."""
     model, catalogue = rankers.Ranker(rankers.MlpHead), dlrm_catalogue()
     with from_redis(model, catalogue) as fetching:
-        peers = ranker_peers(model) | {BY_HAND: with_user_once(model), FROM_REDIS: fetching}
-        targets = {PYTORCH: "2.5", scores.BAGS: "1.7", BY_HAND: "1.5", FROM_REDIS: ""}
+        peers = ranker_peers(model) | mlp_by_hand(model, catalogue) | {FROM_REDIS: fetching}
+        targets = {
+            PYTORCH: "2.5",
+            scores.BAGS: "1.7",
+            BY_HAND: "1.5",
+            PRECOMPUTED: "",
+            FROM_REDIS: "",
+        }
         compare_ranking(model, catalogue, peers, targets)
 
 
 @case("pytorch", "converters")
 def rank_dlrm() -> None:
     """The DLRM, with half of its tables the user's and the items' features stored."""
-    model = rankers.Ranker(rankers.DlrmHead)
-    compare_ranking(model, dlrm_catalogue(), ranker_peers(model), {PYTORCH: "2.0", scores.BAGS: ""})
+    model, catalogue = rankers.Ranker(rankers.DlrmHead), dlrm_catalogue()
+    peers = ranker_peers(model) | dlrm_by_hand(model, catalogue)
+    compare_ranking(model, catalogue, peers, {PYTORCH: "2.0", scores.BAGS: "", PRECOMPUTED: ""})
 
 
 def compare_with_whole_model(model: Any, catalogue: Catalogue) -> None:

@@ -6,7 +6,7 @@ That part becomes a step of its own, whose rows the server computes once for eac
 import numpy as np
 
 from ._onnx_graph import Graph, onnx, reads
-from ._onnx_rewrites import FEWEST_STORED_COLUMNS
+from ._onnx_regrouping import FEWEST_STORED_COLUMNS
 from ._onnx_rows import FEW, Trace
 
 # A wider value would crowd the cache, and take about as long to read as to compute.

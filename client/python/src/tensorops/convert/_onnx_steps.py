@@ -9,6 +9,7 @@ from . import _onnx_rewrites, _onnx_rows
 from ._onnx_context import ContextSplit, context_results
 from ._onnx_graph import Graph, Key, Session, nested_nodes
 from ._onnx_items import count_rows_of, values_to_cache
+from ._onnx_regrouping import regroup
 from ._plan import ANY, OnnxStep, Plan, Served, computed, difference
 from ._requests import Batch, Requests
 
@@ -78,7 +79,7 @@ class _Stage:
                 trace.computable_from(graph, x) if x else ()
                 for x in (self._context(), self._stored())
             )
-            _onnx_rewrites.regroup(graph, trace, context, stored)
+            regroup(graph, trace, context, stored)
             trace = self._trace()
         if trace is not None and (step := self._cut_items(trace)):
             yield step
