@@ -54,6 +54,9 @@ std::optional<std::string_view> TextOf(PyObject* item) {
   if (item == nullptr) return std::nullopt;
   if (PyBytes_Check(item)) return std::string_view(PyBytes_AS_STRING(item), PyBytes_GET_SIZE(item));
   if (!PyUnicode_Check(item)) return std::nullopt;
+  if (PyUnicode_IS_COMPACT_ASCII(item)) {
+    return std::string_view(static_cast<char*>(PyUnicode_DATA(item)), PyUnicode_GET_LENGTH(item));
+  }
   Py_ssize_t size = 0;
   if (const char* const text = PyUnicode_AsUTF8AndSize(item, &size)) {
     return std::string_view(text, size);

@@ -157,7 +157,8 @@ TensorSpec TakeTensorSpec(std::string_view& text) {
 }  // namespace
 
 uint64_t NewId() {
-  std::random_device entropy;
+  // Making one asks the processor what it has, which in a virtual machine takes 100 microseconds.
+  thread_local std::random_device entropy;
   return std::uniform_int_distribution<uint64_t>(1)(entropy);
 }
 

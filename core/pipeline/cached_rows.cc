@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <random>
 #include <string>
 #include <utility>
 
@@ -17,12 +16,6 @@ namespace {
 
 // Rows that are outdated sooner than this would only push others out of the cache.
 constexpr std::chrono::seconds kShortestLife(1);
-
-ItemCache::Digest RandomSeed() {
-  std::random_device device;
-  std::uniform_int_distribution<uint64_t> draw;
-  return {draw(device), draw(device)};
-}
 
 size_t RowsOf(const Tensor& tensor) { return static_cast<size_t>(tensor.shape()[0]); }
 size_t WidthOf(const Tensor& tensor) { return tensor.bytes().size() / RowsOf(tensor); }
@@ -74,7 +67,8 @@ std::shared_ptr<const RowFunction::Version> RowFunction::VersionFor(
   }
   if (now < settles_at_) return nullptr;
   if (!version_) {
-    version_ = keeps_rows_apart() ? std::make_shared<Version>(Version{RandomSeed()}) : nullptr;
+    version_ =
+        keeps_rows_apart() ? std::make_shared<Version>(Version{{NewId(), NewId()}}) : nullptr;
   }
   return *version_;
 }

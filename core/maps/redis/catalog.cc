@@ -132,6 +132,16 @@ class Catalog::Fields {
     return moment;
   }
 
+  absl::StatusOr<CatalogContents> NamedAndStaged() const {
+    CatalogContents contents;
+    ASSIGN_OR_RETURN(contents.maps, Named());
+    for (const auto& [id, value] : Under(kUnnamedPrefix)) {
+      if (!value.starts_with(kStaged)) continue;
+      ASSIGN_OR_RETURN(contents.staged[NumberIn(id)], RecordFromText(value.substr(kStaged.size())));
+    }
+    return contents;
+  }
+
   absl::StatusOr<Published> Pipelines(PipelineDefinitions definitions) const {
     Published published{.stamp = std::string(Get(kStampField))};
     for (const auto& [name, text] : Under(kPipelinePrefix)) {
@@ -271,6 +281,11 @@ absl::StatusOr<Catalog::Moment> Catalog::List(const OpContext& context) const {
   return fields.Maps();
 }
 
+absl::StatusOr<CatalogContents> Catalog::ReadMaps(const OpContext& context) const {
+  ASSIGN_OR_RETURN(const Fields fields, Fields::Read(context, *this, kAllButPipelines, {}));
+  return fields.NamedAndStaged();
+}
+
 absl::StatusOr<std::shared_ptr<const Catalog::Published>> Catalog::Pipelines(
     const OpContext& context) const {
   ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, "", {}, {kStampField}));
@@ -318,11 +333,7 @@ absl::StatusOr<Catalog::Reading> Catalog::Read(const OpContext& context,
     if (fields.Get(kStampField) != published->stamp) {
       ASSIGN_OR_RETURN(fields, ReadAll(context, published));
     }
-    ASSIGN_OR_RETURN(contents.maps, fields.Named());
-    for (const auto& [id, value] : fields.Under(kUnnamedPrefix)) {
-      if (!value.starts_with(kStaged)) continue;
-      ASSIGN_OR_RETURN(contents.staged[NumberIn(id)], RecordFromText(value.substr(kStaged.size())));
-    }
+    ASSIGN_OR_RETURN(contents, fields.NamedAndStaged());
   } else {
     ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, kNamePrefix, names, {kStampField}));
     ASSIGN_OR_RETURN(contents.maps, EntriesIn(*reply, names));

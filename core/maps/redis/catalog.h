@@ -106,6 +106,8 @@ class Catalog {
   absl::StatusOr<Moment> Now(const OpContext& context) const;
   // Without the pipelines, so that none of their records can make it fail.
   absl::StatusOr<Moment> List(const OpContext& context) const;
+  // The named and the staged maps, without the tables and pipelines.
+  absl::StatusOr<CatalogContents> ReadMaps(const OpContext& context) const;
 
   // What was last read, which may be out of date. It never waits.
   std::shared_ptr<const Published> LastPublished() const;

@@ -202,10 +202,11 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenAll(
 
 absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenByIds(
     const OpContext& context, std::span<const uint64_t> ids) const {
-  ASSIGN_OR_RETURN(Catalog::Reading now, catalog_.Read(context, {}));
-  std::map<uint64_t, MapRecord> records = std::move(now.contents.staged);
-  for (const auto& [name, record] : now.contents.maps) records[record.id] = record;
   std::vector<std::shared_ptr<Map>> maps(ids.size());
+  if (ids.empty()) return maps;
+  ASSIGN_OR_RETURN(CatalogContents now, catalog_.ReadMaps(context));
+  std::map<uint64_t, MapRecord> records = std::move(now.staged);
+  for (const auto& [name, record] : now.maps) records[record.id] = record;
   for (size_t i = 0; i < ids.size(); ++i) {
     const auto entry = records.find(ids[i]);
     if (entry != records.end()) maps[i] = std::make_shared<RedisMap>(entry->second, host_);

@@ -6,7 +6,6 @@
 #include <array>
 #include <bit>
 #include <limits>
-#include <random>
 
 #include "core/cpu/row_prefetch.h"
 #include "core/runtime/thread_pool.h"
@@ -24,11 +23,6 @@ size_t RowsIn(size_t bytes, size_t row_bytes, size_t most) {
 
 // The writer's share of rows for one hold of the lock.
 size_t PieceRows(const RowFormat& format) { return RowsIn(64 * kKiB, format.row_bytes(), 256); }
-
-uint64_t RandomSeed() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>()(entropy);
-}
 
 size_t HeapBytes(const CellFormat& cell, std::string_view bytes) {
   return cell.is_blob() ? Blob::HeapBytes(bytes.size()) : 0;
@@ -67,9 +61,9 @@ class StagedCells {
 Table::Table(RowLayout layout, Quota& memory)
     : format_(layout),
       page_reciprocal_(std::numeric_limits<uint64_t>::max() / format_.rows_per_page),
-      seed_(RandomSeed()),
+      seed_(NewId()),
       memory_(memory),
-      index_(RandomSeed()) {
+      index_(NewId()) {
   UpdateBytes();
 }
 
