@@ -239,14 +239,40 @@ class Int64Operator : public Ort::CustomOpBase<Int64Operator, Int64Kernel> {
   const std::string name_;
 };
 
+struct NonEmptyKernel {
+  void Compute(OrtKernelContext* raw_context) const {
+    const Ort::KernelContext context(raw_context);
+    const Ort::ConstValue input = context.GetInput(0);
+    const std::span sizes(input.GetTensorData<int64_t>(),
+                          input.GetTensorTypeAndShapeInfo().GetElementCount());
+    if (std::ranges::count(sizes, 0) != 0) {
+      throw std::invalid_argument(
+          "a recurrent layer, Einsum, Conv or InstanceNormalization got an input without elements");
+    }
+    std::ranges::copy(sizes,
+                      context.GetOutput(0, {std::ssize(sizes)}).GetTensorMutableData<int64_t>());
+  }
+};
+
+struct NonEmptyOperator : Ort::CustomOpBase<NonEmptyOperator, NonEmptyKernel> {
+  const char* GetName() const { return kNonEmptyShape; }
+  size_t GetInputTypeCount() const { return 1; }
+  size_t GetOutputTypeCount() const { return 1; }
+  auto GetInputType(size_t) const { return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64; }
+  auto GetOutputType(size_t) const { return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64; }
+  void* CreateKernel(const OrtApi&, const OrtKernelInfo*) const { return new NonEmptyKernel; }
+};
+
 }  // namespace
 
 OrtCustomOpDomain* Int64Kernels() {
   // Never destroyed, since a session may outlive any static.
   static auto* const operators =
       new std::deque<Int64Operator>(kInt64Operators.begin(), kInt64Operators.end());
+  static const auto* const non_empty = new NonEmptyOperator;
   static OrtCustomOpDomain* const domain = [] {
     Ort::CustomOpDomain made(kOwnDomain);
+    made.Add(non_empty);
     for (const Int64Operator& each : *operators) made.Add(&each);
     return made.release();
   }();

@@ -17,8 +17,11 @@ inline constexpr std::array<std::string_view, 8> kInt64Operators = {
     "Clip", "Max", "Min", "Mod", "Pow", "ReduceMax", "ReduceMin", "Sign"};
 inline constexpr std::string_view kInt64Prefix = "Int64";
 
-// Has each of kInt64Operators, with kInt64Prefix before its name, for inputs that are all int64.
-// They rely on a node's inputs and attributes being valid for the standard operator.
+// Passes a shape on, and fails if it has no elements.
+inline constexpr const char* kNonEmptyShape = "NonEmptyShape";
+
+// Has that, and each of kInt64Operators, with kInt64Prefix before its name, for inputs that are all
+// int64. They rely on a node's inputs and attributes being valid for the standard operator.
 OrtCustomOpDomain* Int64Kernels();
 
 }  // namespace tensorops::onnx

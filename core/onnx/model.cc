@@ -26,6 +26,17 @@ Ort::SessionOptions SessionOptions() {
   return options;
 }
 
+// The runtime fuses some operators into ones that it has for float alone, whatever their type.
+Ort::Session NewSession(std::string_view bytes, Ort::SessionOptions& options) {
+  try {
+    return {Environment(), bytes.data(), bytes.size(), options};
+  } catch (const Ort::Exception& error) {
+    if (error.GetOrtErrorCode() != ORT_NOT_IMPLEMENTED) throw;
+  }
+  options.SetGraphOptimizationLevel(ORT_ENABLE_BASIC);
+  return {Environment(), bytes.data(), bytes.size(), options};
+}
+
 Port PortOf(std::string name, const Ort::TypeInfo& type) {
   Port port{std::move(name)};
   if (type.GetONNXType() != ONNX_TYPE_TENSOR) return port;
@@ -73,8 +84,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(const OpContext& context,
   RETURN_IF_ERROR(Supervise(context, stop, nullptr, [&] {
     const std::optional<std::string> repaired = RepairModel(file, options);
     const std::string_view bytes = repaired ? *repaired : file;
-    Ort::Session session(Environment(), bytes.data(), bytes.size(), options);
-    model.reset(new Model(std::move(session), file.size()));
+    model.reset(new Model(NewSession(bytes, options), file.size()));
   }));
   return model;
 }

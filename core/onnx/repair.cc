@@ -7,6 +7,7 @@
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <map>
@@ -237,6 +238,28 @@ bool LimitDiagonal(outline::Node& node, NodeWriter& writer) {
   return true;
 }
 
+// How many of the node's first inputs crash or hang its kernel if they have no elements. Conv needs
+// weights without elements for that, and a check would cost it the fusions that rest on its shapes.
+int InputsThatNeedElements(const outline::Node& node, const std::set<std::string>& constants) {
+  constexpr std::array<std::string_view, 4> kByFirstInput = {"GRU", "InstanceNormalization", "LSTM",
+                                                             "RNN"};
+  if (node.op_type() == "Einsum") return node.input_size();
+  if (node.op_type() == "Conv" && node.input_size() > 1)
+    return constants.contains(node.input(1)) ? 0 : 2;
+  return std::ranges::count(kByFirstInput, node.op_type()) != 0 ? std::min(node.input_size(), 1)
+                                                                : 0;
+}
+
+// False if `count` is zero.
+bool RefuseEmptyInputs(outline::Node& node, NodeWriter& writer, int count) {
+  for (int i = 0; i < count; ++i) {
+    const std::string shape = writer.Add("Shape", {node.input(i)});
+    const std::string checked = writer.Add(kNonEmptyShape, {shape}, {}, 0, kOwnDomain);
+    node.set_input(i, writer.Add("Reshape", {node.input(i), checked}));
+  }
+  return count != 0;
+}
+
 }  // namespace
 
 std::optional<std::string> RepairModel(std::string_view file, Ort::SessionOptions& options) {
@@ -250,9 +273,12 @@ std::optional<std::string> RepairModel(std::string_view file, Ort::SessionOption
   });
   const ProbedTypes types =
       needs_types ? ProbeTypes(WithoutWeights(model), options) : ProbedTypes();
+  std::set<std::string> constants;
+  for (const outline::Tensor& tensor : model.graph().initializer()) constants.insert(tensor.name());
   bool is_changed = false;
   EditModel(model, [&](outline::Node& node, NodeWriter& writer) {
-    is_changed |= RepairIntegers(node, writer, types) || LimitDiagonal(node, writer);
+    is_changed |= RepairIntegers(node, writer, types) || LimitDiagonal(node, writer) ||
+                  RefuseEmptyInputs(node, writer, InputsThatNeedElements(node, constants));
   });
   if (!is_changed) return std::nullopt;
   ImportOwnDomain(model);

@@ -132,6 +132,24 @@ absl::StatusOr<Tensor> MakeUp(const Port& port, MadeUpInputs kind, Budget& budge
   return std::move(tensor).Finish();
 }
 
+// Many operators fail without rows, so one made-up row shows the shapes of the empty outputs.
+absl::StatusOr<std::vector<Tensor>> RunWithoutRows(OpContext& context, const Model& model,
+                                                   const Signature& signature,
+                                                   std::span<const Tensor> inputs) {
+  std::vector<Tensor> one_row(inputs.begin(), inputs.end());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (signature.IsShared(i)) continue;
+    Shape shape = inputs[i].shape();
+    if (shape.empty() || std::exchange(shape[0], 1) != 0) return InvalidArgument("it has rows");
+    ASSIGN_OR_RETURN(one_row[i],
+                     MakeUp({"", inputs[i].dtype(), shape}, kMadeUpInputs[0], context.budget()));
+  }
+  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, RunModel(context, model, signature, one_row));
+  RETURN_IF_ERROR(CheckRowCount(outputs, 1));
+  for (Tensor& output : outputs) output = output.Rows(0, 0);
+  return outputs;
+}
+
 }  // namespace
 
 size_t CountPieces(const Model& model, const Signature& signature, std::span<const Tensor> inputs,
@@ -163,9 +181,11 @@ absl::StatusOr<std::vector<Tensor>> RunModelInPieces(OpContext& context, const M
                                                      size_t pieces) {
   const size_t rows = CommonRows(inputs, signature);
   if (pieces == 1) {
-    ASSIGN_OR_RETURN(std::vector<Tensor> outputs, RunModel(context, model, signature, inputs));
-    if (rows != 0) RETURN_IF_ERROR(CheckRowCount(outputs, rows));
-    return outputs;
+    absl::StatusOr<std::vector<Tensor>> outputs = RunModel(context, model, signature, inputs);
+    if (outputs.ok() && rows != 0) RETURN_IF_ERROR(CheckRowCount(*outputs, rows));
+    if (outputs.ok() || rows != 0) return outputs;
+    auto empty = RunWithoutRows(context, model, signature, inputs);
+    return empty.ok() ? empty : outputs;
   }
   Mutex budget_mutex;
   OpContext shared = context;

@@ -265,3 +265,16 @@ def test_the_client_names_what_is_no_model():
         pipeline.onnx(scaler(2), {})
     both = parse("g (float[N] x) => (seq(float[N]) s, float[N] y) { s = SequenceConstruct(x) }")
     assert list(pipeline.onnx(both.SerializeToString(), {})) == ["y"]
+
+
+def test_a_model_of_doubles_runs_without_the_fusions_that_are_for_floats(blocking):
+    model = parse(
+        """g (double[N, 2, 3] x) => (double[N, 2, 2] y) {
+            t = Transpose<perm=[0, 2, 1]>(x) y = MatMul(x, t)
+        }"""
+    )
+    blocking.publish_pipeline("doubles", pipeline_of(model))
+    x = np.arange(6.0).reshape(1, 2, 3)
+    y = blocking.run_pipeline("doubles", {"x": x}).outputs["y"]
+    np.testing.assert_array_equal(y, x @ x.transpose(0, 2, 1))
+    blocking.delete_pipeline("doubles", all_versions=True)
