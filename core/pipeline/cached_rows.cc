@@ -73,12 +73,13 @@ std::shared_ptr<const RowFunction::Version> RowFunction::VersionFor(
   return *version_;
 }
 
-bool RowFunction::NoteOutputs(const Version& version, const std::vector<TensorSpec>& outputs) {
+bool RowFunction::NoteOutputs(const Version& version, const std::vector<TensorSpec>& outputs,
+                              size_t width) {
   const Lock lock(mutex_);
   const std::shared_ptr<const Version> current = version_.value_or(nullptr);
   if (current == nullptr || current->seed != version.seed) return false;
   if (!current->outputs.empty()) return current->outputs == outputs;
-  version_ = std::make_shared<Version>(Version{version.seed, outputs});
+  version_ = std::make_shared<Version>(Version{version.seed, outputs, width});
   return true;
 }
 
@@ -136,11 +137,13 @@ absl::StatusOr<Tensor> CachedRows::MissingRows(const Tensor& source, Budget& bud
 absl::StatusOr<Tensors> CachedRows::Complete(Tensors computed) && {
   std::vector<TensorSpec> specs;
   std::vector<ItemCache::Part<const char>> parts;
+  size_t width = 0;
   for (const Tensor& output : computed) {
+    width += WidthOf(output);
     specs.push_back(RowSpecOf(output));
     parts.push_back({output.bytes().data(), WidthOf(output)});
   }
-  const bool fits = version_->outputs.empty() ? function_.NoteOutputs(*version_, specs)
+  const bool fits = version_->outputs.empty() ? function_.NoteOutputs(*version_, specs, width)
                                               : !has_missing() || specs == version_->outputs;
   if (fits) cache_.Insert(digests_, parts);
   cache_.hits += rows_ - missing_.size();

@@ -25,6 +25,8 @@ class RowFunction {
     ItemCache::Digest seed;
     // Of one row of each output. Empty until a run has shown them.
     std::vector<TensorSpec> outputs = {};
+    // The bytes of those together.
+    size_t width = 0;
   };
 
   // `basis` is whatever could change the function. Null if its rows are not to be cached: while the
@@ -32,7 +34,7 @@ class RowFunction {
   std::shared_ptr<const Version> VersionFor(std::span<const uint64_t> basis,
                                             absl::FunctionRef<bool()> keeps_rows_apart);
   // Gives whether the version is still current, and has these outputs now.
-  bool NoteOutputs(const Version& version, const std::vector<TensorSpec>& outputs);
+  bool NoteOutputs(const Version& version, const std::vector<TensorSpec>& outputs, size_t width);
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -9,8 +9,9 @@
 namespace tensorops {
 
 bool Pipeline::IsOfItemsAlone(const Step& step) const {
-  if (step.scope != Scope::kItems || step.op->mixes_rows()) return false;
+  if (step.scope != Scope::kItems) return false;
   if (step.input) return true;
+  if (!step.op->maps_rows()) return false;
   for (size_t i = 0; i < step.operands.size(); ++i) {
     const Source& source = step.operands[i].source;
     const auto is_its_key = [&](const Step& other) {
@@ -63,6 +64,8 @@ bool Pipeline::KeepsRowsApart(const ItemModel& model, Inputs inputs, Maps maps) 
         if (!shape || shape->empty() || shape->front() != rows) return false;
         if (std::ranges::count(*shape, -1) != 0) return false;
       }
+      // More is known of a model by now than when its step was added.
+      if (!IsOfItemsAlone(steps_[step])) return false;
       if (!steps_[step].op->Check(TypesOf(step, specs, maps)).ok()) return false;
     }
     const size_t last = model.steps.back();

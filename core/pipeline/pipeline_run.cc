@@ -100,11 +100,7 @@ absl::Status PipelineRun::RunLookups(Pipeline::Maps maps, ThreadPool* waiting_th
                             waiting_threads != nullptr ? OpContext(waiting_threads) : context_));
   for (auto& entry : cached_steps_) {
     const auto find = [&] { return FindRows(entry.first, entry.second, maps, waiting_threads); };
-    if (Timed(entry.first, find).ok()) continue;
-    // The error would give a position among the missing rows, which the caller cannot know.
-    cache_ = nullptr;
-    is_skipped_.clear();
-    return RunLookups(maps, waiting_threads);
+    RETURN_IF_ERROR(Timed(entry.first, find));
   }
   return absl::OkStatus();
 }

@@ -27,7 +27,11 @@ class PipelineRun {
 
   // Has each model that depends on the items alone compute only the rows that `cache` lacks. So do
   // the steps that feed nothing else, whose time then counts as the model's.
-  void UseCache(ItemCache& cache) { cache_ = &cache; }
+  void UseCache(ItemCache& cache) { cache_ = cache.Takes(0) ? &cache : nullptr; }
+  // For a run that has failed: gives whether the cache had a part in it, which it has no longer. If
+  // so, repeat RunLookups and Finish. The cache takes more of the budget than a plain run does, and
+  // an error's position would be among the missing rows.
+  bool StopUsingCache();
 
   // Has the steps timed. Call it before Start.
   void TimeSteps() { step_seconds_.resize(pipeline_.steps_.size()); }

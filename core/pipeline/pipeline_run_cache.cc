@@ -8,6 +8,12 @@
 
 namespace tensorops {
 
+bool PipelineRun::StopUsingCache() {
+  cache_ = nullptr;
+  is_skipped_.clear();
+  return !cached_steps_.empty();
+}
+
 void PipelineRun::ChooseCachedSteps(Pipeline::Maps maps) {
   const std::vector<Pipeline::Step>& steps = pipeline_.steps_;
   is_skipped_.clear();
@@ -24,9 +30,10 @@ void PipelineRun::ChooseCachedSteps(Pipeline::Maps maps) {
     if (is_needed[index] || step.input) is_skipped_[index] = false;
     if (is_skipped_[index]) continue;
     // Rows are found once the lookups are done, which is too late for one that gives keys.
-    if (step.item_model != nullptr && !step.leads_to_lookup && cache_->Takes(0)) {
+    if (step.item_model != nullptr && !step.leads_to_lookup) {
       Pipeline::ItemModel& model = *step.item_model;
-      if (auto version = pipeline_.VersionOf(model, inputs_, maps)) {
+      auto version = pipeline_.VersionOf(model, inputs_, maps);
+      if (version != nullptr && cache_->Takes(version->width)) {
         cached_steps_.emplace(index, CachedStep{{*cache_, model.function, std::move(version)}});
         for (const size_t behind : model.steps) is_skipped_[behind] = behind != index;
         continue;

@@ -61,9 +61,9 @@ class StepOp {
   virtual size_t list_size() const { return 0; }
   // Whether the operand has a row for each item, and so is repeated if it is context.
   virtual bool takes_rows(size_t /*operand*/) const { return false; }
-  // Whether a row of a result may depend on other rows of such operands, without the shapes
-  // showing it.
-  virtual bool mixes_rows() const { return false; }
+  // Whether each row of its results is a function of the same row of such operands, provided that
+  // Check passes and the shapes agree with that for any number of rows.
+  virtual bool maps_rows() const { return false; }
 
   // INVALID_ARGUMENT if no run could succeed.
   virtual absl::Status Check(const StepTypes& step) const = 0;

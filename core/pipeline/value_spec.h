@@ -3,6 +3,7 @@
 #include <absl/status/status.h>
 
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "core/runtime/work.h"
@@ -31,6 +32,16 @@ absl::Status CheckFits(const ValueSpec& value, const TensorSpec& declared);
 // of 1 may be left out, or added where none is declared. An empty list, which cannot show the shape
 // of its rows, has the declared ones. Any other shape stays as it is.
 Shape AsDeclared(Shape given, const Shape& declared);
+
+// Gives `sizes` what `other` knows, where -1 is unknown. False if they differ.
+inline bool MergeSizes(std::span<int64_t> sizes, std::span<const int64_t> other) {
+  if (sizes.size() != other.size()) return false;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] == -1) sizes[i] = other[i];
+    if (other[i] != -1 && sizes[i] != other[i]) return false;
+  }
+  return true;
+}
 
 // For estimates of work. An empty axis counts as 1, since a loop over the others still takes time.
 // Both are Work::kUnbounded if the shape is not known.

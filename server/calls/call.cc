@@ -80,12 +80,15 @@ absl::Status Call::BeginReading(std::vector<std::string> names) {
   return absl::OkStatus();
 }
 
+void Call::RollBackTo(const Charges& earlier) {
+  context_.budget() = earlier.budget;
+  memory_.RollBackTo(earlier.memory);
+}
+
 absl::Status Call::ReadWhole(absl::FunctionRef<absl::Status()> read) {
-  const Budget unspent = context_.budget();
-  const CallMemory::Usage usage = memory_.usage();
+  const Charges before = charges();
   return reading_->ReadWhole(context_, [&] {
-    context_.budget() = unspent;
-    memory_.RollBackTo(usage);
+    RollBackTo(before);
     return read();
   });
 }

@@ -95,6 +95,13 @@ class Call {
     return reply.AddTensor(field_number, tensor, encoding(), reply_budget_);
   }
   Budget& reply_budget() { return reply_budget_; }
+  // What has been charged so far, to go back to before some work is repeated.
+  struct Charges {
+    Budget budget;
+    CallMemory::Usage memory;
+  };
+  Charges charges() { return {context_.budget(), memory_.usage()}; }
+  void RollBackTo(const Charges& earlier);
   // As reading()->ReadWhole, but what one try has charged is given back before the next.
   absl::Status ReadWhole(absl::FunctionRef<absl::Status()> read);
   // For a message that cannot be refused, because stored rows must always be able to leave.

@@ -122,6 +122,13 @@ absl::Status InspectNode(const outline::Node& node, const FunctionNames& functio
   return absl::OkStatus();
 }
 
+// Dropout's third input turns its training on.
+bool DrawsRandomNumbers(const outline::Node& node) {
+  const std::string& type = node.op_type();
+  return type.starts_with("Random") || type == "Bernoulli" || type == "Multinomial" ||
+         (type == "Dropout" && node.input_size() > 2);
+}
+
 // Visits every message of the outline, wherever it is nested. The parser has limited the depth.
 absl::Status InspectAll(const google::protobuf::Message& message, const FunctionNames& functions,
                         ModelTraits& traits) {
@@ -132,6 +139,7 @@ absl::Status InspectAll(const google::protobuf::Message& message, const Function
     const auto& node = static_cast<const outline::Node&>(message);
     RETURN_IF_ERROR(InspectNode(node, functions));
     traits.has_loops |= std::ranges::count(kLoopOperators, node.op_type()) != 0;
+    traits.draws_random_numbers |= DrawsRandomNumbers(node);
   }
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   std::vector<const google::protobuf::FieldDescriptor*> fields;

@@ -9,6 +9,7 @@ namespace tensorops::server {
 struct ModelTraits {
   // If so, the size of its inputs does not bound the time of a run.
   bool has_loops = false;
+  bool draws_random_numbers = false;
 };
 
 // INVALID_ARGUMENT, naming the cause, unless `file` is plain ONNX that names no other file and has

@@ -55,13 +55,17 @@ class OnnxStepOp final : public StepOp {
   std::span<const ResultField> results() const override { return {&kOnnxResult, 1}; }
   std::string_view map_name() const override { return message_.map_name(); }
   bool runs_model() const override { return true; }
-  bool mixes_rows() const override { return !message_.independent_rows(); }
   size_t list_size() const override { return signature_.outputs.size(); }
   double constant_string_bytes() const override { return 0; }
 
   bool takes_rows(size_t operand) const override {
     const onnx::Model* const model = models_.Find(index_);
     return model == nullptr || !SignatureFor(*model).IsShared(operand);
+  }
+
+  bool maps_rows() const override {
+    return message_.independent_rows() &&
+           (models_.Find(index_) == nullptr || !models_.traits(index_).draws_random_numbers);
   }
 
   Work EstimateWork(const StepTypes& step) const override {

@@ -140,6 +140,21 @@ absl::Status RunBatchLookup(OpCall& call, const v1::BatchLookupRequest& request)
   return absl::OkStatus();
 }
 
+absl::Status CheckOneForEachKey(const KnownStep& step) {
+  const std::optional<Shape> batch = BatchShape(step);
+  if (!batch) return absl::OkStatus();
+  const auto check = [&](std::string_view field, Shape needed) {
+    const std::optional<Shape> given = step.Type(field).shape;
+    if (!given || MergeSizes(needed, *given)) return absl::OkStatus();
+    return InvalidArgument("{} has the shape {}, but one for each key needs {}", field,
+                           ShapeText(*given), ShapeText(needed));
+  };
+  RETURN_IF_ERROR(check("weights", *batch));
+  const Shape& row = step.map()->value.shape;
+  const bool is_one = step.Type("default_value").shape.value_or(Shape()).size() <= row.size();
+  return is_one ? absl::OkStatus() : check("default_value", Concatenate(*batch, row));
+}
+
 absl::Status CheckBatchLookup(const KnownStep& step, const v1::BatchLookupRequest& request) {
   RETURN_IF_ERROR(CheckMapName("map_name", request.map_name()));
   RETURN_IF_ERROR(step.Require({"keys"}));
@@ -151,6 +166,7 @@ absl::Status CheckBatchLookup(const KnownStep& step, const v1::BatchLookupReques
       dtype && dtype != DType::kFloat) {
     return InvalidArgument("weights is {}, but needs DT_FLOAT", DTypeName(*dtype));
   }
+  RETURN_IF_ERROR(CheckOneForEachKey(step));
   return DecodePooling(request, shapes_bags, step.Has("weights")).status();
 }
 

@@ -107,7 +107,8 @@ struct OpDefinition {
   Function<Work, const KnownStep> work;
   // Optional, and may give nothing. It comes before `check`, and charges what it keeps.
   Function<absl::StatusOr<PreparedRun>, const KnownStep, Budget&> prepare = {};
-  // The fields that have the same rows, one for each item. Context is repeated there.
+  // The fields that have the same rows, one for each item. Context is repeated there. Naming
+  // any is the promise of StepOp::maps_rows.
   std::vector<std::string_view> row_fields = {};
 };
 

@@ -130,6 +130,8 @@ class OpStep final : public StepOp {
     return std::ranges::count(op_.row_fields, field.substr(0, field.find('.'))) != 0;
   }
 
+  bool maps_rows() const override { return !op_.row_fields.empty(); }
+
   absl::Status Check(const StepTypes& types) const override {
     return op_.check(Known(*this, types), request_);
   }

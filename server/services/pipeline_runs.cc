@@ -178,19 +178,26 @@ absl::Status AnswerPipeline(Call& call, const FoundPipeline& found, const Pipeli
   RETURN_IF_ERROR(run.Start());
 
   const MapReading& reading = *call.reading();
-  const absl::Status looked_up = call.ReadWhole([&] {
-    return run.RunLookups(reading.maps,
-                          reading.in_memory() ? nullptr : call.backend().remote_steps());
-  });
+  const auto attempt = [&]() -> absl::StatusOr<std::vector<Tensor>> {
+    RETURN_IF_ERROR(call.ReadWhole([&] {
+      return run.RunLookups(reading.maps,
+                            reading.in_memory() ? nullptr : call.backend().remote_steps());
+    }));
+    return run.Finish();
+  };
+  const Call::Charges charges = call.charges();
+  absl::StatusOr<std::vector<Tensor>> finished = attempt();
+  if (!finished.ok() && run.StopUsingCache()) {
+    call.RollBackTo(charges);
+    finished = attempt();
+  }
   const std::vector<LookupCounts> counts = run.counts();
   for (size_t i = 0; i < counts.size(); ++i) {
     call.backend().map_counters.Add(
         reading.version != nullptr ? reading.version->maps[i].name : pipeline.map_names()[i],
         counts[i]);
   }
-  RETURN_IF_ERROR(looked_up);
-
-  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, run.Finish());
+  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, std::move(finished));
   if (const std::optional<int64_t> rows = CountRowsOf(outputs)) {
     if (found.metrics != nullptr) found.metrics->rows.Observe(static_cast<double>(*rows));
     if (trace) trace->rows = rows;

@@ -21,6 +21,7 @@ CONSTANTS = {
     "bias": USERS[0],
     **{name: np.int64([x]) for name, x in {"first": 0, "second": 1, "last": -1}.items()},
     **{"zero": np.int64(0), "back": np.int64([-1, 4]), "picked": np.int64([3, 0, 0, 2])},
+    "ending": np.int64([-1, -2, -3, -2]),
 }
 CONTEXT = ["user", "history"]
 
@@ -157,6 +158,10 @@ BODIES = {
         t = Concat<axis=0>(n, last) a = Reshape(u, t) b = Tanh(a) y = Add(b, v)""",
     "the rows as a number": """s = Shape(u) n = Gather(s, zero) f = Cast<to=1>(n) a = Div(u, f)
         y = Add(a, v)""",
+    "the items' rows as a number": "s = Shape<end=1>(v) f = Cast<to=1>(s) y = Div(u, f)",
+    "products with the end of the history": """q = Unsqueeze(v, second) f = Concat<axis=1>(h, q)
+        t = Transpose<perm=[0, 2, 1]>(f) p = MatMul(f, t) r = Gather<axis=1>(p, last)
+        c = Gather<axis=2>(r, ending) l = Flatten(c) j = Concat<axis=1>(l, u) y = MatMul(j, w8)""",
     "rows on another axis": """a = Transpose(u) b = Tanh(a) c = Transpose(v)
         d = Concat<axis=0>(b, c) y = Transpose(d)""",
     "rows in a longer axis": """a = Reshape(h, back) b = Tanh(a) q = Unsqueeze(v, second)

@@ -150,6 +150,59 @@ def test_an_error_gives_the_position_in_the_call(shop):
     assert str(cached.value) == str(plain.value)
 
 
+def publish_model(client, model, features=lambda p, x: x, column=("price", np.float32, [-1, 1])):
+    p = tensorops.Pipeline()
+    stored = p.stored_input(*column, table="items", key=p.input("item", np.int64, [-1]))
+    inputs = {"a": features(p, stored)}
+    p.output("y", p.onnx(model.SerializeToString(), inputs, independent_rows=True)["y"])
+    client.publish_pipeline("rank", p)
+
+
+def test_so_does_an_error_after_the_lookups(shop):
+    shop.price[9] = np.nan
+    shop.load_items()
+    model = parse("g (int64[N, 1] a) => (int64[N, 1] y) { y = Neg(a) }")
+    publish_model(shop.client, model, lambda p, x: p.cast(x, np.int64))
+    assert shop.run([1, 2])["y"].tolist() == [[-1], [-2]]
+    with pytest.raises(ValueError, match="element 2 of input"):
+        shop.run([1, 2, 9])
+
+
+def test_a_call_that_fits_the_limit_without_the_cache_fits_with_it():
+    model = parse(
+        "g (float[N, 1] a) => (float[N, 1024] y) { y = MatMul(a, w) }",
+        w=np.ones((1, 1024), np.float32),
+    )
+    with serving("--max-message-bytes", "4MiB") as shop:
+        publish_model(shop.client, model)
+        for count in 1, 450:
+            np.testing.assert_array_equal(shop.run(range(count))["y"][:, 5], shop.price[:count, 0])
+
+
+def test_random_numbers_are_drawn_for_each_call(shop):
+    model = parse("g (float[N, 1] a) => (float[N, 1] y) { y = RandomNormalLike(a) }")
+    publish_model(shop.client, model)
+    assert shop.run([1])["y"] != shop.run([1])["y"]
+
+
+@pytest.mark.parametrize("field", ["weights", "default_value"])
+def test_a_constant_for_each_position_in_the_call_stays_with_its_position(shop, field):
+    shop.tags[:2] = [[0, 1, TAGS], [2, 3, TAGS]]
+    shop.load_items()
+    by_position = np.float32([[1] * 3, [10] * 3])
+    options = {
+        "weights": {"weights": by_position, "default_value": np.float32(1)},
+        "default_value": {"default_value": by_position[..., None].repeat(WIDTH, -1)},
+    }[field]
+
+    def pool(p, tags):
+        return p.open_map("rows").batch_lookup(tags, combiner="sum", **options).values
+
+    model = parse("g (float[N, 4] a) => (float[N, 4] y) { y = Neg(a) }")
+    publish_model(shop.client, model, pool, ("tags", np.int64, [-1, 3]))
+    assert (shop.run([0, 1])["y"][0] != shop.run([1, 0])["y"][1]).all()
+
+
 def test_what_a_caller_passes_for_a_column_is_used_and_not_kept(shop):
     shop.publish().fill()
     before = shop.counts()

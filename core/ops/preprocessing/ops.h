@@ -53,14 +53,4 @@ absl::StatusOr<ValueSpec> CastType(const ValueSpec& input, DType dtype);
 // A tensor that has `dtype` is given back as it is.
 absl::StatusOr<Tensor> Cast(OpContext& context, const Tensor& input, DType dtype);
 
-// Gives `sizes` what `other` knows, where -1 is unknown. False if they differ.
-inline bool MergeSizes(std::span<int64_t> sizes, std::span<const int64_t> other) {
-  if (sizes.size() != other.size()) return false;
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    if (sizes[i] == -1) sizes[i] = other[i];
-    if (other[i] != -1 && sizes[i] != other[i]) return false;
-  }
-  return true;
-}
-
 }  // namespace tensorops

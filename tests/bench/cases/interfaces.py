@@ -18,6 +18,8 @@ from tritonclient import utils
 
 # Gives the median seconds of some calls, and the last one's output.
 Timer: TypeAlias = Callable[[], tuple[float, Any]]
+# Runs before each call, off the clock.
+Prepare: TypeAlias = Callable[[], object]
 Inputs: TypeAlias = Mapping[str, Array]
 
 SECONDS, LEAST_CALLS = size(0.06, 0.001), 4
@@ -28,11 +30,12 @@ def packed(array: Array) -> bytes:
     return utils.serialize_byte_tensor(array).item() if array.dtype.hasobject else array.tobytes()
 
 
-def timing(call: Callable[[], Any]) -> Timer:
+def timing(call: Callable[[], Any], prepare: Prepare = lambda: None) -> Timer:
     def measure() -> tuple[float, Any]:
         elapsed, end = list[float](), time.perf_counter() + SECONDS
-        while (start := time.perf_counter()) < end or len(elapsed) < LEAST_CALLS:
-            output = call()
+        while time.perf_counter() < end or len(elapsed) < LEAST_CALLS:
+            prepare()
+            start, output = time.perf_counter(), call()
             elapsed.append(time.perf_counter() - start)
         return float(np.median(elapsed)), output
 
@@ -79,7 +82,7 @@ def by_http(connection: HTTPConnection, name: str, inputs: Inputs) -> Timer:
 
 
 def by_cpp(server: Server, kind: str, name: str, inputs: Inputs, folder: Path) -> Timer:
-    """`kind` is "run" for a pipeline, or "write" or "import" for a map's "keys" and "values"."""
+    """`kind` is "run" for a pipeline. "write", "import" and "erase" take "keys" and "values"."""
     request, output = folder / "request.pb", folder / "output"
     fields = {"pipeline_name": name, "inputs": inputs}
     request.write_bytes(_wire.encode("tensorops.v1.RunPipelineRequest", fields))
@@ -97,10 +100,10 @@ def saved(array: Array, stem: Path) -> Path:
     return file
 
 
-def by_command(server: Server, *arguments: str | Path) -> Timer:
+def by_command(server: Server, *arguments: str | Path, prepare: Prepare = lambda: None) -> Timer:
     """With the program's start."""
     command = [BUILD / "bin/tensorops", "-a", server.address, *arguments]
-    return timing(lambda: subprocess.run(command, check=True, capture_output=True))
+    return timing(lambda: subprocess.run(command, check=True, capture_output=True), prepare)
 
 
 def run_by_command(

@@ -99,20 +99,23 @@ class Bench:
         for client in (self.client, self.secure):
             op_works.load_maps(client)
 
-    def python_timers(self, call: Any) -> dict[str, Timer]:
-        """`call` takes a client of either kind."""
+    def python_timers(
+        self, call: Any, prepare: Callable[[tensorops.Client], object] = lambda _: None
+    ) -> dict[str, Timer]:
+        """`call` takes a client of either kind. `prepare` comes before each, off the clock."""
 
         async def awaited() -> tuple[float, Any]:
             clock, elapsed = asyncio.get_running_loop().time, list[float]()
             while sum(elapsed) < interfaces.SECONDS or len(elapsed) < interfaces.LEAST_CALLS:
+                prepare(self.client)
                 start, output = clock(), await call(self.looped)
                 elapsed.append(clock() - start)
             return float(np.median(elapsed)), output
 
         return {
-            PYTHON: timing(partial(call, self.client)),
+            PYTHON: timing(partial(call, self.client), partial(prepare, self.client)),
             "asyncio": lambda: self.runner.run(awaited()),
-            "TLS": timing(partial(call, self.secure)),
+            "TLS": timing(partial(call, self.secure), partial(prepare, self.secure)),
         }
 
     def publish(self, work: Work | Model) -> str:
@@ -208,6 +211,40 @@ class Bench:
                 timers["C++"] = interfaces.by_cpp(self.server, write.cpp, MAP, entries, self.folder)
             return measure(title, timers, is_stored)
 
+    def time_erase(self, title: str, keys: Array, values: Array) -> Figures:
+        """Of every row of a map in memory. NumPy's scatter stands in for its kernel."""
+
+        def fill(client: tensorops.Client) -> None:
+            client.load_map(MAP, keys, values, replace=True, allow_spec_change=True)
+
+        def is_erased(route: str, _: object) -> bool:
+            client = self.secure if route == "TLS" else self.client
+            return route in (PEER, KERNEL) or client.get_map(MAP).size == 0
+
+        tensors = tf.constant(keys), tf.constant(values)
+        table = tf.lookup.experimental.MutableHashTable(tensors[0].dtype, tf.float32, values[0])
+        command: list[str | Path] = [
+            "map",
+            "erase",
+            MAP,
+            interfaces.saved(keys, self.folder / "keys"),
+        ]
+        changes, entries = (
+            {MAP: tensorops.Change(erase_keys=keys)},
+            {"keys": keys, "values": values},
+        )
+        with bare_socket(len(packed(keys)), 1) as socket:
+            timers = self.python_timers(lambda client: client.apply_changes(changes), fill) | {
+                "C++": interfaces.by_cpp(self.server, "erase", MAP, entries, self.folder),
+                "The command": interfaces.by_command(
+                    self.server, *command, prepare=partial(fill, self.client)
+                ),
+                PEER: timing(partial(table.remove, tensors[0]), partial(table.insert, *tensors)),
+                SOCKET: timing(partial(socket.run, None)),
+                KERNEL: timing(partial(values.copy().__setitem__, np.argsort(keys), values)),
+            }
+            return measure(title, timers, is_erased)
+
     def time_all(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[str, Figures]]:
         for work in op_works.works(rows, rng):
             if is_wanted(title := f"{work.name}: {rows}"):
@@ -217,6 +254,8 @@ class Bench:
             for write in op_writes.writes(keys, values, self.folder):
                 if is_wanted(title := f"{write.name}, {kind}: {rows}"):
                     yield title, self.time_write(title, write, keys, values)
+            if is_wanted(title := f"Erase, {kind}: {rows}"):
+                yield title, self.time_erase(title, keys, values)
 
 
 @case("tensorflow", "tritonclient", "pyarrow", "openssl", "cpp_caller")

@@ -1,9 +1,9 @@
 // Makes a call again and again by the C++ client, and prints the median seconds.
 //
-// Usage: cpp_caller ADDRESS run|write|import REQUEST_FILE OUTPUT_FILE SECONDS LEAST_CALLS
+// Usage: cpp_caller ADDRESS run|write|import|erase REQUEST_FILE OUTPUT_FILE SECONDS LEAST_CALLS
 //
 // The file has a RunPipelineRequest. `run` saves the bytes of the output "y". The others take the
-// request's name for a map's, and store its inputs "keys" and "values" there.
+// request's name for a map's, and store its inputs "keys" and "values" there, or erase them.
 
 #include <absl/time/clock.h>
 
@@ -32,6 +32,10 @@ absl::StatusOr<Tensor> Call(const Client& client, std::string_view kind, const s
     RETURN_IF_ERROR(client.BatchInsert(name, entries.keys, entries.values));
     return Tensor();
   }
+  if (kind == "erase") {
+    RETURN_IF_ERROR(client.BatchErase(name, entries.keys).status());
+    return Tensor();
+  }
   const MapSpec spec = {{entries.keys.dtype()},
                         {entries.values.dtype(), {entries.values.shape()[1]}}};
   ASSIGN_OR_RETURN(ImportStream stream, client.ImportMap({name, spec, true}));
@@ -56,6 +60,9 @@ absl::Status Run(std::span<char*> arguments) {
   const absl::Time end = absl::Now() + absl::Seconds(std::stod(arguments[5]));
   std::vector<absl::Duration> elapsed;
   while (absl::Now() < end || elapsed.size() < std::stoul(arguments[6])) {
+    if (arguments[2] == std::string_view("erase")) {
+      RETURN_IF_ERROR(Call(client, "import", request->pipeline_name(), inputs).status());
+    }
     const absl::Time start = absl::Now();
     ASSIGN_OR_RETURN(output, call());
     elapsed.push_back(absl::Now() - start);

@@ -35,7 +35,7 @@ class ContextSplit:
         for node in graph.nodes_of(trace.order):
             if not self._context.issuperset(filter(None, node.output)):
                 self._broadcast_inputs(node)
-            elif node.op_type == "Shape" and node.input[0] in trace.rows:
+            elif node.op_type == "Shape" and node.input[0] in self._context & trace.rows.keys():
                 self._scale_shape(node)
             elif all(map(self._can_repeat, filter(None, node.output))):
                 for name in filter(None, node.output):

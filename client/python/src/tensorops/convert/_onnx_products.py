@@ -50,5 +50,15 @@ def find_products(graph: Graph, trace: Trace, name: str) -> Products | None:
     return Products(features, *np.divmod(picked.ravel().astype(np.int64), count))
 
 
+def has_fixed_rows(graph: Graph, names: list[str]) -> bool:
+    """Whether the number of rows is the only size of these values that a call can change."""
+    feeds = (graph.feeds[x] for x in graph.values_behind(names) if x in graph.feeds)
+    if not any(ANY in x.shape[1:] for x in feeds):
+        return True
+    typed = onnx.shape_inference.infer_shapes(graph.part(dict.fromkeys(names)), data_prop=True)
+    shapes = [x.type.tensor_type.shape.dim for x in typed.graph.output]
+    return all(shape and all(x.HasField("dim_value") for x in shape[1:]) for shape in shapes)
+
+
 def _producer(graph: Graph, name: str) -> onnx.NodeProto | None:
     return None if name in graph.feeds else graph.producers.get(name)

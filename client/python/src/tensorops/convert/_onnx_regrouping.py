@@ -11,7 +11,7 @@ import numpy as np
 
 from .._dtypes import Array
 from ._onnx_graph import Graph, attribute, onnx
-from ._onnx_products import Products, find_products
+from ._onnx_products import Products, find_products, has_fixed_rows
 from ._onnx_rewrites import pick_columns
 from ._onnx_rows import Trace
 
@@ -124,7 +124,8 @@ class _Regrouping:
             return None
         parts, few = self._columns_of(products.features, is_flat=True), self._trace.few
         are_whole = all(few[x][0].size % few[products.features].shape[2] == 0 for x in parts)
-        return products if are_whole and min(map(self.scope_of, parts)) != _Scope.PAIR else None
+        can_gain = are_whole and min(map(self.scope_of, parts)) != _Scope.PAIR
+        return products if can_gain and has_fixed_rows(self._graph, parts) else None
 
     def _terms_of_products(self, products: Products, weights: Array) -> Iterator[_Term]:
         """Multiplies the features of each two scopes by themselves."""
