@@ -120,6 +120,10 @@ Pages::Pages(size_t size) : data_(nullptr, Release{size}) {
   }
 }
 
+void Pages::UseSmallPages() const {
+  if (size() >= kHugePageBytes) madvise(data(), MappedBytes(size()), MADV_NOHUGEPAGE);
+}
+
 void Pages::Populate(size_t offset, size_t bytes) const {
   // MADV_POPULATE_WRITE, which older headers lack and kernels before 5.14 refuse.
   constexpr int kPopulateForWriting = 23;

@@ -18,6 +18,8 @@ class Pages {
 
   char* data() const { return data_.get(); }
   size_t size() const { return data_.get_deleter().size; }
+  // For memory that is filled at random, where the first few writes would fault in all huge pages.
+  void UseSmallPages() const;
   // Takes the page faults of a range now, if the system can. Other threads may be using it.
   void Populate(size_t offset, size_t bytes) const;
 

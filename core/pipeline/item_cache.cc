@@ -12,6 +12,7 @@ namespace {
 constexpr size_t kBytesPerBucket = 2 * kKiB;
 // A cache that one call could flush is of no use.
 constexpr size_t kFewestEntries = 16;
+constexpr size_t kMostBytesAhead = 32 * kMiB;
 
 uint32_t TagOf(const ItemCache::Digest& digest) { return static_cast<uint32_t>(digest[1]) | 1; }
 
@@ -32,7 +33,9 @@ ItemCache::ItemCache(size_t bytes)
     : buckets_(bytes / kBytesPerBucket),
       lines_(buckets_ * (kBytesPerBucket - sizeof(Bucket)) / kCacheLineBytes),
       index_(buckets_ * sizeof(Bucket)),
-      ring_(lines_ * kCacheLineBytes) {}
+      ring_(lines_ * kCacheLineBytes) {
+  index_.UseSmallPages();
+}
 
 bool ItemCache::Takes(size_t width) const { return LinesFor(width) <= lines_ / kFewestEntries; }
 
@@ -78,9 +81,6 @@ void ItemCache::Insert(std::span<const Digest> digests, std::span<const Part<con
   for (size_t first = 0; first < digests.size(); first += grain) {
     const auto batch = digests.subspan(first, std::min(grain, digests.size() - first));
     for (const Digest& digest : batch) __builtin_prefetch(&BucketOf(digest));
-    // Clearing a huge page takes longer than a call does.
-    if (filled_lines_ + lines <= lines_)
-      ring_.Populate(bytes(), batch.size() * lines * kCacheLineBytes);
     const Lock lock(mutex_);
     for (size_t row = first; const Digest& digest : batch) {
       if (next_line_ + lines > lines_) next_line_ = 0;
@@ -104,6 +104,16 @@ void ItemCache::Insert(std::span<const Digest> digests, std::span<const Part<con
       ++row;
     }
     filled_lines_ = std::max<size_t>(filled_lines_, next_line_);
+    PopulateAhead();
+  }
+}
+
+// Clearing a huge page can take longer than a call does.
+void ItemCache::PopulateAhead() {
+  const size_t wanted = std::min(ring_.size(), bytes() + std::min(bytes(), kMostBytesAhead));
+  for (; populated_bytes_ < wanted; populated_bytes_ += kHugePageBytes) {
+    populator_.Submit(
+        [this, offset = populated_bytes_] { ring_.Populate(offset, kHugePageBytes); });
   }
 }
 

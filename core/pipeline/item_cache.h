@@ -8,6 +8,7 @@
 
 #include "core/base/memory.h"
 #include "core/base/mutex.h"
+#include "core/runtime/thread_pool.h"
 
 namespace tensorops {
 
@@ -55,6 +56,7 @@ class ItemCache {
   Bucket& BucketOf(const Digest& digest) const;
   // Null unless the bucket has the digest's tag.
   const char* EntryOf(const Digest& digest) const;
+  void PopulateAhead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const size_t buckets_;
   const size_t lines_;
@@ -65,6 +67,9 @@ class ItemCache {
   const Pages ring_;
   size_t next_line_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<size_t> filled_lines_ = 0;
+  size_t populated_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Last, so that it stops before the ring goes.
+  ThreadPool populator_{"item-cache", 1, ThreadPool::Priority::kBackground};
 };
 
 }  // namespace tensorops

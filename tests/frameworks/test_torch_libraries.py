@@ -122,6 +122,29 @@ def test_torch_rechub_with_context(client, name):
     assert bundle.pipeline._message.steps[-1].onnx.independent_rows
 
 
+@pytest.mark.parametrize("name", ["AutoInt", "BST", "DCN", "DIN", "DeepFM", "MMOE"])
+def test_torch_rechub_with_stored_items(client, name):
+    model, context, columns = (
+        rechub_model(name).eval(),
+        ["user", "age", "seen"],
+        ["shop", "price", "tags"],
+    )
+    items = {each: rechub_batch(IDS)[each] for each in columns}
+    table = {"item": np.arange(IDS), **{each: x.numpy() for each, x in items.items()}}
+    client.load_table("items", table, key="item", replace=True)
+    stored = {"items": ("item", columns)}
+    client.publish(
+        "model", from_torch(model, rechub_batch(9), whole=True, context=context, stored=stored)
+    )
+    for rows in 2, 7, 300:
+        batch = rechub_batch(rows)
+        request = {k: x[:1] if k in context else x for k, x in batch.items() if k not in columns}
+        batch |= {each: request[each].repeat_interleave(rows, 0) for each in context}
+        batch |= {each: items[each][batch["item"]] for each in columns}
+        scores = client.run_pipeline("model", request).outputs["output"]
+        np.testing.assert_allclose(scores, model(batch).detach(), rtol=1e-4, atol=1e-5)
+
+
 def deepctr_model(name):
     sparse = [inputs.SparseFeat(x, IDS, WIDTH) for x in ("user", "item", "shop")]
     seen = inputs.SparseFeat("hist_item", IDS, WIDTH, embedding_name="item")
