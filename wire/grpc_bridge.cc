@@ -2,9 +2,11 @@
 
 #include <absl/container/inlined_vector.h>
 #include <absl/flags/reflection.h>
+#include <grpc/grpc.h>
 #include <malloc.h>
 
 #include <cstdlib>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -57,6 +59,11 @@ absl::StatusOr<ReceivedBytes> Receive(grpc::ByteBuffer& message) {
     bytes.size += slice.size();
   }
   return bytes;
+}
+
+void KeepGrpcRunning() {
+  static std::once_flag once;
+  std::call_once(once, grpc_init);
 }
 
 void TuneProcessForGrpc() {

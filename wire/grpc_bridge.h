@@ -24,6 +24,10 @@ grpc::ByteBuffer ToByteBuffer(MessageWriter message);
 // to look inside one: a grpc::Slice of it, dropped last, can crash the process.
 absl::StatusOr<ReceivedBytes> Receive(grpc::ByteBuffer& message);
 
+// Starts gRPC for good. It otherwise shuts down with its last channel or server, while a poller
+// that a large write has started may still wake up, and crash on a mutex that is gone.
+void KeepGrpcRunning();
+
 // Sets up the process for speed: see the function for what, and why. Call it first in main().
 void TuneProcessForGrpc();
 

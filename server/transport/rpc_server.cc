@@ -14,6 +14,7 @@
 #include "server/transport/listener.h"
 #include "server/transport/poller_group.h"
 #include "server/transport/rpc.h"
+#include "wire/grpc_bridge.h"
 
 namespace tensorops::server {
 namespace {
@@ -192,6 +193,7 @@ class GrpcServer final : public RpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Executor& executor, const Tls& tls) {
+  wire::KeepGrpcRunning();
   auto server = std::make_unique<GrpcServer>(executor.backend().config);
   RETURN_IF_ERROR(server->Listen(executor, tls));
   return server;

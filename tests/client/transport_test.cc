@@ -1,8 +1,10 @@
 // How the library behaves when servers refuse, stall, vanish or talk nonsense.
 
 #include <absl/time/clock.h>
+#include <grpc/grpc.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <future>
 #include <latch>
 
@@ -368,6 +370,17 @@ TEST(ExportStream, DoesNotTakeAShortStreamForTheWholeMap) {
   ExportStream stream = Must(ClientOf(server).ExportMap("m"));
   EXPECT_EQ(stream.info().size, 3);
   EXPECT_THAT(stream.Next(), Fails(StatusCode::kDataLoss, "after 0 entries, but the map has 3"));
+}
+
+// In a new process, where no other test's channel or server keeps it running.
+TEST(Lifetime, GrpcOutlastsTheLastClient) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto close_and_exit = [] {
+    const bool was_made = Client::Create({.addresses = {"127.0.0.1:1"}}).ok();
+    absl::SleepFor(absl::Milliseconds(200));
+    std::_Exit(was_made && grpc_is_initialized() != 0 ? 0 : 1);
+  };
+  EXPECT_EXIT(close_and_exit(), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

@@ -194,6 +194,7 @@ Transport::Transport(const ClientOptions& options)
                           std::ranges::adjacent_find(options.addresses, std::not_equal_to()) !=
                               options.addresses.end()),
       max_attempts_(options.max_attempts) {
+  wire::KeepGrpcRunning();
   KeepFreedMemory();
   for (const std::string& address : options.addresses) servers_.emplace_back(address, options);
   idle_reader_ = std::thread(ReadIdleSockets, closing_.get_future());
