@@ -23,10 +23,8 @@ using tensorops::onnx::MemoryMeter;
 //
 // jemalloc reads this. Freed memory is reused until TrimHeap, whatever its size, and a large free
 // run may be cut up for a socket's small buffers. With jemalloc's own gradual trimming, most of
-// each large message is faulted in afresh, which takes nearly half of its call. Blocks of a
-// megabyte or more come from one arena, so that whichever thread takes the next call reuses them.
-const char* malloc_conf =
-    "dirty_decay_ms:-1,oversize_threshold:1048576,lg_extent_max_active_fit:20";
+// each large message is faulted in afresh, which takes nearly half of its call.
+const char* malloc_conf = "dirty_decay_ms:-1,oversize_threshold:0,lg_extent_max_active_fit:20";
 
 void tensorops::server::TrimHeap() {
   mallctl(fmt::format("arena.{}.purge", MALLCTL_ARENAS_ALL).c_str(), nullptr, nullptr, nullptr, 0);
