@@ -157,7 +157,7 @@ TensorSpec TakeTensorSpec(std::string_view& text) {
 }  // namespace
 
 uint64_t NewId() {
-  // Making one asks the processor what it has, which in a virtual machine takes 100 microseconds.
+  // Making one asks the processor what it has, which is slow in a virtual machine.
   thread_local std::random_device entropy;
   return std::uniform_int_distribution<uint64_t>(1)(entropy);
 }

@@ -3,12 +3,12 @@
 #include <farmhash.h>
 
 #include <algorithm>
-#include <cstring>
 #include <string>
 #include <utility>
 
 #include "core/base/status.h"
 #include "core/ops/scratch.h"
+#include "core/tensor/packed_strings.h"
 #include "core/tensor/shape.h"
 
 namespace tensorops {
@@ -31,11 +31,7 @@ void AppendRow(const Tensor& source, size_t width, size_t row, std::string& text
     return;
   }
   const size_t count = width / sizeof(std::string_view);
-  for (const std::string_view cell :
-       source.values<std::string_view>().subspan(row * count, count)) {
-    const size_t length = cell.size();
-    text.append(reinterpret_cast<const char*>(&length), sizeof length).append(cell);
-  }
+  AppendStrings(text, source.values<std::string_view>().subspan(row * count, count));
 }
 
 void DigestRows(std::span<const Tensor> sources, const ItemCache::Digest& seed, size_t first,

@@ -31,7 +31,7 @@ class ContextSplit:
         self._nodes, self._feeds = dict(graph.producers), dict(graph.feeds)
         self._singles: dict[str, str] = {}
         self._shared: dict[str, str] = {}
-        self._row_count = graph.add("Gather", graph.add("Shape", items), graph.constant([0]))
+        self._row_count = graph.count_rows(items)
         for node in graph.nodes_of(trace.order):
             if not self._context.issuperset(filter(None, node.output)):
                 self._broadcast_inputs(node)

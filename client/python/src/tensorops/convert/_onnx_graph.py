@@ -92,6 +92,14 @@ class Graph:
         self.constants[name] = onnx.numpy_helper.from_array(np.asarray(value))
         return name
 
+    def count_rows(self, name: str) -> str:
+        """Adds the size of the value's first axis, as a vector of one element."""
+        return self.add("Gather", self.add("Shape", name), self.constant([0]))
+
+    def producer_of(self, name: str) -> Any:
+        """None for a constant, and for a feed, even one that took a node's place."""
+        return None if name in self.feeds else self.producers.get(name)
+
     def feed_one_row(self, x: Served, like: str = "") -> str:
         """Adds a feed with a first axis of 1, and with the other sizes of the feed `like`."""
         self.feeds[name := self.new_name(like or "context")] = x

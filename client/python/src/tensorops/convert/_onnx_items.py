@@ -44,8 +44,8 @@ def values_to_cache(graph: Graph, trace: Trace, alone: set[str], outputs: list[s
         seen.add(name)
         if can_be_cached(name):
             chosen.append(name)
-        elif name not in graph.feeds and name in graph.producers:
-            pending += reads(graph.producers[name])[::-1]
+        elif node := graph.producer_of(name):
+            pending += reads(node)[::-1]
     return chosen
 
 
@@ -57,7 +57,7 @@ def _is_costly(node: onnx.NodeProto, trace: Trace) -> bool:
 
 def count_rows_of(graph: Graph, trace: Trace, feed: str) -> None:
     """Has the graph take the number of rows from this feed, so that it needs no other for that."""
-    count = graph.add("Gather", graph.add("Shape", feed), graph.constant([0]))
+    count = graph.count_rows(feed)
     for name in sorted(trace.row_counts):
         if len(graph.producers[name].output) == 1:
             like = trace.few[name]

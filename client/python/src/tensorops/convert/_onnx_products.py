@@ -30,13 +30,13 @@ class Products(NamedTuple):
 def find_products(graph: Graph, trace: Trace, name: str) -> Products | None:
     """None unless the value, which has one row for each example, is a dot interaction."""
     square = name
-    while (node := _producer(graph, square)) and node.op_type in _MOVING:
+    while (node := graph.producer_of(square)) and node.op_type in _MOVING:
         if any(x in trace.rows for x in node.input[1:]):
             return None
         square = node.input[0]
     if not node or node.op_type != "MatMul" or not trace.are_independent([square, node.input[0]]):
         return None
-    features, turned = node.input[0], _producer(graph, node.input[1])
+    features, turned = node.input[0], graph.producer_of(node.input[1])
     if not turned or (turned.op_type, turned.input[0]) != ("Transpose", features):
         return None
     example = trace.few[square]
@@ -58,7 +58,3 @@ def has_fixed_rows(graph: Graph, names: list[str]) -> bool:
     typed = onnx.shape_inference.infer_shapes(graph.part(dict.fromkeys(names)), data_prop=True)
     shapes = [x.type.tensor_type.shape.dim for x in typed.graph.output]
     return all(shape and all(x.HasField("dim_value") for x in shape[1:]) for shape in shapes)
-
-
-def _producer(graph: Graph, name: str) -> onnx.NodeProto | None:
-    return None if name in graph.feeds else graph.producers.get(name)

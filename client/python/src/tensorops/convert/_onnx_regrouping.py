@@ -159,8 +159,8 @@ class _Regrouping:
 
     def _columns_of(self, name: str, is_flat: bool) -> list[str]:
         """Values that make up this one along its last axis, or if `is_flat` once all are flat."""
-        node = self._graph.producers.get(name)
-        if not node or self.scope_of(name) != _Scope.PAIR or name in self._graph.feeds:
+        node = self._graph.producer_of(name)
+        if not node or self.scope_of(name) != _Scope.PAIR:
             return [name]
         shape, parts = self._trace.few[name].shape, []
         if node.op_type == "Concat":
