@@ -173,14 +173,15 @@ absl::Status ReadCsvMap(Input& input, const ReadOptions& given, const MapSelecti
   sink.TakeSummary({table.layout(), keys.origin(), values.origin()});
 
   BatchFeeder feeder(selection, sink);
-  CsvRecord last_row;
-  do {
-    ASSIGN_OR_RETURN(const Tensor key_batch, keys.Read(rows));
-    ASSIGN_OR_RETURN(const Tensor value_batch, values.Read(rows));
-    RETURN_IF_ERROR(feeder.Feed(key_batch, value_batch));
-    if (!rows.empty()) last_row = std::move(rows.back());
-    ASSIGN_OR_RETURN(rows, table.NextRows());
-  } while (!rows.empty());
+  MapEntries batch;
+  const auto convert = [&](const std::vector<CsvRecord>& some) {
+    ASSIGN_OR_RETURN(batch.keys, keys.Read(some));
+    ASSIGN_OR_RETURN(batch.values, values.Read(some));
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(const CsvRecord last_row, table.ForEachBatch(std::move(rows), convert, [&] {
+    return feeder.Feed(batch.keys, batch.values);
+  }));
   if (selection.keys.type.dtype || !last_row.has(key_columns.front())) return absl::OkStatus();
   // An export quotes every string, unlike a spreadsheet that adds a row of totals to one.
   if (keys.is_declared() && last_row.fields[key_columns.front()].is_quoted) return absl::OkStatus();

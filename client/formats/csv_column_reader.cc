@@ -80,7 +80,7 @@ absl::StatusOr<Tensor> ColumnReader::Read(const std::vector<CsvRecord>& rows) {
       std::string_view text = row[column];
       if (has_typed_names_ && text.starts_with(kFormulaGuard)) text.remove_prefix(1);
       if (!vector_shapes_[i]) {
-        cells.push_back({text});
+        cells.emplace_back(text);
       } else if (SplitVector(text, cells) != vector_shapes_[i]) {
         return InvalidArgument(
             "{} is {}, but needs to be a vector of the shape {} like the others; {} string keeps "

@@ -142,18 +142,19 @@ absl::Status ReadCsvTable(Input& input, ReadOptions options, char delimiter,
     }
     columns.emplace_back(table, column, selection.Of(name), options);
   }
-  CsvRecord last_row;
-  while (true) {
-    ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.NextRows());
-    if (rows.empty()) break;
-    NamedTensors batch;
+  ASSIGN_OR_RETURN(std::vector<CsvRecord> rows, table.NextRows());
+  if (rows.empty()) return absl::OkStatus();
+  NamedTensors batch;
+  const auto convert = [&](const std::vector<CsvRecord>& some) {
+    batch.clear();
     for (FeatureColumn& column : columns) {
-      ASSIGN_OR_RETURN(Tensor values, column.Read(rows));
+      ASSIGN_OR_RETURN(Tensor values, column.Read(some));
       batch.emplace_back(names[batch.size()], std::move(values));
     }
-    RETURN_IF_ERROR(sink(batch));
-    last_row = std::move(rows.back());
-  }
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(const CsvRecord last_row,
+                   table.ForEachBatch(std::move(rows), convert, [&] { return sink(batch); }));
   if (selection.Of(selection.key).type.dtype) return absl::OkStatus();
   const auto key = static_cast<size_t>(std::find(named, header.end(), names[0]) - header.begin());
   return CheckNotTotal(last_row, key, "--type");

@@ -34,8 +34,10 @@ struct CsvRecordReader::State {
     field.spaces_before = SkipSpaces();
     field.is_quoted = parses_quotes && IsNext('"');
     cursor += text.size();
-    if (field.is_quoted)
-      cursor += 2 + static_cast<size_t>(std::count(text.begin(), text.end(), '"'));
+    if (field.is_quoted) {
+      cursor += 2 + static_cast<size_t>(std::ranges::count(text, '"'));
+      line += std::ranges::count(text, '\n');
+    }
     field.spaces_after = SkipSpaces();
     if (IsNext(delimiter)) ++cursor;
   }
@@ -43,10 +45,9 @@ struct CsvRecordReader::State {
   static void OnField(void* bytes, size_t size, void* self) {
     State& state = *static_cast<State*>(self);
     const std::string_view text(static_cast<const char*>(bytes), size);
-    state.current.fields.push_back({state.current.bytes.size(), size, bytes == nullptr});
-    state.SkipField(text, state.current.fields.back());
+    state.SkipField(text, state.current.fields.emplace_back(state.current.bytes.size(), size,
+                                                            bytes == nullptr));
     state.current.bytes += text;
-    state.line += std::count(text.begin(), text.end(), '\n');
   }
 
   // Called for each CR and each LF outside quotes, and with -1 for a last line that has neither.

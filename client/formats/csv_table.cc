@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <future>
 #include <map>
 #include <span>
 #include <tuple>
@@ -277,6 +278,21 @@ absl::StatusOr<std::vector<CsvRecord>> CsvTable::NextRows() {
       RETURN_IF_ERROR(CheckQuotes(row));
   }
   return rows;
+}
+
+absl::StatusOr<CsvRecord> CsvTable::ForEachBatch(
+    std::vector<CsvRecord> rows,
+    absl::FunctionRef<absl::Status(const std::vector<CsvRecord>&)> convert,
+    absl::FunctionRef<absl::Status()> deliver) {
+  while (true) {
+    std::future<absl::Status> converted = std::async(std::launch::async, convert, std::cref(rows));
+    absl::StatusOr<std::vector<CsvRecord>> next = NextRows();
+    RETURN_IF_ERROR(converted.get());
+    RETURN_IF_ERROR(deliver());
+    RETURN_IF_ERROR(next.status());
+    if (next->empty()) return rows.empty() ? CsvRecord() : std::move(rows.back());
+    rows = *std::move(next);
+  }
 }
 
 // Refuses a quoted field whose lines look like rows. Two unquoted tokens that each contain a quote

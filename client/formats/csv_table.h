@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 #include <cstdint>
 #include <memory>
@@ -38,6 +39,13 @@ class CsvTable {
 
   // About kBatchBytes of rows, none wider than the table. Empty at the end.
   absl::StatusOr<std::vector<CsvRecord>> NextRows();
+  // For `rows`, even if empty, and each later batch: `convert` runs on another thread while this
+  // one reads on, and then `deliver` runs on this one. Failures come in the file's order. Gives the
+  // last row, which has no fields if there is none.
+  absl::StatusOr<CsvRecord> ForEachBatch(
+      std::vector<CsvRecord> rows,
+      absl::FunctionRef<absl::Status(const std::vector<CsvRecord>&)> convert,
+      absl::FunctionRef<absl::Status()> deliver);
 
  private:
   CsvTable() = default;

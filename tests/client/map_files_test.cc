@@ -61,6 +61,22 @@ std::string Replaced(std::string bytes, std::string_view old_text, std::string_v
   return bytes.replace(bytes.find(old_text), old_text.size(), new_text);
 }
 
+TEST(Batches, TheFirstFaultOfATableIsTheOneReported) {
+  const auto with_faults = [](int bad_cell, int stray_quote) {
+    std::string file = "id,v\n";
+    for (int line = 2; line < 200'000; ++line) {
+      file += fmt::format("{},{}\n", line,
+                          line == bad_cell      ? "x"
+                          : line == stray_quote ? "1\""
+                                                : "0.5");
+    }
+    return file;
+  };
+  // These two lie in successive batches, which are converted and read at the same time.
+  ExpectRefused({{with_faults(10, 100'000), "line 10, column 2"},
+                 {with_faults(150'000, 100'000), "line 100000, column 2"}});
+}
+
 TEST(Cells, MayHoldAVector) {
   for (const std::string_view row :
        {"\"[0.5, 2]\"", "[0.5 2. ]", "0.5 2", "\"{0.5,2}\"", "\"0.5,2.0\"",
