@@ -48,6 +48,23 @@ def test_every_container_gives_the_same_strings(blocking, echo, container, count
     assert blocking.run_pipeline(echo, {"x": given}).outputs["y"].tolist() == expected
 
 
+@pytest.mark.parametrize("split", [None, "whitespace", "character"])
+@pytest.mark.parametrize("standardize", [False, True])
+def test_many_strings_are_tokenized_as_python_does_each(blocking, split, standardize):
+    rng = np.random.default_rng(0)
+    texts = [
+        "".join(rng.choice(list("aZ.- \t\né日"), size)) for size in rng.integers(9, size=9_000)
+    ]
+    rows = []
+    for text in texts:
+        plain = text.lower().replace(".", "").replace("-", "") if standardize else text
+        rows.append({None: [plain], "whitespace": plain.split(), "character": list(plain)}[split])
+    width = max(map(len, rows))
+    options = {"lower": standardize, "strip_punctuation": standardize, "split": split}
+    tokens = blocking.tokenize(texts, **options).reshape(len(texts), -1).tolist()
+    assert tokens == [[x.encode() for x in row] + [b""] * (width - len(row)) for row in rows]
+
+
 def test_nested_lists_keep_their_shape(client):
     assert client.tokenize([["a", b"b"], ["", "d"]]).tolist() == [[b"a", b"b"], [b"", b"d"]]
 

@@ -1,11 +1,12 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
-#include <string>
 #include <utility>
 #include <vector>
 
+#include "core/base/memory.h"
 #include "core/base/status.h"
 #include "core/ops/preprocessing/ops.h"
 #include "core/tensor/builder.h"
@@ -14,6 +15,7 @@
 namespace tensorops {
 namespace {
 
+constexpr size_t kStringsPerPiece = 4 * 1024;
 constexpr size_t kMostNgramWidths = 16;
 constexpr int32_t kWidestNgram = 16;
 constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
@@ -54,41 +56,70 @@ Character FirstCharacter(std::string_view text) {
   return {bytes, !is_noncharacter};
 }
 
-void Standardize(std::string_view input, const TokenizeOptions& options, std::string& result) {
-  result.assign(input);
-  if (options.lower) absl::AsciiStrToLower(&result);
-  if (options.strip_punctuation) {
-    std::erase_if(result, [](unsigned char byte) { return absl::ascii_ispunct(byte); });
-  }
-}
-
-// `text` has the capacity for what is added, so views of it stay valid.
-SpacedTokens AppendTokens(std::string_view input, TextSplit split, std::string& text) {
-  const size_t start = text.size();
-  size_t count = 0;
-  const auto append = [&](std::string_view token) {
-    text.append(token).push_back(' ');
-    ++count;
-  };
-  if (split == TextSplit::kNone) {
-    append(input);
-  } else if (split == TextSplit::kWhitespace) {
-    const auto is_space = [](unsigned char byte) { return absl::ascii_isspace(byte); };
-    for (const char* end = input.begin();;) {
-      const char* const begin = std::find_if_not(end, input.end(), is_space);
-      if (begin == input.end()) break;
-      end = std::find_if(begin, input.end(), is_space);
-      append({begin, end});
+// The loops over bytes have no branches, since where a word ends cannot be predicted.
+class Splitter {
+ public:
+  explicit Splitter(const TokenizeOptions& options) : split_(options.split) {
+    for (size_t i = 0; i < standard_.size(); ++i) {
+      const auto byte = static_cast<unsigned char>(i);
+      standard_[i] = options.lower ? absl::ascii_tolower(byte) : static_cast<char>(byte);
+      if (split_ == TextSplit::kWhitespace && absl::ascii_isspace(byte)) standard_[i] = ' ';
+      is_kept_[i] = !(options.strip_punctuation && absl::ascii_ispunct(byte));
     }
-  } else {
+  }
+
+  // At worst, each byte becomes a replacement character and a space.
+  size_t MostBytes(std::string_view input) const {
+    return (input.size() + 1) * (split_ == TextSplit::kCharacter ? 4 : 1);
+  }
+
+  // `text` has space for MostBytes(input).
+  SpacedTokens WriteTokens(std::string_view input, char* text) const {
+    // At the end of that space, where the tokens do not overtake what is yet to be read.
+    char* const standard = text + MostBytes(input) - input.size();
+    size_t size = 0;
+    for (const unsigned char byte : input) {
+      standard[size] = standard_[byte];
+      size += is_kept_[byte];
+    }
+    input = {standard, size};
+    if (split_ == TextSplit::kWhitespace) return WriteWords(input, text);
+    char* end = text;
+    size_t count = 0;
+    const auto append = [&](std::string_view token) {
+      end = std::copy(token.begin(), token.end(), end);
+      *end++ = ' ';
+      ++count;
+    };
+    if (split_ == TextSplit::kNone) append(std::exchange(input, {}));
     while (!input.empty()) {
       const Character first = FirstCharacter(input);
       append(first.is_valid ? input.substr(0, first.bytes) : kReplacementCharacter);
       input.remove_prefix(first.bytes);
     }
+    return {{text, end}, count};
   }
-  return {std::string_view(text).substr(start), count};
-}
+
+ private:
+  static SpacedTokens WriteWords(std::string_view input, char* text) {
+    size_t size = 0;
+    size_t count = 0;
+    size_t in_word = 0;
+    const auto add = [&](char byte) {
+      const size_t was_in_word = std::exchange(in_word, byte != ' ');
+      text[size] = byte;
+      size += in_word | was_in_word;
+      count += was_in_word & ~in_word;
+    };
+    for (const char byte : input) add(byte);
+    add(' ');
+    return {{text, size}, count};
+  }
+
+  const TextSplit split_;
+  std::array<char, 256> standard_;
+  std::array<bool, 256> is_kept_;
+};
 
 size_t NgramCount(size_t tokens, int32_t width) {
   return std::cmp_less(tokens, width) ? 0 : tokens - static_cast<size_t>(width) + 1;
@@ -110,7 +141,7 @@ std::span<std::string_view> WriteNgrams(const SpacedTokens& tokens, TextSplit sp
   for (std::string_view& ngram : output.first(count)) {
     end = skip_token(end);
     ngram = text.substr(begin, end - begin - 1);
-    begin = skip_token(begin);
+    begin = width == 1 ? end : skip_token(begin);
   }
   return output.subspan(count);
 }
@@ -146,38 +177,42 @@ absl::StatusOr<Tensor> Tokenize(OpContext& context, const Tensor& input,
                                 const TokenizeOptions& options) {
   RETURN_IF_ERROR(TokenizeType(ValueSpec::Of(input), options).status());
   Budget& budget = context.budget();
-  // At worst, each byte becomes a replacement character and a space.
-  const size_t growth = options.split == TextSplit::kCharacter ? 4 : 1;
-  const size_t bytes = TextBytes(input) + input.size();
-  RETURN_IF_ERROR(budget.Charge("output", bytes, growth));
-  RETURN_IF_ERROR(budget.Borrow("input", bytes + input.size() * sizeof(SpacedTokens)));
-  const auto text = std::make_shared<std::string>();
-  text->reserve(bytes * growth);
+  const Splitter splitter(options);
+  const std::span strings = input.values<std::string_view>();
+  // Where each piece's text starts, and then where the last one's ends.
+  std::vector<size_t> starts(DivideRoundingUp(strings.size(), kStringsPerPiece) + 1);
+  for (size_t i = 0, total = 0; i < strings.size(); ++i) {
+    starts[i / kStringsPerPiece + 1] = total += splitter.MostBytes(strings[i]);
+  }
+  RETURN_IF_ERROR(budget.Charge("output", starts.back()));
+  RETURN_IF_ERROR(budget.Borrow("input", strings.size() * sizeof(SpacedTokens)));
+  const std::shared_ptr<char> text = AllocateBuffer(starts.back());
+  std::vector<SpacedTokens> rows(strings.size());
+  RETURN_IF_ERROR(context.ForRanges(rows.size(), kStringsPerPiece, [&](size_t begin, size_t end) {
+    char* next = text.get() + starts[begin / kStringsPerPiece];
+    for (size_t i = begin; i < end; ++i) {
+      rows[i] = splitter.WriteTokens(strings[i], next);
+      next += rows[i].text.size();
+    }
+  }));
 
   const std::vector<int32_t> widths = options.ngrams.empty() ? std::vector{1} : options.ngrams;
-  std::vector<SpacedTokens> rows;
-  rows.reserve(input.size());
-  std::string standardized;
-  size_t longest = 0;
-  for (const std::string_view element : input.values<std::string_view>()) {
-    Standardize(element, options, standardized);
-    rows.push_back(AppendTokens(standardized, options.split, *text));
-    size_t ngrams = 0;
-    for (const int32_t width : widths) ngrams += NgramCount(rows.back().count, width);
-    longest = std::max(longest, ngrams);
+  auto length = static_cast<size_t>(options.length);
+  if (length == 0 && !rows.empty()) {
+    const size_t most_tokens = std::ranges::max(rows, {}, &SpacedTokens::count).count;
+    for (const int32_t width : widths) length += NgramCount(most_tokens, width);
   }
-
-  const size_t length = options.length == 0 ? longest : static_cast<size_t>(options.length);
   Shape shape = input.shape();
   if (options.split != TextSplit::kNone) shape.push_back(static_cast<int64_t>(length));
   ASSIGN_OR_RETURN(TensorBuilder output,
                    TensorBuilder::Create("output", DType::kString, std::move(shape), budget));
-  for (size_t i = 0; i < rows.size(); ++i) {
-    std::span<std::string_view> rest =
-        output.values<std::string_view>().subspan(i * length, length);
-    for (const int32_t width : widths) rest = WriteNgrams(rows[i], options.split, width, rest);
-    std::ranges::fill(rest, std::string_view(""));
-  }
+  RETURN_IF_ERROR(context.ForRanges(rows.size(), kStringsPerPiece, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      std::span rest = output.values<std::string_view>().subspan(i * length, length);
+      for (const int32_t width : widths) rest = WriteNgrams(rows[i], options.split, width, rest);
+      std::ranges::fill(rest, std::string_view(""));
+    }
+  }));
   Tensor result = std::move(output).Finish(text);
   // N-grams share their text here, but not in a reply.
   if (!options.ngrams.empty()) RETURN_IF_ERROR(budget.Count("output", TextBytes(result)));
