@@ -125,7 +125,7 @@ class StoredStep final : public StepOp {
     ASSIGN_OR_RETURN(const Tensor key, flat.Rows(index, 1).Reshape({}));
     return Error(Reason::kKeyAbsent,
                  "table {} has no key {}, and its column {} has no default here",
-                 Quoted(source_.table), Summary(key), Quoted(source_.column));
+                 Quoted(source_.table), ElementsText(key), Quoted(source_.column));
   }
 
   // The default has the input's dtype, which the column's might not hold.

@@ -67,12 +67,15 @@ std::string TypeText(DType dtype, const Shape& shape) {
   return fmt::format("{} {}", DTypeName(dtype), ShapeText(shape));
 }
 
-std::string Summary(const Tensor& tensor) {
-  const std::string elements = VisitDType(tensor.dtype(), [&]<typename T>(T) {
+std::string ElementsText(const Tensor& tensor) {
+  return VisitDType(tensor.dtype(), [&]<typename T>(T) {
     return JoinFirst(std::is_same_v<T, std::string_view> ? 1 : 4, tensor.values<T>(),
                      ElementText<T>);
   });
-  return fmt::format("{} {{{}}}", TypeText(tensor), elements);
+}
+
+std::string Summary(const Tensor& tensor) {
+  return fmt::format("{} {{{}}}", TypeText(tensor), ElementsText(tensor));
 }
 
 }  // namespace tensorops

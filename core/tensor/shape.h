@@ -27,7 +27,9 @@ inline std::string TypeText(const Tensor& tensor) {
   return TypeText(tensor.dtype(), tensor.shape());
 }
 
-// A short description for errors: "DT_INT64 [2] {7, 8}", with only the first few elements.
+// For errors: "7, 8", with only the first few elements.
+std::string ElementsText(const Tensor& tensor);
+// The same with its type: "DT_INT64 [2] {7, 8}".
 std::string Summary(const Tensor& tensor);
 
 }  // namespace tensorops

@@ -45,7 +45,7 @@ class RepeatFinder {
       if (seen_.insert(marks[i]).second || !suspicion_.ok()) continue;
       ASSIGN_OR_RETURN(const Tensor key, keys.Rows(i, 1).Reshape({}));
       suspicion_ =
-          InvalidArgument("row {} (counting from 0) repeats the key {}", rows_, Summary(key));
+          InvalidArgument("row {} (counting from 0) repeats the key {}", rows_, ElementsText(key));
       if (is_exact) return suspicion_;
     }
     memory_.Resize(seen_.capacity() * (sizeof(uint64_t) + 1));

@@ -211,7 +211,7 @@ def test_an_unknown_id_takes_the_default_or_fails_and_is_counted():
                 "cast": [b"nobody"] * 2,
             }
             assert rows["title"].tolist() == [b"?", b"Heat, 1995"]
-            with pytest.raises(tensorops.KeyAbsentError, match=r'table "films" has no key .*88'):
+            with pytest.raises(tensorops.KeyAbsentError, match=r'table "films" has no key 88,'):
                 client.run_pipeline(film_pipeline(), {"film": [10, 88, 99]})
         metrics = scrape(process)
     counts = [metrics[f'map_{x}_total{{map="films.price"}}'] for x in ("misses", "refused_keys")]
