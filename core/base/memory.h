@@ -34,7 +34,7 @@ class Pages {
 // The most that freed buffers hold while they wait to be reused. One that is larger waits alone.
 constexpr size_t kBufferCacheBytes = 256 * kMiB;
 
-// Uninitialised memory for short-lived data, aligned for any element. Large buffers are recycled,
+// Uninitialised memory, aligned for any element. Large buffers are recycled,
 // because faulting in fresh pages costs more than most kernels do. Thread-safe.
 std::shared_ptr<char> AllocateBuffer(size_t size);
 

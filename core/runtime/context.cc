@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <thread>
 
 #include "core/base/bytes.h"
 #include "core/runtime/thread_pool.h"
@@ -25,7 +24,7 @@ absl::Status OpContext::ForRanges(size_t count, size_t grain,
       skipped = true;
     } else {
       if (index >= threads() && pool_ != nullptr && Clock::now() > is_long_after) {
-        std::this_thread::yield();
+        ThreadPool::GiveWay();
       }
       range(index * grain, std::min(count, (index + 1) * grain));
     }

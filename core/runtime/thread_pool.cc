@@ -20,6 +20,10 @@ thread_local bool in_background = false;
 // Longer than the serial steps between a model's loops.
 constexpr std::chrono::microseconds kLongestWaitForGuest(300);
 
+// A yield can cost a thread the rest of its share, so one of normal priority does so only this
+// often.
+constexpr std::chrono::microseconds kTimeBetweenYields(250);
+
 // Ten steps of niceness leave the thread about a tenth of a contended core. The short time slice,
 // which kernels before 6.12 ignore, lets a thread that wakes take the core at once. If a sandbox
 // forbids this, the thread merely keeps its normal priority.
@@ -143,7 +147,10 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> piece
 }
 
 void ThreadPool::GiveWay() {
-  if (in_background) std::this_thread::yield();
+  thread_local std::chrono::steady_clock::time_point next_turn;
+  if (!in_background && std::chrono::steady_clock::now() < next_turn) return;
+  std::this_thread::yield();
+  next_turn = std::chrono::steady_clock::now() + kTimeBetweenYields;
 }
 
 std::optional<ThreadPool::Task> ThreadPool::AwaitTask() {
@@ -175,7 +182,7 @@ void ThreadPool::Work() {
   while (const std::optional<Task> task = AwaitTask()) {
     task->run();
     if (task->takes_spare_worker) ++spare_workers_;
-    GiveWay();
+    if (in_background) GiveWay();
   }
 }
 

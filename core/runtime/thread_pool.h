@@ -53,9 +53,9 @@ class ThreadPool {
   // no worker is free it is a plain loop, so a loop within a loop costs no hand-off.
   void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> piece);
 
-  // On a background thread, lets any thread that waits for this core have it; elsewhere does
-  // nothing. Long work calls it between pieces, with no lock that readers need, because the kernel
-  // would otherwise leave that thread waiting until its next tick, milliseconds later.
+  // Lets any thread that waits for this core have it. Long work calls it between pieces, with no
+  // lock that readers need, because the kernel would otherwise leave that thread waiting until its
+  // next tick, milliseconds later.
   static void GiveWay();
 
  private:

@@ -22,6 +22,8 @@ namespace {
 using std::chrono::duration_cast;
 using std::chrono::milliseconds;
 
+constexpr int kStreamWindowBytes = kMiB;
+
 // A thread that drives the calls of one completion queue.
 class Poller {
  public:
@@ -128,6 +130,11 @@ void ConfigureConnections(const Config& config, grpc::ServerBuilder& builder) {
   // A connection that says nothing holds a descriptor until this timeout.
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10'000);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // gRPC's own choice is to read 16 MiB or more ahead of a stream. An import's backlog then holds
+  // up every other call for milliseconds at a time, while the poller copies it to fresh memory.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kStreamWindowBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kStreamWindowBytes);
   // Clients find new replicas when they reconnect. Calls in flight are left to finish.
   builder.AddChannelArgument(
       GRPC_ARG_MAX_CONNECTION_AGE_MS,

@@ -33,6 +33,10 @@ class RowIndex {
   uint32_t Find(uint64_t word, Matches matches) const;
   // The link of each word. For one that several rows share, it is any number but zero.
   void FindAll(std::span<const uint64_t> words, uint32_t* links) const;
+  // For a word that the index has.
+  void Prefetch(uint64_t word) const {
+    __builtin_prefetch(is_hashed() ? static_cast<void*>(buckets() + Home(word)) : array() + word);
+  }
   // Whether each word is its row's number, so that no link needs to be found.
   bool is_identity() const { return !is_hashed() && misplaced_ == 0; }
 

@@ -9,6 +9,14 @@ char* NextCacheLine(char* data) {
   return data + -reinterpret_cast<uintptr_t>(data) % kCacheLineBytes;
 }
 
+// Full pages are recycled, so that a table can take over the memory of one that was just replaced.
+// Clearing a fresh one holds up its core, in a virtual machine for milliseconds.
+std::shared_ptr<char> AllocatePage(size_t bytes) {
+  if (bytes == kHugePageBytes) return AllocateBuffer(bytes);
+  const auto pages = std::make_shared<Pages>(bytes);
+  return {pages, pages->data()};
+}
+
 void FillCells(const CellFormat& cell, char* cells, size_t count, const char* source,
                size_t copied) {
   if (!cell.is_blob()) {
@@ -21,9 +29,11 @@ void FillCells(const CellFormat& cell, char* cells, size_t count, const char* so
   }
 }
 
-bool SameCells(const CellFormat& cell, const char* left, const char* right, size_t count) {
-  if (!cell.is_blob()) return std::memcmp(left, right, count * cell.width) == 0;
-  for (size_t at = 0; at < count * sizeof(Blob); at += sizeof(Blob)) {
+// Blobs that are not in use must be equal too, since an insert counts on their being empty.
+bool SameCells(const CellFormat& cell, const char* left, const char* right, size_t rows,
+               size_t capacity) {
+  if (!cell.is_blob()) return std::memcmp(left, right, rows * cell.width) == 0;
+  for (size_t at = 0; at < capacity * sizeof(Blob); at += sizeof(Blob)) {
     if (cell.view(left + at) != cell.view(right + at)) return false;
   }
   return true;
@@ -47,8 +57,8 @@ size_t RowFormat::PageBytes(size_t rows) const {
 RowPage::RowPage(const RowFormat& format, size_t capacity, const RowPage* source)
     : format_(format),
       capacity_(capacity),
-      memory_(format.PageBytes(capacity)),
-      values_(NextCacheLine(memory_.data())),
+      memory_(AllocatePage(format.PageBytes(capacity))),
+      values_(NextCacheLine(memory_.get())),
       keys_(values_ + format.KeysOffset(capacity)) {
   // Takes the fault of a huge page here, where no reader is waiting.
   *static_cast<volatile char*>(values_) = 0;
@@ -74,14 +84,14 @@ void RowPage::Share(Quota& memory) {
   charge_.emplace(memory).Resize(format_.PageBytes(capacity_));
 }
 
-bool RowPage::HasSameCells(const RowPage& other) const {
+bool RowPage::HasSameCells(const RowPage& other, size_t rows) const {
   return capacity_ == other.capacity_ &&
-         SameCells(format_.value, values_, other.values_, capacity_) &&
-         SameCells(format_.key, keys_, other.keys_, capacity_);
+         SameCells(format_.value, values_, other.values_, rows, capacity_) &&
+         SameCells(format_.key, keys_, other.keys_, rows, capacity_);
 }
 
 void RowPage::ChargeTo(Quota& memory) {
-  size_t bytes = memory_.size();
+  size_t bytes = format_.PageBytes(capacity_);
   ForEachBlob([&](const Blob& blob) { bytes += Blob::HeapBytes(blob.view().size()); });
   charge_.emplace(memory).Resize(bytes);
 }

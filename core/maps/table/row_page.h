@@ -46,7 +46,7 @@ struct RowFormat {
 // once it is shared.
 class RowPage {
  public:
-  // Starts with the rows of `source`, if that is given.
+  // Starts with the rows of `source`, if that is given. Other cells of a fixed width hold anything.
   RowPage(const RowFormat& format, size_t capacity, const RowPage* source = nullptr);
   ~RowPage();
 
@@ -62,8 +62,8 @@ class RowPage {
   // the strings that it points to.
   void Share(Quota& memory);
   bool shared() const { return shared_; }
-  // `other` must have the same format.
-  bool HasSameCells(const RowPage& other) const;
+  // Whether `other`, of the same format, can stand in for a page of which `rows` are in use.
+  bool HasSameCells(const RowPage& other, size_t rows) const;
 
   // For a page that has left its table but lives on in a snapshot. Its strings count too, since the
   // table may drop its share of them at any time.
@@ -75,7 +75,7 @@ class RowPage {
 
   const RowFormat format_;
   const size_t capacity_;
-  const Pages memory_;
+  const std::shared_ptr<char> memory_;
   char* const values_;
   char* const keys_;
   std::atomic<int> pins_ = 0;

@@ -247,7 +247,7 @@ void Table::Insert(const Rows& rows) {
   const size_t piece = PieceRows(format_);
   for (size_t begin = 0; begin < rows.keys.size(); begin += piece) {
     InsertPiece(rows, begin, std::min(rows.keys.size(), begin + piece));
-    ThreadPool::GiveWay();
+    if (begin + piece < rows.keys.size()) ThreadPool::GiveWay();
   }
   UpdateBytes();
 }
@@ -392,14 +392,18 @@ void Table::MakeWritable(size_t begin, size_t end) {
   }
 }
 
-// Makes the rows of these keys writable and brings them into the cache. Gives how many exist.
+// Makes the rows of these keys writable, and brings them into the cache if they are few enough to
+// stay there. Gives how many exist.
 size_t Table::PrepareRows(const Column& keys, size_t begin, size_t end) {
   std::vector<uint32_t> present;
   ForEachLink(keys, begin, end, [&](size_t, uint32_t link) {
     if (link != 0) present.push_back(link);
   });
+  const bool is_one_piece = end - begin <= PieceRows(format_);
   for (const uint32_t link : present) {
     MakeWritable(link - 1, link);
+    if (!is_one_piece) continue;
+    __builtin_prefetch(Key(link), /*rw=*/1, /*locality=*/2);
     const char* const value = Value(link);
     for (size_t at = 0; at < std::min(format_.value.bytes(), kKiB); at += kCacheLineBytes) {
       __builtin_prefetch(value + at, /*rw=*/1, /*locality=*/2);
@@ -439,7 +443,12 @@ void Table::InsertPiece(const Rows& rows, size_t begin, size_t end) {
 
 size_t Table::ErasePiece(const Column& keys, size_t begin, size_t end) {
   const size_t before = size();
-  MakeWritable(before - std::min(before, PrepareRows(keys, begin, end)), before);
+  const size_t kept = before - std::min(before, PrepareRows(keys, begin, end));
+  MakeWritable(kept, before);
+  // The last rows will fill the holes, which changes their places in the index.
+  for (size_t link = before; link > kept; --link) {
+    index_.Prefetch(Word(format_.key.view(Key(static_cast<uint32_t>(link)))));
+  }
   std::vector<Blob> erased;  // Freed after the lock is released.
   const auto fill_hole = [&](const CellFormat& cell, char* hole, char* last) {
     if (!cell.is_blob()) {

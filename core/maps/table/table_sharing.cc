@@ -23,7 +23,8 @@ void Table::ShareRowsOf(Table& source) {
 
 void Table::ShareEqualPages(Table& other) {
   for (size_t page = 0; page < std::min(pages_.size(), other.pages_.size()); ++page) {
-    if (pages_[page]->shared() || !pages_[page]->HasSameCells(*other.pages_[page])) continue;
+    const size_t rows = std::min(pages_[page]->capacity(), size() - page * format_.rows_per_page);
+    if (pages_[page]->shared() || !pages_[page]->HasSameCells(*other.pages_[page], rows)) continue;
     pages_[page] = other.SharePage(page);
     page_cells_[page] = other.page_cells_[page];
     ++shared_pages_;

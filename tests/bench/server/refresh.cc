@@ -31,12 +31,15 @@ void Churn(const std::string& address, double seconds, bool grow) {
 
 void MeasureLookupsDuringImport() {
   constexpr int64_t kRows = 1'000'000;
+  // A busy host stops a virtual machine for tens of milliseconds, which spoils a whole round.
+  constexpr int kRounds = 9;
+  constexpr int kSeconds = 2;
   const TempDir data;
   const ServerProcess server({"--store=dir:" + data.path()});
   const Client client = Connect(server.address());
   ImportTable(client, "served", kRows);
   std::mt19937_64 random(1);
-  const auto look_up = [&](double seconds, std::vector<double>& latencies) {
+  const auto look_up = [&](double seconds) {
     const Outcome outcome = OpenLoop(500, seconds, [&](const Done& done) {
       std::vector<int64_t> keys(1'024);
       for (int64_t& key : keys) key = static_cast<int64_t>(random() % kRows);
@@ -45,33 +48,40 @@ void MeasureLookupsDuringImport() {
           .OnDone([done](const auto& result) { done(result.status()); });
     });
     if (outcome.refused + outcome.expired != 0) throw std::runtime_error("a lookup failed");
-    latencies.insert(latencies.end(), outcome.latencies.begin(), outcome.latencies.end());
+    return outcome.latencies;
   };
-  std::vector<double> warm_up;
-  look_up(1, warm_up);
+  look_up(1);
   const std::string self = std::filesystem::read_symlink("/proc/self/exe");
   for (const bool grow : {false, true}) {
-    std::vector<double> quiet;
-    std::vector<double> busy;
-    int rounds = 0;
-    for (int turn = 0; turn < 3; ++turn) {
-      look_up(3, quiet);
-      FILE* const churn =
-          popen(fmt::format("'{}' churn {} 3 {}", self, server.address(), grow).c_str(), "r");
-      look_up(3, busy);
+    std::vector<std::vector<double>> quiet;
+    std::vector<std::vector<double>> busy;
+    int imports = 0;
+    for (int round = 0; round < kRounds; ++round) {
+      quiet.push_back(look_up(kSeconds));
+      FILE* const churn = popen(
+          fmt::format("'{}' churn {} {} {}", self, server.address(), kSeconds, grow).c_str(), "r");
+      busy.push_back(look_up(kSeconds));
       int more = 0;
       // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): our own child wrote it.
       if (std::fscanf(churn, "%d", &more) != 1 || pclose(churn) != 0) {
         throw std::runtime_error("the importer failed");
       }
-      rounds += more;
+      imports += more;
     }
-    fmt::print("500 lookups a second of 1,024 keys, beside {} imports of 1M rows{}\n", rounds,
+    fmt::print("500 lookups a second of 1,024 keys, beside {} imports of 1M rows{}\n", imports,
                grow ? ", each then grown and deleted" : "");
     for (const double fraction : {0.5, 0.99}) {
-      fmt::print("  p{:.0f}  quiet {:.2f} ms, busy {:.2f} ms  {:.2f}x\n", fraction * 100,
-                 Quantile(quiet, fraction) * 1e3, Quantile(busy, fraction) * 1e3,
-                 Quantile(busy, fraction) / Quantile(quiet, fraction));
+      std::vector<double> quiet_times;
+      std::vector<double> busy_times;
+      std::vector<double> ratios;
+      for (size_t round = 0; round < kRounds; ++round) {
+        quiet_times.push_back(Quantile(quiet[round], fraction));
+        busy_times.push_back(Quantile(busy[round], fraction));
+        ratios.push_back(busy_times.back() / quiet_times.back());
+      }
+      fmt::print("  p{:.0f}  quiet {:.2f} ms, busy {:.2f} ms  {:.2f}x ({:.2f} to {:.2f})\n",
+                 fraction * 100, Quantile(quiet_times, 0.5) * 1e3, Quantile(busy_times, 0.5) * 1e3,
+                 Quantile(ratios, 0.5), std::ranges::min(ratios), std::ranges::max(ratios));
     }
   }
 }

@@ -194,6 +194,29 @@ TEST(TableModel, DenseIdsInAnyOrderNeedNoHashTable) {
   table.Check(ids);
 }
 
+TEST(TableModel, EqualRowsAreSharedWhateverTheirMemoryHeldBefore) {
+  constexpr RowLayout kLayout = {8, 256};
+  const Ids ids = IdRange(0, RowFormat(kLayout).rows_per_page + 10);
+  Quota memory(SIZE_MAX);
+  const auto filled = [&](char litter) {
+    for (const auto& page : {AllocateBuffer(kHugePageBytes), AllocateBuffer(kHugePageBytes)}) {
+      std::memset(page.get(), litter, kHugePageBytes);
+    }
+    auto table = std::make_unique<Table>(kLayout, memory);
+    table->Insert({CellsOf(ids, kLayout.key_width), CellsOf(ids, kLayout.value_width)});
+    return table;
+  };
+  const auto first = filled(1);
+  const auto second = filled(2);
+  second->ShareEqualPages(*first);
+  EXPECT_EQ(second->unshared_bytes(), second->BytesBesidePages());
+
+  const auto third = filled(3);
+  third->Insert({CellsOf({ids.back()}, kLayout.key_width), CellsOf({0}, kLayout.value_width)});
+  third->ShareEqualPages(*first);
+  EXPECT_EQ(third->unshared_bytes(), third->BytesBesidePages() + kHugePageBytes);
+}
+
 TEST(TableModel, RowsOfWholeCacheLinesStartOnOne) {
   for (const size_t rows : {1, 100, 9000}) {
     CheckedTable table({8, 256});

@@ -229,4 +229,4 @@ def tensor_size(array: Array, limit: int = _MESSAGE_BYTES) -> int:
         return array.nbytes
     # Past the limit, the text need not be measured.
     overhead = array.size * _STRING_OVERHEAD
-    return overhead if overhead > limit else overhead + sum(map(len, array.flat))
+    return overhead if overhead > limit else overhead + sum(map(len, array.ravel().tolist()))
