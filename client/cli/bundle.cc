@@ -182,12 +182,13 @@ absl::StatusOr<int64_t> PublishBundle(const Client& client, const std::string& n
                                       const std::string& folder, PublishOptions options) {
   ASSIGN_OR_RETURN(const SavedBundle bundle, ReadBundle(folder));
   options.checks = bundle.checks;
-  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, client.ListMaps());
+  std::vector<std::string> digests;
+  digests.reserve(bundle.tables.size());
+  for (const BundledTable& table : bundle.tables) digests.push_back(table.digest);
   ByName<uint64_t> by_digest;
-  for (const MapInfo& map : maps) {
-    const auto has_it = [&](const BundledTable& table) { return table.digest == map.digest; };
-    if (std::any_of(bundle.tables.begin(), bundle.tables.end(), has_it))
-      by_digest[map.digest] = map.map_id;
+  if (!digests.empty()) {
+    ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, client.ListMaps(digests));
+    for (const MapInfo& map : maps) by_digest[map.digest] = map.map_id;
   }
   absl::StatusOr<int64_t> version = TryToPublish(client, name, bundle, by_digest, options);
   if (by_digest.empty() || ReasonOf(version.status()) != Reason::kMapAbsent) return version;

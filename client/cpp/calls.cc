@@ -624,9 +624,11 @@ auto Calls<kAsync>::GetMap(std::string_view map_name) const -> Returns<MapInfo> 
 }
 
 template <bool kAsync>
-auto Calls<kAsync>::ListMaps() const -> Returns<std::vector<MapInfo>> {
-  return Send<std::vector<MapInfo>>(MakeRequest(kListMaps, v1::ListMapsRequest()),
-                                    Decode<v1::ListMapsResponse>);
+auto Calls<kAsync>::ListMaps(const std::vector<std::string>& digests) const
+    -> Returns<std::vector<MapInfo>> {
+  v1::ListMapsRequest fields;
+  fields.mutable_digests()->Add(digests.begin(), digests.end());
+  return Send<std::vector<MapInfo>>(MakeRequest(kListMaps, fields), Decode<v1::ListMapsResponse>);
 }
 
 template <bool kAsync>

@@ -9,7 +9,7 @@
 tensorops_sources(sources . local rows table)
 add_library(tensorops_maps STATIC ${sources})
 target_link_libraries(tensorops_maps PUBLIC tensorops_runtime nlohmann_json::nlohmann_json
-  PRIVATE tensorops_cpu absl::hash spdlog::spdlog)
+  absl::flat_hash_map absl::flat_hash_set PRIVATE tensorops_cpu absl::hash spdlog::spdlog)
 
 tensorops_sources(sources disk)
 add_library(tensorops_disk STATIC ${sources})

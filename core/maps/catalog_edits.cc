@@ -1,8 +1,10 @@
 #include "core/maps/catalog_edits.h"
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <set>
 #include <utility>
@@ -25,16 +27,20 @@ std::vector<int64_t> NumbersOf(const PipelineRecord& record) {
 void EraseVersions(PipelineRecord& record, const std::vector<int64_t>& numbers,
                    CatalogContents& catalog) {
   const std::set<int64_t> doomed(numbers.begin(), numbers.end());
-  const std::set<uint64_t> before = OwnedIds(catalog.pipelines);
+  std::vector<MapBinding> released;
+  for (const PipelineVersion& version : record.versions) {
+    if (!doomed.contains(version.number)) continue;
+    std::ranges::copy_if(version.maps, std::back_inserter(released), &MapBinding::owned);
+  }
   std::erase_if(record.versions, [&](const auto& one) { return doomed.contains(one.number); });
   std::erase_if(record.previous, [&](int64_t number) { return doomed.contains(number); });
   if (doomed.contains(record.active)) record.active = 0;
-  const std::set<uint64_t> after = OwnedIds(catalog.pipelines);
-  const std::set<std::string> followed = FollowedNames(catalog.pipelines);
-  std::erase_if(catalog.maps, [&](const auto& entry) {
-    return before.contains(entry.second.id) && !after.contains(entry.second.id) &&
-           !followed.contains(entry.first);
-  });
+  if (released.empty()) return;
+  const auto owned = OwnedIds(catalog.pipelines);
+  const auto followed = FollowedNames(catalog.pipelines);
+  for (const MapBinding& map : released) {
+    if (!owned.contains(map.id) && !followed.contains(map.name)) catalog.maps.erase(map.name);
+  }
 }
 
 std::string NameForStaged(std::string_view pipeline, int64_t number, const MapBinding& map,
@@ -48,9 +54,18 @@ std::string NameForStaged(std::string_view pipeline, int64_t number, const MapBi
 
 absl::Status BindMaps(std::string_view pipeline, PipelineVersion& version,
                       CatalogContents& catalog) {
-  std::set<uint64_t> owned = OwnedIds(catalog.pipelines);
-  std::map<uint64_t, std::string> names;
-  for (const auto& [name, record] : catalog.maps) names[record.id] = name;
+  const bool all_staged = std::ranges::all_of(version.maps, [&](const MapBinding& map) {
+    return map.is_followed() || catalog.staged.contains(map.id);
+  });
+  absl::flat_hash_set<uint64_t> owned;
+  absl::flat_hash_map<uint64_t, std::string> names;
+  if (!all_staged) {
+    owned = OwnedIds(catalog.pipelines);
+    for (const MapBinding& map : version.maps) names.try_emplace(map.id);
+    for (const auto& [name, record] : catalog.maps) {
+      if (const auto wanted = names.find(record.id); wanted != names.end()) wanted->second = name;
+    }
+  }
   for (MapBinding& map : version.maps) {
     if (map.is_followed()) {
       if (!catalog.maps.contains(map.name)) return MapAbsent(map.name);
@@ -64,9 +79,8 @@ absl::Status BindMaps(std::string_view pipeline, PipelineVersion& version,
     } else if (map.owned) {
       return NoMapWithId(map.alias, map.id);
     }
-    const auto name = names.find(map.id);
-    if (name == names.end()) return NoMapWithId(map.alias, map.id);
-    map.name = name->second;
+    map.name = names[map.id];
+    if (map.name.empty()) return NoMapWithId(map.alias, map.id);
     map.owned = owned.contains(map.id);
   }
   return absl::OkStatus();
@@ -136,6 +150,18 @@ absl::StatusOr<std::vector<int64_t>> VersionsToDrop(const NewVersion& request,
                Quoted(request.pipeline_name));
 }
 
+struct MapCounts {
+  // Those that count against --max-maps: the named ones that no version owns.
+  size_t user;
+  size_t owned;
+};
+
+MapCounts CountMaps(const CatalogContents& catalog) {
+  const auto owned = OwnedIds(catalog.pipelines);
+  const auto is_users = [&](const auto& map) { return !owned.contains(map.second.id); };
+  return {static_cast<size_t>(std::ranges::count_if(catalog.maps, is_users)), owned.size()};
+}
+
 absl::Status CheckMapCounts(const CatalogContents& before, const CatalogContents& after,
                             size_t max_maps) {
   // What is already stored may be past a limit, as long as it does not grow.
@@ -144,10 +170,15 @@ absl::Status CheckMapCounts(const CatalogContents& before, const CatalogContents
     return Error(Reason::kStoreFull, "there would be {} {}, and the limit is {}", count, what,
                  limit);
   };
-  RETURN_IF_ERROR(check(before.CountUserMaps(), after.CountUserMaps(), max_maps,
-                        "maps besides those that versions own (--max-maps)"));
-  RETURN_IF_ERROR(check(OwnedIds(before.pipelines).size(), OwnedIds(after.pipelines).size(),
-                        NewVersion::kMostOwnedMaps, "maps that versions own"));
+  // Counting takes a pass over all versions, which most catalogues are too small to need.
+  if (after.maps.size() > std::min(max_maps, NewVersion::kMostOwnedMaps)) {
+    const MapCounts old = CountMaps(before);
+    const MapCounts next = CountMaps(after);
+    RETURN_IF_ERROR(
+        check(old.user, next.user, max_maps, "maps besides those that versions own (--max-maps)"));
+    RETURN_IF_ERROR(
+        check(old.owned, next.owned, NewVersion::kMostOwnedMaps, "maps that versions own"));
+  }
   return check(before.staged.size(), after.staged.size(), max_maps + NewVersion::kMostOwnedMaps,
                "staged maps");
 }
@@ -174,29 +205,13 @@ absl::Status CheckPipelineLimits(const PipelineRecords& pipelines) {
                count, bytes, NewVersion::kMostPipelines, NewVersion::kMostBytesOfAllDefinitions);
 }
 
-}  // namespace
-
-const MapRecord* CatalogContents::Find(std::string_view name) const {
-  const auto entry = maps.find(name);
-  return entry == maps.end() ? nullptr : &entry->second;
-}
-
-size_t CatalogContents::CountUserMaps() const {
-  const std::set<uint64_t> owned = OwnedIds(pipelines);
-  return static_cast<size_t>(std::count_if(
-      maps.begin(), maps.end(), [&](const auto& map) { return !owned.contains(map.second.id); }));
-}
-
-absl::StatusOr<CatalogContents> Edited(const CatalogContents& before, CatalogEdit edit,
-                                       size_t max_maps) {
-  CatalogContents after = before;
-  RETURN_IF_ERROR(edit(after));
-  RETURN_IF_ERROR(CheckMapCounts(before, after, max_maps));
-  RETURN_IF_ERROR(CheckPipelineLimits(after.pipelines));
-  RETURN_IF_ERROR(CheckTables(before, after));
-  for (const auto& [name, record] : after.pipelines) {
+absl::Status CheckKeepsMaps(const CatalogContents& before, const CatalogContents& after) {
+  absl::flat_hash_set<std::string_view> changed;
+  for (const auto& map : ChangesBetween(before.maps, after.maps)) changed.insert(map.name);
+  const auto check = [&](std::string_view name, const PipelineRecord& record, bool is_changed) {
     for (const PipelineVersion& version : record.versions) {
       for (const MapBinding& map : version.maps) {
+        if (!is_changed && !changed.contains(map.name)) continue;
         const bool follows = map.is_followed();
         if (follows ? KeepsSpec(map.name, map.spec, before, after) : KeepsId(map, before, after)) {
           continue;
@@ -209,7 +224,44 @@ absl::StatusOr<CatalogContents> Edited(const CatalogContents& before, CatalogEdi
                      follows ? "deleted or change its spec" : "deleted, swapped or replaced");
       }
     }
+    return absl::OkStatus();
+  };
+  for (const auto& [name, old, next] : ChangesBetween(before.pipelines, after.pipelines)) {
+    if (next != nullptr) RETURN_IF_ERROR(check(name, *next, /*is_changed=*/true));
   }
+  if (changed.empty()) return absl::OkStatus();
+  for (const auto& [name, record] : after.pipelines) {
+    RETURN_IF_ERROR(check(name, record, /*is_changed=*/false));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<const MapRecord*> CatalogContents::FindByIds(std::span<const uint64_t> ids) const {
+  absl::flat_hash_map<uint64_t, const MapRecord*> by_id;
+  for (const uint64_t id : ids) by_id.try_emplace(id);
+  const auto offer = [&](const auto& entry) {
+    if (const auto wanted = by_id.find(entry.second.id); wanted != by_id.end()) {
+      wanted->second = &entry.second;
+    }
+  };
+  std::ranges::for_each(staged, offer);
+  std::ranges::for_each(maps, offer);
+  std::vector<const MapRecord*> records;
+  records.reserve(ids.size());
+  for (const uint64_t id : ids) records.push_back(by_id[id]);
+  return records;
+}
+
+absl::StatusOr<CatalogContents> Edited(const CatalogContents& before, CatalogEdit edit,
+                                       size_t max_maps) {
+  CatalogContents after = before;
+  RETURN_IF_ERROR(edit(after));
+  RETURN_IF_ERROR(CheckMapCounts(before, after, max_maps));
+  RETURN_IF_ERROR(CheckPipelineLimits(after.pipelines));
+  RETURN_IF_ERROR(CheckTables(before, after));
+  RETURN_IF_ERROR(CheckKeepsMaps(before, after));
   return after;
 }
 
@@ -243,10 +295,10 @@ absl::Status SwapNames(std::span<const SwapPair> pairs, bool allow_spec_change,
 }
 
 absl::Status DeleteName(std::string_view name, uint64_t expected_id, CatalogContents& catalog) {
-  const auto entry = catalog.maps.find(name);
-  if (entry == catalog.maps.end()) return MapAbsent(name);
-  RETURN_IF_ERROR(CheckExpectedId(name, &entry->second, expected_id));
-  catalog.maps.erase(entry);
+  const MapRecord* const record = catalog.Find(name);
+  if (record == nullptr) return MapAbsent(name);
+  RETURN_IF_ERROR(CheckExpectedId(name, record, expected_id));
+  catalog.maps.erase(name);
   return absl::OkStatus();
 }
 
@@ -268,16 +320,17 @@ absl::Status ActivateVersion(std::string_view name, int64_t number, int64_t expe
                              CatalogContents& catalog) {
   ASSIGN_OR_RETURN(const PipelineVersion* const version,
                    FindVersion(catalog.pipelines, name, number));
-  PipelineRecord& record = catalog.pipelines.find(name)->second;
+  const int64_t chosen = version->number;
+  PipelineRecord& record = catalog.pipelines[name];
   RETURN_IF_ERROR(CheckActive(name, record, expected_active));
-  MakeActive(record, version->number);
+  MakeActive(record, chosen);
   return absl::OkStatus();
 }
 
 absl::StatusOr<int64_t> RollBackVersion(std::string_view name, int64_t expected_active,
                                         CatalogContents& catalog) {
   RETURN_IF_ERROR(FindPipelineRecord(catalog.pipelines, name).status());
-  PipelineRecord& record = catalog.pipelines.find(name)->second;
+  PipelineRecord& record = catalog.pipelines[name];
   RETURN_IF_ERROR(CheckActive(name, record, expected_active));
   if (record.previous.empty()) {
     return Error(absl::StatusCode::kFailedPrecondition,
@@ -293,7 +346,7 @@ absl::StatusOr<int64_t> RollBackVersion(std::string_view name, int64_t expected_
 absl::StatusOr<std::vector<int64_t>> PruneVersions(std::string_view name, size_t keep,
                                                    CatalogContents& catalog) {
   RETURN_IF_ERROR(FindPipelineRecord(catalog.pipelines, name).status());
-  PipelineRecord& record = catalog.pipelines.find(name)->second;
+  PipelineRecord& record = catalog.pipelines[name];
   std::vector<int64_t> doomed = NumbersAfter(RankVersions(record, /*rollbacks=*/keep), keep);
   std::erase(doomed, record.active);
   for (const PipelineVersion& newest :
@@ -307,7 +360,7 @@ absl::StatusOr<std::vector<int64_t>> PruneVersions(std::string_view name, size_t
 absl::Status DeleteVersion(std::string_view name, int64_t number, CatalogContents& catalog) {
   RETURN_IF_ERROR(number == 0 ? FindPipelineRecord(catalog.pipelines, name).status()
                               : FindVersion(catalog.pipelines, name, number).status());
-  PipelineRecord& record = catalog.pipelines.find(name)->second;
+  PipelineRecord& record = catalog.pipelines[name];
   if (number != 0 && number == record.active) {
     return Error(absl::StatusCode::kFailedPrecondition,
                  "version {} of pipeline {} is active; activate another, or delete all versions",

@@ -20,12 +20,12 @@
 namespace tensorops {
 
 struct CatalogContents {
-  using Named = std::map<std::string, MapRecord, std::less<>>;
+  using Named = SharedMap<MapRecord>;
 
   // Null if the name is free.
-  const MapRecord* Find(std::string_view name) const;
-  // How many maps count against --max-maps: the named ones that no version owns.
-  size_t CountUserMaps() const;
+  const MapRecord* Find(std::string_view name) const { return maps.Find(name); }
+  // Named or staged, by a search of them all. Null for an id that is neither.
+  std::vector<const MapRecord*> FindByIds(std::span<const uint64_t> ids) const;
 
   // A map that an edit leaves in neither of these two is deleted.
   Named maps = {};

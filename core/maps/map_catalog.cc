@@ -10,4 +10,14 @@ absl::StatusOr<MapInfo> MapCatalog::Describe(const OpContext& context,
   return map->Describe(context);
 }
 
+absl::StatusOr<std::vector<MapInfo>> MapCatalog::ListByDigests(const OpContext& context,
+                                                               Digests digests) const {
+  ASSIGN_OR_RETURN(std::vector<MapInfo> all, List(context));
+  std::vector<MapInfo> maps;
+  for (MapInfo& info : all) {
+    if (digests.erase(info.digest) != 0) maps.push_back(std::move(info));
+  }
+  return maps;
+}
+
 }  // namespace tensorops

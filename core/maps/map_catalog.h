@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/container/flat_hash_set.h>
 #include <absl/status/statusor.h>
 
 #include <memory>
@@ -41,6 +42,10 @@ class MapCatalog {
       const OpContext& context) const = 0;
   // Sorted by name.
   virtual absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const = 0;
+  // Of those, the first that has each of the digests.
+  using Digests = absl::flat_hash_set<std::string_view>;
+  virtual absl::StatusOr<std::vector<MapInfo>> ListByDigests(const OpContext& context,
+                                                             Digests digests) const;
 };
 
 }  // namespace tensorops

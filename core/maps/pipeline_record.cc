@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/base/status.h"
 #include "core/maps/map_record.h"
@@ -45,8 +46,8 @@ const PipelineVersion* PipelineRecord::Find(int64_t number) const {
 
 absl::StatusOr<const PipelineRecord*> FindPipelineRecord(const PipelineRecords& pipelines,
                                                          std::string_view name) {
-  const auto entry = pipelines.find(name);
-  if (entry != pipelines.end() && !entry->second.versions.empty()) return &entry->second;
+  const PipelineRecord* const record = pipelines.Find(name);
+  if (record != nullptr && !record->versions.empty()) return record;
   return Error(absl::StatusCode::kNotFound, "there is no pipeline {}, published or in --pipelines",
                Quoted(name));
 }
@@ -90,8 +91,8 @@ std::vector<int64_t> PreviousByNumber(const PipelineRecord& record) {
   return numbers;
 }
 
-std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines) {
-  std::set<uint64_t> ids;
+absl::flat_hash_set<uint64_t> OwnedIds(const PipelineRecords& pipelines) {
+  absl::flat_hash_set<uint64_t> ids;
   for (const auto& [name, record] : pipelines) {
     for (const PipelineVersion& version : record.versions) {
       for (const MapBinding& map : version.maps) {
@@ -102,8 +103,8 @@ std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines) {
   return ids;
 }
 
-std::set<std::string> FollowedNames(const PipelineRecords& pipelines) {
-  std::set<std::string> names;
+absl::flat_hash_set<std::string_view> FollowedNames(const PipelineRecords& pipelines) {
+  absl::flat_hash_set<std::string_view> names;
   for (const auto& [name, record] : pipelines) {
     for (const PipelineVersion& version : record.versions) {
       for (const MapBinding& map : version.maps) {
@@ -138,10 +139,15 @@ std::vector<std::string> DescribeSharedTables(const PipelineRecords& pipelines) 
 
 PipelineDefinitions DefinitionsOf(const PipelineRecords& pipelines) {
   PipelineDefinitions definitions;
-  for (const auto& [name, record] : pipelines) {
-    for (const PipelineVersion& version : record.versions) {
-      definitions[version.definition_id] = version.definition;
-    }
+  for (const auto& [name, record] : pipelines) definitions.merge(DefinitionsOf(&record));
+  return definitions;
+}
+
+PipelineDefinitions DefinitionsOf(const PipelineRecord* record) {
+  PipelineDefinitions definitions;
+  if (record == nullptr) return definitions;
+  for (const PipelineVersion& version : record->versions) {
+    definitions[version.definition_id] = version.definition;
   }
   return definitions;
 }
@@ -190,8 +196,8 @@ absl::StatusOr<PipelineRecord> PipelineFromJson(const nlohmann::json& object) {
 }
 
 absl::Status AttachDefinitions(const PipelineDefinitions& definitions, PipelineRecords& pipelines) {
-  for (auto& [name, record] : pipelines) {
-    for (PipelineVersion& version : record.versions) {
+  for (const auto& [name, record] : PipelineRecords(pipelines)) {
+    for (PipelineVersion& version : pipelines[name].versions) {
       const auto definition = definitions.find(version.definition_id);
       if (definition == definitions.end()) {
         return Error(absl::StatusCode::kDataLoss, "version {} of pipeline {} has no definition",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/container/flat_hash_set.h>
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
@@ -10,12 +11,12 @@
 #include <mutex>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "core/base/shared_map.h"
 #include "tensorops/map_types.h"
 
 // What every store writes down about a published pipeline.
@@ -98,8 +99,7 @@ struct PipelineRecord {
   friend bool operator==(const PipelineRecord&, const PipelineRecord&) = default;
 };
 
-// By name.
-using PipelineRecords = std::map<std::string, PipelineRecord, std::less<>>;
+using PipelineRecords = SharedMap<PipelineRecord>;
 // By id.
 using PipelineDefinitions = std::map<uint64_t, std::shared_ptr<const PipelineDefinition>>;
 
@@ -115,12 +115,15 @@ absl::Status CheckVersionNumbers(const PipelineRecord& record);
 std::vector<int64_t> PreviousByNumber(const PipelineRecord& record);
 
 // The ids of the maps that are deleted with the last version that has them.
-std::set<uint64_t> OwnedIds(const PipelineRecords& pipelines);
-std::set<std::string> FollowedNames(const PipelineRecords& pipelines);
+absl::flat_hash_set<uint64_t> OwnedIds(const PipelineRecords& pipelines);
+// They point into `pipelines`.
+absl::flat_hash_set<std::string_view> FollowedNames(const PipelineRecords& pipelines);
 // A sentence for each owned map that serves as more than one table.
 std::vector<std::string> DescribeSharedTables(const PipelineRecords& pipelines);
 
 PipelineDefinitions DefinitionsOf(const PipelineRecords& pipelines);
+// `record` may be null.
+PipelineDefinitions DefinitionsOf(const PipelineRecord* record);
 
 // Without the definitions. Decoding gives DATA_LOSS for a malformed record.
 nlohmann::json PipelineToJson(const PipelineRecord& record);

@@ -1,5 +1,6 @@
 #include "core/maps/version_maps.h"
 
+#include <algorithm>
 #include <set>
 
 #include "core/base/status.h"
@@ -45,7 +46,10 @@ absl::StatusOr<std::vector<MapSource>> ResolveSources(const OpContext& context,
     ids.push_back(*source.id);
   }
   ASSIGN_OR_RETURN(const auto maps, store.OpenByIds(context, ids));
-  const std::set<uint64_t> owned = OwnedIds(catalog.pipelines);
+  // A staged map has no owner.
+  const bool are_staged =
+      std::ranges::all_of(ids, [&](uint64_t id) { return catalog.staged.contains(id); });
+  const auto owned = OwnedIds(are_staged ? PipelineRecords() : catalog.pipelines);
   for (size_t i = 0; i < sources.size(); ++i) {
     MapSource& source = sources[i];
     if (maps[i] == nullptr && !source.followed) return NoMapWithId(source.alias, ids[i]);

@@ -168,7 +168,8 @@ class Calls {
   Returns<void> SwapMaps(const std::vector<SwapPair>& pairs,
                          const SwapMapsOptions& options = {}) const;
   Returns<MapInfo> GetMap(std::string_view map_name) const;
-  Returns<std::vector<MapInfo>> ListMaps() const;
+  // Sorted by name. With `digests`, only the first map that has each.
+  Returns<std::vector<MapInfo>> ListMaps(const std::vector<std::string>& digests = {}) const;
   // An `expected_map_id` of zero matches any.
   Returns<void> DeleteMap(std::string_view map_name, uint64_t expected_map_id = 0) const;
 

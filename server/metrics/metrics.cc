@@ -249,7 +249,7 @@ void CollectFiles(PipelineRegistry& pipelines, PipelineRecords& served,
   for (const auto& [name, record] : files->records) {
     AddSample(ready, !files->unready.contains(name), {{"pipeline", name}});
     AddSample(skipped, files->skipped.contains(name), {{"pipeline", name}});
-    if (!files->skipped.contains(name)) served.emplace(name, record);
+    if (!files->skipped.contains(name)) served[name] = record;
   }
   families.insert(families.end(), {loaded, reload_ok, ready, skipped});
 }
@@ -267,7 +267,7 @@ void CollectPublished(Backend& backend, const OpContext& context, PipelineRecord
     if (record.versions.empty()) continue;
     AddSample(active, record.active, {{"pipeline", name}});
     AddSample(versions, record.versions.size(), {{"pipeline", name}});
-    served.emplace(name, record);
+    if (!served.contains(name)) served[name] = record;
   }
   families.insert(families.end(), {active, versions});
 }

@@ -119,10 +119,13 @@ const PipelineModels* PipelineRegistry::LoadModels(MapStore& store, std::string_
   return compiled->models.get();
 }
 
-void PipelineRegistry::LoadAllModels(const OpContext& context, MapStore& store) const {
+void PipelineRegistry::LoadModelsOf(const OpContext& context, MapStore& store,
+                                    std::string_view name) const {
   // After a failure, the next review loads them anew.
   const auto published = store.Pipelines(context);
-  if (published.ok()) LoadAllModels(store, **published);
+  const PipelineRecord* const record = published.ok() ? (*published)->Find(name) : nullptr;
+  if (record == nullptr) return;
+  for (const PipelineVersion& version : record->versions) LoadModels(store, name, version);
 }
 
 void PipelineRegistry::LoadAllModels(MapStore& store, const PipelineRecords& published) const {
@@ -177,9 +180,9 @@ std::shared_ptr<const PipelineFiles> PipelineRegistry::files() const {
 std::shared_ptr<const PipelineVersion> PipelineRegistry::FileVersion(std::string_view name) const {
   if (!has_files_) return nullptr;
   ReaderLock lock(files_mutex_);
-  const auto file = files_->records.find(name);
-  if (file == files_->records.end() || files_->skipped.contains(name)) return nullptr;
-  return {files_, &file->second.versions.front()};
+  const PipelineRecord* const file = files_->records.Find(name);
+  if (file == nullptr || files_->skipped.contains(name)) return nullptr;
+  return {files_, &file->versions.front()};
 }
 
 absl::StatusOr<std::unique_ptr<MapReading>> PipelineRegistry::ReadVersion(const MapReader& maps,

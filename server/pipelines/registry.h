@@ -66,9 +66,9 @@ class PipelineRegistry {
   // Compiles the version, and starts to load its models. Null if it has none, or does not compile.
   const PipelineModels* LoadModels(MapStore& store, std::string_view name,
                                    const PipelineVersion& version) const;
-  // The same for each of the store's versions, the active ones first. A store may keep its own copy
-  // of a new definition, which this lets share the models that were loaded for the original.
-  void LoadAllModels(const OpContext& context, MapStore& store) const;
+  // The same for each of the store's versions of `name`. A store may keep its own copy of a new
+  // definition, which this lets share the models that were loaded for the original.
+  void LoadModelsOf(const OpContext& context, MapStore& store, std::string_view name) const;
   ModelLoader& model_loader() { return model_loader_; }
 
   // They are shared by the name's compiled versions, and go with the last of them.
@@ -84,6 +84,7 @@ class PipelineRegistry {
   absl::Status ReviewFiles(const OpContext& context, const MapCatalog& store,
                            const PipelineRecords& published, PipelineFiles& files) const;
   void Serve(PipelineFiles files);
+  // The active versions first.
   void LoadAllModels(MapStore& store, const PipelineRecords& published) const;
 
   mutable ModelLoader model_loader_;

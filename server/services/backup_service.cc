@@ -254,10 +254,12 @@ class RestoreHandler final : public Handler {
             ? CheckMapName("name", history.name())
             : CheckPublishedName(call, history.name(), absl::StatusCode::kAlreadyExists));
     ASSIGN_OR_RETURN(PipelineRecord record, DecodeHistory(history, stand_ins.maps));
-    const auto [entry, is_new] = restoration_.pipelines.emplace(history.name(), std::move(record));
-    if (!is_new) return InvalidArgument("it is listed twice");
-    for (PipelineVersion& version : entry->second.versions) {
-      undefined_.emplace_back(&entry->first, &version);
+    if (restoration_.pipelines.contains(history.name())) {
+      return InvalidArgument("it is listed twice");
+    }
+    PipelineRecord& stored = restoration_.pipelines[history.name()] = std::move(record);
+    for (PipelineVersion& version : stored.versions) {
+      undefined_.emplace_back(history.name(), &version);
     }
     return absl::OkStatus();
   }
@@ -281,7 +283,7 @@ class RestoreHandler final : public Handler {
     }
     const auto [name, version] = undefined_.front();
     undefined_.pop_front();
-    return Define(call, *name, bytes, *version);
+    return Define(call, name, bytes, *version);
   }
 
   absl::Status Open(Call& call, ArrivingMap& map) const {
@@ -320,7 +322,9 @@ class RestoreHandler final : public Handler {
       return AddRestoration(restoration_, catalog);
     }));
     staged_.clear();
-    call.backend().pipelines.LoadAllModels(call.context(), *store_);
+    for (const auto& [name, record] : restoration_.pipelines) {
+      call.backend().pipelines.LoadModelsOf(call.context(), *store_, name);
+    }
     spdlog::info("restored a backup of {} maps", maps_.size());
     for (const std::string& sentence : DescribeSharedTables(restoration_.pipelines)) {
       spdlog::warn("{}", sentence);
@@ -335,7 +339,7 @@ class RestoreHandler final : public Handler {
   Restoration restoration_;
   // The versions in `restoration_` whose definitions are still to come, with their pipelines'
   // names.
-  std::deque<std::pair<const std::string*, PipelineVersion*>> undefined_;
+  std::deque<std::pair<std::string, PipelineVersion*>> undefined_;
   size_t definition_bytes_ = 0;
   std::vector<ArrivingMap> maps_;
   // How many of `maps_` have all their entries.

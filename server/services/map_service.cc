@@ -182,9 +182,13 @@ absl::Status HandleGet(Call& call, const v1::GetMapRequest& request, MessageWrit
   return absl::OkStatus();
 }
 
-absl::Status HandleList(Call& call, const v1::ListMapsRequest&, MessageWriter& reply) {
+absl::Status HandleList(Call& call, const v1::ListMapsRequest& request, MessageWriter& reply) {
   ASSIGN_OR_RETURN(const MapStore* store, call.backend().store());
-  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps, store->List(call.context()));
+  const auto& digests = request.digests();
+  ASSIGN_OR_RETURN(const std::vector<MapInfo> maps,
+                   digests.empty()
+                       ? store->List(call.context())
+                       : store->ListByDigests(call.context(), {digests.begin(), digests.end()}));
   v1::ListMapsResponse response;
   for (const MapInfo& info : maps) *response.add_maps() = wire::EncodeMapInfo(info);
   reply.AddFields(response);

@@ -181,7 +181,7 @@ absl::StatusOr<int64_t> PublishVersion(Call& call, MapStore& store,
     ASSIGN_OR_RETURN(added, AddVersion(next, catalog));
     return absl::OkStatus();
   }));
-  call.backend().pipelines.LoadAllModels(call.context(), store);
+  call.backend().pipelines.LoadModelsOf(call.context(), store, next.pipeline_name);
   spdlog::info("published version {} of pipeline {}{}", added.number, next.pipeline_name,
                next.activate ? ", and activated it" : "");
   for (const int64_t number : added.dropped) {

@@ -174,7 +174,9 @@ class Salvager final : private rocksdb::WriteBatch::Handler {
       report_.damage.push_back(
           fmt::format("no readable catalogue names the map with id {}, so it was not saved", id));
     }
-    for (auto& [name, record] : catalog.pipelines) SaveVersions(name, record);
+    for (const auto& [name, record] : PipelineRecords(catalog.pipelines)) {
+      SaveVersions(name, catalog.pipelines[name]);
+    }
     RETURN_IF_ERROR(to_.SaveCatalog(catalog));
     RETURN_IF_ERROR(to_.Close());
     return report_;

@@ -106,6 +106,10 @@ class MirrorStore final : public MapStore {
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override {
     return redis_->List(context);
   }
+  absl::StatusOr<std::vector<MapInfo>> ListByDigests(const OpContext& context,
+                                                     Digests digests) const override {
+    return redis_->ListByDigests(context, std::move(digests));
+  }
   absl::StatusOr<std::shared_ptr<const TableRecords>> Tables(
       const OpContext& context) const override {
     return redis_->Tables(context);

@@ -1,7 +1,10 @@
 #include "core/maps/redis/catalog.h"
 
+#include <absl/strings/strip.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "core/base/bytes.h"
@@ -66,15 +69,27 @@ const MapState& Catalog::Moment::StateOf(uint64_t map_id) const {
   return entry == states.end() ? unwritten : entry->second;
 }
 
-void Catalog::Published::BindMaps(
-    absl::FunctionRef<absl::StatusOr<MapRecord>(const std::string& name)> record_of) {
-  for (const auto& [name, record] : pipelines) {
-    for (const PipelineVersion& version : record.versions) {
-      for (const MapBinding& map : version.maps) {
-        if (!map.is_followed() && !maps.contains(map.id)) maps[map.id] = record_of(map.name);
-      }
-    }
+absl::StatusOr<const MapRecord*> Catalog::Published::RecordOf(const MapBinding& map) const {
+  if (const MapRecord* const record = maps.Find(map.name)) return record;
+  if (const auto failure = unreadable.find(map.name); failure != unreadable.end()) {
+    return failure->second;
   }
+  return Error(absl::StatusCode::kDataLoss, "the catalogue has no map {}", Quoted(map.name));
+}
+
+absl::Status Catalog::Listing::Set(std::string_view field, std::string_view value) {
+  if (field == kStampField) {
+    stamp = value;
+  } else if (absl::ConsumePrefix(&field, kNamePrefix)) {
+    contents.maps.erase(field);
+    if (value.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(contents.maps[field], RecordFromText(value));
+  } else if (absl::ConsumePrefix(&field, kUnnamedPrefix)) {
+    contents.staged.erase(NumberIn(field));
+    if (!absl::ConsumePrefix(&value, kStaged)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(contents.staged[NumberIn(field)], RecordFromText(value));
+  }
+  return absl::OkStatus();
 }
 
 // What catalog_scripts::kRead gave.
@@ -132,14 +147,10 @@ class Catalog::Fields {
     return moment;
   }
 
-  absl::StatusOr<CatalogContents> NamedAndStaged() const {
-    CatalogContents contents;
-    ASSIGN_OR_RETURN(contents.maps, Named());
-    for (const auto& [id, value] : Under(kUnnamedPrefix)) {
-      if (!value.starts_with(kStaged)) continue;
-      ASSIGN_OR_RETURN(contents.staged[NumberIn(id)], RecordFromText(value.substr(kStaged.size())));
-    }
-    return contents;
+  absl::StatusOr<std::shared_ptr<const Listing>> NamedAndStaged() const {
+    Listing listing{.mark = ListingMark(NumberIn(Get(kRevisionField)), Get(kChangeField))};
+    for (const auto& [field, value] : values_) RETURN_IF_ERROR(listing.Set(field, value));
+    return std::make_shared<const Listing>(std::move(listing));
   }
 
   absl::StatusOr<Published> Pipelines(PipelineDefinitions definitions) const {
@@ -158,10 +169,23 @@ class Catalog::Fields {
       definitions[NumberIn(id)] = std::make_shared<PipelineDefinition>(std::string(bytes));
     }
     RETURN_IF_ERROR(AttachDefinitions(definitions, published.pipelines));
+    std::set<std::string> bound;
+    for (const auto& [name, record] : published.pipelines) {
+      for (const PipelineVersion& version : record.versions) {
+        for (const MapBinding& map : version.maps) {
+          if (!map.is_followed()) bound.insert(map.name);
+        }
+      }
+    }
     // A record that this server cannot read fails only the versions that need it.
-    published.BindMaps([&](const std::string& name) {
-      return RecordFromText(Get(std::string(kNamePrefix) + name));
-    });
+    for (const std::string& name : bound) {
+      absl::StatusOr<MapRecord> record = RecordFromText(Get(std::string(kNamePrefix) + name));
+      if (record.ok()) {
+        published.maps[name] = *std::move(record);
+      } else {
+        published.unreadable[name] = record.status();
+      }
+    }
     return published;
   }
 
@@ -281,9 +305,30 @@ absl::StatusOr<Catalog::Moment> Catalog::List(const OpContext& context) const {
   return fields.Maps();
 }
 
-absl::StatusOr<CatalogContents> Catalog::ReadMaps(const OpContext& context) const {
+absl::StatusOr<std::shared_ptr<const Catalog::Listing>> Catalog::ReadMaps(
+    const OpContext& context) const {
+  std::shared_ptr<const Listing> listing = LastListing();
+  if (!listing->mark.empty()) {
+    ASSIGN_OR_RETURN(const Reply reply,
+                     ReadFields(context, "", {}, {kRevisionField, kChangeField}));
+    const auto now = ElementsOf(*reply).last(2);
+    if (ListingMark(NumberIn(TextOf(*now[0])), TextOf(*now[1])) == listing->mark) return listing;
+  }
   ASSIGN_OR_RETURN(const Fields fields, Fields::Read(context, *this, kAllButPipelines, {}));
-  return fields.NamedAndStaged();
+  ASSIGN_OR_RETURN(listing, fields.NamedAndStaged());
+  Remember(listing);
+  return listing;
+}
+
+std::shared_ptr<const Catalog::Listing> Catalog::LastListing() const {
+  ReaderLock lock(mutex_);
+  return listing_;
+}
+
+// If this takes the place of a later one, the next call finds that out.
+void Catalog::Remember(std::shared_ptr<const Listing> listing) const {
+  Lock lock(mutex_);
+  listing_.swap(listing);
 }
 
 absl::StatusOr<std::shared_ptr<const Catalog::Published>> Catalog::Pipelines(
@@ -329,11 +374,12 @@ absl::StatusOr<Catalog::Reading> Catalog::Read(const OpContext& context,
   std::shared_ptr<const Published> published;
   if (names.empty()) {
     published = LastPublished();
-    ASSIGN_OR_RETURN(Fields fields, Fields::Read(context, *this, kAllButPipelines, {}));
-    if (fields.Get(kStampField) != published->stamp) {
-      ASSIGN_OR_RETURN(fields, ReadAll(context, published));
+    ASSIGN_OR_RETURN(std::shared_ptr<const Listing> listing, ReadMaps(context));
+    if (listing->stamp != published->stamp) {
+      ASSIGN_OR_RETURN(const Fields fields, ReadAll(context, published));
+      ASSIGN_OR_RETURN(listing, fields.NamedAndStaged());
     }
-    ASSIGN_OR_RETURN(contents, fields.NamedAndStaged());
+    contents = listing->contents;
   } else {
     ASSIGN_OR_RETURN(const Reply reply, ReadFields(context, kNamePrefix, names, {kStampField}));
     ASSIGN_OR_RETURN(contents.maps, EntriesIn(*reply, names));

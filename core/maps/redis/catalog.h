@@ -46,15 +46,28 @@ class Catalog {
   // The tables, the published pipelines, and the records of the maps that those bind by id. They
   // are current for as long as Redis has the same stamp.
   struct Published {
-    // Fills `maps` for `pipelines`.
-    void BindMaps(absl::FunctionRef<absl::StatusOr<MapRecord>(const std::string& name)> record_of);
+    // For one of the pipelines' bindings by id.
+    absl::StatusOr<const MapRecord*> RecordOf(const MapBinding& map) const;
 
     // Random, and new with each change to a pipeline or a table. Empty before the first.
     std::string stamp = {};
     PipelineRecords pipelines = {};
     TableRecords tables = {};
-    // Of all versions, by id.
-    std::map<uint64_t, absl::StatusOr<MapRecord>> maps = {};
+    // Each name that a version binds by id is in one of these two.
+    Entries maps = {};
+    std::map<std::string, absl::Status> unreadable = {};
+  };
+
+  // The named and the staged maps. They are current for as long as Redis gives the same mark.
+  struct Listing {
+    // Takes in one field of the hash. An empty value stands for an absent field.
+    absl::Status Set(std::string_view field, std::string_view value);
+
+    // Without the tables and pipelines.
+    CatalogContents contents = {};
+    // That of Published, at the same moment.
+    std::string stamp = {};
+    std::string mark = {};
   };
 
   struct Reading {
@@ -106,8 +119,8 @@ class Catalog {
   absl::StatusOr<Moment> Now(const OpContext& context) const;
   // Without the pipelines, so that none of their records can make it fail.
   absl::StatusOr<Moment> List(const OpContext& context) const;
-  // The named and the staged maps, without the tables and pipelines.
-  absl::StatusOr<CatalogContents> ReadMaps(const OpContext& context) const;
+  // One small read, unless another server has changed the catalogue since the last call.
+  absl::StatusOr<std::shared_ptr<const Listing>> ReadMaps(const OpContext& context) const;
 
   // What was last read, which may be out of date. It never waits.
   std::shared_ptr<const Published> LastPublished() const;
@@ -177,6 +190,11 @@ class Catalog {
   absl::StatusOr<Fields> ReadAll(const OpContext& context,
                                  std::shared_ptr<const Published>& published) const;
   void Remember(std::shared_ptr<const Published> published) const;
+  std::shared_ptr<const Listing> LastListing() const;
+  void Remember(std::shared_ptr<const Listing> listing) const;
+  // For the reply to an ApplyScript that is done: makes its edits to the last listing too, if
+  // nothing has come between the two.
+  void FollowEdits(const redisReply& reply, uint64_t receipt, std::span<const Edit> edits) const;
   static std::vector<Edit> MapEdits(std::span<const std::string> names,
                                     const CatalogContents& before, const CatalogContents& after);
   static std::string AddStampedEdits(const Reading& before, const CatalogContents& after,
@@ -202,6 +220,8 @@ class Catalog {
   std::pair<Lsn, Clock::time_point> last_written_ ABSL_GUARDED_BY(mutex_);
   mutable std::shared_ptr<const Published> published_ ABSL_GUARDED_BY(mutex_) =
       std::make_shared<const Published>();
+  mutable std::shared_ptr<const Listing> listing_ ABSL_GUARDED_BY(mutex_) =
+      std::make_shared<const Listing>();
 };
 
 }  // namespace tensorops::redis

@@ -21,48 +21,46 @@ std::string TextOfRecord(const MapRecord* record) {
   return record == nullptr ? "" : RecordToText(*record);
 }
 
-// The value of each map's unnamed field.
-std::map<uint64_t, std::string> UnnamedValues(const CatalogContents& catalog) {
+// The value of the unnamed field of each map that is staged, or whose name an edit has changed.
+std::map<uint64_t, std::string> UnnamedValues(const CatalogContents& catalog,
+                                              const CatalogContents& other) {
   std::map<uint64_t, std::string> values;
-  for (const auto& [name, record] : catalog.maps) values[record.id] = "";
+  for (const auto& [name, record, unused] : ChangesBetween(catalog.maps, other.maps)) {
+    if (record != nullptr) values[record->id] = "";
+  }
   for (const auto& [id, record] : catalog.staged) {
     values[id] = std::string(kStaged) + RecordToText(record);
   }
   return values;
 }
 
+// Whether the edit adds more names than it adds maps for its versions to own.
+bool AddsUserMaps(const CatalogContents& before, const CatalogContents& after) {
+  PipelineRecords old;
+  PipelineRecords next;
+  for (const auto& [name, was, now] : ChangesBetween(before.pipelines, after.pipelines)) {
+    if (was != nullptr) old[name] = *was;
+    if (now != nullptr) next[name] = *now;
+  }
+  return after.maps.size() + OwnedIds(old).size() > before.maps.size() + OwnedIds(next).size();
+}
+
 // The names that the edit changed, bound a new version to, or gave to a table.
 std::set<std::string> NamesTouched(const CatalogContents& before, const CatalogContents& after) {
   std::set<std::string> names;
-  for (const auto& [name, record] : before.maps) {
-    if (after.Find(name) == nullptr) names.insert(name);
-  }
-  for (const auto& [name, record] : after.maps) {
-    const MapRecord* const old = before.Find(name);
-    if (old == nullptr || old->id != record.id) names.insert(name);
-  }
+  for (const auto& map : ChangesBetween(before.maps, after.maps)) names.insert(map.name);
   for (const auto& [name, schema] : after.tables) {
     if (!before.tables.contains(name)) names.insert(name);
   }
-  const PipelineDefinitions old_versions = DefinitionsOf(before.pipelines);
-  for (const auto& [name, record] : after.pipelines) {
-    for (const PipelineVersion& version : record.versions) {
+  for (const auto& [name, old, next] : ChangesBetween(before.pipelines, after.pipelines)) {
+    if (next == nullptr) continue;
+    const PipelineDefinitions old_versions = DefinitionsOf(old);
+    for (const PipelineVersion& version : next->versions) {
       if (old_versions.contains(version.definition_id)) continue;
       for (const MapBinding& map : version.maps) names.insert(map.name);
     }
   }
   return names;
-}
-
-// What reading `catalog` back from Redis would give. It must have every map.
-std::shared_ptr<const Catalog::Published> AsPublished(CatalogContents catalog, std::string stamp) {
-  Catalog::Published published{std::move(stamp), std::move(catalog.pipelines),
-                               std::move(catalog.tables)};
-  published.BindMaps([&](const std::string& name) -> absl::StatusOr<MapRecord> {
-    if (const MapRecord* const record = catalog.Find(name)) return *record;
-    return Error(absl::StatusCode::kDataLoss, "the catalogue has no map {}", Quoted(name));
-  });
-  return std::make_shared<const Catalog::Published>(std::move(published));
 }
 
 }  // namespace
@@ -104,7 +102,11 @@ absl::Status Catalog::CheckForLostChanges(const OpContext& context) {
 absl::Status Catalog::AnnounceImport(const OpContext& context, uint64_t map_id) {
   RETURN_IF_ERROR(cluster_.CheckDurable());
   const Edit edit{UnnamedField(map_id), "", kImporting};
-  return RunScript(context, ApplyScript(map_id, {&edit, 1}, Notice::kNone), Ack::kReplica).status();
+  ASSIGN_OR_RETURN(
+      const Reply reply,
+      RunScript(context, ApplyScript(map_id, {&edit, 1}, Notice::kNone), Ack::kReplica));
+  if (TextOf(*reply->element[1]) == "done") FollowEdits(*reply, map_id, {});
+  return absl::OkStatus();
 }
 
 std::vector<Catalog::Edit> Catalog::MapEdits(std::span<const std::string> names,
@@ -118,8 +120,8 @@ std::vector<Catalog::Edit> Catalog::MapEdits(std::span<const std::string> names,
     edits.push_back({std::string(kNamePrefix) + name, TextOfRecord(before.Find(name)),
                      TextOfRecord(next), next == nullptr ? 1 : next->stored_version()});
   }
-  std::map<uint64_t, std::string> old_values = UnnamedValues(before);
-  for (const auto& [id, next] : UnnamedValues(after)) {
+  std::map<uint64_t, std::string> old_values = UnnamedValues(before, after);
+  for (const auto& [id, next] : UnnamedValues(after, before)) {
     const auto old = old_values.extract(id);
     const std::string expected = old ? old.mapped() : kImporting;
     if (expected != next) edits.push_back({UnnamedField(id), expected, next});
@@ -153,12 +155,12 @@ std::string Catalog::AddStampedEdits(const Reading& before, const CatalogContent
       old.tables, after.tables,
       [](const std::string& name) { return std::string(kTablePrefix) + name; },
       [](const auto& schema) { return TableToJson(schema).dump(); });
-  add_changes(DefinitionsOf(old.pipelines), DefinitionsOf(after.pipelines), DefinitionField,
-              [](const auto& definition) { return definition->bytes(); });
-  add_changes(
-      old.pipelines, after.pipelines,
-      [](const std::string& name) { return std::string(kPipelinePrefix) + name; },
-      [](const PipelineRecord& record) { return PipelineToJson(record).dump(); });
+  for (const auto& [name, was, now] : ChangesBetween(old.pipelines, after.pipelines)) {
+    add_changes(DefinitionsOf(was), DefinitionsOf(now), DefinitionField,
+                [](const auto& definition) { return definition->bytes(); });
+    edits.push_back({std::string(kPipelinePrefix) + name, kAnyValue,
+                     now == nullptr ? "" : PipelineToJson(*now).dump()});
+  }
   return stamp;
 }
 
@@ -187,7 +189,7 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
         WithContext("nothing was changed",
                     RunScript(context, Script(catalog_scripts::kTouch), Ack::kReplica).status()));
     // Only Redis can count the names that the edit was not shown.
-    const size_t most_names = after.CountUserMaps() > before.contents.CountUserMaps()
+    const size_t most_names = AddsUserMaps(before.contents, after)
                                   ? options_.max_maps + OwnedIds(after.pipelines).size()
                                   : SIZE_MAX;
     ASSIGN_OR_RETURN(const bool applied,
@@ -195,7 +197,8 @@ absl::Status Catalog::Change(const OpContext& context, std::span<const std::stri
     if (applied) {
       marks_.ObserveVersions(after.pipelines);
       if (names.empty() && stamp != before.stamp) {
-        Remember(AsPublished(std::move(after), stamp));
+        Remember(std::make_shared<const Published>(Published{
+            stamp, std::move(after.pipelines), std::move(after.tables), std::move(after.maps)}));
       }
       return absl::OkStatus();
     }
@@ -249,6 +252,9 @@ absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
     const auto results = ElementsOf(**reply).last(2);
     marks_.Observe(HighWaterMarks::Counter::kRevision, results[0]->integer, sent);
     NoteLastWritten(Lsn::From(TextOf(*results[1])), sent);
+    FollowEdits(**reply, receipt, edits);
+  } else {
+    Remember(std::make_shared<const Listing>());
   }
   if (std::any_of(edits.begin(), edits.end(), [&](const Edit& edit) {
         return edit.field == outcome && edit.expected == kImporting;
@@ -257,6 +263,20 @@ absl::StatusOr<bool> Catalog::Apply(const OpContext& context, uint64_t receipt,
                  "the import was given up while Redis was out of reach, so nothing was changed");
   }
   return outcome == "done";
+}
+
+void Catalog::FollowEdits(const redisReply& reply, uint64_t receipt,
+                          std::span<const Edit> edits) const {
+  const auto results = ElementsOf(reply).last(3);
+  const auto revision = static_cast<uint64_t>(results[1]->integer);
+  const std::shared_ptr<const Listing> last = LastListing();
+  if (last->mark.empty() || last->mark != ListingMark(revision - 1, TextOf(*results[0]))) return;
+  Listing next{last->contents, last->stamp, ListingMark(revision, std::to_string(receipt))};
+  for (const Edit& edit : edits) {
+    if (edit.expected == edit.next) continue;
+    if (!next.Set(edit.field, edit.next).ok()) return;
+  }
+  Remember(std::make_shared<const Listing>(std::move(next)));
 }
 
 Command Catalog::ApplyScript(uint64_t receipt, std::span<const Edit> edits, Notice notice,

@@ -56,15 +56,16 @@ return {format, 'done'}
 )";
 
 // Takes the most maps allowed, a receipt, a Notice and a token, then triples of a field, the value
-// that it must have and its next value, with '' for none. Gives 'done', the revision and the log's
-// head; 'full'; 'log' if it needs that key; or the field that has another value. The receipt is an
-// id, whose lease shows that the script has run, so that it can be sent again.
+// that it must have and its next value, with '' for none. Gives 'done', the receipt of the
+// change before, the revision and the log's head; 'full'; 'log' if it needs that key; or the field
+// that has another value. The receipt is an id, whose lease shows that the script has run, so that
+// it can be sent again.
 inline constexpr std::string_view kApply = R"(
 allow_past_maxmemory()
 local head = redis.call('HGET', catalog, 'head')
 if expiry(ARGV[4]) > 0 then
   renew(ARGV[4])
-  return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 0), head}
+  return {format, 'done', false, redis.call('HINCRBY', catalog, 'revision', 0), head}
 end
 local noticed = ARGV[5] == '1' and head
 if noticed and not KEYS[2] then return {format, 'log'} end
@@ -99,7 +100,9 @@ for i = 7, #ARGV, 3 do
     end
   end
 end
-return {format, 'done', redis.call('HINCRBY', catalog, 'revision', 1), head}
+local last_change = redis.call('HGET', catalog, 'change')
+put('change', ARGV[4])
+return {format, 'done', last_change, redis.call('HINCRBY', catalog, 'revision', 1), head}
 )";
 
 // Takes the task, the server and the length of its lease. The prefix 'turn:' is part of the layout.
@@ -127,6 +130,9 @@ for _, field in ipairs(redis.call('HKEYS', catalog)) do
   elseif kind == 'turn' and tonumber(redis.call('HGET', catalog, field):match('^%d+')) <= now then
     redis.call('HDEL', catalog, field)
   elseif kind == 'unnamed' and expiry(id) <= now then
+    if redis.call('HGET', catalog, field):find('^staged ') then
+      redis.call('HDEL', catalog, 'change')
+    end
     put(field, 'condemned')
     condemned[#condemned + 1] = id
   end

@@ -34,14 +34,21 @@ void HighWaterMarks::ObserveVersions(const PipelineRecords& pipelines) {
 }
 
 bool HighWaterMarks::RestoreVersionNumbers(PipelineRecords& pipelines) const {
-  bool raised = false;
   Lock lock(mutex_);
-  for (const auto& [name, last] : last_numbers_) {
-    int64_t& stored = pipelines[name].last_number;
-    raised |= stored < last;
-    stored = std::max(stored, last);
+  const auto is_known_and_current = [&](const auto& pipeline) {
+    const auto last = last_numbers_.find(pipeline.first);
+    return last != last_numbers_.end() && pipeline.second.last_number >= last->second;
+  };
+  // This spares a search for each name.
+  if (std::cmp_equal(std::ranges::count_if(pipelines, is_known_and_current),
+                     last_numbers_.size())) {
+    return false;
   }
-  return raised;
+  for (const auto& [name, last] : last_numbers_) {
+    const PipelineRecord* const stored = pipelines.Find(name);
+    if (stored == nullptr || stored->last_number < last) pipelines[name].last_number = last;
+  }
+  return true;
 }
 
 }  // namespace tensorops::redis

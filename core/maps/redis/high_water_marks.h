@@ -1,8 +1,9 @@
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <array>
 #include <cstdint>
-#include <map>
 #include <string>
 
 #include "core/base/mutex.h"
@@ -41,7 +42,7 @@ class HighWaterMarks {
   mutable Mutex mutex_;
   std::array<Mark, 2> marks_ ABSL_GUARDED_BY(mutex_) = {};
   // By pipeline.
-  std::map<std::string, int64_t> last_numbers_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, int64_t> last_numbers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorops::redis

@@ -100,8 +100,7 @@ class VersionReading final : public RedisReading {
     std::vector<std::shared_ptr<RedisMap>> pinned(found->maps.size());
     for (size_t i = 0; i < pinned.size(); ++i) {
       if (found->maps[i].is_followed()) continue;
-      const absl::StatusOr<MapRecord>& record = published->maps.at(found->maps[i].id);
-      RETURN_IF_ERROR(record.status());
+      ASSIGN_OR_RETURN(const MapRecord* const record, published->RecordOf(found->maps[i]));
       // Not kept between calls, since a handle renews the lease of a map that has been deleted.
       pinned[i] = Pinned(*record, states.maps[i]);
     }

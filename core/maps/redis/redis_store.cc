@@ -128,6 +128,8 @@ class RedisStore final : public RedisMapStore {
     return std::shared_ptr<const TableRecords>(published, &published->tables);
   }
   absl::StatusOr<std::vector<MapInfo>> List(const OpContext& context) const override;
+  absl::StatusOr<std::vector<MapInfo>> ListByDigests(const OpContext& context,
+                                                     Digests digests) const override;
   size_t bytes_in_use() const override { return memory_.used(); }
   std::unique_ptr<MapReading> ReadNames(std::span<const std::string> names) const override {
     return NewNamesReading(host_, names);
@@ -204,12 +206,10 @@ absl::StatusOr<std::vector<std::shared_ptr<Map>>> RedisStore::OpenByIds(
     const OpContext& context, std::span<const uint64_t> ids) const {
   std::vector<std::shared_ptr<Map>> maps(ids.size());
   if (ids.empty()) return maps;
-  ASSIGN_OR_RETURN(CatalogContents now, catalog_.ReadMaps(context));
-  std::map<uint64_t, MapRecord> records = std::move(now.staged);
-  for (const auto& [name, record] : now.maps) records[record.id] = record;
+  ASSIGN_OR_RETURN(const auto now, catalog_.ReadMaps(context));
+  const std::vector<const MapRecord*> records = now->contents.FindByIds(ids);
   for (size_t i = 0; i < ids.size(); ++i) {
-    const auto entry = records.find(ids[i]);
-    if (entry != records.end()) maps[i] = std::make_shared<RedisMap>(entry->second, host_);
+    if (records[i] != nullptr) maps[i] = std::make_shared<RedisMap>(*records[i], host_);
   }
   return maps;
 }
@@ -251,6 +251,22 @@ absl::StatusOr<std::vector<MapInfo>> RedisStore::List(const OpContext& context) 
       maps.back() = RedisMap(record, host_).Describe(context).value_or(maps.back());
     }
     maps.back().name = name;
+  }
+  return maps;
+}
+
+absl::StatusOr<std::vector<MapInfo>> RedisStore::ListByDigests(const OpContext& context,
+                                                               Digests digests) const {
+  ASSIGN_OR_RETURN(const auto now, catalog_.ReadMaps(context));
+  std::vector<MapInfo> maps;
+  for (const auto& [name, record] : now->contents.maps) {
+    if (digests.empty()) break;
+    if (!digests.contains(record.digest)) continue;
+    // Only its shards know whether it has been written to. A damaged map is passed over.
+    absl::StatusOr<MapInfo> info = RedisMap(record, host_).Describe(context);
+    RETURN_IF_ERROR(context.CheckWanted());
+    if (!info.ok() || digests.erase(info->digest) == 0) continue;
+    maps.emplace_back(*std::move(info)).name = name;
   }
   return maps;
 }

@@ -12,6 +12,7 @@ from measure import Figures, Ratio, case, compare
 from options import size
 from redis_nodes import redis_node
 from servers import tensorops_server
+from tensorops._pipelines._bundle import Table
 
 MAP_ROWS = 100
 
@@ -30,14 +31,20 @@ def store() -> Iterator[tuple[tensorops.Client, tuple[str, ...]]]:
             yield client, flags
 
 
-def publisher(client: tensorops.Client, pipelines: int) -> Callable[[], Figures]:
+def publisher(client: tensorops.Client, pipelines: int, tables: int) -> Callable[[], Figures]:
+    """Each version gets copies of the tables."""
     pipeline = tensorops.Pipeline()
-    pipeline.output("y", pipeline.bucketize(pipeline.input("x", np.float32, [-1]), [0.0]))
+    ids = pipeline.input("ids", np.int64, [-1])
+    pipeline.output("y", pipeline.bucketize(ids, [0.0]))
+    maps = {f"table{i}": Table(np.full((MAP_ROWS, 16), i, "f4")) for i in range(tables)}
+    for name in maps:
+        pipeline.output(name, pipeline.open_map(name).batch_lookup(ids).values)
+    bundle = tensorops.Bundle._of(pipeline, maps, [])
     names = itertools.cycle(f"pipeline{i}" for i in range(pipelines))
 
     def publish() -> float:
         start = time.perf_counter()
-        client.publish_pipeline(next(names), pipeline)
+        client.publish(next(names), bundle)
         return time.perf_counter() - start
 
     for _ in range(pipelines):
@@ -55,11 +62,12 @@ def start_mirror(flags: tuple[str, ...], maps: int) -> Figures:
 @case("client", "redis-tools")
 def redis_catalogue() -> None:
     """A publish among few and many pipelines, and a mirror's start with few and many maps."""
-    with ExitStack() as stack:
-        counts = {"few": size(100, 2), "many": size(660, 4)}
-        stores = {name: stack.enter_context(store()) for name in counts}
-        sides = {f"{x}: {n}": publisher(stores[x][0], n) for x, n in counts.items()}
-        compare("A publish, by the pipelines", sides, [Ratio("many", "few", "1")])
+    for tables, kind in enumerate(("no table", "a table")):
+        with ExitStack() as stack:
+            counts = {"few": size(100, 2), "many": size(660, 4)}
+            stores = {name: stack.enter_context(store()) for name in counts}
+            sides = {f"{x}: {n}": publisher(stores[x][0], n, tables) for x, n in counts.items()}
+            compare(f"A publish with {kind}, by the pipelines", sides, [Ratio("many", "few", "1")])
 
     with ExitStack() as stack:
         sides = {}

@@ -217,17 +217,20 @@ TEST_P(Publishing, TheMapsThatVersionsOwnDoNotCountAgainstTheLimit) {
 
 TEST(CatalogLimits, StagedMapsAndThoseThatVersionsOwnAreLimited) {
   CatalogContents catalog;
-  std::vector<MapBinding>& owned = catalog.pipelines["p"].versions.emplace_back().maps;
-  catalog.pipelines["p"].versions[0].definition = std::make_shared<PipelineDefinition>("");
-  for (uint64_t id = 0; id < NewVersion::kMostOwnedMaps; ++id) {
+  PipelineVersion& version = catalog.pipelines["p"].versions.emplace_back();
+  version.definition = std::make_shared<PipelineDefinition>("");
+  for (uint64_t id = 1; id <= NewVersion::kMostOwnedMaps; ++id) {
+    const std::string name = fmt::format("{:06}", id);
     catalog.staged[id];
-    owned.push_back({"", "", id, true});
+    catalog.maps[name].id = id;
+    version.maps.push_back({"", name, id, true});
   }
   const auto stage = [](CatalogContents& next) {
     return AddImport({.map_name = "", .staged = true}, {.id = UINT64_MAX}, next);
   };
   const auto own = [](CatalogContents& next) {
-    next.pipelines["p"].versions[0].maps.push_back({"", "", UINT64_MAX, true});
+    next.maps["last"].id = UINT64_MAX;
+    next.pipelines["p"].versions[0].maps.push_back({"", "last", UINT64_MAX, true});
     return absl::OkStatus();
   };
   EXPECT_OK(Edited(catalog, stage, 1));
@@ -269,6 +272,8 @@ TEST_P(Publishing, ADigestLastsUntilTheFirstWrite) {
     for (const MapInfo& info : Must(store_->List({}))) digests.push_back(info.digest);
     EXPECT_THAT(digests, ElementsAre("", "", "sha256:00"));
     EXPECT_EQ(store_.Info("moved").digest, "sha256:00");
+    EXPECT_THAT(Must(store_->ListByDigests({}, {"sha256:00", "sha256:01"})),
+                ElementsAre(::testing::Field(&MapInfo::name, "moved")));
   }
   for (const std::string& digest : {std::string("a\n"), std::string(129, 'a')}) {
     EXPECT_THAT(store_.Import({.map_name = "m", .digest = digest}), IsInvalid("digest"));

@@ -206,9 +206,10 @@ TEST_F(RedisStore, OpeningAVersionTakesOneCommandAndADeletedOneLeavesNothing) {
   ASSERT_OK(store_.Publish("p", {Must(store_.Stage(1)), Must(store_.Stage(2))}));
   ASSERT_OK(store_.Unpublish("p", 0));
   AwaitMapsWithRows(0);
-  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "5"; });
-  EXPECT_THAT(redis_.AskAll({"HKEYS", kCatalog}),
-              UnorderedElementsAre("format", "maps", "revision", "pipelines", "pipeline:p"));
+  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "6"; });
+  EXPECT_THAT(
+      redis_.AskAll({"HKEYS", kCatalog}),
+      UnorderedElementsAre("format", "maps", "revision", "change", "pipelines", "pipeline:p"));
 
   store_.redis->lease = 1h;  // No sweep will add to the count.
   ASSERT_OK(store_.Open());
@@ -280,9 +281,9 @@ TEST_F(RedisStore, RowsWithoutANameStayJustWhileTheyAreUsed) {
   cursor.reset();
   import.reset();
   AwaitMapsWithRows(2);
-  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "5"; });
+  Await("the leases ending", [&] { return redis_.Ask({"HLEN", kCatalog}) == "6"; });
   EXPECT_THAT(redis_.AskAll({"HKEYS", kCatalog}),
-              UnorderedElementsAre("format", "maps", "revision", "map:m", "map:slow"));
+              UnorderedElementsAre("format", "maps", "revision", "change", "map:m", "map:slow"));
   EXPECT_EQ(Must(store_.GetAll("m", KeyRange(0, 1000))).values, Filled(0, 1000, 2, 3).values);
 }
 

@@ -87,11 +87,12 @@ async def publish_with_tables(
                     await _publishing.discard_staged(transport.with_timeout(2), staged)
             raise
 
-    present = {info.digest: info.map_id for info in await list_maps(transport) if info.digest}
+    copies = await list_maps(transport, digests.values()) if digests else []
+    present = {info.digest: info.map_id for info in copies}
     try:
         return await attempt(dict(present))
     except MapAbsentError:
-        if present.keys().isdisjoint(digests.values()):
+        if not present:
             raise
     # A map that was to be copied has been deleted or written to meanwhile.
     return await attempt({})
