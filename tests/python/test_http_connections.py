@@ -130,7 +130,7 @@ def test_slow_senders_are_told_so_and_starve_no_one():
                 status, reply, _ = response_on(connection)
                 assert status == 408 and "too slowly" in reply["error"]
         assert infer(http, "INT64", tensor([1]))[0] == 200
-        assert scrape(process)["inflight_bytes"] == 0
+        wait_until(lambda: scrape(process)["inflight_bytes"] == 0)
 
 
 def test_bodies_that_are_arriving_hold_bounded_memory_and_small_ones_pass():

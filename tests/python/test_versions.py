@@ -106,8 +106,8 @@ def test_equal_tables_are_uploaded_once_and_stay_apart(kind, tmp_path):
 def test_a_table_that_is_written_during_a_publish_is_uploaded(kind, tmp_path, monkeypatch):
     list_maps = _publish_bundle.list_maps
 
-    async def list_and_write(transport):
-        maps = await list_maps(transport)
+    async def list_and_write(*arguments):
+        maps = await list_maps(*arguments)
         for info in maps:
             client.open_map(info.name).batch_insert([7], [[5.0]])
         return maps
