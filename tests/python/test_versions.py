@@ -116,7 +116,7 @@ def test_a_table_that_is_written_during_a_publish_is_uploaded(kind, tmp_path, mo
         client.publish("rank", zero_biases())
         monkeypatch.setattr(_publish_bundle, "list_maps", list_and_write)
         client.publish("rank", zero_biases())
-        assert [client.get_map(f"rank.{n}.user_bias").size for n in (1, 2)] == [4, 3]
+        assert [client.get_map(f"rank.{n}.item_bias").size for n in (1, 2)] == [4, 3]
 
 
 def test_a_map_is_shared_only_if_its_publisher_says_so(tmp_path):
