@@ -155,3 +155,13 @@ def scrape(process):
         lines = connection.getresponse().read().decode().splitlines()
     samples = (line.rpartition(" ") for line in lines if not line.startswith("#"))
     return {name.removeprefix("tensorops_"): float(value) for name, _, value in samples}
+
+
+def scrape_when_idle(process):
+    """For the series of calls, which are counted only after their replies have been sent."""
+
+    def is_idle():
+        return not any(n for name, n in scrape(process).items() if "calls_in_flight" in name)
+
+    wait_until(is_idle)
+    return scrape(process)

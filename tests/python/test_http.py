@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorops
 import tritonclient.http as triton
-from harness import ROOT, addresses_of, assert_same, command, new_store, scrape
+from harness import ROOT, addresses_of, assert_same, command, new_store, scrape_when_idle
 from http_calls import DTYPES, fetch, http_server, infer, tensor
 from onnx_models import dense
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -241,7 +241,7 @@ def test_stored_items_are_ranked_and_counted_as_by_grpc(kind, tmp_path):
         assert column in reply["parameters"].values()
         status, reply = infer(http, "rank", user, tensor([99], shape=[1], name="item"))
         assert status == 404 and "99" in reply["error"]
-        series = scrape(process)
+        series = scrape_when_idle(process)
         assert series['failures_total{method="ModelInfer",reason="KEY_ABSENT"}'] == 1
         assert series['pipeline_runs_total{pipeline="rank",status="OK"}'] == 1
 
@@ -271,7 +271,8 @@ def test_the_load_tester_calls_by_http_and_checks_the_answers():
         assert (
             report["passed"] and step["checked"] > 0 and report["addresses"] == [f"http://{http}"]
         )
-        assert scrape(process)['calls_total{method="ModelInfer",status="OK"}'] >= step["calls"]
+        counted = scrape_when_idle(process)['calls_total{method="ModelInfer",status="OK"}']
+        assert counted >= step["calls"]
         assert "--pipeline" in command(address, "load", "lookup", "--http", http, status=1)
 
 

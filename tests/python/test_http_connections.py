@@ -156,7 +156,7 @@ def test_a_client_that_leaves_or_reads_nothing_gives_up_its_slot():
         with sending(http, request):
             cancelled = 'calls_total{method="ModelInfer",status="CANCELLED"}'
             wait_until(lambda: scrape(process).get(cancelled) == 2)
-        assert scrape(process)[IN_FLIGHT] == scrape(process)["inflight_bytes"] == 0
+        wait_until(lambda: scrape(process)[IN_FLIGHT] == scrape(process)["inflight_bytes"] == 0)
 
 
 def test_tokens_are_grpcs(tmp_path):
