@@ -23,7 +23,7 @@ void Throttle::End(std::string_view method, const absl::Status& outcome, absl::T
   const Lock lock(mutex_);
   Calls& calls = Of(method);
   --calls.in_flight;
-  if (outcome.ok()) ++calls.limit;
+  if (outcome.ok() && ++calls.successes % kSuccessesPerRaise == 0) ++calls.limit;
   if (outcome.ok() || ReasonOf(outcome) != Reason::kOverloaded) return;
   const size_t lowered = now < calls.limit_end ? calls.limit - 1 : calls.in_flight;
   calls.limit = std::max(kLowestLimit, std::min(lowered, calls.in_flight));

@@ -15,12 +15,13 @@ namespace tensorops::client_internal {
 // Holds back the calls that an overloaded server would refuse. Receiving a request only to refuse
 // it takes the processor time with which the server would have answered another.
 //
-// Each refusal lowers a method's limit to the calls that are still in flight, and each success
-// raises it by one, so the server goes on refusing about one call for each that it answers.
-// Thread-safe.
+// Each refusal lowers a method's limit to the calls that are still in flight, and successes raise
+// it slowly, so the server goes on refusing a few calls. Thread-safe.
 class Throttle {
  public:
   static constexpr size_t kLowestLimit = 16;
+  // Few enough that a flooded server refuses again before the limit ends.
+  static constexpr size_t kSuccessesPerRaise = 8;
   // A limit ends this long after the last refusal.
   static constexpr absl::Duration kLimitLifetime = absl::Milliseconds(20);
 
@@ -31,6 +32,7 @@ class Throttle {
  private:
   struct Calls {
     size_t in_flight = 0;
+    size_t successes = 0;
     size_t limit = 0;
     absl::Time limit_end = absl::InfinitePast();
   };

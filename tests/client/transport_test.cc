@@ -206,9 +206,11 @@ TEST(Throttle, FollowsWhatTheServerTakes) {
   EXPECT_EQ(BeginCalls(throttle, "another", 100, now), 100);
   end(5, absl::NotFoundError(""));
   EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 5);
-  end(5, absl::OkStatus());
-  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 10);
-  end(45, busy);
+  end(7, absl::OkStatus());
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 7);
+  end(9, absl::OkStatus());
+  EXPECT_EQ(BeginCalls(throttle, "a", 100, now), 9 + 2);
+  end(42, busy);
   EXPECT_EQ(BeginCalls(throttle, "a", 100, now), Throttle::kLowestLimit);
   EXPECT_EQ(BeginCalls(throttle, "a", 100, now + Throttle::kLimitLifetime), 100);
 }
