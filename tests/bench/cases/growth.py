@@ -161,6 +161,8 @@ def measure(job: Job, count: int) -> Figures:
         tempfile.TemporaryDirectory() as folder,
     ):
         work = job(Site(server, client, Path(folder)), count)
+        # Work would hide its needs in the buffers that its preparation left, until they are freed.
+        time.sleep(size(3, 0))
         rise, start = watch_peak(server.pid), time.perf_counter()
         work()
         return {"ms": (time.perf_counter() - start) * 1e3, "Server's MB": rise()}

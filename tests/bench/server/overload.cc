@@ -22,7 +22,7 @@ double PeakRate(const Send& send) {
     std::vector<std::jthread> threads(callers);
     for (std::jthread& thread : threads) {
       thread = std::jthread([&] {
-        while (SecondsSince(start) < 1.5) {
+        while (SecondsSince(start) < 0.5) {
           const auto ok = std::make_shared<std::promise<bool>>();
           send([ok](const absl::Status& status) { ok->set_value(status.ok()); });
           answered += ok->get_future().get() ? 1 : 0;
@@ -51,27 +51,35 @@ void TransferDuringFlood(const ServerProcess& server, double rate, const Send& s
              import_seconds, SecondsSince(start) - import_seconds);
 }
 
+// Each round takes its own peak, since a shared host's speed drifts.
 void Flood(std::string_view work, const ServerProcess& server, const Send& send) {
-  const double peak = PeakRate(send);
   std::vector<double> health;
-  std::jthread prober([&, probe = Connect(server.address())](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
-      const Clock::time_point start = Clock::now();
-      Checked(probe.IsServing());
-      health.push_back(SecondsSince(start));
-    }
-  });
-  const Clock::time_point start = Clock::now();
-  const Outcome flood = OpenLoop(5 * peak, 10, send);
-  const double seconds = SecondsSince(start);
-  prober = {};
+  std::vector<double> peaks;
+  std::vector<double> shares;
+  size_t refused = 0;
+  size_t expired = 0;
+  for (int round = 0; round < 5; ++round) {
+    const double peak = peaks.emplace_back(PeakRate(send));
+    const std::jthread prober([&, probe = Connect(server.address())](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+        const Clock::time_point start = Clock::now();
+        Checked(probe.IsServing());
+        health.push_back(SecondsSince(start));
+      }
+    });
+    const Clock::time_point start = Clock::now();
+    const Outcome flood = OpenLoop(5 * peak, 3, send);
+    shares.push_back(100 * static_cast<double>(flood.latencies.size()) / SecondsSince(start) / peak);
+    refused += flood.refused;
+    expired += flood.expired;
+  }
+  const double peak = Quantile(peaks, 0.5);
   const Outcome after = OpenLoop(peak / 2, 1, send);
 
-  const double goodput = static_cast<double>(flood.latencies.size()) / seconds;
   fmt::print("Overload by {}: the peak is {:.0f} calls a second\n", work, peak);
-  fmt::print("  5 times that, sent in {:.1f} s: {:.0f} succeed a second  {:.0f}% of the peak\n",
-             seconds, goodput, 100 * goodput / peak);
-  fmt::print("  {} refused, {} expired; health p99 {:.1f} ms\n", flood.refused, flood.expired,
+  fmt::print("  at 5 times that, {:.0f}% of the peak succeed ({:.0f} to {:.0f})\n",
+             Quantile(shares, 0.5), std::ranges::min(shares), std::ranges::max(shares));
+  fmt::print("  {} refused, {} expired; health p99 {:.1f} ms\n", refused, expired,
              Quantile(health, 0.99) * 1e3);
   fmt::print("  the next second, at half the peak: {} of {} succeed\n", after.latencies.size(),
              after.latencies.size() + after.refused + after.expired);
