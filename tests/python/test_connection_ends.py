@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import tensorops
+from certificates import make_certificate
 from harness import assert_same, server_process
 from relays import slow_link
-from test_transport import make_certificate
 
 KEYS = np.arange(3_000)
 ROWS = np.arange(3_000 * 1024, dtype=np.float32).reshape(3_000, 1024)

@@ -13,9 +13,9 @@ from http.client import HTTPSConnection
 
 import pytest
 import tensorops
+from certificates import make_certificate
 from harness import addresses_of, command, scrape, wait_until
 from http_calls import fetch, head_of, http_server, infer, response_on, sending, tensor
-from test_transport import make_certificate
 
 BODY = json.dumps({"inputs": [tensor([1, 2])]}).encode()
 CALL = head_of(len(BODY)) + BODY

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import tensorops
 import tritonclient.grpc as triton
+from certificates import make_certificate
 from harness import (
     IS_WHEEL,
     assert_same,
@@ -25,7 +26,6 @@ from harness import (
     wait_until,
     wheel_only,
 )
-from test_transport import make_certificate
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 from tritonclient.utils import shared_memory as triton_memory
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import grpc
 import numpy as np
 import pytest
 import tensorops
+from certificates import make_certificate
 from grpc import StatusCode
 from harness import command, new_store, real_server, scripted_server, wait_until
 from tensorops import Tls
@@ -147,15 +147,6 @@ def test_tokens_decide_what_a_client_may_do(connect, tmp_path):
         for call in (lambda: reader.load_map("n", [1], [2]), connect(address).list_maps):
             with pytest.raises(tensorops.AccessDeniedError):
                 call()
-
-
-def make_certificate(directory, name):
-    certificate, key = directory / f"{name}.pem", directory / f"{name}.key"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
-    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
-    files = ["-out", certificate, "-keyout", key]
-    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
-    return certificate, key
 
 
 def test_mutual_tls_checks_both_sides(connect, tmp_path):

@@ -19,10 +19,10 @@ import pyarrow as pa
 import tensorflow as tf
 import tensorops
 import tritonclient.grpc as triton
+from certificates import make_certificate
 from measure import Array, Figures, alternate, case, print_figures, wait_for_idle_threads
 from options import arguments, is_wanted, size
 from servers import LOOPBACK, SHARED_MEMORY, tensorops_server
-from test_transport import make_certificate
 
 from cases import interfaces, op_works, op_writes
 from cases.bare_socket import bare_socket
@@ -258,7 +258,7 @@ class Bench:
                 yield title, self.time_erase(title, keys, values)
 
 
-@case("tensorflow", "tritonclient", "pyarrow", "openssl", "cpp_caller")
+@case("tensorflow", "converters", "tritonclient", "pyarrow", "openssl", "cpp_caller")
 def ops() -> None:
     """Ops, lookups, models, writes and loads by every interface, beside TensorFlow and a floor."""
     rng = np.random.default_rng(arguments.seed)

@@ -17,10 +17,10 @@ import grpc
 import numpy as np
 import onnx_models
 import tensorops
+from certificates import make_certificate
 from measure import Array, Figures, Ratio, case, compare, is_identical
 from options import ROOT, arguments, size
 from servers import Server, tensorops_server
-from test_transport import make_certificate
 
 from cases import dlrm
 
