@@ -300,7 +300,7 @@ absl::StatusOr<bool> Unpack(const HealthCheckResponse& response, TensorDecoder&)
 template <typename Response>
 auto Decode(const Reply& reply)
     -> decltype(Unpack(std::declval<Response>(), std::declval<TensorDecoder&>())) {
-  const auto response = std::make_shared<Response>();
+  const auto response = client_internal::NewReplyMessage<Response>();
   RETURN_IF_ERROR(ParseReply(reply, *response));
   TensorDecoder decoder(response, wire::ShortLists::kRefuse);
   auto result = Unpack(*response, decoder);

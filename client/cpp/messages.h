@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/status/status.h>
+#include <google/protobuf/arena.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 
 #include <deque>
@@ -37,6 +38,14 @@ class ReplyStream {
   std::vector<google::protobuf::io::ZeroCopyInputStream*> streams_;
   std::optional<google::protobuf::io::ConcatenatingInputStream> all_;
 };
+
+// An empty message of the given type, on an arena of its own, so that parsing a tensor of strings
+// into it does not allocate each one.
+template <typename Message>
+std::shared_ptr<Message> NewReplyMessage(const Message& type = Message::default_instance()) {
+  const auto arena = std::make_shared<google::protobuf::Arena>();
+  return {arena, type.New(arena.get())};
+}
 
 // Returns the call's failure, or else an error if the reply is not a well-formed `message`.
 absl::Status ParseReply(const Reply& reply, google::protobuf::MessageLite& message);

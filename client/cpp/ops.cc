@@ -257,7 +257,7 @@ absl::StatusOr<Request> OpSchema::Encode(const ByName<OpArgument>& arguments) co
 }
 
 absl::StatusOr<OpResult> OpSchema::Decode(const Reply& reply) const {
-  const std::shared_ptr<Message> message = NewMessage(response);
+  const std::shared_ptr<Message> message = NewReplyMessage(*NewMessage(response));
   RETURN_IF_ERROR(ParseReply(reply, *message));
   wire::TensorDecoder decoder(message, wire::ShortLists::kRefuse);
   OpResult result;

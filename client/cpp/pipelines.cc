@@ -349,7 +349,7 @@ ByName<std::string> TablesByKeys(const PipelineSpec& pipeline) {
 }
 
 absl::StatusOr<VersionedResult> DecodePipelineResult(const Reply& reply) {
-  const auto response = std::make_shared<v1::RunPipelineResponse>();
+  const auto response = NewReplyMessage<v1::RunPipelineResponse>();
   RETURN_IF_ERROR(ParseReply(reply, *response));
   wire::TensorDecoder decoder(response, wire::ShortLists::kRefuse);
   VersionedResult result;

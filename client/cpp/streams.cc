@@ -170,7 +170,7 @@ absl::StatusOr<std::optional<MapEntries>> ExportStream::Next() {
 }
 
 absl::StatusOr<std::optional<TransferredEntries>> ExportStream::NextTransferred() {
-  const auto response = std::make_shared<v1::ExportMapResponse>();
+  const auto response = client_internal::NewReplyMessage<v1::ExportMapResponse>();
   ASSIGN_OR_RETURN(const bool received, stream_->Read(*response));
   if (!received) {
     if (entry_count_ == info_.size) return std::optional<TransferredEntries>();

@@ -69,7 +69,8 @@ void Flood(std::string_view work, const ServerProcess& server, const Send& send)
     });
     const Clock::time_point start = Clock::now();
     const Outcome flood = OpenLoop(5 * peak, 3, send);
-    shares.push_back(100 * static_cast<double>(flood.latencies.size()) / SecondsSince(start) / peak);
+    shares.push_back(100 * static_cast<double>(flood.latencies.size()) / SecondsSince(start) /
+                     peak);
     refused += flood.refused;
     expired += flood.expired;
   }
