@@ -21,6 +21,8 @@ namespace {
 
 // A row is taken in strips, each of which keeps its sums in so many registers.
 constexpr size_t kMostVectors = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3 ? 16 : 8;
+// Processors without AVX-512 have less room for lines that are fetched early.
+constexpr size_t kLeadDivisor = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 1;
 
 template <RowType kType, Accumulation kHow, class D, class V>
 HWY_INLINE V Accumulate(D floats, V sum, V elements, V weight, V scale, V bias, bool is_first) {
@@ -75,8 +77,9 @@ HWY_INLINE void AddStripInRegisters(D floats, const RowRun& run, const size_t* s
     }
     if (RowBytes(kType, size) % kCacheLineBytes != 0) __builtin_prefetch(row + last_byte);
   };
-  const size_t lead = RowPrefetcher::LeadFor(
-      std::max(head_bytes, RowBytes(kType, RoundUp(sizeof...(kVector) * lanes, 2))));
+  const size_t fetched_bytes =
+      std::max(head_bytes, RowBytes(kType, RoundUp(sizeof...(kVector) * lanes, 2)));
+  const size_t lead = RowPrefetcher::LeadFor(fetched_bytes) / kLeadDivisor;
   for (size_t i = 0; i < std::min(lead, count); ++i) prefetch(rows[i]);
   static constexpr float kOne = 1;
   const float* const weights = run.weights != nullptr ? run.weights : &kOne;
