@@ -35,15 +35,13 @@ void HighWaterMarks::ObserveVersions(const PipelineRecords& pipelines) {
 
 bool HighWaterMarks::RestoreVersionNumbers(PipelineRecords& pipelines) const {
   Lock lock(mutex_);
-  const auto is_known_and_current = [&](const auto& pipeline) {
-    const auto last = last_numbers_.find(pipeline.first);
-    return last != last_numbers_.end() && pipeline.second.last_number >= last->second;
-  };
-  // This spares a search for each name.
-  if (std::cmp_equal(std::ranges::count_if(pipelines, is_known_and_current),
-                     last_numbers_.size())) {
-    return false;
+  // Counting first spares a search of `pipelines` for each name.
+  size_t current = 0;
+  for (const auto& [name, record] : std::as_const(pipelines)) {
+    const auto last = last_numbers_.find(name);
+    if (last != last_numbers_.end() && record.last_number >= last->second) ++current;
   }
+  if (current == last_numbers_.size()) return false;
   for (const auto& [name, last] : last_numbers_) {
     const PipelineRecord* const stored = pipelines.Find(name);
     if (stored == nullptr || stored->last_number < last) pipelines[name].last_number = last;
